@@ -1,0 +1,31 @@
+"""Plimsoll's Python interface."""
+
+import time
+from pathlib import Path
+
+from plimsoll.config.files import load_settings
+from plimsoll.config.settings import Settings
+from plimsoll.training.launch import launch, ranks_to_launch
+from plimsoll.training.notes import Notes
+from plimsoll.training.result import TrainResult
+
+
+def train(config: str | Path | None = None, **settings: object) -> TrainResult:
+    """Train a model, or continue the run that is in `out`.
+
+    The keywords are the flags of `plimsoll train`, with `_` for `-`. They override the file `config`.
+    An expected failure raises a `PlimsollError`.
+    """
+    return start(load_settings(config, settings))
+
+
+def start(settings: Settings) -> TrainResult:
+    started = time.monotonic()
+    if nproc := ranks_to_launch(settings):
+        return launch(settings, nproc, started)
+    # Imported late, so that a mistake in the settings is reported before torch has loaded.
+    from plimsoll.training.job import run_training
+
+    notes = Notes()
+    notes.put("started", started)
+    return run_training(settings, notes)

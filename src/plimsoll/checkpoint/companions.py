@@ -1,0 +1,40 @@
+"""The files that are the same in every checkpoint of a start, and that an export needs too."""
+
+import json
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from plimsoll.version import __version__
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed", "bitsandbytes")
+
+
+@dataclass(frozen=True)
+class Companions:
+    config: PreTrainedConfig
+    generation_config: GenerationConfig
+    tokenizer: PreTrainedTokenizerBase
+
+    def write(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        # Not `save_pretrained`, which refuses combinations that published models do have.
+        self.generation_config.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+        (folder / "versions.json").write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
+
+
+def _versions() -> dict[str, object]:
+    installed = {name: dist.version for name in _LIBRARIES for dist in metadata.distributions(name=name)}
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return {
+        "plimsoll": __version__,
+        "python": platform.python_version(),
+        **installed,
+        "cuda": torch.version.cuda,
+        "cudnn": cudnn,
+    }

@@ -1,0 +1,100 @@
+"""A checkpoint's tensors in safetensors files, written and read a few at a time.
+
+A weight is stored under its parameter's name, and the optimizer's state for it under `name:key`. Nothing in a name or a
+shape says which engine, or how many ranks, the tensor came from.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from plimsoll.errors import CheckpointError, DivergedError
+from plimsoll.store.manifest import Verified
+
+_SEPARATOR = ":"
+_SMALLEST_FILE_BYTES = 64 << 20
+# A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
+_FILES_PER_CHECKPOINT = 48
+
+
+def state_name(parameter: str, key: str) -> str:
+    return f"{parameter}{_SEPARATOR}{key}"
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_bytes: int) -> dict[str, str]:
+    """Returns the file of each tensor. Weights come first, and never share a file with the optimizer's state."""
+    file_bytes = max(_SMALLEST_FILE_BYTES, expected_bytes // _FILES_PER_CHECKPOINT)
+    index: dict[str, str] = {}
+    written: Counter[str] = Counter()
+    pending: dict[str, Tensor] = {}
+    pending_bytes = 0
+
+    def flush() -> None:
+        kind = _kind(next(iter(pending)))
+        file = f"{kind}-{written[kind]:03d}.safetensors"
+        save_file(pending, folder / file, metadata={"format": "pt"})
+        written[kind] += 1
+        index.update(dict.fromkeys(pending, file))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and (pending_bytes + tensor.nbytes > file_bytes or _kind(name) != _kind(next(iter(pending)))):
+            flush()
+            pending_bytes = 0
+        pending[name] = _finite(name, tensor.cpu().contiguous())
+        pending_bytes += tensor.nbytes
+    flush()
+    return index
+
+
+class StoredTensors:
+    def __init__(self, checkpoint: Verified) -> None:
+        self._folder = checkpoint.folder
+        self._files = checkpoint.manifest.tensors
+        self._state_keys: dict[str, list[str]] = {}
+        for name in self._files:
+            if _kind(name) == "optimizer":
+                parameter, key = name.rsplit(_SEPARATOR, 1)
+                self._state_keys.setdefault(parameter, []).append(key)
+
+    def state_keys(self, parameter: str) -> list[str]:
+        return self._state_keys.get(parameter, [])
+
+    def read(self, name: str) -> Tensor:
+        """On the host. The file is opened for each tensor, so that no more than one stays mapped."""
+        with safe_open(self._folder / self._files[name], framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def check_shapes(self, expected: Mapping[str, tuple[int, ...]]) -> None:
+        stored = {}
+        for file_name in {file for name, file in self._files.items() if _kind(name) == "model"}:
+            with safe_open(self._folder / file_name, framework="pt") as file:
+                stored |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        differing = sorted(name for name in stored.keys() | expected.keys() if stored.get(name) != expected.get(name))
+        if differing:
+            name = differing[0]
+            raise CheckpointError(
+                f"{self._folder} is not a checkpoint of this model: {len(differing)} tensors differ, such as {name}, "
+                f"which is {stored.get(name, 'absent')} there and {expected.get(name, 'absent')} here.",
+                "Give the --model that the run began with, or start a new run in another --out.",
+            )
+
+
+def _kind(name: str) -> str:
+    return "optimizer" if _SEPARATOR in name else "model"
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    # A sum allocates nothing, where `isfinite` would take a mask of the tensor's size.
+    if _kind(name) == "model" and tensor.is_floating_point() and torch.isnan(tensor.sum() * 0):
+        raise DivergedError(
+            f"The weights are no longer finite ({name}), so they are not saved.",
+            "Run again with a lower --lr: the last checkpoint stands.",
+        )
+    return tensor

@@ -1,0 +1,1 @@
+"""Settings: one schema behind the flags, the config files and the reference page."""

@@ -1,0 +1,103 @@
+"""Defaults that suit the job: the demo, a new model, or a fine-tune."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from plimsoll.config.geometry import OUNCE_100M, Geometry, derive_geometry
+from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, PRESETS
+from plimsoll.config.settings import GEOMETRY, LENGTHS, Settings
+from plimsoll.errors import InputError
+
+DEFAULT_BATCH_SIZE = 32
+
+_FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
+_DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
+_DEMO_BATCH_SIZE = 16
+_DEMO_STEPS = 500
+
+
+def run_folder(given: Settings) -> Path:
+    if given.out is not None:
+        return Path(given.out).expanduser()
+    if given.model is not None:
+        model = Path(given.model).name
+    else:
+        model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
+    data = "demo" if given.data is None else Path(given.data).stem
+    return Path("runs") / f"{model or DEFAULT_PRESET}-{data}"
+
+
+def is_demo(settings: Settings) -> bool:
+    """Whether this is the default preset, unchanged, with no data of the user's."""
+    if settings.data is not None or settings.model is not None or settings.preset not in (None, DEFAULT_PRESET):
+        return False
+    sizes = _given_geometry(settings)
+    return not sizes or (settings.preset is not None and sizes == asdict(PRESETS[DEFAULT_PRESET].geometry))
+
+
+def geometry_of(settings: Settings) -> Geometry:
+    sizes = _given_geometry(settings)
+    if settings.preset is None and sizes:
+        return derive_geometry(**sizes)
+    return derive_geometry(**asdict(PRESETS[settings.preset or DEFAULT_PRESET].geometry) | sizes)
+
+
+def with_defaults(given: Settings, world_size: int) -> Settings:
+    """`given`, with everything filled in that does not depend on the data or on the model's files."""
+    values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
+    values |= {"data_seed": given.seed}
+    if given.batch_tokens is None:
+        values["batch_size"] = _default_batch_size(given, world_size)
+    if is_demo(given):
+        values |= _DEMO
+        if not any(getattr(given, name) for name in LENGTHS):
+            values["max_steps"] = _DEMO_STEPS
+    settings = Settings.model_validate(values | given.given())
+    _check(settings)
+    return settings
+
+
+def _given_geometry(settings: Settings) -> dict[str, int]:
+    return {name: getattr(settings, name) for name in GEOMETRY if getattr(settings, name) is not None}
+
+
+def _new_model_defaults(given: Settings) -> dict[str, Any]:
+    geometry = geometry_of(given)
+    preset = given.preset or (None if _given_geometry(given) else DEFAULT_PRESET)
+    tokenizer = PRESETS[preset].tokenizer if preset else DEFAULT_TOKENIZER
+    # Adam's best rate falls about as 1 / width.
+    lr = min(3e-3, Settings.model_fields["lr"].default * OUNCE_100M.hidden / geometry.hidden)
+    return asdict(geometry) | {
+        "preset": preset,
+        "tokenizer": os.environ.get("TOKENIZER_ID") or tokenizer,
+        "lr": float(f"{lr:.2g}"),
+    }
+
+
+def _default_batch_size(given: Settings, world_size: int) -> int:
+    if given.micro_batch is not None:
+        return given.micro_batch * (given.accum or 1) * world_size
+    return _DEMO_BATCH_SIZE if is_demo(given) else DEFAULT_BATCH_SIZE
+
+
+def _check(settings: Settings) -> None:
+    """Refuse what only shows once the defaults are known."""
+    if settings.data is None and not is_demo(settings) and not settings.dry_run:
+        raise InputError(
+            "There is no data to train on: only the default preset trains on the built-in text.",
+            "Give --data FILE.",
+        )
+    if settings.min_lr > settings.lr:
+        raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
+    if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:
+        raise InputError(
+            f"--warmup-frac {settings.warmup_frac:g} and --decay-frac {settings.decay_frac:g} exceed the whole run.",
+            "Lower one of them, so that they add up to 1 at most.",
+        )
+    if (settings.keep_best or settings.val_every) and not (settings.val_data or settings.val_frac):
+        raise InputError(
+            f"{'--keep-best' if settings.keep_best else '--val-every'} needs data to validate on.",
+            "Give --val-frac 0.05, or --val-data FILE.",
+        )

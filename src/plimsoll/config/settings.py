@@ -1,0 +1,255 @@
+"""The schema of a training run's settings."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import Enum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from plimsoll.config.units import parse_count, parse_duration, parse_size
+from plimsoll.errors import InputError
+
+
+class OnResume(Enum):
+    """What a resume does with a setting."""
+
+    FIXED = "fixed"  # Part of what the run is: inherited, and a change is refused.
+    ADJUSTABLE = "adjustable"  # Inherited; a change is shown and applied.
+    MACHINE = "machine"  # About the hardware: not inherited; a change is shown and applied.
+    START = "start"  # About this start alone: neither stored nor compared.
+
+
+@dataclass(frozen=True)
+class About:
+    group: str
+    on_resume: OnResume
+    metavar: str
+    help: str
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _auto_as_none(value: object) -> object:
+    return None if value == "auto" else value
+
+
+def _split_pair(value: object) -> object:
+    return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _canonical_optimizer(value: object) -> object:
+    return "adamw" if value in ("adamw_torch", "adamw_torch_fused") else value
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Budget = Annotated[Count | None, BeforeValidator(_auto_as_none)]
+Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_pair)]
+OptimizerName = Annotated[
+    Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit"], BeforeValidator(_canonical_optimizer)
+]
+ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
+EngineName = Literal["ddp", "zero1", "zero2", "zero3"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Batching = Literal["flat", "pad"]
+
+GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
+LENGTHS = ("max_steps", "tokens", "epochs")
+STEP_SIZES = ("batch_size", "batch_tokens")
+
+_FIXED, _ADJUSTABLE, _MACHINE, _START = OnResume
+
+
+class Settings(BaseModel):
+    """Every setting of `plimsoll train`. `model_fields_set` tells those that were given from those that default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # fmt: off
+    model: Annotated[Text | None, About("Model", _FIXED, "ID_OR_DIR",
+        "A transformers causal LM to fine-tune.")] = None
+    preset: Annotated[Literal["tiny", "ounce100m"] | None, About("Model", _FIXED, "",
+        "A new model of a named shape. With no model flags at all: tiny.")] = None
+    layers: Annotated[Count | None, About("Model", _FIXED, "N",
+        "Layers of a new Llama-style model. Geometry that is left out is derived.")] = None
+    hidden: Annotated[Count | None, About("Model", _FIXED, "N", "Its width.")] = None
+    heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its attention heads.")] = None
+    kv_heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its key/value heads.")] = None
+    ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its feed-forward width.")] = None
+    tokenizer: Annotated[Text | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
+        "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
+    attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",
+        "The attention kernel.")] = "auto"
+    trust_remote_code: Annotated[bool, About("Model", _START, "",
+        "Run Python code that comes with the model or the tokenizer.")] = False
+
+    data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH",
+        "A JSONL, JSON or plain text file to train on.")] = None
+    val_data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH", "A file to validate on.")] = None
+    val_frac: Annotated[BelowOne, About("Data", _FIXED, "SHARE",
+        "The share of the samples to hold out for validation.")] = 0.0
+    val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
+        "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
+    seq_len: Annotated[Count, Field(ge=2), About("Data", _FIXED, "N",
+        "The longest sample, in tokens. The default is lowered to the model's own limit.")] = 1024
+    text_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the text.")] = None
+    prompt_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the prompt.")] = None
+    response_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the reply.")] = None
+    pack: Annotated[bool | None, About("Data", _FIXED, "",
+        "Join documents and cut them into windows of --seq-len. Default: for text, and not for prompts.")] = None
+    batching: Annotated[Literal["auto", "flat", "pad"], About("Data", _MACHINE, "",
+        "Lay samples end to end, or pad each micro-batch to its longest.")] = "auto"
+    data_seed: Annotated[Seed | None, About("Data", _FIXED, "N",
+        "Seed of the sample order. Default: --seed.")] = None
+    cache_dir: Annotated[Text | None, About("Data", _START, "DIR",
+        "Where tokenized data is kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
+
+    batch_size: Annotated[Count | None, About("Step", _FIXED, "N",
+        "Samples per step, over all ranks. Default: 32.")] = None
+    batch_tokens: Annotated[Count | None, About("Step", _FIXED, "N",
+        "Instead: whole samples up to this many real tokens per step.")] = None
+    micro_batch: Annotated[Count | None, About("Step", _MACHINE, "N",
+        "A micro-batch budget of N x --seq-len tokens.")] = None
+    accum: Annotated[Count | None, About("Step", _MACHINE, "N",
+        "With --micro-batch: the step is micro-batch x accum x ranks samples, fixed at the first start.")] = None
+
+    micro_tokens: Annotated[Budget, About("Memory", _MACHINE, "auto|N",
+        "The most tokens in one micro-batch. Default: the fastest budget that fits.")] = None
+    memory_limit: Annotated[Size | None, About("Memory", _MACHINE, "SIZE",
+        "Per rank, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
+    headroom: Annotated[BelowOne, About("Memory", _MACHINE, "SHARE", "The share of the limit kept free.")] = 0.15
+    grad_ckpt: Annotated[bool | None, About("Memory", _MACHINE, "",
+        "Activation checkpointing. Default: only if the longest sample needs it.")] = None
+    probe_only: Annotated[bool, About("Memory", _START, "", "Write probe.json and exit.")] = False
+
+    max_steps: Annotated[Count | None, About("Length", _ADJUSTABLE, "N",
+        "The run's length in steps. Of several lengths, the shortest counts.")] = None
+    tokens: Annotated[Count | None, About("Length", _ADJUSTABLE, "N", "Its length in real tokens.")] = None
+    epochs: Annotated[Positive | None, About("Length", _ADJUSTABLE, "N", "Its length in passes over the data.")] = None
+    stop_after_steps: Annotated[Count | None, About("Length", _START, "N",
+        "Stop on a checkpoint after this many steps of this start.")] = None
+    max_time: Annotated[Seconds | None, About("Length", _START, "TIME",
+        "Stop on a checkpoint within this time of this start, such as 11.5h.")] = None
+
+    optim: Annotated[OptimizerName, About("Optimizer", _FIXED, "", "The optimizer.")] = "adamw"
+    lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The peak learning rate.")] = 6e-4
+    min_lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The rate that decay heads for.")] = 0.0
+    betas: Annotated[Betas, About("Optimizer", _ADJUSTABLE, "B1,B2",
+        "AdamW's betas. The first is also SGD's momentum.")] = (0.9, 0.95)
+    eps: Annotated[Positive, About("Optimizer", _ADJUSTABLE, "X", "AdamW's epsilon.")] = 1e-8
+    weight_decay: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "X",
+        "Weight decay. Norms and biases have none.")] = 0.1
+    max_grad_norm: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "X",
+        "Clip the gradient to this norm; 0 turns clipping off.")] = 1.0
+    schedule: Annotated[ScheduleName, About("Optimizer", _ADJUSTABLE, "", "The rate after warm-up.")] = "wsd"
+    warmup_frac: Annotated[Share, About("Optimizer", _ADJUSTABLE, "SHARE",
+        "The share of the run spent warming up.")] = 0.02
+    decay_frac: Annotated[Share, About("Optimizer", _ADJUSTABLE, "SHARE",
+        "The share of the run that wsd spends decaying.")] = 0.2
+    seed: Annotated[Seed, About("Optimizer", _FIXED, "N", "Seed of new weights and of dropout.")] = 0
+    on_divergence: Annotated[Literal["stop", "rollback"], About("Optimizer", _ADJUSTABLE, "",
+        "Stop with exit status 5, or go back to a good checkpoint and skip the offending steps.")] = "stop"
+    divergence_patience: Annotated[Count, About("Optimizer", _ADJUSTABLE, "STEPS",
+        "This many skipped or spiking steps in a row are a divergence.")] = 20
+
+    nproc: Annotated[Count | None, About("Execution", _START, "N",
+        "Ranks to start on this machine. Default: one for each visible GPU.")] = None
+    engine: Annotated[EngineName, About("Execution", _MACHINE, "",
+        "Plain data parallelism, or a ZeRO stage through DeepSpeed.")] = "ddp"
+    offload: Annotated[bool, About("Execution", _MACHINE, "",
+        "Under ZeRO, keep the optimizer (at stage 3 the weights too) in host memory.")] = False
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], About("Execution", _MACHINE, "",
+        "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
+    torch_compile: Annotated[bool, About("Execution", _MACHINE, "",
+        "Compile the model's blocks, with dynamic shapes.")] = False
+    collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
+        "How long a rank waits for the others within a step.")] = 1800.0
+    dry_run: Annotated[bool, About("Execution", _START, "",
+        "Print parameter counts and the memory and step arithmetic, and exit.")] = False
+
+    out: Annotated[Text | None, About("Saving", _START, "DIR",
+        "The run's folder. Default: one under runs/, named after the model and the data.")] = None
+    resume: Annotated[Text, About("Saving", _START, "auto|never|PATH",
+        "Continue the run in --out, start afresh, or continue from this checkpoint or run folder.")] = "auto"
+    save_every_steps: Annotated[Count | None, About("Saving", _ADJUSTABLE, "N", "Steps between checkpoints.")] = None
+    save_every_sec: Annotated[Seconds, About("Saving", _ADJUSTABLE, "TIME",
+        "Training time between checkpoints.")] = 900.0
+    keep: Annotated[Count, About("Saving", _ADJUSTABLE, "N", "How many of the newest checkpoints to keep.")] = 2
+    keep_best: Annotated[bool, About("Saving", _ADJUSTABLE, "",
+        "Also keep the checkpoint with the lowest validation loss.")] = False
+    # fmt: on
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise InputError(f"{flag(first)} and {flag(second)} contradict each other.", "Give only one of them.")
+        for name, companion in _COMPANIONS:
+            if getattr(self, name) and not getattr(self, companion):
+                raise InputError(f"{flag(name)} means nothing without {flag(companion)}.", "Give both or neither.")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+_EXCLUSIVE = (
+    *(("model", name) for name in ("preset", *GEOMETRY)),
+    ("val_data", "val_frac"),
+    ("text_field", "prompt_field"),
+    ("batch_size", "batch_tokens"),
+    ("batch_tokens", "accum"),
+    ("micro_batch", "micro_tokens"),
+    ("dry_run", "probe_only"),
+)
+_COMPANIONS = (("accum", "micro_batch"), ("prompt_field", "response_field"), ("response_field", "prompt_field"))
+
+ALIASES = {"root": "data", "source": "data"}
+ABOUT = {
+    name: next(item for item in field.metadata if isinstance(item, About))
+    for name, field in Settings.model_fields.items()
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def canonical_name(spelling: str) -> str:
+    """The schema's name for a flag or a key, however its words are joined."""
+    name = "_".join(spelling.lower().replace("-", " ").split())
+    name = ALIASES.get(name, name)
+    if name in ABOUT:
+        return name
+    close = get_close_matches(name, ABOUT, n=1)
+    raise InputError(
+        f"There is no setting called {spelling!r}.",
+        f"Did you mean {flag(close[0])}?" if close else "`plimsoll train --help` lists the settings.",
+    )
+
+
+def parse_settings(values: Mapping[str, object]) -> Settings:
+    """Validate what a user wrote. `None` means that a setting was left out."""
+    named = {canonical_name(key): value for key, value in values.items()}
+    try:
+        return Settings.model_validate({name: value for name, value in named.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise InputError(
+            f"{flag(name)} cannot be {named[name]!r}: {reason[0].lower()}{reason[1:]}.",
+            f"Correct {flag(name)}. {ABOUT[name].help}",
+        ) from None

@@ -1,0 +1,145 @@
+"""What each step trains on: a pure function of the data and the cursor."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from plimsoll.data.corpus import Corpus
+from plimsoll.data.order import epoch_order, order_sha
+from plimsoll.data.sample import Entry
+from plimsoll.errors import InputError
+from plimsoll.store.records import Frozen, Record
+
+_LOOKAHEAD = 128
+
+
+class Skip(Frozen):
+    """The samples at positions `start` to `stop` are left out, because the run diverged on them."""
+
+    kind: Literal["skip"] = "skip"
+    step: int
+    start: int
+    stop: int
+
+
+class Cursor(Record):
+    """A position in the endless sequence of shuffled epochs, and what that position is relative to."""
+
+    seq_len: int
+    shuffle_seed: int
+    shuffle_perm_sha: str
+    dataset_files_sha: str
+    step: int = 0
+    samples_consumed: int = 0
+    tokens_consumed: int = 0
+    epoch: int = 0
+    events: tuple[Skip, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    entries: list[Entry]
+    after: Cursor
+
+    @property
+    def number(self) -> int:
+        return self.after.step
+
+    @property
+    def tokens(self) -> int:
+        return sum(entry.length for entry in self.entries)
+
+    @property
+    def targets(self) -> int:
+        return sum(entry.targets for entry in self.entries)
+
+
+class Steps:
+    """Steps of `batch_size` samples, or of whole samples up to `batch_tokens`. None spans two epochs."""
+
+    def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None) -> None:
+        if batch_tokens is not None and batch_tokens < corpus.longest:
+            raise InputError(
+                f"--batch-tokens {batch_tokens:,} cannot hold the longest sample, of {corpus.longest:,} tokens.",
+                "Raise --batch-tokens, or lower --seq-len.",
+            )
+        if batch_tokens is not None and corpus.packed:
+            batch_size, batch_tokens = batch_tokens // corpus.longest, None
+        self.corpus = corpus
+        self.batch_size = batch_size
+        self.batch_tokens = batch_tokens
+        self._seed = seed
+
+    def start(self, seq_len: int) -> Cursor:
+        return Cursor(
+            seq_len=seq_len,
+            shuffle_seed=self._seed,
+            shuffle_perm_sha=order_sha(self.corpus.size, self._seed),
+            dataset_files_sha=self.corpus.fingerprint,
+        )
+
+    def after(self, cursor: Cursor) -> Step:
+        position = cursor.samples_consumed
+        for skip in sorted(cursor.events, key=lambda event: event.start):
+            position = skip.stop if skip.start <= position < skip.stop else position
+        entries = self._entries_at(position)
+        position += len(entries)
+        advanced = {
+            "step": cursor.step + 1,
+            "samples_consumed": position,
+            "tokens_consumed": cursor.tokens_consumed + sum(entry.length for entry in entries),
+            "epoch": position // self.corpus.size,
+        }
+        return Step(entries, cursor.model_copy(update=advanced))
+
+    def most_tokens_per_rank(self, world_size: int) -> int:
+        """A micro-batch budget above this would buy nothing."""
+        samples = self.batch_size or math.ceil((self.batch_tokens or 0) / self.corpus.longest)
+        return math.ceil(min(samples, self.corpus.size) / world_size) * self.corpus.longest
+
+    def count_for_epochs(self, epochs: float) -> int:
+        samples = max(1, round(epochs * self.corpus.size))
+        if self.batch_size is None:
+            return self._walk(0, samples=samples)
+        whole, rest = divmod(samples, self.corpus.size)
+        return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
+
+    def count_for_tokens(self, tokens: int) -> int:
+        """The fewest steps that hold `tokens` real tokens."""
+        if self.batch_size is None:
+            return self._walk(0, tokens=tokens)
+        whole, rest = divmod(tokens, self.corpus.tokens)
+        if self.corpus.packed:
+            last = math.ceil(rest / (self.batch_size * self.corpus.longest))
+        else:
+            last = self._walk(whole * self.corpus.size, tokens=rest)
+        return whole * math.ceil(self.corpus.size / self.batch_size) + last
+
+    def _walk(self, position: int, samples: float = math.inf, tokens: float = math.inf) -> int:
+        """Count steps through the index, where their number depends on the order."""
+        steps = 0
+        while samples > 0 and tokens > 0:
+            entries = self._entries_at(position)
+            steps, position = steps + 1, position + len(entries)
+            samples, tokens = samples - len(entries), tokens - sum(entry.length for entry in entries)
+        return steps
+
+    def _entries_at(self, position: int) -> list[Entry]:
+        entries: list[Entry] = []
+        room = self.batch_tokens or math.inf
+        for entry in self._rest_of_epoch(position):
+            if entry.length > room:
+                break
+            entries.append(entry)
+            room -= entry.length
+            if len(entries) == self.batch_size:
+                break
+        return entries
+
+    def _rest_of_epoch(self, position: int) -> Iterator[Entry]:
+        epoch, offset = divmod(position, self.corpus.size)
+        order = epoch_order(self.corpus.size, self._seed, epoch)
+        stride = self.batch_size or _LOOKAHEAD
+        for start in range(offset, self.corpus.size, stride):
+            yield from self.corpus.entries(order.at(range(start, min(start + stride, self.corpus.size))))

@@ -1,0 +1,54 @@
+"""The failures that Plimsoll expects. Each names its cause and its fix, and has its own exit status."""
+
+from typing import ClassVar
+
+
+class PlimsollError(Exception):
+    """An expected failure. The command line prints it without a traceback."""
+
+    exit_status: ClassVar[int] = 1
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nFix: {self.fix}"
+
+
+class InputError(PlimsollError):
+    """The settings or the data cannot be used."""
+
+    exit_status = 2
+
+
+class DoesNotFitError(PlimsollError):
+    """The run needs more memory than there is."""
+
+    exit_status = 3
+
+
+class CheckpointError(PlimsollError):
+    """A checkpoint cannot be written, found or trusted."""
+
+    exit_status = 4
+
+
+class DivergedError(PlimsollError):
+    """The loss or the gradients have left the range in which training means anything."""
+
+    exit_status = 5
+
+
+def missing_extra(feature: str, package: str, extra: str) -> InputError:
+    return InputError(
+        f"{feature} needs {package}, which is not installed.",
+        f"Run `pip install '.[{extra}]'` in a clone of Plimsoll.",
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose full text often runs to a page."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

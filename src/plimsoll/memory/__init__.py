@@ -1,0 +1,1 @@
+"""How much memory there is, how much is used, and what running out looks like."""

@@ -1,0 +1,51 @@
+"""The uses of torch's private API, all in one place: fake tensors, and watching what operators allocate."""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Tensors made in here have shapes and devices, and no memory."""
+    # The mode logs a traceback for every error that it also raises.
+    noisy = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, noisy.disabled = noisy.disabled, True
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        noisy.disabled = was_disabled
+
+
+class AllocationTracker(TorchDispatchMode):
+    """Counts the bytes of the tensors, real or fake, that operators create while it is active."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        existing = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in existing:
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, n_bytes: int) -> None:
+        self.live += n_bytes
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
+    storages = (leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return {id(storage): storage for storage in storages}

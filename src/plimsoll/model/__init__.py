@@ -1,0 +1,1 @@
+"""Building a model, and computing its loss on a micro-batch."""

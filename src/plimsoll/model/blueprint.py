@@ -1,0 +1,155 @@
+"""A model before it has weights: its configuration, and what follows from that alone."""
+
+import copy
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.initialization import no_init_weights
+
+from plimsoll.config.geometry import Geometry
+from plimsoll.data.cut import Cost
+from plimsoll.errors import InputError, first_line
+from plimsoll.model.tensors import named_state
+
+log = logging.getLogger(__name__)
+
+
+def new_llama_config(
+    geometry: Geometry, vocabulary: int, seq_len: int, tokenizer: PreTrainedTokenizerBase | None
+) -> PreTrainedConfig:
+    return LlamaConfig(
+        num_hidden_layers=geometry.layers,
+        hidden_size=geometry.hidden,
+        num_attention_heads=geometry.heads,
+        num_key_value_heads=geometry.kv_heads,
+        intermediate_size=geometry.ffn,
+        vocab_size=vocabulary,
+        max_position_embeddings=seq_len,
+        tie_word_embeddings=True,
+        bos_token_id=None if tokenizer is None else tokenizer.bos_token_id,
+        eos_token_id=None if tokenizer is None else tokenizer.eos_token_id,
+    )
+
+
+def load_config(source: str | Path, trust_remote_code: bool) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise _unloadable(source, error) from None
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: PreTrainedConfig
+    vocabulary: int = 0
+    """The tokenizer's size. The embeddings grow to it if they must, and never shrink."""
+    pretrained: str | None = None
+    trust_remote_code: bool = False
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The model on the meta device: every shape, and no memory."""
+        with torch.device("meta"):
+            return self.build_empty(torch.float32, attention=None)
+
+    @property
+    def n_params(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @property
+    def embedding_rows(self) -> int:
+        return max(self.vocabulary, int(self.config.get_text_config().vocab_size))
+
+    @property
+    def embedding_names(self) -> frozenset[str]:
+        """The parameters that are tables, not linear maps: the embeddings and the head."""
+        tables = [module for module in self.skeleton.modules() if isinstance(module, torch.nn.Embedding)]
+        tables += filter(None, [self.skeleton.get_output_embeddings()])
+        members = {id(parameter) for table in tables for parameter in table.parameters()}
+        return frozenset(name for name, parameter in self.skeleton.named_parameters() if id(parameter) in members)
+
+    @property
+    def n_embedding_params(self) -> int:
+        return sum(self.skeleton.get_parameter(name).numel() for name in self.embedding_names)
+
+    @property
+    def cost(self) -> Cost:
+        width = self.skeleton.get_input_embeddings().weight.shape[1]
+        layers = getattr(self.config.get_text_config(), "num_hidden_layers", 1)
+        return Cost(self.n_params - self.n_embedding_params, self.embedding_rows * width, 2 * layers * width)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in named_state(self.skeleton).items()}
+
+    def generation_config(self, eos_token_id: int) -> GenerationConfig:
+        """The model's own, made to stop at the token that training ends a text with."""
+        config = GenerationConfig.from_model_config(self.skeleton.config)
+        if self.pretrained is not None:
+            with suppress(OSError):  # Many models have none.
+                config = GenerationConfig.from_pretrained(self.pretrained)
+        stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+        if eos_token_id not in stops:
+            config.eos_token_id = [*stops, eos_token_id]
+        return config
+
+    def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int) -> PreTrainedModel:
+        torch.manual_seed(seed)
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.pretrained, output_loading_info=True, **self._options(dtype, attention)
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise _unloadable(self.pretrained, error) from None
+        if missing := sorted(report["missing_keys"]):
+            log.warning("%s lacks %d tensors, which start random: %s", self.pretrained, len(missing), missing[:5])
+        if (rows := model.config.get_text_config().vocab_size) < self.embedding_rows:
+            log.info("The embeddings grow from %d to %d rows, for the tokenizer.", rows, self.embedding_rows)
+            torch.manual_seed(seed)
+            model.resize_token_embeddings(self.embedding_rows)
+        return model
+
+    def build_empty(self, dtype: torch.dtype, attention: str | None) -> PreTrainedModel:
+        """The model with whatever was in memory as its weights, for the engine to overwrite."""
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size = self.embedding_rows
+        try:
+            with no_init_weights():
+                model = AutoModelForCausalLM.from_config(config, **self._options(dtype, attention))
+        except (ValueError, ImportError) as error:
+            raise _unloadable(self.pretrained or config.model_type, error) from None
+        model.tie_weights()
+        return model
+
+    def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
+        return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": self.trust_remote_code}
+
+
+def _unloadable(source: str | Path, error: Exception) -> InputError:
+    if "trust_remote_code" in str(error):
+        return InputError(f"{source} comes with its own Python code.", "Read that code, then give --trust-remote-code.")
+    if "attention" in first_line(error).lower():
+        return InputError(f"{source} cannot use this attention kernel: {first_line(error)}", "Leave --attn at auto.")
+    return InputError(
+        f"Cannot load {source} as a causal language model: {first_line(error)}",
+        "Give --model a Hub id or a folder that transformers loads. A gated model needs `hf auth login` first.",
+    )

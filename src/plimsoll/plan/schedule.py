@@ -1,0 +1,46 @@
+"""The learning rate as a function of the step."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from plimsoll.config.settings import ScheduleName, Settings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shape: ScheduleName
+    peak: float
+    floor: float
+    total_steps: int
+    warmup_steps: int
+    decay_steps: int
+
+    @classmethod
+    def of(cls, settings: Settings, total_steps: int) -> Self:
+        warmup = round(settings.warmup_frac * total_steps)
+        after_warmup = total_steps - warmup
+        decay = {"wsd": min(after_warmup, round(settings.decay_frac * total_steps)), "constant": 0}
+        return cls(
+            shape=settings.schedule,
+            peak=settings.lr,
+            floor=settings.min_lr,
+            total_steps=total_steps,
+            warmup_steps=warmup,
+            decay_steps=decay.get(settings.schedule, after_warmup),
+        )
+
+    def rate(self, step: int) -> float:
+        """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of zero."""
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        decayed_steps = step - 1 - (self.total_steps - self.decay_steps)
+        if decayed_steps <= 0:
+            return self.peak
+        progress = decayed_steps / self.decay_steps
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
+        return self.floor + (self.peak - self.floor) * remaining
+
+    def __str__(self) -> str:
+        decay = f", {self.decay_steps:,} decaying to {self.floor:g}" if self.decay_steps else ""
+        return f"{self.shape} with peak {self.peak:g}: {self.warmup_steps:,} warming up{decay}"

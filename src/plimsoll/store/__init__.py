@@ -1,0 +1,1 @@
+"""Verified storage: manifests, the pointer, and the order in which they may change."""

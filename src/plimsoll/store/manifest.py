@@ -1,0 +1,50 @@
+"""A checkpoint's table of contents, and the check of a folder against it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from plimsoll.store.files import sha256_of
+from plimsoll.store.records import DamageError, FileEntry, Record, RelativePath
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(Record):
+    run_id: str
+    step: int = Field(ge=0)
+    generation: int = Field(default=0, ge=0)
+    """That of the pointer which first named this checkpoint. It orders checkpoints where file times cannot."""
+    val_loss: float | None = None
+    files: dict[RelativePath, FileEntry] = {}
+    tensors: dict[str, RelativePath] = {}
+    """The file that holds each tensor."""
+    metrics: dict[RelativePath, FileEntry] = {}
+    """The segments of metrics.jsonl up to this step, in order, relative to the run's folder."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A checkpoint whose every byte has just been compared with its manifest. Only `verify` makes one."""
+
+    folder: Path
+    manifest: Manifest
+    manifest_sha256: str
+
+
+def verify(folder: Path, manifest_sha256: str | None = None) -> Verified:
+    """Hash every file of a checkpoint, or raise `DamageError`."""
+    path = folder / MANIFEST
+    try:
+        actual = sha256_of(path)
+    except OSError as error:
+        raise DamageError(f"{MANIFEST} cannot be read ({error.strerror})") from None
+    if manifest_sha256 not in (None, actual):
+        raise DamageError(f"{MANIFEST} is not the one that the pointer names")
+    manifest = Manifest.read(path)
+    if not manifest.files or not set(manifest.tensors.values()) <= manifest.files.keys():
+        raise DamageError(f"{MANIFEST} does not list all the checkpoint's files")
+    for name, entry in manifest.files.items():
+        entry.check(folder / name)
+    return Verified(folder, manifest, actual)

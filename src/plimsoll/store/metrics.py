@@ -1,0 +1,90 @@
+"""`metrics.jsonl`, and the immutable segments from which any resume can rebuild it."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from plimsoll.store.files import aside, move_into_place, write_atomically
+from plimsoll.store.records import DamageError, FileEntry
+
+log = logging.getLogger(__name__)
+
+METRICS = "metrics.jsonl"
+SEGMENTS = "metrics"
+_SEGMENT_NAME = re.compile(r"\d{12}-[0-9a-f]{16}\.jsonl")
+
+
+class MetricsLog:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._path = root / METRICS
+        self._segments: dict[str, FileEntry] = {}
+
+    def rewind(self, step: int, segments: Mapping[str, FileEntry], origin: Path) -> None:
+        """Make the log end at `step`, from the `segments` that a checkpoint of the run in `origin` names."""
+        with aside(self._root) as partial:
+            try:
+                _join(partial, {origin / name: entry for name, entry in segments.items()})
+                self._segments = dict(segments) if origin.samefile(self._root) else {}
+            except DamageError as error:
+                lines = _salvage(origin / METRICS, partial, step)
+                self._segments = {}
+                log.warning("The metrics segment %s; %s keeps %d of %d steps.", error, METRICS, lines, step)
+            move_into_place(partial, self._path)
+
+    def append(self, row: Mapping[str, object]) -> None:
+        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def seal(self) -> dict[str, FileEntry]:
+        """Put all lines so far into segments, and name them.
+
+        A new segment swallows earlier ones that are under twice its size, so a manifest names O(log steps) of them.
+        """
+        segments = dict(self._segments)
+        start, end = sum(entry.size for entry in segments.values()), self._path.stat().st_size
+        while segments and next(reversed(segments.values())).size < 2 * (end - start):
+            start -= segments.popitem()[1].size
+        if start < end:
+            with self._path.open("rb") as file:
+                file.seek(start)
+                content = file.read()
+            sha256 = hashlib.sha256(content).hexdigest()
+            name = f"{SEGMENTS}/{start:012d}-{sha256[:16]}.jsonl"
+            write_atomically(self._root / name, content)
+            segments[name] = FileEntry(size=len(content), sha256=sha256)
+        self._segments = segments
+        return dict(segments)
+
+
+def drop_segments(root: Path, needed: Collection[str]) -> None:
+    for path in (root / SEGMENTS).glob("*"):
+        if _SEGMENT_NAME.fullmatch(path.name) and f"{SEGMENTS}/{path.name}" not in needed:
+            path.unlink()
+
+
+def _join(destination: Path, segments: Mapping[Path, FileEntry]) -> None:
+    with destination.open("wb") as joined:
+        for path, entry in segments.items():
+            entry.check(path)
+            with path.open("rb") as segment:
+                shutil.copyfileobj(segment, joined)
+
+
+def _salvage(source: Path, destination: Path, last_step: int) -> int:
+    """Copy the whole lines up to `last_step`. Lost history is a pity, but no reason to refuse good weights."""
+    kept = 0
+    with destination.open("wb") as salvaged, suppress(FileNotFoundError), source.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):
+                if line.endswith(b"\n") and json.loads(line)["step"] <= last_step:
+                    salvaged.write(line)
+                    kept += 1
+    return kept

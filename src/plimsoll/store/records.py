@@ -1,0 +1,86 @@
+"""Versioned JSON records, read with the suspicion that stored bytes deserve."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from plimsoll.errors import CheckpointError
+from plimsoll.store.files import sha256_of
+
+_MAX_RECORD_BYTES = 64 << 20
+
+
+class DamageError(Exception):
+    """Stored bytes are missing, or are not what they should be."""
+
+
+def _inside_folder(path: str) -> str:
+    parsed = PurePosixPath(path)
+    if not parsed.parts or parsed.is_absolute() or ".." in parsed.parts or "\\" in path or "\0" in path:
+        raise ValueError("the path leaves its folder")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_inside_folder)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Record(Frozen):
+    """A JSON file with a format version. A subclass raises the default of `format` when its layout changes."""
+
+    format: int = Field(default=1, ge=1)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            if path.stat().st_size > _MAX_RECORD_BYTES:
+                raise DamageError(f"{path.name} is too large to be one of Plimsoll's")
+            values = json.loads(path.read_bytes())
+            cls._refuse_newer(values, path)
+            return cls.model_validate(values)
+        except FileNotFoundError:
+            raise DamageError(f"{path.name} is missing") from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise DamageError(f"{path.name} is malformed ({field}: {problem['msg']})") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise DamageError(f"{path.name} cannot be read ({error})") from None
+
+    @classmethod
+    def _refuse_newer(cls, values: object, path: Path) -> None:
+        """Not damage: falling back to an older checkpoint would throw good work away."""
+        stored = values.get("format") if isinstance(values, dict) else None
+        known = cls.model_fields["format"].default
+        if isinstance(stored, int) and stored > known:
+            raise CheckpointError(
+                f"{path} has format {stored}, and this Plimsoll reads up to format {known}.", "Upgrade Plimsoll."
+            )
+
+
+class FileEntry(Frozen):
+    size: int = Field(ge=0)
+    sha256: Sha256
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(size=path.stat().st_size, sha256=sha256_of(path))
+
+    def check(self, path: Path) -> None:
+        try:
+            size = path.stat().st_size
+            if size != self.size:
+                raise DamageError(f"{path.name} has {size:,} bytes instead of {self.size:,}")
+            if sha256_of(path) != self.sha256:
+                raise DamageError(f"{path.name} does not match its SHA-256")
+        except OSError as error:
+            raise DamageError(f"{path.name} cannot be read ({error.strerror})") from None

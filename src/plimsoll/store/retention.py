@@ -1,0 +1,26 @@
+"""Which of a run's checkpoints are worth keeping."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from plimsoll.store.manifest import Manifest
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep: int
+    keep_best: bool = False
+
+    def survivors(self, manifests: Mapping[Key, Manifest]) -> set[Key]:
+        """The newest `keep`, and the best. A redone step counts once."""
+        oldest_first = sorted(manifests, key=lambda key: manifests[key].generation)
+        last_of_step = {manifests[key].step: key for key in oldest_first}
+        current = [key for key in oldest_first if last_of_step[manifests[key].step] == key]
+        kept = set(current[-self.keep :])
+        losses = {key: loss for key in current if (loss := manifests[key].val_loss) is not None}
+        if self.keep_best and losses:
+            kept.add(min(losses, key=losses.__getitem__))
+        return kept

@@ -1,0 +1,1 @@
+"""The training job: from settings to a trained model."""

@@ -1,0 +1,48 @@
+"""The lines that say, before step 1, what is about to run. They show every default that was chosen."""
+
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import counted, format_duration
+from plimsoll.data.steps import Steps
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.plan.schedule import Schedule
+from plimsoll.training.console import announce
+from plimsoll.training.inputs import Inputs
+from plimsoll.training.rig import Rig
+
+
+def announce_model(settings: Settings, blueprint: Blueprint) -> None:
+    name = settings.model or (
+        f"new, {counted(settings.layers or 0, 'layer')}, width {settings.hidden}, {counted(settings.heads or 0, 'head')}"
+        f" ({settings.kv_heads} KV), FFN {settings.ffn}"
+    )
+    announce("Model", f"{name}: {blueprint.n_params:,} parameters")
+
+
+def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
+    clipping = f"clipping at {settings.max_grad_norm:g}" if settings.max_grad_norm else "no clipping"
+    betas = f"betas {settings.betas[0]:g},{settings.betas[1]:g}"
+    announce("Optimizer", f"{settings.optim}, {betas}, weight decay {settings.weight_decay:g}, {clipping}")
+    announce("Schedule", schedule or f"{settings.schedule} with peak {settings.lr:g}")
+
+
+def announce_plan(inputs: Inputs, steps: Steps, schedule: Schedule) -> None:
+    settings, corpus = inputs.settings, inputs.training
+    announce_model(settings, inputs.blueprint)
+    announce("Tokenizer", f"{settings.tokenizer}: {len(inputs.tokenizer):,} tokens")
+    samples = counted(corpus.size, "window" if corpus.packed else "row")
+    held_out = f"; {inputs.validation.size:,} more for validation" if inputs.validation else ""
+    name = settings.data or "Python's docstrings"
+    announce("Data", f"{name}: {samples} of up to {corpus.longest:,} tokens (--seq-len {settings.seq_len}){held_out}")
+    size = counted(steps.batch_size, "sample") if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
+    announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
+    announce_optimizer(settings, schedule)
+
+
+def announce_execution(rig: Rig) -> None:
+    settings, ranks = rig.settings, rig.ranks
+    where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
+    extras = ", offloaded" * settings.offload + ", compiled" * settings.torch_compile
+    announce("Execution", f"{settings.engine}, {where}, {rig.precision}, {rig.engine.objective.route}{extras}")
+    cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
+    kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best
+    announce("Saving", f"every {cadence}{format_duration(settings.save_every_sec)}, {kept}")

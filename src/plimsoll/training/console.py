@@ -1,0 +1,110 @@
+"""What a run prints: notes, and progress as a live bar on a terminal or as plain lines elsewhere."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from plimsoll.config.units import format_duration, format_size
+
+EVERY_RANK = {"every_rank": True}
+"""The `extra` of a log record that is about one rank. Other records are shown from the lead alone."""
+
+_SECONDS_BETWEEN_LINES = 5.0
+_BAR_WIDTH = 20
+
+log = logging.getLogger(__name__)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        rank = int(os.environ.get("RANK", 0))
+        about_one_rank = getattr(record, "every_rank", False)
+        if rank and not about_one_rank:
+            return
+        message = record.getMessage()
+        if about_one_rank and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            message = f"rank {rank}: {message}"
+        # The streams are looked up each time, because a live bar replaces them to keep itself below the text.
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+        else:
+            print(message, flush=True)
+
+
+@contextmanager
+def printing_notes() -> Iterator[None]:
+    logger, handler = logging.getLogger("plimsoll"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def announce(topic: str, text: object) -> None:
+    log.info("%-11s%s", topic, text)
+
+
+@dataclass(frozen=True)
+class Status:
+    step: int
+    loss: float
+    tokens: int
+    seconds: float
+    peak_bytes: int
+    saved_step: int | None
+
+
+class ProgressView:
+    def __init__(self, first_step: int, total_steps: int, limit_bytes: int, visible: bool) -> None:
+        self._first_step, self._total_steps, self._limit_bytes = first_step, total_steps, limit_bytes
+        self._tokens, self._seconds = 0, 0.0
+        self._last_line = -_SECONDS_BETWEEN_LINES
+        self._bar = None
+        if visible and sys.stdout.isatty():
+            self._bar = Progress(
+                BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), auto_refresh=False
+            )
+            self._task = self._bar.add_task("", total=total_steps, completed=first_step)
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if self._bar is None:
+            yield
+        else:
+            with self._bar:
+                yield
+
+    def update(self, status: Status, is_last: bool) -> None:
+        self._tokens, self._seconds = self._tokens + status.tokens, self._seconds + status.seconds
+        interval = _SECONDS_BETWEEN_LINES if self._bar is None else 0.1
+        if not is_last and time.monotonic() - self._last_line < interval:
+            return
+        self._last_line = time.monotonic()
+        if self._bar is None:
+            done = _BAR_WIDTH * status.step // self._total_steps
+            bar = "#" * done + "." * (_BAR_WIDTH - done)
+            log.info("[%s] step %d/%d  %s", bar, status.step, self._total_steps, self._describe(status))
+        else:
+            self._bar.update(self._task, completed=status.step, description=self._describe(status), refresh=True)
+
+    def _describe(self, status: Status) -> str:
+        left = self._seconds / max(1, status.step - self._first_step) * (self._total_steps - status.step)
+        fields = [
+            f"loss {status.loss:.4f}",
+            f"{self._tokens / self._seconds:,.0f} tok/s",
+            f"{format_size(status.peak_bytes)} ({status.peak_bytes / self._limit_bytes:.0%})",
+            f"{format_duration(left)} left",
+        ]
+        return "  ".join(fields if status.saved_step is None else [*fields, f"saved {status.saved_step}"])

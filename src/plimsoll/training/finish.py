@@ -1,0 +1,79 @@
+"""The end of a run: `final/`, its summary, and for the demo a sample of what was learnt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from plimsoll.checkpoint.companions import Companions
+from plimsoll.checkpoint.export import export
+from plimsoll.checkpoint.state import Records
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.store.files import aside, move_into_place
+from plimsoll.store.manifest import Verified
+from plimsoll.store.records import DamageError, Record
+from plimsoll.training.folder import FINAL, SUMMARY, RunFolder
+
+_DEMO_PROMPT = "Return the"
+
+
+class RunSummary(Record):
+    run_id: str
+    manifest_sha256: str
+    """Of the checkpoint that the weights come from."""
+    parameters: int
+    steps: int
+    samples: int
+    tokens: int
+    seconds: float
+    loss: float | None
+    val_loss: float | None
+    best_val_loss: float | None
+    best_step: int | None
+    skipped_steps: int
+    oom_retries: int
+    settings: dict[str, Any]
+
+
+def write_final(folder: RunFolder, checkpoint: Verified, blueprint: Blueprint, companions: Companions) -> Path:
+    final = folder.path / FINAL
+    if _exported_from(final) != checkpoint.manifest_sha256:
+        with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
+            export(checkpoint, blueprint, companions, partial)
+            (partial / SUMMARY).write_bytes(_summarise(checkpoint, blueprint.n_params).to_bytes())
+            move_into_place(partial, final)
+    return final
+
+
+def sample_text(final: Path) -> str:
+    """Loaded as a user would load it, with nothing but transformers."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(final), AutoTokenizer.from_pretrained(final)
+    prompt = tokenizer(_DEMO_PROMPT, return_tensors="pt")
+    length = max(1, min(110, model.config.max_position_embeddings - prompt.input_ids.shape[1]))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        ids = model.generate(**prompt, min_new_tokens=length, max_new_tokens=length, do_sample=True, temperature=0.6)
+    text: str = tokenizer.decode(ids[0], skip_special_tokens=True)
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _exported_from(final: Path) -> str | None:
+    try:
+        return RunSummary.read(final / SUMMARY).manifest_sha256
+    except DamageError:
+        return None
+
+
+def _summarise(checkpoint: Verified, n_params: int) -> RunSummary:
+    records = Records.read(checkpoint.folder)
+    return RunSummary(
+        run_id=checkpoint.manifest.run_id,
+        manifest_sha256=checkpoint.manifest_sha256,
+        parameters=n_params,
+        steps=records.cursor.step,
+        samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.events),
+        tokens=records.cursor.tokens_consumed,
+        settings=records.settings.settings,
+        **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),
+    )

@@ -1,0 +1,143 @@
+"""One start of a run, on one rank: find the checkpoint, load the inputs, probe, train, export."""
+
+import logging
+import os
+import sys
+import uuid
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import transformers
+
+from plimsoll.checkpoint.companions import Companions
+from plimsoll.checkpoint.state import Records
+from plimsoll.config.changes import resumed_settings
+from plimsoll.config.defaults import is_demo, run_folder, with_defaults
+from plimsoll.config.settings import LENGTHS, Settings
+from plimsoll.data.steps import Steps
+from plimsoll.engine.precision import choose_precision
+from plimsoll.engine.ranks import Ranks, connect
+from plimsoll.engine.select import check_combination
+from plimsoll.errors import InputError
+from plimsoll.plan.schedule import Schedule
+from plimsoll.store.manifest import Verified
+from plimsoll.training import length
+from plimsoll.training.briefing import announce_plan
+from plimsoll.training.console import announce, printing_notes
+from plimsoll.training.dry_run import dry_run
+from plimsoll.training.finish import sample_text, write_final
+from plimsoll.training.folder import Origin, RunFolder
+from plimsoll.training.inputs import Inputs, load_inputs
+from plimsoll.training.notes import Notes
+from plimsoll.training.restore import require_same_run
+from plimsoll.training.result import TrainResult
+from plimsoll.training.start import Plan, Start
+
+log = logging.getLogger(__name__)
+
+
+def run_training(given: Settings, notes: Notes) -> TrainResult:
+    if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
+        transformers.utils.logging.disable_progress_bar()
+    with printing_notes(), ExitStack() as stack:
+        if given.dry_run:
+            return TrainResult(out=run_folder(given), total_steps=dry_run(given))
+        ranks = stack.enter_context(connect(given.collective_timeout))
+        if given.nproc not in (None, ranks.on_node):
+            raise InputError(
+                f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
+            )
+        folder = RunFolder(run_folder(given))
+        stack.callback(folder.release)
+        ranks.on_lead(folder.claim)
+        plan = _make_plan(given, folder, ranks, notes)
+        checkpoint = _train(plan, folder, ranks, notes)
+        return ranks.on_lead(lambda: _conclude(plan, folder, checkpoint))
+
+
+def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -> Plan:
+    # Once a launch has made the folder its own, its restarts continue whatever is there.
+    resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
+    origin = ranks.on_lead(lambda: folder.find_origin(resume))
+    settings = _settle_settings(given, origin, folder.path, ranks.world_size)
+    check_combination(settings)
+    precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
+    inputs = load_inputs(settings, ranks)
+    settings = inputs.settings
+    steps = Steps(inputs.training, settings.data_seed or 0, settings.batch_size, settings.batch_tokens)
+    if origin is not None:
+        require_same_run(origin.records, inputs, steps.start(settings.seq_len))
+    schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(inputs, steps, origin)))
+    announce_plan(inputs, steps, schedule)
+    generation_config = inputs.blueprint.generation_config(inputs.tokenizer.eos_token_id)
+    return Plan(
+        run_id=origin.checkpoint.manifest.run_id if origin else ranks.on_lead(lambda: uuid.uuid4().hex),
+        origin=origin,
+        adopts_origin=origin is not None and resume != "auto",
+        inputs=inputs,
+        steps=steps,
+        schedule=schedule,
+        precision=precision,
+        companions=Companions(inputs.blueprint.skeleton.config, generation_config, inputs.tokenizer),
+    )
+
+
+def _settle_settings(given: Settings, origin: Origin | None, out: Path, world_size: int) -> Settings:
+    if origin is None:
+        announce("Run", f"{out}, from the start")
+        return with_defaults(given, world_size)
+    announce("Run", f"{out}, resuming at step {origin.records.cursor.step:,} from {origin.checkpoint.folder}")
+    settings, changes = resumed_settings(given, origin.records.settings.settings, world_size)
+    for change in changes:
+        announce("Changed", change)
+    return settings
+
+
+def _total_steps(inputs: Inputs, steps: Steps, origin: Origin | None) -> int:
+    settings = inputs.settings
+    if origin is None:
+        return length.total_steps(settings, steps, inputs.blueprint.n_params)
+    stored, before = origin.records, origin.records.progress.total_steps
+    if all(stored.settings.settings[name] == getattr(settings, name) for name in LENGTHS):
+        return before
+    total = length.total_steps(settings, steps, inputs.blueprint.n_params)
+    if total < stored.cursor.step:
+        raise InputError(
+            f"The run is at step {stored.cursor.step:,}, past its new length of {total:,} steps.",
+            "Give a longer length, or start a new run in another --out.",
+        )
+    if total != before:
+        log.warning("The run now has %d steps instead of %d, and the schedule is laid over those.", total, before)
+    return total
+
+
+def _train(plan: Plan, folder: RunFolder, ranks: Ranks, notes: Notes) -> Verified | None:
+    """The checkpoint that this start ends on. The engine is gone by then, which leaves memory for the export."""
+    origin = plan.origin
+    is_complete = origin is not None and origin.records.cursor.step == plan.schedule.total_steps
+    if origin is not None and is_complete and not (plan.adopts_origin or plan.settings.probe_only):
+        announce("Complete", "the run has no steps left")
+        ranks.on_lead(lambda: folder.begin(origin))
+        return origin.checkpoint
+    with closing(Start(plan, folder, ranks, notes)) as start:
+        return start.train()
+
+
+def _conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> TrainResult:
+    result = TrainResult(out=folder.path, total_steps=plan.schedule.total_steps)
+    if checkpoint is None:
+        return result
+    progress = Records.read(checkpoint.folder).progress
+    step = checkpoint.manifest.step
+    result = replace(result, step=step, loss=progress.loss, val_loss=progress.val_loss, checkpoint=checkpoint.folder)
+    announce("Checkpoint", f"{checkpoint.folder}: {len(checkpoint.manifest.files)} files verified by SHA-256")
+    if plan.settings.keep_best and progress.best_step is not None:
+        announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}")
+    if step < plan.schedule.total_steps:
+        return result
+    final = write_final(folder, checkpoint, plan.inputs.blueprint, plan.companions)
+    announce("Final", f"{final}, for transformers' from_pretrained")
+    if is_demo(plan.settings):
+        announce("Sample", sample_text(final))
+    return replace(result, final=final)

@@ -1,0 +1,98 @@
+"""Starting torchrun, and making up for what it does not do: keep an exit status, and restart only when that helps."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from plimsoll.config.settings import Settings
+from plimsoll.errors import PlimsollError
+from plimsoll.training.notes import NOTES_VARIABLE, Notes
+from plimsoll.training.result import TrainResult
+from plimsoll.training.signals import STOP_SIGNALS, handling
+
+# Enough for ZeRO to halve a budget from the largest to a single sample, one restart at a time.
+MAX_RESTARTS = 8
+_GRACE_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
+
+
+def ranks_to_launch(settings: Settings) -> int | None:
+    """How many workers to start, or `None` to train in this process."""
+    if "RANK" in os.environ or settings.dry_run:
+        return None
+    if settings.nproc is not None:
+        return settings.nproc
+    import torch
+
+    return torch.cuda.device_count() or (None if settings.engine == "ddp" else 1)
+
+
+def die_with_parent() -> None:
+    """torchrun puts each worker in a session of its own, where it would outlive a SIGKILL and go on writing."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def launch(settings: Settings, nproc: int, started: float) -> TrainResult:
+    with tempfile.TemporaryDirectory(prefix="plimsoll-launch-") as folder:
+        notes = Notes(Path(folder))
+        notes.put("settings", settings.given())
+        notes.put("started", started)
+        # torchrun would give each of several workers one thread, however many cores there are.
+        threads = str(max(1, len(os.sched_getaffinity(0)) // nproc))
+        defaults = {"OMP_NUM_THREADS": threads} if nproc > 1 else {}
+        command = [sys.executable, "-m", "plimsoll.cli.agent", str(os.getpid()), "--standalone", "--log-dir", folder]
+        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={nproc}", f"--max-restarts={MAX_RESTARTS}"]
+        # In a session of its own, the agent gets a Ctrl-C once, from here, and not from the terminal as well.
+        with subprocess.Popen(
+            command, env=defaults | os.environ.copy() | {NOTES_VARIABLE: folder}, start_new_session=True
+        ) as agent:
+            signals = _supervise(agent, notes)
+        return _outcome(notes, signals)
+
+
+def _supervise(agent: subprocess.Popen[bytes], notes: Notes) -> list[int]:
+    """Wait for the agent, passing signals on. Returns those that came."""
+    received: list[int] = []
+
+    def pass_on(number: int) -> None:
+        if not received:
+            agent.send_signal(number)
+        received.append(number)
+        if received.count(signal.SIGINT) > 1:
+            agent.kill()
+
+    with handling(STOP_SIGNALS, pass_on):
+        _wait(agent, until=lambda: notes.get("failure") is not None)
+        # A rank that failed alone may have left the others inside a collective.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        _wait(agent, until=lambda: time.monotonic() > deadline)
+        agent.kill()
+    return received
+
+
+def _wait(agent: subprocess.Popen[bytes], until: Callable[[], bool]) -> None:
+    while agent.poll() is None and not until():
+        time.sleep(0.1)
+
+
+def _outcome(notes: Notes, signals: list[int]) -> TrainResult:
+    if result := notes.get("result"):
+        paths = {name: Path(result[name]) for name in ("out", "checkpoint", "final") if result[name] is not None}
+        return TrainResult(**result | paths)
+    if failure := notes.get("failure"):
+        kinds = {kind.exit_status: kind for kind in PlimsollError.__subclasses__()}
+        raise kinds.get(failure["status"], PlimsollError)(failure["cause"], failure["fix"])
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
+    if signals:
+        raise SystemExit(128 + signals[0])
+    raise PlimsollError(
+        "The workers kept dying, and no restart is left.",
+        "Their last words are above; with none, suspect the kernel's OOM killer. The same command resumes the run.",
+    )

@@ -1,0 +1,51 @@
+"""What the workers of one launch leave for their restarts, for each other, and for the launcher."""
+
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from plimsoll.store.files import write_atomically
+
+NOTES_VARIABLE = "PLIMSOLL_LAUNCH_NOTES"
+
+
+class Notes:
+    """JSON values by name. Without a folder there can be no restart, and they live in memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._in_memory: dict[str, Any] = {}
+        self.lock = nullcontext() if folder is None else FileLock(folder / "lock")
+
+    def get(self, name: str) -> Any:
+        if self._folder is None:
+            return self._in_memory.get(name)
+        path = self._folder / f"{name}.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def put(self, name: str, value: Any) -> None:
+        if self._folder is None:
+            self._in_memory[name] = value
+        else:
+            write_atomically(self._folder / f"{name}.json", json.dumps(value, default=str).encode())
+
+    def first(self, name: str, value: Any) -> Any:
+        """The value that was offered first, by any worker of any attempt."""
+        with self.lock:
+            if self.get(name) is None:
+                self.put(name, value)
+            return self.get(name)
+
+
+def notes_of_this_launch() -> Notes:
+    if NOTES_VARIABLE in os.environ:
+        return Notes(Path(os.environ[NOTES_VARIABLE]))
+    # torchrun makes a folder for each launch on each node, with `attempt_N/RANK/error.json` in it.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if len(error_file.parents) > 2 and error_file.parents[1].name.startswith("attempt_"):
+        return Notes(error_file.parents[2])
+    return Notes()

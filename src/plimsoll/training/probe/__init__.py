@@ -1,0 +1,1 @@
+"""The proof, before the first step, that the run fits in memory."""

@@ -1,0 +1,34 @@
+"""The ways in which running out of memory can end a worker."""
+
+from plimsoll.checkpoint.state import Execution
+from plimsoll.config.settings import Settings
+from plimsoll.errors import DoesNotFitError
+
+
+class RestartNeededError(DoesNotFitError):
+    """This rank cannot go on, but new workers could, from the last checkpoint. It must leave without a collective."""
+
+    def __init__(self, where: str, smaller: Execution | None = None) -> None:
+        flags = "a larger --headroom"
+        if smaller is not None:
+            flags = f"--micro-tokens {smaller.micro_tokens}" + (" --grad-ckpt" if smaller.grad_ckpt else "")
+        super().__init__(
+            f"Out of memory in {where}, which cannot be redone in place. The last checkpoint stands.",
+            f"Resume with {flags}. Started by `plimsoll train --nproc N`, the workers restart by themselves.",
+        )
+        self.where = where
+        self.smaller = smaller
+
+
+def remedies(settings: Settings, world_size: int, on_gpu: bool) -> list[str]:
+    """Ways to need less memory, or to have more, that leave the run the same run."""
+    advice = ["--grad-ckpt"] if settings.grad_ckpt is False else []
+    if settings.attn == "eager":
+        advice.append("--attn sdpa")
+    if on_gpu and settings.precision == "fp32":
+        advice.append("--precision auto")
+    if world_size > 1 and settings.engine != "zero3":
+        advice.append("--engine zero3")
+    if on_gpu and not settings.offload:
+        advice.append("--engine zero3 --offload")
+    return advice

@@ -1,0 +1,177 @@
+"""Putting a plan on this machine: the engine, the probe, the stored state, and the loop that runs them."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from plimsoll.checkpoint.companions import Companions
+from plimsoll.checkpoint.state import Execution, Ladder, Progress
+from plimsoll.config.settings import Precision, Settings
+from plimsoll.data.steps import Steps
+from plimsoll.engine.ranks import Ranks
+from plimsoll.memory.meter import open_meter
+from plimsoll.memory.oom import is_oom
+from plimsoll.plan.arithmetic import FP32_BYTES, ModelState
+from plimsoll.plan.schedule import Schedule
+from plimsoll.store.files import write_atomically
+from plimsoll.store.manifest import Verified
+from plimsoll.training.briefing import announce_execution
+from plimsoll.training.console import ProgressView, announce
+from plimsoll.training.executor import Executor
+from plimsoll.training.folder import Origin, RunFolder
+from plimsoll.training.inputs import Inputs
+from plimsoll.training.ladder import lowest
+from plimsoll.training.loop import Loop
+from plimsoll.training.notes import Notes
+from plimsoll.training.probe.search import Demand, probe
+from plimsoll.training.probe.static import require_room_for_model, whole_optimizer_bytes
+from plimsoll.training.probe.verdict import PROBE
+from plimsoll.training.recovery import RestartNeededError
+from plimsoll.training.restore import SharedTensors
+from plimsoll.training.rig import Rig, assemble
+from plimsoll.training.run import Run
+from plimsoll.training.saving import Saver
+from plimsoll.training.stepper import Stepper
+from plimsoll.training.stopping import Stopper
+from plimsoll.training.validation import Validator
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run is, whatever executes it."""
+
+    run_id: str
+    origin: Origin | None
+    adopts_origin: bool
+    """The origin was named by the user, and the folder's pointer does not lead to it yet."""
+    inputs: Inputs
+    steps: Steps
+    schedule: Schedule
+    precision: Precision
+    companions: Companions
+
+    @property
+    def settings(self) -> Settings:
+        return self.inputs.settings
+
+
+class Start:
+    def __init__(self, plan: Plan, folder: RunFolder, ranks: Ranks, notes: Notes) -> None:
+        self._plan, self._folder, self._ranks, self._notes = plan, folder, ranks, notes
+        self._settings, self._blueprint = plan.settings, plan.inputs.blueprint
+        self._tensors = plan.origin and SharedTensors(plan.origin.checkpoint, ranks)
+        self._budget_cap = plan.steps.most_tokens_per_rank(ranks.world_size)
+        self._cleanup = ExitStack()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def train(self) -> Verified | None:
+        """The checkpoint that training ends on, or `None` after --probe-only."""
+        try:
+            return self._train()
+        except (RuntimeError, MemoryError) as error:
+            if not is_oom(error):
+                raise
+            raise RestartNeededError("loading or saving the model") from None
+
+    def _train(self) -> Verified | None:
+        optimizer_bytes = whole_optimizer_bytes(self._settings, self._blueprint, self._ranks.device)
+        checkpoint_bytes = FP32_BYTES * self._blueprint.n_params + optimizer_bytes
+        if not self._settings.probe_only:
+            self._ranks.on_lead(lambda: self._require_disk_space(checkpoint_bytes))
+        rig, state = self._assemble(optimizer_bytes)
+        execution = self._probe(rig, state)
+        if self._settings.probe_only:
+            return None
+        run = self._begin(rig, execution, checkpoint_bytes)
+        if reason := self._loop(run).train():
+            announce("Stopped", f"at step {run.cursor.step:,}, on {reason}; the same command continues the run")
+        return run.saver.wait(run.is_healthy)
+
+    def _require_disk_space(self, checkpoint_bytes: int) -> None:
+        """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
+        settings = self._settings
+        count = min(settings.keep + settings.keep_best, self._plan.schedule.total_steps) + 1
+        self._folder.require_space(self._plan.run_id, checkpoint_bytes, count, FP32_BYTES * self._blueprint.n_params)
+
+    def _assemble(self, optimizer_bytes: int) -> tuple[Rig, ModelState]:
+        settings, blueprint, precision, ranks = self._settings, self._blueprint, self._plan.precision, self._ranks
+        meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
+        self._cleanup.callback(meter.release, thoroughly=True)
+        state = ranks.each(
+            lambda: require_room_for_model(settings, blueprint.n_params, optimizer_bytes, precision, ranks, meter)
+        )
+        if tensors := self._tensors:
+            ranks.on_lead(lambda: tensors.stored.check_shapes(blueprint.shapes))
+        rig = assemble(settings, blueprint, precision, ranks, meter, tensors.weight if tensors else None)
+        self._cleanup.callback(rig.engine.close)
+        announce_execution(rig)
+        return rig, state
+
+    def _probe(self, rig: Rig, state: ModelState) -> Execution:
+        inputs, origin = self._plan.inputs, self._plan.origin
+        ragged = not inputs.training.packed
+        demand = Demand(inputs.longest, inputs.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
+        noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
+        imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
+        execution, verdict = probe(rig, demand, state, origin and origin.records.progress.ladder.top, imposed)
+        with self._folder.explaining_faults(f"write {PROBE}"):
+            self._ranks.on_lead(lambda: write_atomically(self._folder.path / PROBE, verdict.to_bytes()))
+        announce("Probe", verdict)
+        return execution
+
+    def _begin(self, rig: Rig, execution: Execution, checkpoint_bytes: int) -> Run:
+        plan, origin = self._plan, self._plan.origin
+        saver = Saver(rig, self._folder, plan.companions, plan.run_id, checkpoint_bytes)
+        self._cleanup.callback(saver.close)
+        cursor = origin.records.cursor if origin else plan.steps.start(self._settings.seq_len)
+        run = Run(rig, self._folder, saver, cursor, self._progress(execution))
+        if origin is not None and self._tensors is not None:
+            # After the probe, which therefore sees the same memory as on a first start.
+            rig.engine.load_optimizer_state(self._tensors.optimizer_state)
+            rig.engine.load_scaler(origin.records.scaler)
+            saver.newest, saver.measured_seconds = origin.checkpoint, origin.records.progress.save_seconds
+            run.saved_step = cursor.step
+        self._ranks.on_lead(lambda: self._folder.begin(origin))
+        # A rollback needs somewhere to go back to from the first step on.
+        if plan.adopts_origin or (origin is None and self._settings.on_divergence == "rollback"):
+            run.save(in_background=False)
+        self._notes.put("began", True)
+        return run
+
+    def _progress(self, execution: Execution) -> Progress:
+        inputs, origin = self._plan.inputs, self._plan.origin
+        fresh = Progress(
+            total_steps=self._plan.schedule.total_steps,
+            tokenizer_sha=inputs.tokenizer_sha,
+            validation_sha=inputs.validation and inputs.validation.fingerprint,
+            ladder=Ladder(top=execution, now=execution),
+        )
+        if origin is None:
+            return fresh
+        stored = origin.records.progress
+        renewed = {"total_steps"}
+        if stored.ladder.top != execution:
+            renewed.add("ladder")
+        if stored.validation_sha != fresh.validation_sha:
+            renewed |= {"validation_sha", "val_loss", "best_val_loss", "best_step"}
+        return stored.model_copy(update={name: getattr(fresh, name) for name in renewed})
+
+    def _loop(self, run: Run) -> Loop:
+        plan, rig, inputs, total = self._plan, run.rig, self._plan.inputs, self._plan.schedule.total_steps
+        executor = Executor(rig, self._budget_cap)
+        return Loop(
+            run=run,
+            steps=plan.steps,
+            schedule=plan.schedule,
+            stepper=Stepper(rig, executor, inputs.training),
+            validator=inputs.validation and Validator(rig, executor, inputs.validation, inputs.tokenizer, total),
+            stopper=self._stopper(run.cursor.step),
+            view=ProgressView(run.cursor.step, total, rig.meter.limit, visible=self._ranks.is_lead),
+        )
+
+    def _stopper(self, step: int) -> Stopper:
+        """Both limits count from the launch's first attempt, so a restart extends neither."""
+        last_step = self._notes.first("first_step", step) + (self._settings.stop_after_steps or math.inf)
+        return Stopper(last_step, self._notes.get("started") + (self._settings.max_time or math.inf))
