@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from safetensors.torch import load_file
+from torch import Tensor
 
 from plimsoll.checkpoint.companions import Companions
 from plimsoll.model.blueprint import Blueprint
@@ -11,7 +12,7 @@ from plimsoll.store.manifest import Verified
 
 def export(checkpoint: Verified, blueprint: Blueprint, companions: Companions, folder: Path) -> None:
     """The weights are mapped from the checkpoint's files, so this is the same under every engine and needs no GPU."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for file in {checkpoint.manifest.tensors[name] for name in blueprint.shapes}:
         weights |= load_file(checkpoint.folder / file)
     # transformers does the writing, because some families are stored under other names than they have in memory.

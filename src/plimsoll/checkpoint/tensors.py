@@ -46,7 +46,10 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_
         if pending and (pending_bytes + tensor.nbytes > file_bytes or _kind(name) != _kind(next(iter(pending)))):
             flush()
             pending_bytes = 0
-        pending[name] = _finite(name, tensor.cpu().contiguous())
+        on_host = _finite(name, tensor.cpu().contiguous())
+        # safetensors refuses aliases, such as the one quantisation table in every state of an 8-bit optimizer.
+        is_alias = any(other.data_ptr() == on_host.data_ptr() for other in pending.values())
+        pending[name] = on_host.clone() if is_alias else on_host
         pending_bytes += tensor.nbytes
     flush()
     return index
@@ -72,7 +75,7 @@ class StoredTensors:
         return tensor
 
     def check_shapes(self, expected: Mapping[str, tuple[int, ...]]) -> None:
-        stored = {}
+        stored: dict[str, tuple[int, ...]] = {}
         for file_name in {file for name, file in self._files.items() if _kind(name) == "model"}:
             with safe_open(self._folder / file_name, framework="pt") as file:
                 stored |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

@@ -173,7 +173,7 @@ class Settings(BaseModel):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], About("Execution", _MACHINE, "",
         "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
     torch_compile: Annotated[bool, About("Execution", _MACHINE, "",
-        "Compile the model's blocks, with dynamic shapes.")] = False
+        "Compile the norms and the feed-forward layers, with dynamic shapes.")] = False
     collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
         "How long a rank waits for the others within a step.")] = 1800.0
     dry_run: Annotated[bool, About("Execution", _START, "",

@@ -63,3 +63,8 @@ def synthetic_samples(lengths: Sequence[int], vocabulary: int) -> list[Sample]:
     generator = np.random.default_rng(0)
     ids = (generator.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
     return [Sample(tokens, tokens) for tokens in ids]
+
+
+def filler(device: torch.device) -> Batch:
+    """The smallest batch, for a rank that has to take part in a collective and has no samples to bring."""
+    return collate(synthetic_samples([2], vocabulary=1), "pad", device)

@@ -32,7 +32,8 @@ class Permutation:
         left, right = values >> self._half_bits, values & mask
         for key in self._round_keys:
             left, right = right, left ^ (_mix(right + key) & mask)
-        return (left << self._half_bits) | right
+        encrypted: Positions = (left << self._half_bits) | right
+        return encrypted
 
 
 def epoch_order(size: int, seed: int, epoch: int) -> Permutation:

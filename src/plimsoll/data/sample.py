@@ -24,7 +24,7 @@ class Sample:
 
     @property
     def targets(self) -> Ids:
-        return self.labels[1:][self.labels[1:] != IGNORE]
+        return np.extract(self.labels[1:] != IGNORE, self.labels[1:])
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.tokens.astype("<i4").tobytes() + self.labels[1:].astype("<i4").tobytes()).digest()

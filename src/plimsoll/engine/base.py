@@ -10,6 +10,7 @@ from torch import Tensor
 from plimsoll.checkpoint.state import Scaler
 from plimsoll.data.batch import Batch
 from plimsoll.engine.footprint import Footprint
+from plimsoll.memory.meter import Meter
 from plimsoll.model.objective import Objective
 
 BuildObjective = Callable[[torch.dtype], Objective]
@@ -44,9 +45,17 @@ class Engine(ABC):
     def backward(self, batch: Batch, weight: float) -> Tensor:
         """Add the gradient of `weight` x the batch's summed loss, and return that sum."""
 
-    @abstractmethod
+    @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
         """The batch's summed loss, with no dropout and no gradient."""
+        self.objective.eval()
+        try:
+            return self._forward(batch)
+        finally:
+            self.objective.train()
+
+    @abstractmethod
+    def _forward(self, batch: Batch) -> Tensor: ...
 
     @abstractmethod
     def drop_gradients(self) -> None: ...
@@ -56,8 +65,8 @@ class Engine(ABC):
         """Sum the gradients over the ranks, unscale, clip, and update, unless they are not finite."""
 
     @abstractmethod
-    def prepare_probe(self) -> Footprint:
-        """Allocate what the collectives need, and say what the optimizer has yet to allocate."""
+    def prepare_probe(self, meter: Meter) -> Footprint:
+        """Allocate what the collectives need, and say what the optimizer needs. Called once, before any step."""
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -7,6 +7,7 @@ place, in a buffer that exists from the start, once the ranks have agreed that a
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from plimsoll.engine.footprint import Footprint, measure_footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
+from plimsoll.memory.meter import Meter
 from plimsoll.model.tensors import named_state
 
 _BUCKET_ELEMENTS = 1 << 24
@@ -52,14 +54,6 @@ class DdpEngine(Engine):
         self._scaler.scale(loss * weight).backward()
         return loss.detach()
 
-    @torch.no_grad()
-    def evaluate(self, batch: Batch) -> Tensor:
-        self.objective.eval()
-        try:
-            return self._forward(batch)
-        finally:
-            self.objective.train()
-
     def drop_gradients(self) -> None:
         self._gradients.zero_()
 
@@ -80,10 +74,14 @@ class DdpEngine(Engine):
         self.drop_gradients()
         return Update(norm, applied=math.isfinite(norm))
 
-    def prepare_probe(self) -> Footprint:
+    def prepare_probe(self, meter: Meter) -> Footprint:
+        meter.release()
+        before = meter.used()
+        meter.reset_peak()
         self._reduce()
+        reduction = max(self._ranks.together(lambda: meter.peak() - max(before, meter.used())))
         shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        return measure_footprint(self._recipe, shapes, self._ranks.device)
+        return replace(measure_footprint(self._recipe, shapes, self._ranks.device), reduction=max(0, reduction))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor.detach()) for name, tensor in named_state(self.objective.model).items())

@@ -24,7 +24,8 @@ class Footprint:
     scratch: int
     """What a step needs on top of the state, and gives back."""
     reduction: int = 0
-    """What summing the gradients over the ranks needs beside that."""
+    """What summing the gradients over the ranks needs for a moment, where that can be told apart from the step."""
+    state_is_resident: bool = False
 
 
 def measure_footprint(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:

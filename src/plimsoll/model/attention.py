@@ -26,8 +26,6 @@ class _Options:
     eager: bool
 
 
-# Tracing would specialise on the lengths, and compile again for every micro-batch.
-@torch.compiler.disable
 def attend(
     module: nn.Module,
     query: Tensor,

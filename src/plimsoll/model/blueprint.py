@@ -113,6 +113,7 @@ class Blueprint:
         return config
 
     def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int) -> PreTrainedModel:
+        assert self.pretrained is not None
         torch.manual_seed(seed)
         try:
             model, report = AutoModelForCausalLM.from_pretrained(

@@ -30,7 +30,7 @@ class Group:
     def to_rectangle(self, flat: Tensor) -> Tensor:
         """[tokens, ...] to [samples, longest, ...]. Causal attention never looks at the padding."""
         padded = flat if self._indices is None else flat.index_select(0, self._indices[0])
-        return padded.unflatten(0, (len(self.lengths), self.lengths[0]))
+        return torch.unflatten(padded, 0, (len(self.lengths), self.lengths[0]))
 
     def to_flat(self, rectangle: Tensor) -> Tensor:
         padded = rectangle.flatten(0, 1)

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plimsoll.data.batch import Batch
 from plimsoll.model.attention import ATTENTION
@@ -38,23 +36,22 @@ class Objective(nn.Module):
             self.fused_head = FusedHead(model.get_output_embeddings(), FAMILIES[model.config.model_type](model.config))
         self.route = Route(fused_loss=False, own_attention=False, kernel=model.config._attn_implementation)
         self.loss_chunk = 256
+        self._checkpointing = False
 
     def take(self, route: Route) -> None:
         self.model.set_attn_implementation(ATTENTION if route.own_attention else route.kernel)
         self.route = route
 
     def checkpoint_activations(self, enabled: bool) -> None:
-        if enabled and not self.model.is_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        elif self.model.is_gradient_checkpointing and not enabled:
-            self.model.gradient_checkpointing_disable()
-
-    def compile_blocks(self) -> int:
-        """Compile each block in place, so that all share one graph and no parameter is renamed. Returns how many."""
-        blocks = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for block in blocks:
-            block.forward = torch.compile(block.forward, dynamic=True)
-        return len(blocks)
+        if enabled == self._checkpointing:
+            return
+        # transformers renamed these methods within the range of versions that is supported.
+        prefix = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
+        if enabled:
+            getattr(self.model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
+        else:
+            getattr(self.model, f"{prefix}_checkpointing_disable")()
+        self._checkpointing = enabled
 
     def forward(self, batch: Batch) -> Tensor:
         if self.fused_head is None or not self.route.fused_loss:

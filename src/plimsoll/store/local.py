@@ -61,7 +61,7 @@ class LocalStore:
         run_ids = {manifest.run_id for manifest in manifests.values()}
         if len(run_ids) > 1:
             raise CheckpointError(
-                f"{self.root} has checkpoints of {len(run_ids)} runs, and no readable {POINTER} to choose between them.",
+                f"{self.root} has checkpoints of {len(run_ids)} runs, and no readable {POINTER} to choose by.",
                 "Give the checkpoint to continue from to --resume, with a new --out.",
             )
         return next(iter(run_ids), None)

@@ -17,10 +17,10 @@ class Manifest(Record):
     generation: int = Field(default=0, ge=0)
     """That of the pointer which first named this checkpoint. It orders checkpoints where file times cannot."""
     val_loss: float | None = None
-    files: dict[RelativePath, FileEntry] = {}
-    tensors: dict[str, RelativePath] = {}
+    files: dict[RelativePath, FileEntry] = Field(default_factory=dict)
+    tensors: dict[str, RelativePath] = Field(default_factory=dict)
     """The file that holds each tensor."""
-    metrics: dict[RelativePath, FileEntry] = {}
+    metrics: dict[RelativePath, FileEntry] = Field(default_factory=dict)
     """The segments of metrics.jsonl up to this step, in order, relative to the run's folder."""
 
 

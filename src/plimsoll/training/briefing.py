@@ -12,8 +12,8 @@ from plimsoll.training.rig import Rig
 
 def announce_model(settings: Settings, blueprint: Blueprint) -> None:
     name = settings.model or (
-        f"new, {counted(settings.layers or 0, 'layer')}, width {settings.hidden}, {counted(settings.heads or 0, 'head')}"
-        f" ({settings.kv_heads} KV), FFN {settings.ffn}"
+        f"new, {counted(settings.layers or 0, 'layer')}, width {settings.hidden}, "
+        f"{counted(settings.heads or 0, 'head')} ({settings.kv_heads} KV), FFN {settings.ffn}"
     )
     announce("Model", f"{name}: {blueprint.n_params:,} parameters")
 

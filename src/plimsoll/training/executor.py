@@ -8,7 +8,7 @@ import torch
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.units import counted
-from plimsoll.data.batch import Batch, collate, synthetic_samples
+from plimsoll.data.batch import Batch, collate, filler
 from plimsoll.data.corpus import Corpus
 from plimsoll.data.cut import cut, deal, positions
 from plimsoll.data.sample import Entry
@@ -95,7 +95,7 @@ class Executor:
             losses = [self._run_piece(corpus, piece, number, work, tally) for number, piece in enumerate(pieces)]
             for number in range(len(pieces), rounds):
                 self._in_flight = pieces[0] if pieces else [Entry(-1, 2, 1)]
-                work(collate(synthetic_samples([2], 1), execution.batching, self._ranks.device), number, False)
+                work(filler(self._ranks.device), number, False)
             tally.loss = sum(torch.stack(losses).tolist()) if losses else 0.0
         except (RuntimeError, MemoryError) as error:
             if not is_oom(error):

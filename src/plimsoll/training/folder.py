@@ -66,7 +66,7 @@ class RunFolder:
             return None
         with self.explaining_faults("read a checkpoint"):
             checkpoint = self.store.newest() if resume == "auto" else self._named_checkpoint(Path(resume).expanduser())
-            return checkpoint and Origin(checkpoint, Records.read(checkpoint.folder))
+            return Origin(checkpoint, Records.read(checkpoint.folder)) if checkpoint else None
 
     def begin(self, origin: Origin | None) -> None:
         """Make the folder show the run as it was at its origin."""

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -51,7 +52,8 @@ def describe_model(
 
 def load_inputs(settings: Settings, ranks: Ranks) -> Inputs:
     # First what is quick to check, so that a typo does not cost a download.
-    ranks.together(lambda: [check_readable(_path(name)) for name in (settings.data, settings.val_data) if name])
+    for name in filter(None, (settings.data, settings.val_data)):
+        ranks.together(partial(check_readable, _path(name)))
     settings, tokenizer, blueprint = ranks.each(lambda: _load_model_files(settings))
     training, origin = _load_corpus(settings.data, settings, tokenizer, blueprint, ranks)
     settings = settings.model_copy(update={"pack": training.packed})
@@ -99,7 +101,7 @@ def _load_corpus(
     _report_losses(census, name, settings.seq_len)
     if census.highest_id >= blueprint.embedding_rows:
         raise InputError(
-            f"{name} has the token id {census.highest_id:,}, and the model only {blueprint.embedding_rows:,} embeddings.",
+            f"{name} has token id {census.highest_id:,}, and the model has {blueprint.embedding_rows:,} embeddings.",
             "Give the --model or the --tokenizer that the ids were made for.",
         )
     if shards.tokens < 2:

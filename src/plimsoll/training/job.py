@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import transformers
 
 from plimsoll.checkpoint.companions import Companions
@@ -38,8 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def run_training(given: Settings, notes: Notes) -> TrainResult:
-    if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
-        transformers.utils.logging.disable_progress_bar()
+    _quieten_libraries()
     with printing_notes(), ExitStack() as stack:
         if given.dry_run:
             return TrainResult(out=run_folder(given), total_steps=dry_run(given))
@@ -54,6 +54,13 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         plan = _make_plan(given, folder, ranks, notes)
         checkpoint = _train(plan, folder, ranks, notes)
         return ranks.on_lead(lambda: _conclude(plan, folder, checkpoint))
+
+
+def _quieten_libraries() -> None:
+    if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
+        transformers.utils.logging.disable_progress_bar()
+    # transformers imports DeepSpeed wherever it is installed, and DeepSpeed warns if it has to find the device itself.
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -> Plan:

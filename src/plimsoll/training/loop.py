@@ -95,7 +95,7 @@ class Loop:
         if ranks.is_lead:
             with run.folder.explaining_faults("write the metrics"):
                 run.folder.metrics.append(row)
-            saved = run.saver.newest and run.saver.newest.manifest.step
+            saved = run.saver.newest.manifest.step if run.saver.newest else None
             status = Status(
                 run.cursor.step, outcome.loss, outcome.step.tokens, report.seconds, report.peak_bytes, saved
             )

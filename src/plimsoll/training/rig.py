@@ -17,6 +17,7 @@ from plimsoll.engine.select import open_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.compile import compile_positionwise_layers
 from plimsoll.model.families import why_not_fast
 from plimsoll.model.objective import Objective, Route
 from plimsoll.model.tensors import initial_weight
@@ -68,8 +69,10 @@ def assemble(
         settings, ranks, meter, engine, precision, blueprint.cost, can_checkpoint and settings.grad_ckpt is not False
     )
     _choose_route(rig, blueprint)
-    if settings.torch_compile and not engine.objective.compile_blocks():
-        raise InputError(f"{blueprint.config.model_type} has no blocks to compile.", "Drop --torch-compile.")
+    if settings.torch_compile and not compile_positionwise_layers(engine.objective.model):
+        raise InputError(
+            f"{blueprint.config.model_type} has no layers of the kinds that are compiled.", "Drop --torch-compile."
+        )
     return rig
 
 

@@ -90,7 +90,7 @@ class Run:
         assert trouble is not None
         good = self.saver.retreat(health.last_good_step(trouble))
         error = health.divergence_error(
-            self.progress.health, settings, self.rig.precision == "fp16", good and good.manifest.step
+            self.progress.health, settings, self.rig.precision == "fp16", good.manifest.step if good else None
         )
         if settings.on_divergence == "stop" or good is None:
             raise error

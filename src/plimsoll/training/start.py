@@ -59,7 +59,7 @@ class Start:
     def __init__(self, plan: Plan, folder: RunFolder, ranks: Ranks, notes: Notes) -> None:
         self._plan, self._folder, self._ranks, self._notes = plan, folder, ranks, notes
         self._settings, self._blueprint = plan.settings, plan.inputs.blueprint
-        self._tensors = plan.origin and SharedTensors(plan.origin.checkpoint, ranks)
+        self._tensors = SharedTensors(plan.origin.checkpoint, ranks) if plan.origin else None
         self._budget_cap = plan.steps.most_tokens_per_rank(ranks.world_size)
         self._cleanup = ExitStack()
 
@@ -115,7 +115,7 @@ class Start:
         demand = Demand(inputs.longest, inputs.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
         noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
         imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
-        execution, verdict = probe(rig, demand, state, origin and origin.records.progress.ladder.top, imposed)
+        execution, verdict = probe(rig, demand, state, origin.records.progress.ladder.top if origin else None, imposed)
         with self._folder.explaining_faults(f"write {PROBE}"):
             self._ranks.on_lead(lambda: write_atomically(self._folder.path / PROBE, verdict.to_bytes()))
         announce("Probe", verdict)
@@ -145,7 +145,7 @@ class Start:
         fresh = Progress(
             total_steps=self._plan.schedule.total_steps,
             tokenizer_sha=inputs.tokenizer_sha,
-            validation_sha=inputs.validation and inputs.validation.fingerprint,
+            validation_sha=inputs.validation.fingerprint if inputs.validation else None,
             ladder=Ladder(top=execution, now=execution),
         )
         if origin is None:
@@ -160,13 +160,13 @@ class Start:
 
     def _loop(self, run: Run) -> Loop:
         plan, rig, inputs, total = self._plan, run.rig, self._plan.inputs, self._plan.schedule.total_steps
-        executor = Executor(rig, self._budget_cap)
+        executor, held_out = Executor(rig, self._budget_cap), inputs.validation
         return Loop(
             run=run,
             steps=plan.steps,
             schedule=plan.schedule,
             stepper=Stepper(rig, executor, inputs.training),
-            validator=inputs.validation and Validator(rig, executor, inputs.validation, inputs.tokenizer, total),
+            validator=Validator(rig, executor, held_out, inputs.tokenizer, total) if held_out else None,
             stopper=self._stopper(run.cursor.step),
             view=ProgressView(run.cursor.step, total, rig.meter.limit, visible=self._ranks.is_lead),
         )

@@ -57,7 +57,9 @@ def probe(
 
 def refusal(what: str, parts: Parts, limit: int, settings: Settings, advice: list[str]) -> DoesNotFitError:
     enough = math.ceil(parts.total / (1 - settings.headroom) * 1.02 / 2**20)
-    if limit < parts.total / (1 - settings.headroom) and parts.total < limit * 0.97:
+    if parts.total <= limit * (1 - settings.headroom):
+        what += " A trial ran out of memory below the limit, so something else is using it, or bounds it."
+    elif parts.total < limit * 0.97:
         advice = [*advice, f"--headroom {math.floor(98 - 100 * parts.total / limit) / 100:g}"]
     if settings.memory_limit is not None and enough * 2**20 > settings.memory_limit:
         advice = [*advice, f"--memory-limit {enough}MiB"]
@@ -132,7 +134,7 @@ class _Search:
 
     def _refuse_length(self, execution: Execution) -> DoesNotFitError:
         ascent = self._ascend(execution.model_copy(update={"micro_tokens": 1}))
-        advice = [f"--seq-len {ascent.fitting.length}"] if ascent.fitting else []
+        advice = [f"--seq-len {ascent.fitting.length}"] if ascent.fitting and ascent.wanted else []
         how = "even with" if execution.grad_ckpt else "without"
         what = (
             f"The longest sample, of {self.demand.longest:,} tokens ({self.demand.longest_origin}), "

@@ -33,13 +33,14 @@ class Ascent:
 class Trials:
     def __init__(self, rig: Rig, state: ModelState, vocabulary: int, limit: int) -> None:
         self._rig, self._state, self._vocabulary = rig, state, vocabulary
-        self._footprint = rig.engine.prepare_probe()
+        self._footprint = rig.engine.prepare_probe(rig.meter)
         self._allowed = limit * (1 - rig.settings.headroom)
         # A trial may use half of the headroom, which leaves the other half for an error in its prediction.
         self._safe = (limit + self._allowed) / 2
         # On a GPU the optimizer's state is really there during the trials, since it changes how the cache fragments.
         # On a CPU it is only added, and until then is a margin against the kernel's OOM killer.
-        self._ballast = self._footprint.state if rig.ranks.device.type == "cuda" else 0
+        self._resident_state = self._footprint.state if self._footprint.state_is_resident else 0
+        self._ballast = self._footprint.state - self._resident_state if rig.ranks.device.type == "cuda" else 0
         self._resident = 0
         self.count = 0
 
@@ -47,25 +48,30 @@ class Trials:
         """Go through `shapes` while they fit, passing over any but `required` that a later one is sure to cover."""
         self._rig.apply(execution)
         done: list[Trial] = []
-        remaining = list(shapes)
         with self._leaving_no_trace():
             # Unmeasured: the first pass also loads kernels and makes their workspaces, which then stay.
             self._run(shapes[0], execution)
-            while remaining:
-                while len(remaining) > 1 and remaining[0] != required and self._surely_fits(done, remaining[1]):
-                    remaining.pop(0)
-                shape = remaining.pop(0)
-                is_safe = not done or self._resident + self._ballast + predict(done, shape) <= self._safe
-                trial = self._run(shape, execution) if is_safe else None
-                if trial is None or not self._fits(trial.activations):
-                    return self._stopped(done, trial, shapes[-1])
-                done.append(trial)
-        return Ascent(done[-1].shape, self._worst(done))
+            reached, may_leap = 0, True
+            while reached < len(shapes):
+                index = self._furthest_sure(done, shapes, reached, required) if may_leap else reached
+                is_safe = not done or self._resident + self._ballast + predict(done, shapes[index]) <= self._safe
+                trial = self._run(shapes[index], execution) if is_safe else None
+                if trial is not None and self._fits(trial.activations):
+                    done.append(trial)
+                    reached = index + 1
+                elif index > reached:
+                    # Something that the meter cannot see is short, such as address space. Go on rung by rung.
+                    may_leap = False
+                else:
+                    known = [*done, trial] if trial else done
+                    wanted = self._parts(predict(known, shapes[-1]) if known else 0)
+                    return Ascent(done[-1].shape if done else None, self._worst(done), wanted)
+        return Ascent(shapes[-1], self._worst(done))
 
-    def _stopped(self, done: list[Trial], over: Trial | None, goal: Shape) -> Ascent:
-        known = [*done, over] if over else done
-        wanted = self._parts(predict(known, goal) if known else 0)
-        return Ascent(done[-1].shape if done else None, self._worst(done), wanted)
+    def _furthest_sure(self, done: list[Trial], shapes: Sequence[Shape], index: int, required: Shape) -> int:
+        while index + 1 < len(shapes) and shapes[index] != required and self._surely_fits(done, shapes[index + 1]):
+            index += 1
+        return index
 
     def _surely_fits(self, done: list[Trial], shape: Shape) -> bool:
         return bool(done) and self._fits(upper_bound(done[-1], shape))
@@ -78,7 +84,7 @@ class Trials:
 
     def _parts(self, activations: int) -> Parts:
         return Parts(
-            runtime=self._resident - self._state.weights - self._state.gradients,
+            runtime=self._resident - self._state.weights - self._state.gradients - self._resident_state,
             weights=self._state.weights,
             gradients=self._state.gradients,
             optimizer_state=self._footprint.state,

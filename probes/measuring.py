@@ -1,0 +1,39 @@
+"""What the probes share: each measurement runs in a process of its own, so that none warms or fragments another."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+
+def run(command: Sequence[object]) -> str:
+    finished = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{finished.stdout}{finished.stderr}")
+    return finished.stdout
+
+
+def train(out: Path, **settings: object) -> list[dict]:
+    """Run `plimsoll train`, and give its metrics."""
+    config = out.with_name(f"{out.name}.json")
+    config.write_text(json.dumps(settings | {"out": out, "cache_dir": out.parent / "cache"}, default=str))
+    run([sys.executable, "-m", "plimsoll", "train", "--config", config])
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def tokens_per_second(metrics: Sequence[dict]) -> float:
+    return sum(row["tokens"] for row in metrics) / sum(row["seconds"] for row in metrics)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, under a line that says where it was measured."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    print(f"\n{len(os.sched_getaffinity(0))} cores of {processor}; {libraries}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, cells))} |")

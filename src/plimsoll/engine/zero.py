@@ -1,0 +1,169 @@
+"""ZeRO stages 1 to 3, through DeepSpeed."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch import Tensor
+from transformers.integrations import HfDeepSpeedConfig
+
+from plimsoll.checkpoint.state import Scaler
+from plimsoll.config.settings import Precision
+from plimsoll.data.batch import Batch, filler
+from plimsoll.engine import deepspeed_private as private
+from plimsoll.engine.base import SCALE_GROWTH_INTERVAL, BuildObjective, Engine, StateSource, Update, WeightSource
+from plimsoll.engine.footprint import Footprint
+from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.ranks import Ranks
+from plimsoll.engine.zero_config import zero_config
+from plimsoll.errors import InputError
+from plimsoll.memory.meter import Meter
+from plimsoll.model.tensors import named_state
+
+
+class ZeroEngine(Engine):
+    def __init__(self, build: BuildObjective, recipe: OptimizerRecipe, precision: Precision, ranks: Ranks) -> None:
+        if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise InputError("DeepSpeed has no fp16 on this CPU.", "Use --precision bf16 or fp32, or --engine ddp.")
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        warnings.filterwarnings(
+            "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
+        )  # DeepSpeed's calls
+        private.skip_shared_memory_kernel()
+        deepspeed.init_distributed()
+        config = zero_config(recipe.settings, precision, ranks.world_size)
+        self._stage, self._ranks = config["zero_optimization"]["stage"], ranks
+        # Later stages reduce inside backward, where a rank that gives up leaves the others waiting.
+        self.recovers_in_place = self._stage == 1
+        # While this object lives, transformers shards each module as it is built, and each tensor as it is loaded.
+        sharded_loading = HfDeepSpeedConfig(config)
+        self.objective = ranks.each(lambda: build(DTYPES[precision])).train()
+        del sharded_loading
+        self._parameters = {name: p for name, p in self.objective.model.named_parameters() if p.requires_grad}
+        (self._optimizer,) = recipe.build(self._parameters)
+        self._engine: Any = deepspeed.initialize(model=self.objective, optimizer=self._optimizer, config=config)[0]
+        self._has_gradients = False
+        self._scaler = Scaler() if precision == "fp16" else None
+        self.load_scaler(Scaler())
+
+    def backward(self, batch: Batch, weight: float) -> Tensor:
+        loss = self._forward(batch)
+        # DeepSpeed averages over the ranks, where a sum is wanted.
+        self._engine.backward(loss * (weight * self._ranks.world_size), scale_wrt_gas=False)
+        self._has_gradients = True
+        return loss.detach()
+
+    def _forward(self, batch: Batch) -> Tensor:
+        loss: Tensor = self._engine(batch)
+        return loss
+
+    def drop_gradients(self) -> None:
+        if self.recovers_in_place:
+            private.forget_local_gradients(self._engine)
+        elif self._has_gradients:
+            # `zero_grad` misses what has been reduced, in buffers that differ by stage, dtype and offload. DeepSpeed
+            # does clear them all for a step that overflows.
+            self.backward(filler(self._ranks.device), math.nan)
+            assert not self._update(lr=0.0).applied
+        self._has_gradients = False
+
+    def step(self, lr: float) -> Update:
+        update = self._update(lr)
+        if self._scaler is not None:
+            self.load_scaler(_next_scale(self._scaler, update.applied))
+        return update
+
+    def prepare_probe(self, meter: Meter) -> Footprint:
+        """DeepSpeed makes the state at its first step, so this takes steps that move nothing, and measures one."""
+        if not self._update(lr=0.0).applied:
+            raise InputError("The model's output is not finite in this precision.", "Use --precision bf16 or fp32.")
+        if self._stage < 3:
+            private.link_optimizer_state(self._engine)
+        self.backward(filler(self._ranks.device), 0.0)
+        meter.release()
+        before = meter.used()
+        meter.reset_peak()
+        self._update(lr=0.0)
+        scratch = max(0, meter.peak() - before)
+        on_device = sum(each.nbytes for each in self._flat_state() if each.device == self._ranks.device)
+        self._reset_state()
+        state, scratch = (max(each) for each in zip(*self._ranks.together(lambda: (on_device, scratch)), strict=True))
+        return Footprint(state, scratch, state_is_resident=True)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in named_state(self.objective.model).items():
+            if tensor.requires_grad:
+                yield name, safe_get_full_fp32_param(tensor)
+            else:
+                with deepspeed.zero.GatheredParameters([tensor]):
+                    whole = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+                yield name, whole
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
+        example = next(iter(self._optimizer.state.values()))
+        for name, parameter in self._parameters.items():
+            for key, value in example.items():
+                yield name, key, safe_get_full_optimizer_state(parameter, key) if value.ndim else value.clone()
+
+    @torch.no_grad()
+    def load_weights(self, source: WeightSource) -> None:
+        if self._stage == 3:
+            self._engine.empty_partition_cache()
+        for name, tensor in named_state(self.objective.model).items():
+            private.write_weight(tensor, source(name))
+
+    def load_optimizer_state(self, source: StateSource) -> None:
+        self._reset_state()
+        for name, parameter in self._parameters.items():
+            for key, value in source(name):
+                if value.ndim:
+                    private.write_optimizer_state(parameter, key, value)
+                else:
+                    for state in self._optimizer.state.values():
+                        state[key].fill_(value.item())
+
+    def scaler(self) -> Scaler | None:
+        return self._scaler
+
+    def load_scaler(self, state: Scaler) -> None:
+        if self._scaler is not None:
+            self._scaler = state
+            private.set_static_loss_scale(self._engine, state.scale)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        del self.objective, self._engine, self._optimizer, self._parameters
+
+    def _update(self, lr: float) -> Update:
+        if not self._has_gradients:
+            # A rank with no samples would reduce nothing, and the others would wait for it.
+            self.backward(filler(self._ranks.device), 0.0)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        self._has_gradients = False
+        applied = self._engine.was_step_applied()
+        return Update(float(self._engine.get_global_grad_norm()) if applied else math.nan, applied)
+
+    def _flat_state(self) -> list[Tensor]:
+        return [value for state in self._optimizer.state.values() for value in state.values()]
+
+    def _reset_state(self) -> None:
+        """For these optimizers, a state of zeros at step zero is the same as none."""
+        for value in self._flat_state():
+            value.zero_()
+
+
+def _next_scale(scaler: Scaler, applied: bool) -> Scaler:
+    """The rule of torch's GradScaler."""
+    if not applied:
+        return Scaler(scale=scaler.scale / 2)
+    if scaler.steps_since_change + 1 == SCALE_GROWTH_INTERVAL:
+        return Scaler(scale=scaler.scale * 2)
+    return Scaler(scale=scaler.scale, steps_since_change=scaler.steps_since_change + 1)

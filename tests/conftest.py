@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+# The suite checks CPU behaviour, down to the bit. Tests marked `cuda` start processes of their own that see the GPUs.
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("TOKENIZER_ID", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["PLIMSOLL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Tiny models gain nothing from threads, and ranks in other processes need the cores.
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def gpu_environment():
+    environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    del environment["CUDA_VISIBLE_DEVICES"]
+    return environment if VISIBLE_GPUS is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}

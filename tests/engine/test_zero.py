@@ -1,0 +1,163 @@
+"""ZeRO through real DeepSpeed, on real ranks."""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from support.faults import gradients_times, injected, memory_ceiling
+from support.models import save_model
+from support.ranks import Cases
+from support.runs import (
+    assert_identical,
+    assert_matches,
+    assert_same_tensors,
+    column,
+    id_rows,
+    metrics,
+    pointed,
+    ragged_file,
+    read_json,
+    tensors,
+    train,
+    write_jsonl,
+)
+
+pytest.importorskip("deepspeed")
+
+STAGES = ("zero1", "zero2", "zero3")
+RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 3, "micro_tokens": 48, "batch_size": 11}
+TUNE = RUN | {"model": "grown", "weight_decay": 0.1}
+RELAY = RUN | {"max_steps": 8, "stop_after_steps": 2}
+MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1}
+
+two, three = Cases(), Cases()
+
+
+@contextmanager
+def fp16_on_cpu():
+    import deepspeed
+
+    with mock.patch.object(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True):
+        yield
+
+
+def case(name, fault=nullcontext, cases=two, **settings):
+    def run():
+        with fp16_on_cpu(), fault():
+            train(name.partition("+")[0], **settings)
+
+    cases.add(run, name)
+
+
+for stage in STAGES:
+    case(stage, engine=stage, **RUN)
+    case(f"{stage}-offload", engine=stage, offload=True, **RUN)
+    case(f"{stage}-sgd", engine=stage, optim="sgd", stop_after_steps=3, grad_ckpt=True, **TUNE)
+    case(f"{stage}-sgd+resumed", engine=stage, optim="sgd", **TUNE)
+    case(f"{stage}-resumed", engine=stage, stop_after_steps=2, **RUN)
+    case(f"{stage}-resumed+again", engine=stage, **RUN)
+    case(f"{stage}-inf", partial(gradients_times, float("inf"), {2}, on_rank=1), engine=stage, **RUN)
+    for precision in ("bf16", "fp16"):
+        overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
+        case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=3, **RUN)
+        case(f"{stage}-{precision}+resumed", engine=stage, precision=precision, offload=True, **RUN)
+        case(f"{stage}-{precision}-64", engine=stage, precision=precision, **MANY)
+        case(f"{stage}-{precision}-1", engine=stage, precision=precision, **MANY | {"batch_size": 2})
+for phase in ("forward", "backward", "validation"):
+    case(f"zero1-oom-{phase}", partial(injected, phase, 3, on_rank=1), engine="zero1", **RUN | {"micro_tokens": 200})
+case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", **RUN | {"micro_tokens": 200})
+case("zero3-own-forward", engine="zero3", **RUN | {"model": "mixtral"})
+case("relay", engine="ddp", **RELAY)
+case("relay+zero2", engine="zero2", **RELAY)
+case("relay+zero3", cases=three, engine="zero3", **RELAY)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zero")
+    ragged_file(folder / "ragged.jsonl")
+    write_jsonl(folder / "same.jsonl", id_rows([8]) * 128)
+    save_model(folder / "grown", vocab_size=256, eos_token_id=255)
+    save_model(folder / "mixtral", "mixtral")
+    outcomes = two.launch(__file__, "two", 2, folder)
+    assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_the_ranks_folder(folder, _in_own_folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def reference(name="reference", **settings):
+    """One process, which takes each step in one piece."""
+    return metrics(name) or train(name, **RUN | settings | {"micro_tokens": 10_000, "stop_after_steps": None})
+
+
+@pytest.mark.parametrize("variant", ["", "-offload"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_fp32_matches_one_process(stage, variant):
+    assert_matches(metrics(stage + variant), reference())
+    # Step 4 has one sample, so a rank had none. The optimizer's state shows that the probe left no trace.
+    assert column(reference(), "samples")[3] == 1
+    assert_same_tensors(pointed(stage + variant), pointed("reference"), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_resume_is_bit_identical(stage):
+    assert_identical(f"{stage}-resumed", stage)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_pretrained_model_with_grown_embeddings_and_sgd(stage):
+    assert_matches(metrics(f"{stage}-sgd"), reference("tuned", optim="sgd", **TUNE))
+
+
+def test_a_model_on_its_own_forward_under_zero3():
+    assert_matches(metrics("zero3-own-forward"), reference("moe", model="mixtral"))
+
+
+@pytest.mark.parametrize("precision", ["inf", "bf16", "fp16"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(stage, precision):
+    with gradients_times(float("inf"), {2}):
+        expected = reference("overflowed")
+    rows = metrics(f"{stage}-{precision}")
+    assert column(rows, "skipped") == [False, True, False, False, False, False]
+    assert_matches(rows, expected, tolerance=1e-5 if precision == "inf" else 1e-2)
+    assert column(rows, "loss_scale") == ([65536] * 2 + [32768] * 4 if precision == "fp16" else [1] * 6)
+    assert {str(tensor.dtype) for tensor in tensors(pointed(f"{stage}-{precision}")).values()} == {"torch.float32"}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_64_micro_batches_accumulate_in_fp32(stage, precision):
+    """All rows are one row, so 64 equal gradients must add up to the single one. In half precision they would not."""
+    (many,), (one,) = (metrics(f"{stage}-{precision}-{count}") for count in (64, 1))
+    assert many["micro_batches"] == 128
+    assert many["grad_norm"] == pytest.approx(one["grad_norm"], rel=2e-5)
+
+
+@pytest.mark.parametrize("name", ["oom-forward", "oom-backward", "oom-validation", "shrinks"])
+def test_zero1_recovers_in_place(name):
+    rows = metrics(f"zero1-{name}")
+    assert sum(column(rows, "oom_retries")) >= 1
+    assert_matches(rows, reference())
+
+
+def test_one_run_through_three_engines_and_three_world_sizes(folder):
+    assert three.launch(__file__, "three", 3, folder) == {"relay+zero3": [None] * 3}
+    assert read_json("relay/latest.json")["step"] == 6
+    assert_matches(train("relay", **RELAY), reference("unbroken", **RELAY))
+    assert_same_tensors(pointed("relay"), pointed("unbroken"), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_saved_tensors_are_whole_and_carry_no_wrapper_names(stage):
+    reference()
+    for part in (pointed, lambda out: f"{out}/final"):
+        shapes = [{name: tensor.shape for name, tensor in tensors(part(out)).items()} for out in (stage, "reference")]
+        assert shapes[0] == shapes[1]
+        assert "model.layers.0.mlp.up_proj.weight" in shapes[0]

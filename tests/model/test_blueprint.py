@@ -1,0 +1,106 @@
+"""Models as they are found in the wild, through training, a resume and an export."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from plimsoll import CheckpointError, InputError
+from plimsoll.data.tokenizer import load_tokenizer
+from support.models import save_model, tiny_model
+from support.runs import column, pointed, ragged_file, tensors, train, write_jsonl
+
+EMBEDDINGS = "model.embed_tokens.weight"
+
+
+def train_in_two_starts(**settings):
+    train("run", model="model", max_steps=4, stop_after_steps=2, **settings)
+    train("run", model="model", max_steps=4, **settings)
+    model, report = AutoModelForCausalLM.from_pretrained("run/final", output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tie_is_kept_or_stays_absent(tied):
+    save_model("model", tie_word_embeddings=tied)
+    exported = train_in_two_starts(data=ragged_file())
+    assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == tied
+    trained = tiny_model(tie_word_embeddings=tied)
+    missing = trained.load_state_dict(tensors(pointed("run")), strict=False).missing_keys
+    assert missing == ["lm_head.weight"] * tied
+    ids = torch.arange(20)[None]
+    torch.testing.assert_close(exported(ids).logits, trained(ids).logits)
+
+
+@pytest.mark.parametrize(("added", "rows"), [(2, 280), (30, 287)])
+def test_embeddings_grow_for_added_tokens_and_never_shrink(added, rows):
+    before = tensors(save_model("model", vocab_size=280))[EMBEDDINGS]
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.add_tokens([f"<{n}>" for n in range(added)])
+    tokenizer.save_pretrained("model")
+    data = write_jsonl("data.jsonl", [{"text": f"a<{added - 1}>b"}] * 40)
+    train("still", model="model", data=data, lr=0.0, max_steps=1)
+    initial = tensors("still/final")[EMBEDDINGS]
+    trained = train_in_two_starts(data=data).model.embed_tokens.weight
+    assert len(trained) == rows
+    assert torch.equal(initial[:280], before)
+    assert not torch.equal(trained[256 + added], initial[256 + added])
+
+
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16])
+def test_half_precision_weights_get_fp32_masters(stored):
+    before = tensors(save_model("model", dtype=stored))[EMBEDDINGS].float()
+    rows = train("run", model="model", data=ragged_file(), precision="fp16", lr=1e-6, max_steps=3)
+    after = tensors("run/final")[EMBEDDINGS]
+    assert not all(column(rows, "skipped"))
+    assert after.dtype == torch.float32
+    assert 0 < (after - before).abs().max() < 1e-5
+
+
+def test_a_tuned_model_stops_by_itself_when_pad_is_eos():
+    pairs = {"a": "x", "b": "yyyyyyy", "c": "zz", "d": "www"}
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained("tokenizer")
+    data = write_jsonl("data.jsonl", [{"prompt": prompt, "completion": reply} for prompt, reply in pairs.items()])
+    rows = train("run", data=data, tokenizer="tokenizer", batching="pad", lr=1e-2, max_steps=200)
+    assert (rows[0]["targets"], rows[0]["padding"]) == (2 + 8 + 3 + 4, 6 + 5 + 4)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained("run/final"), AutoTokenizer.from_pretrained("run/final")
+    for prompt, reply in pairs.items():
+        ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=30)
+        assert tokenizer.decode(ids[0]) == prompt + reply + tokenizer.eos_token
+
+
+def test_a_checkpoint_of_another_shape_is_refused():
+    save_model("model")
+    train("run", model="model", data=ragged_file(), stop_after_steps=1)
+    save_model("model", num_hidden_layers=3)
+    with pytest.raises(CheckpointError, match=r"not a checkpoint of this model.*model\.layers\.2"):
+        train("run", model="model", data="ragged.jsonl")
+
+
+def test_data_that_the_model_cannot_take_is_refused():
+    save_model("model", "gpt2", n_positions=16)
+    with pytest.raises(InputError, match="Use --seq-len 16"):
+        train("run", model="model", data=ragged_file())
+    assert max(column(train("run", model="model", data="ragged.jsonl", seq_len=None), "tokens")) <= 8 * 16
+    with pytest.raises(InputError, match="has token id 300"):
+        train("other", model="model", data=write_jsonl("ids.jsonl", [{"input_ids": [1, 300]}]))
+
+
+def test_a_model_folder_without_a_tokenizer_is_named_as_that():
+    tiny_model().save_pretrained("model")
+    with pytest.raises(InputError, match="--tokenizer"):
+        train("run", model="model", data=ragged_file())
+
+
+def test_a_models_own_code_runs_only_on_the_flag():
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}))
+    Path("model/code.py").write_text("open('ran', 'w')")
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        train("run", model="model", data=ragged_file())
+    assert not Path("ran").exists()

@@ -1,0 +1,94 @@
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from plimsoll import DivergedError
+from plimsoll.engine.ddp import DdpEngine
+from plimsoll.training.stepper import Stepper
+from support.faults import gradients_times
+from support.runs import assert_identical, assert_same_tensors, column, metrics, pointed, ragged_file, read_json, train
+
+RUN = {"data": "ragged.jsonl", "max_steps": 14, "divergence_patience": 3, "save_every_steps": 1, "keep": 1}
+
+
+@pytest.fixture(autouse=True)
+def _data(_in_own_folder):
+    ragged_file(rows=200)
+
+
+@contextmanager
+def poisoned_sample(position, factor=300.0):
+    """The step that ends at this position in the data wrecks the weights."""
+    take = Stepper.take
+
+    def wrecking(self, step, *args):
+        outcome = take(self, step, *args)
+        if step.after.samples_consumed == position:
+            assert isinstance(self._engine, DdpEngine)
+            self._engine.objective.model.model.norm.weight.data.mul_(factor)
+        return outcome
+
+    with mock.patch.object(Stepper, "take", wrecking):
+        yield
+
+
+def test_a_step_with_an_infinite_gradient_changes_nothing():
+    with gradients_times(float("inf"), {3}):
+        rows = train("run", **RUN | {"stop_after_steps": 3})
+    train("before", **RUN | {"stop_after_steps": 2})
+    assert column(rows, "skipped") == [False, False, True]
+    assert_same_tensors(pointed("run"), pointed("before"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_gradients_that_stay_nan_stop_the_run(precision):
+    with (
+        gradients_times(float("nan"), range(5, 99)),
+        pytest.raises(DivergedError, match="3 had a gradient that was not"),
+    ):
+        train("run", precision=precision, **RUN)
+    assert len(metrics("run")) == 7
+    assert read_json("run/latest.json")["step"] == 3
+
+
+def test_a_short_run_that_learnt_nothing_is_no_success():
+    with gradients_times(float("nan"), range(99)), pytest.raises(DivergedError):
+        train("run", data="ragged.jsonl", max_steps=2)
+
+
+def test_a_loss_that_stays_high_stops_the_run_on_the_last_good_weights():
+    with poisoned_sample(5 * 8), pytest.raises(DivergedError, match=r"far above.*names step 4.*\n.*lower --lr"):
+        train("run", **RUN)
+    train("good", **RUN | {"stop_after_steps": 4})
+    assert_same_tensors(pointed("run"), pointed("good"))
+    train("run", **RUN)
+    train("good", **RUN)
+    assert_identical("run", "good")
+
+
+def test_weights_that_are_not_finite_are_never_saved():
+    with poisoned_sample(5 * 8, factor=torch.inf), pytest.raises(DivergedError, match="no longer finite"):
+        train("run", **RUN)
+    assert read_json("run/latest.json")["step"] == 4
+
+
+@pytest.mark.parametrize("save_every_steps", [1, 3, None])
+def test_a_rollback_skips_the_offending_steps_and_records_it(save_every_steps):
+    run = RUN | {"on_divergence": "rollback", "save_every_steps": save_every_steps}
+    clean = column(train("clean", **run | {"max_steps": 18}), "batch_sha")
+    with poisoned_sample(5 * 8):
+        rows = train("run", **run)
+        train("resumed", stop_after_steps=6, **run)
+        train("resumed", **run)
+    assert column(rows, "step") == list(range(1, 15))
+    assert column(rows, "batch_sha") == clean[:4] + clean[8:]
+    assert max(column(rows, "loss")) < 6
+    assert read_json(pointed("run") / "cursor.json")["events"] == [{"kind": "skip", "step": 6, "start": 32, "stop": 64}]
+    assert_identical("resumed", "run")
+
+
+def test_rollbacks_that_do_not_help_come_to_an_end():
+    with gradients_times(float("nan"), range(5, 99)), pytest.raises(DivergedError, match="3 rollbacks did not help"):
+        train("run", on_divergence="rollback", **RUN)

@@ -1,0 +1,295 @@
+import errno
+import gc
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import plimsoll
+from plimsoll import CheckpointError, DoesNotFitError, InputError
+from plimsoll.checkpoint import tensors as tensor_files
+from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.memory.meter import CpuMeter
+from plimsoll.training import folder, loop
+from support.faults import gradients_times, injected, out_of_memory, watching
+from support.models import save_model
+from support.runs import (
+    assert_identical,
+    assert_matches,
+    assert_same_tensors,
+    column,
+    metrics,
+    pointed,
+    ragged_file,
+    read_json,
+    saved_steps,
+    train,
+    write_jsonl,
+)
+
+RUN = {"data": "ragged.jsonl"}
+
+
+@pytest.fixture(autouse=True)
+def _data(_in_own_folder):
+    ragged_file()
+
+
+def test_three_epochs_with_dropout_stopped_within_and_between_them():
+    run = RUN | {"model": save_model("model", "gpt2", resid_pdrop=0.1, attn_pdrop=0.1), "micro_tokens": 70}
+    run |= {"max_steps": None, "epochs": 3, "batch_size": 12}
+    rows = train("unbroken", **run)
+    for steps in (2, 2, 3, None):
+        torch.manual_seed(steps or 0)
+        train("resumed", stop_after_steps=steps, **run)
+    assert column(rows, "samples") == [12, 12, 12, 4] * 3
+    assert_identical("resumed", "unbroken")
+    assert_same_tensors("resumed/final", "unbroken/final")
+
+
+def test_the_loss_scaler_continues():
+    run = RUN | {"precision": "fp16", "max_steps": 14}
+    with gradients_times(float("inf"), range(2, 10)):
+        rows = train("unbroken", **run)
+        train("resumed", stop_after_steps=11, **run)
+        assert read_json(pointed("resumed") / "scaler.json") == {"format": 1, "scale": 256, "steps_since_change": 2}
+        train("resumed", **run)
+    assert (rows[1]["skipped"], rows[1]["grad_norm"], rows[-1]["loss_scale"]) == (True, None, 256)
+    assert read_json("resumed/final/run_summary.json")["skipped_steps"] == 8
+    assert_identical("resumed", "unbroken")
+
+
+def test_a_resume_needs_only_the_folder_and_a_complete_run_is_left_alone():
+    train("unbroken", **RUN)
+    train("run", stop_after_steps=2, **RUN)
+    assert not Path("run/final").exists()
+    Path("run").rename("moved")
+    Path("moved/metrics.jsonl").unlink()
+    result = plimsoll.train(out="moved")
+    assert (result.step, result.final, result.loss) == (6, Path("moved/final"), metrics("moved")[-1]["loss"])
+    assert plimsoll.train(out="moved") == result
+    assert_identical("moved", "unbroken")
+
+
+def test_every_file_is_json_or_safetensors():
+    train("run", **RUN)
+    loaders = {".json": read_json, ".safetensors": load_file}
+    loaded = {path.name: loaders[path.suffix](path) for path in pointed("run").iterdir()}
+    assert loaded.keys() == loaded["manifest.json"]["files"].keys() | {"manifest.json"}
+    assert loaded["cursor.json"]["tokens_consumed"] == sum(column(metrics("run"), "tokens"))
+    assert loaded["versions.json"]["torch"].startswith(torch.__version__.partition("+")[0])
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-9] + b"\1" + b[-8:]])
+def test_damage_to_any_file_gives_a_warning_and_the_checkpoint_before(damage, capsys):
+    train("unbroken", **RUN)
+    train("stopped", save_every_steps=2, stop_after_steps=4, **RUN)
+    for name in sorted(path.name for path in pointed("stopped").iterdir()):
+        shutil.copytree("stopped", name)
+        (pointed(name) / name).write_bytes(damage((pointed(name) / name).read_bytes()))
+        capsys.readouterr()
+        train(name, **RUN)
+        printed = capsys.readouterr()
+        assert "step-00000004 is damaged" in printed.err
+        assert "resuming at step 2" in printed.out
+        assert_identical(name, "unbroken")
+
+
+def test_with_no_good_checkpoint_the_run_does_not_start_again():
+    train("run", save_every_steps=2, stop_after_steps=4, **RUN)
+    for path in Path("run/checkpoints").glob("*/model-000.safetensors"):
+        path.unlink()
+    with pytest.raises(CheckpointError, match="no checkpoint of it is intact"):
+        train("run", **RUN)
+    assert len(metrics("run")) == 4
+
+
+def test_lost_metric_segments_do_not_cost_the_weights(capsys):
+    train("unbroken", **RUN)
+    train("run", stop_after_steps=2, **RUN)
+    shutil.rmtree("run/metrics")
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3}\n{"step": 4, "lo')
+    train("run", **RUN)
+    assert "keeps 2 of 2 steps" in capsys.readouterr().err
+    assert_identical("run", "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("change", "shown", "check"),
+    [
+        ({"save_every_steps": 1}, "--save-every-steps: unset -> 1", lambda rows: saved_steps("run") == [5, 6]),
+        ({"micro_batch": 1}, "--micro-batch: 4 -> 1", lambda rows: sum(column(rows, "micro_batches")) > 11),
+        ({"lr": 5e-4}, "--lr: 0.001 -> 0.0005", lambda rows: column(rows, "lr")[1:3] == [1e-3, 5e-4]),
+        ({"max_steps": 9}, "--max-steps: 6 -> 9", lambda rows: len(rows) == 9),
+        ({"max_steps": None, "epochs": 2}, "--epochs: unset -> 2", lambda rows: len(rows) == 10),
+        ({"data": "copy.jsonl"}, "--data: ragged.jsonl -> copy.jsonl", lambda rows: len(rows) == 6),
+    ],
+)
+def test_changes_that_are_shown_and_applied(change, shown, check, capsys):
+    run = RUN | {"batch_size": None, "micro_batch": 4, "accum": 2}
+    train("run", stop_after_steps=2, **run)
+    Path("copy.jsonl").write_text("\n\n" + Path("ragged.jsonl").read_text())
+    rows = train("run", **run | change)
+    assert shown in capsys.readouterr().out
+    assert set(column(rows, "samples")) == {8}
+    assert check(rows)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": "other.jsonl"}, r"The data differs .*ragged.jsonl \(\w+\) -> other.jsonl"),
+        ({"tokenizer": "grown"}, r"The tokenizer differs .*bytes \(\w+\) -> grown"),
+        ({"data_seed": 5}, "--data-seed: 0 -> 5"),
+        ({"batch_size": 4}, "--batch-size: 8 -> 4"),
+        ({"seq_len": 50}, "--seq-len: 64 -> 50"),
+        ({"layers": 3}, "--layers: 2 -> 3"),
+        ({"optim": "sgd"}, "--optim: adamw -> sgd"),
+        ({"max_steps": 1}, "past its new length"),
+    ],
+)
+def test_changes_that_are_refused(change, message):
+    ragged_file("other.jsonl", seed=1)
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.add_tokens(["new"])
+    tokenizer.save_pretrained("grown")
+    rows = train("run", stop_after_steps=2, **RUN)
+    with pytest.raises(InputError, match=message):
+        train("run", **RUN | change)
+    assert (metrics("run"), saved_steps("run")) == (rows, [2])
+
+
+def test_a_changed_order_is_refused(monkeypatch):
+    train("run", stop_after_steps=2, **RUN)
+    monkeypatch.setattr("plimsoll.data.order.ALGORITHM", "another")
+    with pytest.raises(InputError, match="sample order differs"):
+        train("run", **RUN)
+
+
+def test_resuming_from_a_path():
+    train("unbroken", save_every_steps=2, keep=3, **RUN)
+    train("branch", resume="unbroken/checkpoints/step-00000002", **RUN)
+    assert_identical("branch", "unbroken")
+    train("copy", resume="unbroken", **RUN)
+    assert_same_tensors("copy/final", "unbroken/final")
+    train("stranger", **RUN)
+    with pytest.raises(CheckpointError, match="holds another run"):
+        train("stranger", resume="unbroken", **RUN)
+    with pytest.raises(CheckpointError, match="no checkpoint at nowhere"):
+        train("new", resume="nowhere", **RUN)
+
+
+def test_resume_never_starts_afresh_and_loses_nothing():
+    old = train("run", **RUN)
+    assert len(train("run", resume="never", max_steps=2, seed=1, **RUN)) == 2
+    (refuge,) = Path("run").glob("replaced-*")
+    assert metrics(refuge) == old
+    assert plimsoll.train(out=refuge).step == 6
+
+
+def test_the_clocks_cadence_survives_a_resume(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    run = RUN | {"save_every_sec": 30, "keep": 9, "max_steps": 10}
+    with watching(lambda moment: now.__setitem__(0, now[0] + 10 * (moment.phase == "optimizer"))):
+        train("run", stop_after_steps=4, **run)
+        now[0] += 12345
+        train("run", **run)
+    assert saved_steps("run") == [3, 4, 6, 9, 10]
+
+
+def test_keep_best_keeps_the_lowest_validation_loss_across_a_resume():
+    run = RUN | {"val_frac": 0.2, "val_every": 1, "keep": 1, "keep_best": True, "lr": 1e-2, "max_steps": 12}
+    train("run", stop_after_steps=9, **run)
+    best = min(train("run", **run), key=lambda row: row["val_loss"])["step"]
+    assert best < 9
+    assert saved_steps("run") == [best, 12]
+    assert read_json("run/final/run_summary.json")["best_step"] == best
+
+
+def test_too_little_disk_is_reported_before_step_1(monkeypatch):
+    monkeypatch.setattr(folder.shutil, "disk_usage", lambda _: SimpleNamespace(free=700_000))
+    with pytest.raises(CheckpointError, match=r"has 683.6 KiB free.*3 checkpoints of \d+"):
+        train("run", **RUN)
+    assert metrics("run") == []
+
+
+def disk_full():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("in_background", [True, False])
+@pytest.mark.parametrize(("fault", "error"), [(disk_full, CheckpointError), (out_of_memory, DoesNotFitError)])
+def test_a_fault_in_the_third_save_leaves_the_second_current(fault, error, in_background, monkeypatch):
+    written, save_file = [], tensor_files.save_file
+
+    def failing(*args, **kwargs):
+        written.append(save_file(*args, **kwargs))
+        if len(written) == 5:
+            fault()
+
+    monkeypatch.setattr(tensor_files, "save_file", failing)
+    monkeypatch.setattr(CpuMeter, "host_has_room", lambda *_: in_background)
+    with pytest.raises(error):
+        train("run", save_every_steps=1, **RUN)
+    assert read_json("run/latest.json")["step"] == 2
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-00000001", "step-00000002"]
+    assert_matches(train("run", **RUN), train("unbroken", **RUN), tolerance=0)
+
+
+def live_tensor_bytes():
+    gc.collect()
+    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
+
+
+def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypatch):
+    monkeypatch.setattr(CpuMeter, "host_has_room", lambda *_: False)
+    seen = {}
+    run = RUN | {"save_every_steps": 1, "val_every": 1, "max_steps": 12, "micro_tokens": 100}
+    with watching(
+        lambda m: m.phase == "optimizer" and m.step in (2, 10, 12) and seen.update({m.step: live_tensor_bytes()})
+    ):
+        train("run", stop_after_steps=10, val_data=ragged_file("few.jsonl", rows=20), **run)
+        train("run", val_data=ragged_file("many.jsonl", rows=300), **run)
+    assert seen[2] == seen[10] == seen[12]
+
+
+def test_a_second_run_in_the_same_folder_is_refused(monkeypatch):
+    monkeypatch.setattr(folder, "_LOCK_WAIT_SECONDS", 0)
+
+    def intrude():
+        with pytest.raises(InputError, match="Another run is using run"):
+            train("run", **RUN)
+
+    with injected("forward", 2, intrude) as fired:
+        assert len(train("run", **RUN)) == 6
+    assert fired
+
+
+def test_default_lengths(capsys):
+    Path("text.txt").write_text("words " * 2000)
+    assert len(train("tune", model=save_model("model"), max_steps=None, **RUN)) == 5
+    new = plimsoll.train(out="new", data="text.txt", layers=1, hidden=8, ffn=8, tokenizer="bytes", seq_len=512)
+    wanted = 25 * read_json("new/final/run_summary.json")["parameters"]
+    tokens = column(metrics(new.out), "tokens")
+    assert sum(tokens[:-1]) < wanted <= sum(tokens)
+    assert "repeats the data" in capsys.readouterr().err
+    assert len(train("shortest", epochs=9, tokens=300, **RUN)) == 2
+
+
+def test_a_step_of_nothing_but_prompts_is_skipped_and_is_no_divergence():
+    data = write_jsonl("long.jsonl", [{"prompt": "p" * 100, "completion": "r"}])
+    rows = train("run", data=data, pack=True, seq_len=8, batch_size=1, max_steps=13, divergence_patience=2)
+    assert sorted(column(rows, "skipped")) == [False] + [True] * 12
+
+
+def test_a_run_stored_in_format_1_resumes():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", ".", dirs_exist_ok=True)
+    plimsoll.train(out="run")
+    assert_matches(metrics("run"), json.loads(Path("unbroken.json").read_text()), tolerance=1e-4)
