@@ -5,7 +5,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-# The suite checks CPU behaviour, down to the bit. Tests marked `cuda` start processes of their own that see the GPUs.
+# The suite checks CPU behaviour, down to the bit. The CUDA tests start processes of their own that see the GPUs.
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TOKENIZER_ID", None)
@@ -23,8 +23,8 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def gpu_environment():
+@pytest.fixture(scope="session")
+def gpu_environment(_private_cache):
     environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
     del environment["CUDA_VISIBLE_DEVICES"]
     return environment if VISIBLE_GPUS is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}

@@ -1,3 +1,4 @@
+import runpy
 import sys
 from pathlib import Path
 
@@ -69,3 +70,8 @@ def test_every_recipe_passes_a_dry_run(recipe, capsys):
 def test_the_preset_has_its_stated_size(capsys):
     assert plimsoll.train(preset="ounce100m", dry_run=True).total_steps == -(-25 * 106_194_240 // (32 * 1024))
     assert "106,194,240 parameters" in capsys.readouterr().out
+
+
+def test_the_reference_page_is_current():
+    rendered = runpy.run_path(str(ROOT / "docs" / "generate_settings.py"))["render"]()
+    assert rendered == (ROOT / "docs" / "settings.md").read_text(), "run `python docs/generate_settings.py`"

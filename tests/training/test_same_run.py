@@ -156,5 +156,5 @@ def test_compiling_is_bounded_over_50_lengths_an_oom_and_a_validation(batching, 
     monkeypatch.setattr(Objective, "forward", lambda *call: out_of_memory() if next(calls) == 12 else forward(*call))
     rows = train("run", torch_compile=True, **run)
     assert sum(column(rows, "oom_retries")) == 1
-    assert 0 < by_the_probe <= len(graphs) <= 4  # norm and MLP, with and without gradients
+    assert 0 < by_the_probe <= len(graphs) <= 6  # norm and MLP: without gradients, and with them on one row or several
     assert_matches(rows, train("reference", **run))

@@ -1,0 +1,28 @@
+"""On a real GPU, against the same run on the CPU."""
+
+import sys
+
+import pytest
+from support.processes import PLIMSOLL, run
+from support.runs import assert_matches, flags, metrics, ragged_file, read_json, settings_for, train
+
+
+@pytest.fixture(scope="module")
+def on_gpu(gpu_environment, tmp_path_factory):
+    check = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
+    if run(check, environment=gpu_environment, cwd=tmp_path_factory.mktemp("cuda")).status:
+        pytest.skip("there is no GPU")
+    return gpu_environment
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2), ("auto", 1e-2)])
+def test_training_and_resuming_match_the_cpu(on_gpu, precision, tolerance):
+    settings = {"data": ragged_file(), "val_frac": 0.15, "hidden": 64}
+    command = [*PLIMSOLL, "train", *flags(settings_for("run", precision=precision, stop_after_steps=3, **settings))]
+    for _ in range(2):
+        finished = run(command, environment=on_gpu)
+        assert finished.status == 0, finished.output
+        assert "on cuda" in finished.output
+        assert "fused loss" in finished.output
+    assert_matches(metrics("run"), train("reference", **settings), tolerance)
+    assert read_json("run/probe.json")["batching"] == "flat"
