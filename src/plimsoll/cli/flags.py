@@ -2,20 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Literal, NoReturn, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
+from plimsoll.cli.parser import Parser
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import ABOUT, ALIASES, Settings, canonical_name, flag
 from plimsoll.errors import InputError
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[0].upper()}{message[1:]}.", "`plimsoll train --help` lists the flags.")
-
-
 def parse_flags(argv: Sequence[str]) -> Settings:
-    parsed, unknown = build_parser().parse_known_args([_with_dashes(word) for word in argv])
+    parsed, unknown = build_parser().parse_known_args(argv)
     if unknown:
         if unknown[0].startswith("-"):
             canonical_name(unknown[0].partition("=")[0].replace("--no-", "--"))
@@ -25,11 +21,10 @@ def parse_flags(argv: Sequence[str]) -> Settings:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="plimsoll train",
         usage="%(prog)s [--config FILE] [flags]",
         description="Train a model, or continue the run in --out. Defaults suit the job, and are printed at the start.",
-        allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them.")
@@ -52,8 +47,3 @@ def metavar(name: str) -> str:
     annotation = Settings.model_fields[name].annotation
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
     return "|".join(get_args(literals[0])) if literals else ABOUT[name].metavar
-
-
-def _with_dashes(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word

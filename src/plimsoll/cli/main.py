@@ -1,15 +1,25 @@
 """`plimsoll`: picks the command, and turns an expected failure into a message and an exit status."""
 
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from plimsoll.cli import train
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.version import __version__
 
-_COMMANDS = {"train": train}
+# Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so that the light ones are quick.
+_COMMANDS = {
+    "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
+    "checkpoints": "List, verify, pull or prune a run's checkpoints, in a folder or on the Hub.",
+    "kaggle": "Plan, rehearse and drive a run across Kaggle sessions.",
+    "mix": "Build a deduplicated, tokenized corpus from a recipe of sources.",
+    "audit": "Find a mix's overlap with benchmarks, and mask it.",
+    "publish": "Publish a mix on the Hub.",
+    "verify": "Hash a mix again, against its manifest.",
+    "sync": "Copy a folder to or from a Hub repo, verified.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,12 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in _COMMANDS:
-        status: int = _COMMANDS[name].run(argv[1:])
+        status: int = importlib.import_module(f"plimsoll.cli.{name}").run(argv[1:])
         return status
     if name == "--version":
         print(f"plimsoll {__version__}")
     elif name in ("-h", "--help"):
-        commands = "".join(f"  {name:<13}{command.__doc__}\n" for name, command in _COMMANDS.items())
+        commands = "".join(f"  {name:<13}{summary}\n" for name, summary in _COMMANDS.items())
         print(f"usage: plimsoll COMMAND [flags]\n\n{commands}\n`plimsoll COMMAND --help` lists a command's flags.")
     else:
         close = get_close_matches(name, _COMMANDS, n=1)

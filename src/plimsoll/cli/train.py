@@ -1,4 +1,4 @@
-"""Train a model, or continue a run. With no flags: a one-minute demo."""
+"""`plimsoll train`, as a command or as a rank that the user's own torchrun started."""
 
 import os
 import time

@@ -1,6 +1,7 @@
 """The schema of a training run's settings."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -38,6 +39,12 @@ def _auto_as_none(value: object) -> object:
     return None if value == "auto" else value
 
 
+def repo_name(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII):
+        raise ValueError("expected OWNER/NAME")
+    return value
+
+
 def _split_pair(value: object) -> object:
     return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
 
@@ -47,6 +54,7 @@ def _canonical_optimizer(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+RepoName = Annotated[str, BeforeValidator(repo_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
@@ -189,6 +197,21 @@ class Settings(BaseModel):
     keep: Annotated[Count, About("Saving", _ADJUSTABLE, "N", "How many of the newest checkpoints to keep.")] = 2
     keep_best: Annotated[bool, About("Saving", _ADJUSTABLE, "",
         "Also keep the checkpoint with the lowest validation loss.")] = False
+    milestone_steps: Annotated[Count | None, About("Saving", _ADJUSTABLE, "N",
+        "Take a checkpoint every N steps that is kept for good, here and on the Hub.")] = None
+
+    hub_repo: Annotated[RepoName | None, About("Hub", _MACHINE, "OWNER/NAME",
+        "Keep verified checkpoints in this Hugging Face repo too, and resume from it. It is created private.")] = None
+    push_every_steps: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
+        "Steps between pushes, and the default of --save-every-steps. Default: every checkpoint is pushed.")] = None
+    hub_keep: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
+        "How many of the newest checkpoints to keep on the Hub. Default: --keep.")] = None
+    hub_verify: Annotated[Literal["download", "metadata"], About("Hub", _MACHINE, "",
+        "Check a push by downloading and hashing it, or only by the hashes that the Hub reports.")] = "download"
+    hub_patience: Annotated[Seconds, About("Hub", _START, "TIME",
+        "How long a request to the Hub is retried.")] = 600.0
+    prune: Annotated[bool, About("Hub", _MACHINE, "",
+        "Delete local checkpoints once the Hub holds a verified copy of the newest.")] = False
     # fmt: on
 
     @model_validator(mode="after")
@@ -214,7 +237,12 @@ _EXCLUSIVE = (
     ("micro_batch", "micro_tokens"),
     ("dry_run", "probe_only"),
 )
-_COMPANIONS = (("accum", "micro_batch"), ("prompt_field", "response_field"), ("response_field", "prompt_field"))
+_COMPANIONS = (
+    ("accum", "micro_batch"),
+    ("prompt_field", "response_field"),
+    ("response_field", "prompt_field"),
+    ("prune", "hub_repo"),
+)
 
 ALIASES = {"root": "data", "source": "data"}
 ABOUT = {

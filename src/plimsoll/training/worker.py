@@ -17,7 +17,8 @@ _TRANSIENT = ("gloo", "nccl", "connection", "timed out", "cuda error", "distback
 
 def work(settings: Settings, notes: Notes) -> int:
     """Returns 0, or leaves the process at once: after a failure, tearing down a process group can hang."""
-    die_with_parent()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
     from plimsoll.training.job import run_training
     from plimsoll.training.recovery import RestartNeededError
 
