@@ -1,11 +1,13 @@
 """From examples to token ids and labels. Labels are masked by position, never by token id."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.data.origin import BrokenRows, Origin, RowError
 from plimsoll.data.rows import IGNORE, Example, Exchange, Text, TokenIds
 from plimsoll.data.sample import Sample
 
@@ -21,13 +23,23 @@ class Encoder:
         bare, framed = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
         self._opening: list[int] = framed[: framed.index(bare[0])] if bare else []
 
-    def encode(self, examples: Iterable[tuple[int, Example]]) -> Iterator[tuple[int, Example, Sample]]:
+    def encode(
+        self, examples: Iterable[tuple[Origin, Example]], broken: BrokenRows | None = None
+    ) -> Iterator[tuple[Origin, Example, Sample]]:
+        """Whole samples, lazily. An empty example gives an empty one; a chat that the template refuses is `broken`."""
         for batch in _batches(examples):
-            samples = self._encode_batch([example for _, example in batch])
-            yield from ((line, example, sample) for (line, example), sample in zip(batch, samples, strict=True))
+            samples = self.encode_batch([example for _, example in batch])
+            for (origin, example), sample in zip(batch, samples, strict=True):
+                if isinstance(sample, RowError):
+                    (broken or BrokenRows()).add(origin, sample)
+                else:
+                    yield origin, example, sample
 
-    def _encode_batch(self, examples: Sequence[Example]) -> Iterable[Sample]:
-        """A file's rows are all of one kind."""
+    def encode_batch(self, examples: Sequence[Example]) -> list[Sample | RowError]:
+        """For each example, of whatever kind, its whole sample or the reason why it has none."""
+        return [sample for _, run in groupby(examples, type) for sample in self._encode_alike(list(run))]
+
+    def _encode_alike(self, examples: Sequence[Example]) -> Iterable[Sample]:
         if isinstance(examples[0], Text):
             texts = cast(Sequence[Text], examples)
             return map(self._text_sample, texts, self._tokenize([text.text for text in texts]))
@@ -70,12 +82,12 @@ def _sample(ids: list[int], labels: list[int]) -> Sample:
     return Sample(tokens, tokens if labels is ids else np.array(labels, dtype=np.int32))
 
 
-def _batches(examples: Iterable[tuple[int, Example]]) -> Iterator[list[tuple[int, Example]]]:
-    batch: list[tuple[int, Example]] = []
+def _batches(examples: Iterable[tuple[Origin, Example]]) -> Iterator[list[tuple[Origin, Example]]]:
+    batch: list[tuple[Origin, Example]] = []
     size = 0
     for line, example in examples:
         batch.append((line, example))
-        size += 16 + sum(len(part) for part in vars(example).values() if not isinstance(part, bool))
+        size += 16 + sum(len(part) for part in vars(example).values() if isinstance(part, str | list))
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

@@ -7,7 +7,8 @@ from typing import TextIO
 
 from plimsoll.config.text import open_text
 from plimsoll.data.json_stream import MAX_ROW_CHARACTERS, json_rows
-from plimsoll.data.rows import Example, FieldNames, RowError, Text, normalised, recognise
+from plimsoll.data.origin import RowError
+from plimsoll.data.rows import Example, FieldNames, Text, normalised, recognise
 from plimsoll.errors import InputError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

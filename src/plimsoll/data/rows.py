@@ -1,8 +1,11 @@
 """What a row of data means: a text, a prompt with its reply, or ready token ids."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from plimsoll.data.origin import RowError
 
 IGNORE = -100
 """The label of a position that is not a target, as in transformers."""
@@ -18,11 +21,31 @@ class Text:
     closes: bool = True
     """A long document is read in pieces, of which only the first opens it and only the last closes it."""
 
+    @property
+    def plain_text(self) -> str:
+        return self.text
+
 
 @dataclass(frozen=True)
 class Exchange:
     prompt: str
     reply: str
+
+    @property
+    def plain_text(self) -> str:
+        return f"{self.prompt}\n{self.reply}"
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    """As transformers' chat templates take them: `role`, `content`, and perhaps `tool_calls`."""
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def plain_text(self) -> str:
+        parts = ((message["content"], *map(json.dumps, message.get("tool_calls", ()))) for message in self.messages)
+        return "\n".join(part for message in parts for part in message if part)
 
 
 @dataclass(frozen=True)
@@ -30,13 +53,14 @@ class TokenIds:
     input_ids: list[int]
     labels: list[int]
 
+    @property
+    def plain_text(self) -> str:
+        """The ids in decimal: equal rows give equal text, but only a tokenizer can give the words."""
+        return " ".join(map(str, self.input_ids))
 
-Example = Text | Exchange | TokenIds
+
+Example = Text | Exchange | Chat | TokenIds
 Row = Mapping[str, Any]
-
-
-class RowError(Exception):
-    """A row cannot be read. The reader adds the file and the line."""
 
 
 @dataclass(frozen=True)
