@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("support")
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TOKENIZER_ID", None)
+# Read when huggingface_hub is imported. The loopback Hub speaks LFS, and nothing should call home.
+os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,3 +30,12 @@ def gpu_environment(_private_cache):
     environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
     del environment["CUDA_VISIBLE_DEVICES"]
     return environment if VISIBLE_GPUS is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """A loopback Hub, at which this process and its children are pointed."""
+    from support.hub import Hub
+
+    with Hub() as server, server.in_use(tmp_path_factory.mktemp("hf-home")):
+        yield server

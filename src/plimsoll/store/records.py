@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from plimsoll.errors import CheckpointError
 from plimsoll.store.files import sha256_of
 
-_MAX_RECORD_BYTES = 64 << 20
+MAX_RECORD_BYTES = 64 << 20
 
 
 class DamageError(Exception):
@@ -41,30 +41,41 @@ class Record(Frozen):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        return cls.parse(read_small(path), path.name)
+
+    @classmethod
+    def parse(cls, content: bytes, name: str) -> Self:
         try:
-            if path.stat().st_size > _MAX_RECORD_BYTES:
-                raise DamageError(f"{path.name} is too large to be one of Plimsoll's")
-            values = json.loads(path.read_bytes())
-            cls._refuse_newer(values, path)
+            values = json.loads(content)
+            cls._refuse_newer(values, name)
             return cls.model_validate(values)
-        except FileNotFoundError:
-            raise DamageError(f"{path.name} is missing") from None
         except ValidationError as error:
             problem = error.errors()[0]
             field = ".".join(map(str, problem["loc"]))
-            raise DamageError(f"{path.name} is malformed ({field}: {problem['msg']})") from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise DamageError(f"{path.name} cannot be read ({error})") from None
+            raise DamageError(f"{name} is malformed ({field}: {problem['msg']})") from None
+        except (ValueError, RecursionError) as error:
+            raise DamageError(f"{name} cannot be read ({error})") from None
 
     @classmethod
-    def _refuse_newer(cls, values: object, path: Path) -> None:
+    def _refuse_newer(cls, values: object, name: str) -> None:
         """Not damage: falling back to an older checkpoint would throw good work away."""
         stored = values.get("format") if isinstance(values, dict) else None
         known = cls.model_fields["format"].default
         if isinstance(stored, int) and stored > known:
             raise CheckpointError(
-                f"{path} has format {stored}, and this Plimsoll reads up to format {known}.", "Upgrade Plimsoll."
+                f"{name} has format {stored}, and this Plimsoll reads up to format {known}.", "Upgrade Plimsoll."
             )
+
+
+def read_small(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_RECORD_BYTES:
+            raise DamageError(f"{path.name} is too large to be one of Plimsoll's")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise DamageError(f"{path.name} is missing") from None
+    except OSError as error:
+        raise DamageError(f"{path.name} cannot be read ({error.strerror})") from None
 
 
 class FileEntry(Frozen):

@@ -1,0 +1,1 @@
+"""Verified storage on the Hugging Face Hub."""

@@ -1,0 +1,147 @@
+"""What huggingface_hub leaves to its caller: timeouts, retries, and telling one failure from another."""
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import huggingface_hub
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
+
+from plimsoll.errors import CheckpointError, first_line
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Of silence, not of a whole transfer. The Hub gives itself 60 s for a commit.
+TIMEOUT_SECONDS = 90.0
+FIRST_WAIT_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 60.0
+# The Hub's commit limit is counted by the hour.
+_LONGEST_IMPOSED_WAIT_SECONDS = 3700.0
+_TOKEN_FIX = "Check the repo's name, and set HF_TOKEN (or run `hf auth login`) to a token that can write to it."
+
+
+class HubError(CheckpointError):
+    """The Hub cannot be reached, or refuses."""
+
+
+class RepoMissingError(HubError):
+    """The repo does not exist, or is hidden from this token: the Hub does not say which."""
+
+
+class MovedError(HubError):
+    """The branch is no longer where the caller saw it. Reading it again will help."""
+
+
+class Retrier:
+    """Makes a call until it succeeds, is refused, or has failed for `patience` seconds."""
+
+    def __init__(self, repo: str, patience: float) -> None:
+        _set_timeouts()
+        self._repo, self._patience = repo, patience
+        self._abandoned = threading.Event()
+
+    def abandon(self) -> None:
+        """From any thread: make no further request."""
+        self._abandoned.set()
+
+    def __call__(self, action: str, call: Callable[[], T]) -> T:
+        deadline, wait = time.monotonic() + self._patience, FIRST_WAIT_SECONDS
+        allowance = _LONGEST_IMPOSED_WAIT_SECONDS
+        while not self._abandoned.is_set():
+            try:
+                return call()
+            except Exception as error:
+                if not _is_the_hubs(error):
+                    raise
+                response = _response_of(error)
+                cause = f"Cannot {action} {self._repo}: {_describe(error, response)}."
+                if refusal := _refusal(cause, error, response):
+                    raise refusal from None
+            # A wait that the Hub asks for is no sign of an outage, and does not use up the patience.
+            imposed = min(allowance, _imposed_wait(response))
+            allowance, deadline, pause = allowance - imposed, deadline + imposed, imposed or wait
+            if time.monotonic() + pause > deadline:
+                raise HubError(cause, "Check the network and the Hub's status, and run the same command again.")
+            log.warning("%s Trying again in %.0f s.", cause, pause)
+            self._abandoned.wait(pause)
+            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+        raise HubError(f"Gave up trying to {action} {self._repo}.", "Run the same command again.")
+
+
+@functools.cache
+def _set_timeouts() -> None:
+    """API calls have none, and some pass `timeout=None` themselves, which a client's own default cannot override."""
+
+    def bound(request: Any) -> None:
+        request.extensions["timeout"] = httpx.Timeout(TIMEOUT_SECONDS).as_dict()
+
+    # The hooks that are there already are what makes offline mode work.
+    hooks = huggingface_hub.get_session().event_hooks
+    hooks = hooks | {"request": [*hooks["request"], bound]}
+    huggingface_hub.set_client_factory(lambda: httpx.Client(event_hooks=hooks, follow_redirects=True))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _is_the_hubs(error: Exception) -> bool:
+    """Not a fault of the local disk, nor a bug. A failed upload comes as a `RuntimeError`, and under Xet bare."""
+    if isinstance(error, RuntimeError) or str(error).startswith("LFS batch API"):
+        return True
+    return any(isinstance(each, httpx.HTTPError | ConnectionError | TimeoutError) for each in _causes(error))
+
+
+def _response_of(error: Exception) -> Any:
+    return next((each.response for each in _causes(error) if getattr(each, "response", None) is not None), None)
+
+
+def _describe(error: Exception, response: Any) -> str:
+    if response is None:
+        innermost = list(_causes(error))[-1]
+        text = f"{type(innermost).__name__}, {first_line(innermost)}"
+    else:
+        said = next((each.server_message for each in _causes(error) if getattr(each, "server_message", None)), None)
+        text = f"HTTP {response.status_code}, {(said or response.reason_phrase).splitlines()[0]}"
+    token = huggingface_hub.get_token()
+    # A token that is no legal header value is quoted in the library's complaint about it.
+    if "Bearer " in text:
+        text = text.partition("Bearer ")[0] + "(the token)"
+    return (text.replace(token, "(the token)") if token else text).rstrip(".")
+
+
+def _refusal(cause: str, error: Exception, response: Any) -> HubError | None:
+    """The error to raise, if trying again cannot help."""
+    if isinstance(error, OfflineModeIsEnabled):
+        return HubError(cause, "Unset HF_HUB_OFFLINE.")
+    if "storage limit" in cause.lower():
+        return HubError(
+            f"{cause} The account's storage quota is used up. What was verified before is still there.",
+            "Free some storage on the Hub, or lower --hub-keep and run `plimsoll checkpoints prune OWNER/NAME`.",
+        )
+    if response is None or response.status_code in (408, 409, 429) or response.status_code >= 500:
+        return None
+    code = response.headers.get("X-Error-Code")
+    if response.status_code == 412 or code in ("RevisionNotFound", "EntryNotFound"):
+        return MovedError(cause, "Check that nothing else keeps writing to the repo, and run the same command again.")
+    if any(type(each).__name__ == "RepositoryNotFoundError" for each in _causes(error)):
+        return RepoMissingError(f"{cause} It does not exist, or is hidden from this token.", _TOKEN_FIX)
+    return HubError(cause, _TOKEN_FIX if response.status_code in (401, 403) else "Check the repo on the Hub.")
+
+
+def _imposed_wait(response: Any) -> float:
+    if response is None:
+        return 0.0
+    limit = parse_ratelimit_headers(response.headers)
+    if response.status_code == 429 and limit is not None and not limit.remaining:
+        return float(limit.reset_in_seconds + 1)
+    seconds = response.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdigit() else 0.0
