@@ -12,6 +12,10 @@ from plimsoll.version import __version__
 # Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so that the light ones are quick.
 _COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
+    "plan": "Will it fit, how long will it take, and what will it cost?",
+    "doctor": "Diagnose a run from its settings and its log.",
+    "report": "Draw one or more runs on a self-contained HTML page.",
+    "preview": "Show samples as the model will see them.",
     "checkpoints": "List, verify, pull or prune a run's checkpoints, in a folder or on the Hub.",
     "kaggle": "Plan, rehearse and drive a run across Kaggle sessions.",
     "mix": "Build a deduplicated, tokenized corpus from a recipe of sources.",

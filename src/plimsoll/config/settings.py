@@ -45,7 +45,7 @@ def repo_name(value: object) -> object:
     return value
 
 
-def _split_pair(value: object) -> object:
+def _split_list(value: object) -> object:
     return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -64,7 +64,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Budget = Annotated[Count | None, BeforeValidator(_auto_as_none)]
-Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_pair)]
+Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
+Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(_split_list)]
 OptimizerName = Annotated[
     Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit"], BeforeValidator(_canonical_optimizer)
 ]
@@ -199,6 +200,9 @@ class Settings(BaseModel):
         "Also keep the checkpoint with the lowest validation loss.")] = False
     milestone_steps: Annotated[Count | None, About("Saving", _ADJUSTABLE, "N",
         "Take a checkpoint every N steps that is kept for good, here and on the Hub.")] = None
+
+    report_to: Annotated[Trackers, About("Watching", _MACHINE, "NAME,...",
+        "Also send the metrics to tensorboard, wandb or trackio.")] = ()
 
     hub_repo: Annotated[RepoName | None, About("Hub", _MACHINE, "OWNER/NAME",
         "Keep verified checkpoints in this Hugging Face repo too, and resume from it. It is created private.")] = None
