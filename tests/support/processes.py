@@ -83,7 +83,7 @@ def with_fault(folder, expression):
         f"    fault = {expression}\n"
         "    fault.__enter__()\n"
     )
-    return os.environ | {"PYTHONPATH": str(hook)}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))}
 
 
 def free_port():
