@@ -1,0 +1,1 @@
+"""The job that draws a run: one self-contained HTML page."""
