@@ -41,6 +41,10 @@ class Schedule:
         remaining = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
         return self.floor + (self.peak - self.floor) * remaining
 
+    def rate_after(self, steps_done: int) -> float:
+        """The rate as textbooks count it: the peak after no steps without warm-up, and the floor after the last."""
+        return self.rate(min(steps_done, self.total_steps) + 1)
+
     def __str__(self) -> str:
         decay = f", {self.decay_steps:,} decaying to {self.floor:g}" if self.decay_steps else ""
         return f"{self.shape} with peak {self.peak:g}: {self.warmup_steps:,} warming up{decay}"

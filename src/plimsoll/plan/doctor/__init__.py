@@ -1,0 +1,1 @@
+"""Diagnosing a run: `configs` and `logs` read the facts and the symptoms, and `diagnosis` puts them to the rules."""

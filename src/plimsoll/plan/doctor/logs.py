@@ -1,0 +1,168 @@
+"""The symptoms in a log, gathered line by line in bounded memory."""
+
+import codecs
+import gzip
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from plimsoll.errors import InputError
+from plimsoll.plan.doctor.curve import Curve, Reading
+
+_LONGEST_LINE = 1 << 14
+_LONGEST_QUOTE = 200
+_MOST_RANKS = 64
+_MOST_LINES_OF_AN_OBJECT = 32
+
+# Lines are lowered before they are matched.
+_VALUE = r"""['"]?\s*[:= ]\s*['"]?(?:tensor\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|-?nan\b|-?inf|null\b)"""
+_LOSS = re.compile(rf"(?<![\w/])(?:train(?:ing)?[_/])?loss{_VALUE}")
+_NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm){_VALUE}")
+_RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
+_STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
+_RETRIES = re.compile(r'"oom_retries": ([1-9]\d{0,8})')
+_NOT_A_TRAINING_STEP = re.compile(r'\b(?:eval|val|valid|validation|evaluation|test)\b[^=|]*$')
+_EXAMPLES = re.compile(
+    r"rank[ =:]*(\d+)\W*(?:[a-z0-9_ ]*(?:ids|indices|idx|samples|examples)\W*)?(?:tensor\()?\[(\d+(?:, *\d+)+)"
+)
+_ACTIVATIONS = re.compile(r"activations?\b[^\d,;]{0,30}(\d+\.?\d*) ?(%|gi?b)|(\d+\.?\d*) ?(%|gi?b)[a-z ]{0,30}activations")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class Sign(Enum):
+    """What torch, transformers, peft, DeepSpeed or Plimsoll prints about a fault."""
+
+    OUT_OF_MEMORY = r"out ?of ?memory|\boom\b|can't allocate memory|not fit in memory"
+    NO_BF16 = r"(?:bf16|bfloat16)\W+(?:is )?(?:not implemented|not supported|only supported)|not support (?:bf16|bfloat16)"
+    NOTHING_TRAINABLE = r"(?<![\w-])(?<!non )trainable param\w*\s*[:=]?\s*0(?![.,]?\d)"
+    CUDA_IN_A_FORK = r"re-initialize cuda in forked"
+    MIXED_DEVICES = r"expected all tensors to be on the same device"
+
+
+_ANY_SIGN = re.compile("|".join(f"(?P<{sign.name}>{sign.value})" for sign in Sign))
+
+
+@dataclass
+class Symptoms:
+    curve: Curve = field(default_factory=Curve)
+    signs: dict[Sign, str] = field(default_factory=dict)
+    """The first line with each sign. An OOM that training went on after is counted below instead."""
+    recovered_ooms: int = 0
+    activations: tuple[float, str] | None = None
+    """What a memory profile gave them: a number, and `%` or a size's unit."""
+    same_examples: tuple[int, int, str] | None = None
+    """Two ranks, and the indices that both drew."""
+    audited_rate: float | None = None
+
+
+def read_log(path: Path, audit_step: int | None = None) -> Symptoms:
+    try:
+        with path.open("rb") as raw:
+            return gather(_lines(raw, path), audit_step)
+    except (OSError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}.", "Give --log a text file.") from None
+
+
+def gather(lines: Iterable[str], audit_step: int | None = None) -> Symptoms:
+    reader = _Reader(audit_step)
+    for number, line in _with_objects_joined(lines):
+        reader.read(number, _ESCAPES.sub("", line) if "\x1b" in line else line)
+    return reader.symptoms
+
+
+def _lines(raw: io.BufferedReader, path: Path) -> Iterator[str]:
+    """Unlike a config, a log may be a pipe, and a stray byte in it is no reason to refuse the rest."""
+    head = raw.peek(1024)[:1024]
+    encoding = "utf-8-sig"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"
+    elif head.count(0) > len(head) / 10 and not head.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path} is not UTF-8 text.", "Give --log the text that the trainer printed.")
+    unpacked = gzip.GzipFile(fileobj=raw) if head.startswith(b"\x1f\x8b") else raw
+    with io.TextIOWrapper(unpacked, encoding=encoding, errors="replace") as text:
+        yield from iter(lambda: text.readline(_LONGEST_LINE), "")
+
+
+def _with_objects_joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """transformers' trainer_state.json gives each number of a step a line of its own."""
+    held: list[tuple[int, str]] = []
+    for number, line in enumerate(lines, start=1):
+        bare = line.strip()
+        if held and bare in ("}", "},"):
+            yield held[0][0], " ".join(text for _, text in held)
+            held = []
+        elif held and bare.startswith('"') and len(held) < _MOST_LINES_OF_AN_OBJECT:
+            held.append((number, bare))
+        else:
+            yield from held
+            held = [(number, bare)] if bare == "{" else []
+            if not held:
+                yield number, bare
+    yield from held
+
+
+class _Reader:
+    def __init__(self, audit_step: int | None) -> None:
+        self.symptoms = Symptoms()
+        self._audit_step = audit_step
+        self._step = 0
+        self._examples: dict[str, int] = {}
+
+    def read(self, number: int, line: str) -> None:
+        lowered = line.lower()
+        if self._audit_step is not None and (rate := _RATE.search(lowered)) and _step(lowered) == self._audit_step:
+            self.symptoms.audited_rate = _number(rate[1])
+        loss = _LOSS.search(lowered) if "loss" in lowered else None
+        if loss is None:
+            self._look_for_signs(lowered, line)
+        # The Trainer's closing line has the mean of the whole run, and a step with no targets has no loss.
+        elif "train_runtime" not in lowered and '"targets": 0,' not in lowered:
+            if not _NOT_A_TRAINING_STEP.search(lowered, max(0, loss.start() - 60), loss.start()):
+                self._add_reading(number, lowered, _number(loss[1]))
+
+    def _add_reading(self, number: int, line: str, loss: float) -> None:
+        symptoms, step, found = self.symptoms, _step(line), _NORM.search(line)
+        norm = _number(found[1]) if found else None
+        if loss == 0 and norm is not None and math.isnan(norm):
+            loss = math.nan  # The Trainer leaves NaN losses out of its mean, and prints the mean of none as 0.
+        if step is not None:
+            # The lines of several ranks may cross by a step.
+            if step < self._step - 1:
+                symptoms.curve.restart()
+            self._step = step
+        symptoms.curve.add(Reading(f"line {number}" if step is None else f"step {step}", loss, norm))
+        if symptoms.signs.pop(Sign.OUT_OF_MEMORY, None):
+            symptoms.recovered_ooms += 1
+        if retries := _RETRIES.search(line):
+            symptoms.recovered_ooms += int(retries[1])
+
+    def _look_for_signs(self, lowered: str, line: str) -> None:
+        symptoms = self.symptoms
+        for found in _ANY_SIGN.finditer(lowered):
+            quote = "".join(filter(str.isprintable, line[:_LONGEST_QUOTE]))
+            symptoms.signs.setdefault(Sign[str(found.lastgroup)], quote)
+        if "activation" in lowered and (profile := _ACTIVATIONS.search(lowered)):
+            symptoms.activations = (float(profile[1] or profile[3]), profile[2] or profile[4])
+        if "rank" in lowered and symptoms.same_examples is None and (drawn := _EXAMPLES.search(lowered)):
+            self._compare_examples(int(drawn[1]), drawn[2])
+
+    def _compare_examples(self, rank: int, indices: str) -> None:
+        earlier = self._examples.setdefault(indices, rank)
+        if earlier != rank:
+            self.symptoms.same_examples = (earlier, rank, indices[:_LONGEST_QUOTE])
+        if len(self._examples) > _MOST_RANKS:
+            del self._examples[next(iter(self._examples))]
+
+
+def _step(line: str) -> int | None:
+    found = _STEP.search(line)
+    return int(found[1].replace(",", "")) if found else None
+
+
+def _number(text: str) -> float:
+    return math.nan if text == "null" else float(text)

@@ -1,0 +1,65 @@
+"""What the makers' data sheets say of common GPUs."""
+
+import re
+from dataclasses import dataclass, replace
+
+from plimsoll.plan.arithmetic import GB
+
+_TERA = 10**12
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gb: float
+    teraflops: float
+    """Dense half-precision products, summed in fp32."""
+    has_bf16: bool = True
+
+    @property
+    def memory_bytes(self) -> int:
+        return round(self.memory_gb * GB)
+
+    @property
+    def peak_flops(self) -> float:
+        return self.teraflops * _TERA
+
+
+GPUS = (
+    Gpu("P100", 16, 18.7, has_bf16=False),
+    Gpu("V100", 16, 125, has_bf16=False),
+    Gpu("T4", 16, 65, has_bf16=False),
+    Gpu("RTX 2080 Ti", 11, 53.8, has_bf16=False),
+    Gpu("A10", 24, 125),
+    Gpu("A10G", 24, 70),
+    Gpu("A40", 48, 150),
+    Gpu("A100", 80, 312),
+    Gpu("L4", 24, 121),
+    Gpu("L40", 48, 181),
+    Gpu("L40S", 48, 362),
+    Gpu("H100", 80, 989),
+    Gpu("H100 PCIe", 80, 756),
+    Gpu("H100 NVL", 94, 835),
+    Gpu("H200", 141, 989),
+    Gpu("B200", 180, 2250),
+    Gpu("RTX A6000", 48, 155),
+    Gpu("RTX 3090", 24, 71),
+    Gpu("RTX 4090", 24, 165),
+    Gpu("RTX 5090", 32, 210),
+)
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """The GPU that a name such as `t4` or `NVIDIA A100-SXM4-40GB` means, with the memory that the name gives."""
+    words = _words(name)
+    # A laptop's chip borrows a desktop card's name, and has neither its memory nor its speed.
+    matches = [gpu for gpu in GPUS if _words(gpu.name) <= words and "LAPTOP" not in words]
+    if not matches:
+        return None
+    gpu = max(matches, key=lambda each: len(each.name))
+    size = re.search(r"\b(\d+) ?GB\b", name.replace("_", " "), re.IGNORECASE)
+    return replace(gpu, memory_gb=int(size[1])) if size else gpu
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+", name.upper().replace("RTX", " ")))
