@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Protocol
 
 from plimsoll.data.order import Permutation
 from plimsoll.data.sample import Entry, Sample
@@ -45,7 +46,7 @@ class Rows(Corpus):
         self._shards = shards
         self.size = shards.rows
         self.longest = shards.manifest.census.longest
-        self.fingerprint = _fingerprint(_content(shards), "rows")
+        self.fingerprint = fingerprint_of(shards.content, "rows")
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         return [self._shards.locate(row)[1] for row in positions]
@@ -59,30 +60,44 @@ class Rows(Corpus):
         return self._shards.tokens
 
 
+class TokenStream(Protocol):
+    """Tokens end to end, which can be read from any position."""
+
+    tokens: int
+
+    @property
+    def content(self) -> dict[str, str]:
+        """The hashes of the files that decide the tokens."""
+
+    def read(self, start: int, stop: int) -> Sample: ...
+
+    def count_labels(self, start: int, stop: int) -> int: ...
+
+
 class Windows(Corpus):
     packed = True
 
-    def __init__(self, shards: Shards, seq_len: int) -> None:
-        self._shards = shards
-        self.longest = min(seq_len, shards.tokens)
-        whole, rest = divmod(shards.tokens, self.longest)
+    def __init__(self, stream: TokenStream, seq_len: int) -> None:
+        self.stream = stream
+        self.longest = min(seq_len, stream.tokens)
+        whole, rest = divmod(stream.tokens, self.longest)
         # A last window of one token would have nothing to predict.
         self.size = whole + (rest > 1)
-        self.fingerprint = _fingerprint(_content(shards), "windows", self.longest)
+        self.fingerprint = fingerprint_of(stream.content, "windows", self.longest)
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         spans = ((window, *self._span(window)) for window in positions)
-        return [Entry(n, stop - start, self._shards.count_labels(start + 1, stop)) for n, start, stop in spans]
+        return [Entry(n, stop - start, self.stream.count_labels(start + 1, stop)) for n, start, stop in spans]
 
     def read(self, entry: Entry) -> Sample:
-        return self._shards.read(*self._span(entry.number))
+        return self.stream.read(*self._span(entry.number))
 
     @property
     def tokens(self) -> int:
         return self._span(self.size - 1)[1]
 
     def _span(self, window: int) -> tuple[int, int]:
-        return window * self.longest, min((window + 1) * self.longest, self._shards.tokens)
+        return window * self.longest, min((window + 1) * self.longest, self.stream.tokens)
 
 
 class _Part(Corpus):
@@ -92,7 +107,7 @@ class _Part(Corpus):
         self._whole, self._first, self._other_part = whole, first, other_part
         self._shuffle = Permutation(whole.size, "held out")
         self.size, self.longest, self.packed = size, whole.longest, whole.packed
-        self.fingerprint = _fingerprint(whole.fingerprint, first, size)
+        self.fingerprint = fingerprint_of(whole.fingerprint, first, size)
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         return self._whole.entries(self._shuffle.at([self._first + position for position in positions]))
@@ -123,10 +138,5 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
     return _Part(corpus, held, corpus.size - held, other_part=validation), validation
 
 
-def _content(shards: Shards) -> dict[str, str]:
-    """The hashes in the shard manifest. Its line numbers are left out: reformatting a file makes no other data."""
-    return {name: entry.sha256 for name, entry in shards.manifest.files.items()}
-
-
-def _fingerprint(*parts: object) -> str:
+def fingerprint_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

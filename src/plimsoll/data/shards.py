@@ -1,18 +1,19 @@
 """Tokenized rows on disk.
 
 A shard is a `.tokens` file, an `.index` file and, if its labels are not simply its tokens, a `.labels` file. All hold
-little-endian int32: one for each token, or (start, length, targets) for each row.
+little-endian int32: one for each token, or (start, length, targets) for each row. A mix may store its tokens as uint16.
 """
 
 import bisect
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Literal, Self
 
 import numpy as np
+import numpy.typing as npt
 
 from plimsoll.data.rows import IGNORE
 from plimsoll.data.sample import Entry, Ids, Sample
@@ -22,12 +23,22 @@ SHARD_MANIFEST = "shards.json"
 _SHARD_TOKENS = 1 << 26
 _INT32 = np.dtype("<i4")
 _INDEX_FIELDS = 3
+_INDEX_SLAB = 1 << 16
 
 
 class Shard(Frozen):
     name: RelativePath
     rows: int
     tokens: int
+
+
+class LaidOutShard(Shard):
+    labelled: bool
+    token_type: Literal["<u2", "<i4"] = "<i4"
+
+    @property
+    def files(self) -> list[str]:
+        return [f"{self.name}.{kind}" for kind in ("index", "tokens", "labels") if self.labelled or kind != "labels"]
 
 
 class Census(Frozen):
@@ -96,14 +107,13 @@ class ShardWriter:
         self._files, self._rows, self._tokens = {}, 0, 0
 
 
-class Shards:
+class TokenFiles:
     """Random access by row, or by position in the stream of all tokens."""
 
-    def __init__(self, folder: Path) -> None:
-        self.manifest = ShardManifest.read(folder / SHARD_MANIFEST)
-        self._folder = folder
-        self._first_row = [0, *itertools.accumulate(shard.rows for shard in self.manifest.shards)]
-        self._first_token = [0, *itertools.accumulate(shard.tokens for shard in self.manifest.shards)]
+    def __init__(self, folder: Path, shards: Sequence[LaidOutShard]) -> None:
+        self._folder, self._shards = folder, shards
+        self._first_row = [0, *itertools.accumulate(shard.rows for shard in shards)]
+        self._first_token = [0, *itertools.accumulate(shard.tokens for shard in shards)]
         self.rows, self.tokens = self._first_row[-1], self._first_token[-1]
 
     def locate(self, row: int) -> tuple[int, Entry]:
@@ -113,30 +123,65 @@ class Shards:
         start, length, targets = self._read(shard, "index", offset, _INDEX_FIELDS).tolist()
         return self._first_token[shard] + start, Entry(row, length, targets)
 
+    def index(self) -> Iterator[npt.NDArray[np.int64]]:
+        """(row, start in the stream, length, targets) for all rows, a bounded number at a time."""
+        for shard, (first, stop) in enumerate(itertools.pairwise(self._first_row)):
+            for row in range(first, stop, _INDEX_SLAB):
+                count = min(_INDEX_SLAB, stop - row)
+                lines = self._read(shard, "index", (row - first) * _INDEX_FIELDS, count * _INDEX_FIELDS)
+                slab = np.column_stack([np.arange(row, row + count), lines.reshape(count, -1)]).astype(np.int64)
+                slab[:, 1] += self._first_token[shard]
+                yield slab
+
     def read(self, start: int, stop: int) -> Sample:
-        tokens = self._read_stream("tokens", start, stop)
-        return Sample(tokens, self._read_stream("labels", start, stop) if self.manifest.labelled else tokens)
+        return joined([self._read_span(*span) for span in self._spans(start, stop)])
 
     def count_labels(self, start: int, stop: int) -> int:
-        if not self.manifest.labelled:
-            return stop - start
-        return int(np.count_nonzero(self._read_stream("labels", start, stop) != IGNORE))
+        return sum(self._count_span(*span) for span in self._spans(start, stop))
 
-    def _read_stream(self, kind: str, start: int, stop: int) -> Ids:
-        return np.concatenate([self._read(shard, kind, *span) for shard, span in self._spans(start, stop)])
-
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, tuple[int, int]]]:
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """The shard, offset and count of each piece of a range."""
         while start < stop:
             shard = bisect.bisect_right(self._first_token, start) - 1
             count = min(stop, self._first_token[shard + 1]) - start
-            yield shard, (start - self._first_token[shard], count)
+            yield shard, start - self._first_token[shard], count
             start += count
 
+    def _read_span(self, shard: int, offset: int, count: int) -> Sample:
+        tokens = self._read(shard, "tokens", offset, count)
+        return Sample(tokens, self._read(shard, "labels", offset, count) if self._shards[shard].labelled else tokens)
+
+    def _count_span(self, shard: int, offset: int, count: int) -> int:
+        if not self._shards[shard].labelled:
+            return count
+        return int(np.count_nonzero(self._read(shard, "labels", offset, count) != IGNORE))
+
     def _read(self, shard: int, kind: str, offset: int, count: int) -> Ids:
+        stored = np.dtype(self._shards[shard].token_type) if kind == "tokens" else _INT32
         # Not mmap: random reads of a mapped file add ten times their size to resident memory.
-        descriptor = os.open(f"{self._folder}/{self.manifest.shards[shard].name}.{kind}", os.O_RDONLY)
+        descriptor = os.open(f"{self._folder}/{self._shards[shard].name}.{kind}", os.O_RDONLY)
         try:
-            content = os.pread(descriptor, count * _INT32.itemsize, offset * _INT32.itemsize)
+            content = os.pread(descriptor, count * stored.itemsize, offset * stored.itemsize)
         finally:
             os.close(descriptor)
-        return np.frombuffer(content, dtype=_INT32, count=count)
+        return np.frombuffer(content, dtype=stored, count=count).astype(np.int32, copy=False)
+
+
+def joined(pieces: Sequence[Sample]) -> Sample:
+    if len(pieces) == 1:
+        return pieces[0]
+    return Sample(np.concatenate([each.tokens for each in pieces]), np.concatenate([each.labels for each in pieces]))
+
+
+class Shards(TokenFiles):
+    """The shards of one tokenized source, as `ShardWriter` left them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = ShardManifest.read(folder / SHARD_MANIFEST)
+        labelled = self.manifest.labelled
+        super().__init__(folder, [LaidOutShard(**dict(shard), labelled=labelled) for shard in self.manifest.shards])
+
+    @property
+    def content(self) -> dict[str, str]:
+        """The hashes in the manifest. Its line numbers are left out: reformatting a file makes no other data."""
+        return {name: entry.sha256 for name, entry in self.manifest.files.items()}
