@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+
 from support.processes import PLIMSOLL, run
 from support.runs import assert_matches, flags, metrics, ragged_file, read_json, settings_for, train
 

@@ -6,21 +6,15 @@ from pathlib import Path
 import pytest
 
 from plimsoll import CheckpointError
+from plimsoll.store.keeper import Keeper
 from plimsoll.store.local import LocalStore
 from plimsoll.store.manifest import Manifest
 from plimsoll.store.metrics import MetricsLog
 from plimsoll.store.records import DamageError
 from plimsoll.store.retention import Retention
+from support.stores import commit
 
 ROOT = Path("run")
-
-
-def commit(store, step, run_id="ours", **fields):
-    def write(folder):
-        (folder / "weights").write_text(f"weights of step {step}")
-        return Manifest(run_id=run_id, step=step, **fields)
-
-    return store.commit(write)
 
 
 def names():
@@ -51,17 +45,20 @@ def test_a_redone_step_gets_a_new_folder_and_the_generation_only_rises():
     for step in (2, 4, 6):
         commit(store, step)
     assert pointer()["previous"]["step"] == 4
-    assert store.retreat("ours", 3).manifest.step == 2
-    assert (pointer()["step"], pointer()["generation"]) == (2, 4)
+    assert Keeper(store).retreat("ours", 3).manifest.step == 2
+    assert (pointer()["step"], pointer()["generation"]) == (2, 7)
     store.prune(commit(store, 4), Retention(2))
-    assert (pointer()["path"], pointer()["generation"]) == ("checkpoints/step-00000004-2", 5)
+    assert (pointer()["path"], pointer()["generation"]) == ("checkpoints/step-00000004-2", 9)
     assert names() == ["step-00000002", "step-00000004-2"]
+    for step in (6, 8):
+        store.prune(commit(store, step), Retention(2))
+    assert names() == ["step-00000006", "step-00000008"]
 
 
 def test_a_damaged_checkpoint_does_not_count_as_one_of_those_kept():
     for step in (1, 2):
         newest = commit(LocalStore(ROOT), step)
-    (newest.folder / "weights").unlink()
+    (newest.folder / "weights.safetensors").unlink()
     store = LocalStore(ROOT)
     assert store.newest().manifest.step == 1
     store.prune(commit(store, 3), Retention(2))

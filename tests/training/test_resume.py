@@ -261,7 +261,7 @@ def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypat
 
 
 def test_a_second_run_in_the_same_folder_is_refused(monkeypatch):
-    monkeypatch.setattr(folder, "_LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("plimsoll.store.local._LOCK_WAIT_SECONDS", 0)
 
     def intrude():
         with pytest.raises(InputError, match="Another run is using run"):

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.version import __version__
 
-# Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so that the light ones are quick.
+# Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so the light ones are quick.
 _COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
     "plan": "Will it fit, how long will it take, and what will it cost?",

@@ -47,6 +47,8 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
     values = given.given()
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
+    if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
+        replaced.add("save_every_steps")
     inherited = {
         name: stored[name]
         for name, about in ABOUT.items()

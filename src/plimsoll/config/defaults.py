@@ -47,7 +47,7 @@ def geometry_of(settings: Settings) -> Geometry:
 def with_defaults(given: Settings, world_size: int) -> Settings:
     """`given`, with everything filled in that does not depend on the data or on the model's files."""
     values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
-    values |= {"data_seed": given.seed}
+    values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
     if given.batch_tokens is None:
         values["batch_size"] = _default_batch_size(given, world_size)
     if is_demo(given):
@@ -95,6 +95,12 @@ def _check(settings: Settings) -> None:
         raise InputError(
             f"--warmup-frac {settings.warmup_frac:g} and --decay-frac {settings.decay_frac:g} exceed the whole run.",
             "Lower one of them, so that they add up to 1 at most.",
+        )
+    if settings.push_every_steps and settings.push_every_steps % (settings.save_every_steps or 1):
+        raise InputError(
+            f"--push-every-steps {settings.push_every_steps} is not a multiple of --save-every-steps "
+            f"{settings.save_every_steps}, so there would be no checkpoint to push.",
+            f"Give --save-every-steps {settings.push_every_steps}, or a number that divides it.",
         )
     if (settings.keep_best or settings.val_every) and not (settings.val_data or settings.val_frac):
         raise InputError(

@@ -1,70 +1,93 @@
 """A run's checkpoints on a local disk: write aside, sync, rename, verify, point, read back, prune."""
 
-import itertools
-import logging
-import re
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from plimsoll.errors import CheckpointError
-from plimsoll.store.files import aside, discard, files_under, move_into_place, sha256_of, write_atomically
-from plimsoll.store.manifest import MANIFEST, Manifest, Verified, verify
-from plimsoll.store.metrics import drop_segments
+from filelock import FileLock, Timeout
+
+from plimsoll.errors import CheckpointError, InputError
+from plimsoll.store.base import Store
+from plimsoll.store.catalogue import CHECKPOINT_PATH, CHECKPOINTS, Catalogue, Stored, first_intact, unused_path
+from plimsoll.store.files import aside, discard, files_under, move_into_place, sweep, write_atomically
+from plimsoll.store.manifest import MANIFEST, Manifest, Verified, VerifiedOnHub, verify
+from plimsoll.store.metrics import METRICS, SEGMENTS, drop_segments
 from plimsoll.store.pointer import POINTER, Pointer, Reference
-from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.store.records import DamageError, FileEntry, read_small
 from plimsoll.store.retention import Retention
 
-log = logging.getLogger(__name__)
-
-CHECKPOINTS = "checkpoints"
-_FOLDER_NAME = re.compile(r"step-\d{8,}(-\d+)?")
+# The workers of a run that was just killed may take a moment to be gone.
+_LOCK_WAIT_SECONDS = 2
 
 
-class LocalStore:
+class LocalStore(Store[Verified]):
     def __init__(self, root: Path) -> None:
+        super().__init__(str(root))
         self.root = root
-        self._writer_id = uuid.uuid4().hex
+        self.generation_elsewhere = 0
+        """The highest that another copy of the run has used. The next one here is above it."""
         self._current: Verified | None = None
-        self._unfit: set[Path] = set()
 
-    def holds_a_run(self) -> bool:
-        """False only for a confirmed absence: no pointer, and no folder that was ever a finished checkpoint."""
-        return (self.root / POINTER).exists() or any((folder / MANIFEST).exists() for folder in self._folders())
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the folder's only writer."""
+        lock = FileLock(self.root / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another run is using {self.root}.", "Stop that one, or give another --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.root}: {error.strerror}.", "Give another --out.") from None
+        try:
+            for folder in (self.root, self.root / CHECKPOINTS, self.root / SEGMENTS):
+                sweep(folder)
+            yield
+        finally:
+            lock.release()
+
+    def catalogue(self) -> Catalogue:
+        paths = [self._path_of(manifest.parent) for manifest in self.root.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
+        paths = [path for path in paths if CHECKPOINT_PATH.fullmatch(path)]
+        checkpoints = []
+        for path in paths:
+            with suppress(DamageError, CheckpointError):
+                checkpoints.append(Stored.parse(path, read_small(self.root / path / MANIFEST)))
+        checkpoints.sort(key=lambda each: -each.manifest.generation)
+        return Catalogue(self.name, bool(paths) or (self.root / POINTER).exists(), self._pointer(), checkpoints)
+
+    def read(self, path: str) -> bytes | None:
+        return read_small(self.root / path) if (self.root / path).exists() else None
+
+    def copy(self, path: str, entry: FileEntry, to: Path) -> None:
+        if not (self.root / path).is_file():
+            raise DamageError(f"{path} is missing")
+        to.parent.mkdir(parents=True, exist_ok=True)
+        entry.check(Path(shutil.copyfile(self.root / path, to)))
+
+    def metric_lines(self) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), (self.root / METRICS).open("rb") as lines:
+            yield from lines
+
+    def verify(self, reference: Reference) -> Verified:
+        return verify(self.root / reference.path, reference.manifest_sha256)
 
     def newest(self) -> Verified | None:
         """The checkpoint to continue from. `None` means that the run has none, never that they are all damaged."""
-        if not self.holds_a_run():
+        catalogue = self.catalogue()
+        if not catalogue.holds_a_run:
             return None
-        damage = []
-        for folder, manifest_sha256 in self._candidates():
-            try:
-                self._current = verify(folder, manifest_sha256)
-                return self._current
-            except DamageError as error:
-                self._unfit.add(folder)
-                damage.append(f"\n  {folder.name}: {error}")
-                log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", folder, error)
-        raise CheckpointError(
-            f"{self.root} holds a run, but no checkpoint of it is intact.{''.join(damage)}",
-            "Restore a copy of a checkpoint and give it to --resume, or start again with --resume never.",
-        )
+        return first_intact(catalogue.candidates(), lambda each: self.continue_from(each.reference), self.name)
 
-    def run_id(self) -> str | None:
-        """Whose folder this is: the pointer's word, unless its own checkpoint says otherwise."""
-        manifests = self._manifests()
-        if pointer := self._pointer():
-            folder = self.root / pointer.path
-            intact = folder in manifests and sha256_of(folder / MANIFEST) == pointer.manifest_sha256
-            return manifests[folder].run_id if intact else pointer.run_id
-        run_ids = {manifest.run_id for manifest in manifests.values()}
-        if len(run_ids) > 1:
-            raise CheckpointError(
-                f"{self.root} has checkpoints of {len(run_ids)} runs, and no readable {POINTER} to choose by.",
-                "Give the checkpoint to continue from to --resume, with a new --out.",
-            )
-        return next(iter(run_ids), None)
+    def continue_from(self, reference: Reference) -> Verified:
+        try:
+            self._current = self.verify(reference)
+        except DamageError:
+            self.give_up([reference.path])
+            raise
+        return self._current
 
     def commit(self, write: Callable[[Path], Manifest]) -> Verified:
         """Have `write` fill a folder, and make that the run's checkpoint. On any failure the old one stands."""
@@ -72,66 +95,78 @@ class LocalStore:
             partial.mkdir()
             draft = write(partial)
             files = {path.relative_to(partial).as_posix(): FileEntry.of(path) for path in files_under(partial)}
-            manifest = draft.model_copy(update={"files": files, "generation": self._next_generation()})
+            # It rises by the steps done, so that of two copies the newer is the one with more work in it, and not the
+            # one that was saved more often.
+            steps = draft.step - (self._current.manifest.step if self._current else 0)
+            manifest = draft.model_copy(update={"files": files, "generation": self._generation() + max(1, steps)})
             (partial / MANIFEST).write_bytes(manifest.to_bytes())
-            folder = self._unused_folder(manifest.step)
-            move_into_place(partial, folder)
-        verified = verify(folder)
-        self._point_to(verified, manifest.generation)
-        return verified
+            return self._point_to(self._install(partial, manifest.step), manifest.generation)
 
-    def retreat(self, run_id: str, last_good_step: int) -> Verified | None:
-        """Point to the newest intact checkpoint up to `last_good_step`, if there is one."""
-        own = self._of_run(run_id)
-        for folder, manifest in own.items():
-            if manifest.step <= last_good_step and folder not in self._unfit:
-                with suppress(DamageError):
-                    verified = verify(folder)
-                    self._unfit |= {later for later in own if own[later].step > manifest.step}
-                    self._current = None
-                    self._point_to(verified, self._next_generation())
-                    return verified
-        return None
+    def adopt(self, source: Store[Any], reference: Reference, generation: int) -> Verified:
+        """Copy a checkpoint from another store, with its metrics, and make it the run's."""
+        manifest = source.stored(reference).manifest
+        with aside(self.root / CHECKPOINTS) as partial:
+            for name, entry in manifest.files.items():
+                source.copy(f"{reference.path}/{name}", entry, partial / name)
+            (partial / MANIFEST).write_bytes(source.read(f"{reference.path}/{MANIFEST}") or b"")
+            for name, entry in manifest.metrics.items():
+                # Lost history is reported when the log is rebuilt. It is no reason to refuse good weights.
+                with suppress(DamageError), aside(self.root / SEGMENTS) as segment:
+                    source.copy(name, entry, segment)
+                    move_into_place(segment, self.root / name)
+            generation = max(generation, self.catalogue().generation + 1)
+            return self._point_to(self._install(partial, manifest.step, reference.manifest_sha256), generation)
 
-    def prune(self, verified: Verified, retention: Retention) -> None:
-        """Delete what `verified` makes redundant. Nothing else deletes a checkpoint, or anything of another run."""
-        own = self._of_run(verified.manifest.run_id)
-        fit = {folder: manifest for folder, manifest in own.items() if folder not in self._unfit}
-        for folder in own.keys() - retention.survivors(fit) - {verified.folder}:
-            discard(folder)
-        drop_segments(self.root, needed={name for manifest in self._manifests().values() for name in manifest.metrics})
+    def retreat_to(self, good: Verified) -> None:
+        """Point to an earlier checkpoint, and give up those after it."""
+        own = self.catalogue().of_run(good.manifest.run_id)
+        self.give_up(each.path for each in own if each.manifest.step > good.manifest.step)
+        self._current = None
+        self._point_to(good, self._generation() + 1)
 
-    def stored_bytes(self, run_id: str) -> int:
-        return sum(entry.size for manifest in self._of_run(run_id).values() for entry in manifest.files.values())
+    def fit(self, run_id: str) -> list[Stored]:
+        return [each for each in self.catalogue().of_run(run_id) if each.path not in self._unfit]
 
-    def _candidates(self) -> Iterator[tuple[Path, str | None]]:
-        """Folders to try, best first, each with the hash that its manifest must have, where that is known."""
-        pointer = self._pointer()
-        if pointer is None:
-            log.warning("%s is missing or damaged, so the newest intact checkpoint is used.", self.root / POINTER)
-        named = [reference for reference in (pointer, pointer and pointer.previous) if reference]
-        hashes = {self.root / reference.path: reference.manifest_sha256 for reference in named}
-        yield from hashes.items()
-        for folder, manifest in self._of_run(self.run_id()).items():
-            if folder not in hashes and (pointer is None or manifest.step <= pointer.step):
-                yield folder, None
+    def prune(self, proof: Verified, retention: Retention, spare: Collection[str] = ()) -> list[Stored]:
+        """`spare` holds manifests' hashes."""
+        redundant = self._redundant(self.catalogue().of_run(proof.manifest.run_id), retention)
+        return self._delete(redundant, {proof.manifest_sha256, *spare}, proof.manifest)
 
-    def _point_to(self, verified: Verified, generation: int) -> None:
-        pointer = Pointer(
-            **self._reference(verified).model_dump(),
-            run_id=verified.manifest.run_id,
-            writer_id=self._writer_id,
-            generation=generation,
-            previous=self._current and self._reference(self._current),
-        )
+    def hand_over(self, proof: VerifiedOnHub, spare: Collection[str]) -> list[Stored]:
+        """Delete the local copy of what the Hub now holds, and everything older."""
+        own = self.catalogue().of_run(proof.manifest.run_id)
+        older = [each for each in own if each.manifest.generation <= proof.manifest.generation]
+        return self._delete(older, spare, proof.manifest)
+
+    def _delete(self, checkpoints: Collection[Stored], spare: Collection[str], current: Manifest) -> list[Stored]:
+        doomed = [each for each in checkpoints if each.manifest_sha256 not in spare]
+        for each in doomed:
+            discard(self.root / each.path)
+            self._unfit.discard(each.path)
+        manifests = [current, *(each.manifest for each in self.catalogue().checkpoints)]
+        drop_segments(self.root, needed={name for manifest in manifests for name in manifest.metrics})
+        return doomed
+
+    def _install(self, finished: Path, step: int, manifest_sha256: str | None = None) -> Verified:
+        path = unused_path(step, lambda path: (self.root / path).exists())
+        move_into_place(finished, self.root / path)
+        self._unfit.discard(path)
+        return verify(self.root / path, manifest_sha256)
+
+    def _point_to(self, verified: Verified, generation: int) -> Verified:
+        previous = self._current and self._stored(self._current).reference
+        pointer = self._pointer_to(self._stored(verified), generation, previous)
         write_atomically(self.root / POINTER, pointer.to_bytes())
         if self._pointer() != pointer:
             raise DamageError(f"{POINTER} does not read back as it was written")
         self._current = verified
+        return verified
 
-    def _reference(self, verified: Verified) -> Reference:
-        path = verified.folder.relative_to(self.root).as_posix()
-        return Reference(step=verified.manifest.step, path=path, manifest_sha256=verified.manifest_sha256)
+    def _stored(self, verified: Verified) -> Stored:
+        return Stored(self._path_of(verified.folder), verified.manifest, verified.manifest_sha256)
+
+    def _path_of(self, folder: Path) -> str:
+        return folder.relative_to(self.root).as_posix()
 
     def _pointer(self) -> Pointer | None:
         try:
@@ -139,25 +174,5 @@ class LocalStore:
         except DamageError:
             return None
 
-    def _next_generation(self) -> int:
-        records = [*self._manifests().values(), self._pointer()]
-        return 1 + max((record.generation for record in records if record), default=0)
-
-    def _unused_folder(self, step: int) -> Path:
-        """A redone step gets a new folder: the old one may be all that the pointer has."""
-        names = itertools.chain([f"step-{step:08d}"], (f"step-{step:08d}-{n}" for n in itertools.count(2)))
-        return next(path for name in names if not (path := self.root / CHECKPOINTS / name).exists())
-
-    def _folders(self) -> list[Path]:
-        return [path for path in (self.root / CHECKPOINTS).glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
-
-    def _manifests(self) -> dict[Path, Manifest]:
-        """Those that can be read, newest first."""
-        manifests = {}
-        for folder in self._folders():
-            with suppress(DamageError, CheckpointError):
-                manifests[folder] = Manifest.read(folder / MANIFEST)
-        return dict(sorted(manifests.items(), key=lambda item: -item[1].generation))
-
-    def _of_run(self, run_id: str | None) -> dict[Path, Manifest]:
-        return {folder: manifest for folder, manifest in self._manifests().items() if manifest.run_id == run_id}
+    def _generation(self) -> int:
+        return max(self.catalogue().generation, self.generation_elsewhere)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
 SEGMENTS = "metrics"
-_SEGMENT_NAME = re.compile(r"\d{12}-[0-9a-f]{16}\.jsonl")
+_SEGMENT_PATH = re.compile(rf"{SEGMENTS}/\d{{12}}-[0-9a-f]{{16}}\.jsonl")
 
 
 class MetricsLog:
@@ -64,9 +64,13 @@ class MetricsLog:
         return dict(segments)
 
 
+def is_segment(path: str) -> bool:
+    return _SEGMENT_PATH.fullmatch(path) is not None
+
+
 def drop_segments(root: Path, needed: Collection[str]) -> None:
     for path in (root / SEGMENTS).glob("*"):
-        if _SEGMENT_NAME.fullmatch(path.name) and f"{SEGMENTS}/{path.name}" not in needed:
+        if is_segment(name := f"{SEGMENTS}/{path.name}") and name not in needed:
             path.unlink()
 
 

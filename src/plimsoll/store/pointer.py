@@ -19,3 +19,7 @@ class Pointer(Reference, Record):
     generation: int = Field(ge=1)
     """Only ever rises, also when a rollback lowers the step."""
     previous: Reference | None
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(step=self.step, path=self.path, manifest_sha256=self.manifest_sha256)

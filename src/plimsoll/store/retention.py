@@ -15,12 +15,12 @@ class Retention:
     keep_best: bool = False
 
     def survivors(self, manifests: Mapping[Key, Manifest]) -> set[Key]:
-        """The newest `keep`, and the best. A redone step counts once."""
+        """The newest `keep`, the milestones and the best. A redone step counts once."""
         oldest_first = sorted(manifests, key=lambda key: manifests[key].generation)
         last_of_step = {manifests[key].step: key for key in oldest_first}
-        current = [key for key in oldest_first if last_of_step[manifests[key].step] == key]
-        kept = set(current[-self.keep :])
-        losses = {key: loss for key in current if (loss := manifests[key].val_loss) is not None}
+        current = [key for key in reversed(oldest_first) if last_of_step[manifests[key].step] == key]
+        kept = set(current[: self.keep]) | {key for key in current if manifests[key].milestone}
+        losses = {key: loss for key in reversed(current) if (loss := manifests[key].val_loss) is not None}
         if self.keep_best and losses:
             kept.add(min(losses, key=losses.__getitem__))
         return kept

@@ -46,3 +46,6 @@ def announce_execution(rig: Rig) -> None:
     cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
     kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best
     announce("Saving", f"every {cadence}{format_duration(settings.save_every_sec)}, {kept}")
+    if settings.hub_repo:
+        cadence = f"every {counted(settings.push_every_steps, 'step')}" if settings.push_every_steps else "every save"
+        announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")

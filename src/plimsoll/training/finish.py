@@ -1,4 +1,4 @@
-"""The end of a run: `final/`, its summary, and for the demo a sample of what was learnt."""
+"""The end of a start: its result, a complete run's `final/`, and for the demo a sample of what was learnt."""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.export import export
 from plimsoll.checkpoint.state import Records
+from plimsoll.config.defaults import is_demo
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.files import aside, move_into_place
+from plimsoll.store.layout import FINAL, SUMMARY
 from plimsoll.store.manifest import Verified
 from plimsoll.store.records import DamageError, Record
-from plimsoll.training.folder import FINAL, SUMMARY, RunFolder
+from plimsoll.training.console import announce
+from plimsoll.training.folder import RunFolder
+from plimsoll.training.result import TrainResult
+from plimsoll.training.start import Plan
 
 _DEMO_PROMPT = "Return the"
 
@@ -36,7 +41,36 @@ class RunSummary(Record):
     settings: dict[str, Any]
 
 
-def write_final(folder: RunFolder, checkpoint: Verified, blueprint: Blueprint, companions: Companions) -> Path:
+def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> TrainResult:
+    settings, total_steps = plan.settings, plan.schedule.total_steps
+    if checkpoint is None:
+        return TrainResult(out=folder.path, total_steps=total_steps)
+    progress, step, final = Records.read(checkpoint.folder).progress, checkpoint.manifest.step, None
+    announce("Checkpoint", f"{checkpoint.folder}: {len(checkpoint.manifest.files)} files verified by SHA-256")
+    if settings.hub_repo:
+        check = "downloaded again and hashed" if settings.hub_verify == "download" else "checked by the Hub's hashes"
+        announce("Hub", f"{settings.hub_repo}: step {step:,}, {check}" + "; no copy stays here" * settings.prune)
+    if settings.keep_best and progress.best_step is not None:
+        announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}")
+    if step == total_steps:
+        final = _write_final(folder, checkpoint, plan.inputs.blueprint, plan.companions)
+        announce("Final", f"{final}, for transformers' from_pretrained")
+        if is_demo(settings):
+            announce("Sample", _sample_text(final))
+    with folder.explaining_faults("finish the run"):
+        folder.keeper.conclude(final)
+    return TrainResult(
+        out=folder.path,
+        step=step,
+        total_steps=total_steps,
+        loss=progress.loss,
+        val_loss=progress.val_loss,
+        checkpoint=checkpoint.folder if checkpoint.folder.exists() else None,
+        final=final,
+    )
+
+
+def _write_final(folder: RunFolder, checkpoint: Verified, blueprint: Blueprint, companions: Companions) -> Path:
     final = folder.path / FINAL
     if _exported_from(final) != checkpoint.manifest_sha256:
         with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
@@ -46,7 +80,7 @@ def write_final(folder: RunFolder, checkpoint: Verified, blueprint: Blueprint, c
     return final
 
 
-def sample_text(final: Path) -> str:
+def _sample_text(final: Path) -> str:
     """Loaded as a user would load it, with nothing but transformers."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(final), AutoTokenizer.from_pretrained(final)
     prompt = tokenizer(_DEMO_PROMPT, return_tensors="pt")

@@ -5,16 +5,14 @@ import os
 import sys
 import uuid
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 import transformers
 
 from plimsoll.checkpoint.companions import Companions
-from plimsoll.checkpoint.state import Records
 from plimsoll.config.changes import resumed_settings
-from plimsoll.config.defaults import is_demo, run_folder, with_defaults
+from plimsoll.config.defaults import run_folder, with_defaults
 from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.data.steps import Steps
 from plimsoll.engine.precision import choose_precision
@@ -27,7 +25,7 @@ from plimsoll.training import length
 from plimsoll.training.briefing import announce_plan
 from plimsoll.training.console import announce, printing_notes
 from plimsoll.training.dry_run import dry_run
-from plimsoll.training.finish import sample_text, write_final
+from plimsoll.training.finish import conclude
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.inputs import Inputs, load_inputs
 from plimsoll.training.notes import Notes
@@ -48,12 +46,12 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
             raise InputError(
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
-        folder = RunFolder(run_folder(given))
-        stack.callback(folder.release)
-        ranks.on_lead(folder.claim)
+        folder = RunFolder(given)
+        ranks.on_lead(lambda: stack.enter_context(folder.store.claimed()))
+        stack.callback(folder.keeper.close)
         plan = _make_plan(given, folder, ranks, notes)
         checkpoint = _train(plan, folder, ranks, notes)
-        return ranks.on_lead(lambda: _conclude(plan, folder, checkpoint))
+        return ranks.on_lead(lambda: conclude(plan, folder, checkpoint))
 
 
 def _quieten_libraries() -> None:
@@ -125,26 +123,15 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks, notes: Notes) -> Verifie
     is_complete = origin is not None and origin.records.cursor.step == plan.schedule.total_steps
     if origin is not None and is_complete and not (plan.adopts_origin or plan.settings.probe_only):
         announce("Complete", "the run has no steps left")
-        ranks.on_lead(lambda: folder.begin(origin))
+        ranks.on_lead(lambda: _secure_again(origin, plan.settings, folder))
         return origin.checkpoint
     with closing(Start(plan, folder, ranks, notes)) as start:
         return start.train()
 
 
-def _conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> TrainResult:
-    result = TrainResult(out=folder.path, total_steps=plan.schedule.total_steps)
-    if checkpoint is None:
-        return result
-    progress = Records.read(checkpoint.folder).progress
-    step = checkpoint.manifest.step
-    result = replace(result, step=step, loss=progress.loss, val_loss=progress.val_loss, checkpoint=checkpoint.folder)
-    announce("Checkpoint", f"{checkpoint.folder}: {len(checkpoint.manifest.files)} files verified by SHA-256")
-    if plan.settings.keep_best and progress.best_step is not None:
-        announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}")
-    if step < plan.schedule.total_steps:
-        return result
-    final = write_final(folder, checkpoint, plan.inputs.blueprint, plan.companions)
-    announce("Final", f"{final}, for transformers' from_pretrained")
-    if is_demo(plan.settings):
-        announce("Sample", sample_text(final))
-    return replace(result, final=final)
+def _secure_again(origin: Origin, settings: Settings, folder: RunFolder) -> None:
+    """The start that completed the run may have died before it had pushed or pruned."""
+    folder.rewind(origin)
+    folder.begin_keeping(settings, origin)
+    with folder.explaining_faults("finish a checkpoint"):
+        folder.keeper.secure(origin.checkpoint, is_healthy=origin.records.progress.health.trouble is None)

@@ -8,6 +8,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import ProgressView, Status, announce
 from plimsoll.training.executor import SampleTooLongError
 from plimsoll.training.run import Run
+from plimsoll.training.saving import is_multiple
 from plimsoll.training.stepper import Outcome, Stepper
 from plimsoll.training.stopping import Stopper
 from plimsoll.training.validation import Validation, Validator
@@ -118,7 +119,7 @@ class Loop:
         settings, progress, step = self.run.rig.settings, self.run.progress, self.run.cursor.step
         period = settings.save_every_sec
         by_clock = progress.seconds // period > (progress.seconds - report.seconds) // period
-        by_steps = settings.save_every_steps is not None and step % settings.save_every_steps == 0
+        by_steps = is_multiple(step, settings.save_every_steps) or is_multiple(step, settings.milestone_steps)
         is_best = settings.keep_best and progress.best_step == step
         is_due = self._save_is_owed or by_clock or by_steps or is_best
         # Nothing is pruned while the run is in trouble, so further saves wait, or they would fill the disk.
@@ -128,4 +129,4 @@ class Loop:
     def _end_on_checkpoint(self) -> None:
         if self.run.saved_step != self.run.cursor.step:
             self.run.save(in_background=False)
-        self.run.saver.wait(self.run.is_healthy)
+        self.run.saver.secure(self.run.is_healthy)

@@ -13,6 +13,6 @@ class TrainResult:
     loss: float | None = None
     val_loss: float | None = None
     checkpoint: Path | None = None
-    """The verified checkpoint of `step`."""
+    """The verified checkpoint of `step`. `None` if `prune` has left it to the Hub."""
     final: Path | None = None
     """The trained model for transformers. `None` until the run is complete."""

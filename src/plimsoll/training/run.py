@@ -9,6 +9,7 @@ from plimsoll.config.changes import storable
 from plimsoll.config.units import counted
 from plimsoll.data.steps import Cursor, Skip
 from plimsoll.errors import DivergedError
+from plimsoll.store.events import record_event
 from plimsoll.training import health, ladder
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.restore import SharedTensors
@@ -106,7 +107,8 @@ class Run:
         engine.load_weights(tensors.weight)
         engine.load_optimizer_state(tensors.optimizer_state)
         engine.load_scaler(origin.records.scaler)
-        self.rig.ranks.on_lead(lambda: self.folder.begin(origin))
+        self.rig.ranks.on_lead(lambda: self.folder.rewind(origin))
+        self.rig.ranks.on_lead(lambda: record_event(self.folder.path, "rollback", origin.records.cursor.step))
         self.cursor = origin.records.cursor.model_copy(update={"events": (*self.cursor.events, skip)})
         of_this_start = {name: getattr(self.progress, name) for name in ("total_steps", "ladder", "seconds")}
         self.progress = origin.records.progress.model_copy(update=of_this_start)

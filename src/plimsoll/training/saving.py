@@ -12,8 +12,8 @@ from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.tensors import state_name, write_tensors
 from plimsoll.errors import PlimsollError
+from plimsoll.store.events import record_event
 from plimsoll.store.manifest import Manifest, Verified
-from plimsoll.store.retention import Retention
 from plimsoll.training.folder import RunFolder
 from plimsoll.training.rig import Rig
 
@@ -21,48 +21,56 @@ from plimsoll.training.rig import Rig
 _ASSUMED_BYTES_PER_SECOND = 50e6
 
 
+def is_multiple(step: int, cadence: int | None) -> bool:
+    return cadence is not None and step > 0 and step % cadence == 0
+
+
 class Saver:
-    """All ranks call `save`, `wait` and `retreat`. The lead does the writing; its thread runs no collective."""
+    """All ranks call `save`, `secure` and `retreat`. The lead does the writing; its thread runs no collective."""
 
     def __init__(self, rig: Rig, folder: RunFolder, companions: Companions, run_id: str, n_bytes: int) -> None:
         self._rig, self._folder, self._companions = rig, folder, companions
-        self._run_id, self._n_bytes = run_id, n_bytes
+        self._keeper, self._run_id, self._n_bytes = folder.keeper, run_id, n_bytes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-save")
         self._in_flight: Future[None] | None = None
-        self._unpruned = False
+        self.has_unproven_save = False
         self.newest: Verified | None = None
         self.measured_seconds: float | None = None
 
     @property
     def expected_seconds(self) -> float:
-        """Of a save that begins now, which may have to wait for the one in flight."""
+        """Of a last save that begins now, which may have to wait for the one in flight. Only the lead knows."""
+        if not self._rig.ranks.is_lead:
+            return 0.0
         seconds = self.measured_seconds or self._n_bytes / _ASSUMED_BYTES_PER_SECOND
-        return seconds if self._in_flight is None else 2 * seconds
-
-    @property
-    def has_unproven_save(self) -> bool:
-        return self._unpruned
+        return (seconds if self._in_flight is None else 2 * seconds) + self._keeper.seconds_to_secure(self._n_bytes)
 
     def save(self, records: Records, val_loss: float | None, healthy: bool, in_background: bool) -> None:
         self._rig.ranks.on_lead(lambda: self.poll(healthy, wait=True))
         self._rig.ranks.together(lambda: self._take(records, val_loss, in_background))
 
-    def wait(self, healthy: bool) -> Verified | None:
-        def finish() -> Verified | None:
-            self.poll(healthy, wait=True)
-            return self.newest
-
-        return self._rig.ranks.on_lead(finish)
-
     def poll(self, healthy: bool, wait: bool = False) -> None:
-        """Raise what the background save raised. Prune once a healthy step has shown the saved weights to be good."""
+        """Raise what went wrong in the background. A save that a healthy step has followed is pushed, and others go."""
         if self._in_flight is not None and (wait or self._in_flight.done()):
             in_flight, self._in_flight = self._in_flight, None
             in_flight.result()
-        if healthy and self._unpruned and self._in_flight is None and self.newest is not None:
+        if self._in_flight is None:
             with self._folder.explaining_faults("prune checkpoints"):
-                self._folder.store.prune(self.newest, Retention(self._rig.settings.keep, self._rig.settings.keep_best))
-            self._unpruned = False
+                self._keeper.poll()
+                if healthy and self.has_unproven_save and self.newest is not None:
+                    self._keeper.proven(self.newest)
+                    self.has_unproven_save = False
+
+    def secure(self, healthy: bool) -> None:
+        """The start ends on the newest checkpoint, so wait until that is verified, on the Hub too."""
+
+        def on_lead() -> None:
+            self.poll(healthy=False, wait=True)
+            assert self.newest is not None
+            with self._folder.explaining_faults("finish a checkpoint"):
+                self._keeper.secure(self.newest, healthy)
+
+        self._rig.ranks.on_lead(on_lead)
 
     def retreat(self, last_good_step: int) -> Verified | None:
         """Point to the newest checkpoint that is no later than `last_good_step`, if there is one."""
@@ -70,7 +78,7 @@ class Saver:
         def move_pointer() -> Verified | None:
             self.poll(healthy=False, wait=True)
             with self._folder.explaining_faults("move the pointer"):
-                good = self._folder.store.retreat(self._run_id, last_good_step)
+                good = self._keeper.retreat(self._run_id, last_good_step)
             self.newest = good or self.newest
             return good
 
@@ -101,8 +109,10 @@ class Saver:
     ) -> None:
         with self._folder.explaining_faults("write a checkpoint"):
             segments = self._folder.metrics.seal()
-        draft = Manifest(run_id=self._run_id, step=records.cursor.step, val_loss=val_loss, metrics=segments)
-        self._unpruned = True
+        step = records.cursor.step
+        milestone = is_multiple(step, self._rig.settings.milestone_steps)
+        draft = Manifest(run_id=self._run_id, step=step, val_loss=val_loss, milestone=milestone, metrics=segments)
+        self.has_unproven_save = True
         if in_background and self._rig.meter.host_has_room(self._n_bytes):
             snapshot = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
             emptying = (snapshot.popleft() for _ in range(len(snapshot)))
@@ -119,6 +129,7 @@ class Saver:
 
         with self._folder.explaining_faults("write a checkpoint"):
             self.newest = self._folder.store.commit(write)
+        record_event(self._folder.path, "checkpoint", draft.step)
         self.measured_seconds = time.monotonic() - started
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:

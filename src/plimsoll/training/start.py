@@ -4,8 +4,11 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import torch
+
 from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.state import Execution, Ladder, Progress
+from plimsoll.config.changes import storable
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.steps import Steps
 from plimsoll.engine.ranks import Ranks
@@ -13,7 +16,9 @@ from plimsoll.memory.meter import open_meter
 from plimsoll.memory.oom import is_oom
 from plimsoll.plan.arithmetic import FP32_BYTES, ModelState
 from plimsoll.plan.schedule import Schedule
+from plimsoll.store.events import record_event
 from plimsoll.store.files import write_atomically
+from plimsoll.store.layout import PROBE
 from plimsoll.store.manifest import Verified
 from plimsoll.training.briefing import announce_execution
 from plimsoll.training.console import ProgressView, announce
@@ -25,7 +30,6 @@ from plimsoll.training.loop import Loop
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.search import Demand, probe
 from plimsoll.training.probe.static import require_room_for_model, whole_optimizer_bytes
-from plimsoll.training.probe.verdict import PROBE
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.restore import SharedTensors
 from plimsoll.training.rig import Rig, assemble
@@ -87,12 +91,14 @@ class Start:
         run = self._begin(rig, execution, checkpoint_bytes)
         if reason := self._loop(run).train():
             announce("Stopped", f"at step {run.cursor.step:,}, on {reason}; the same command continues the run")
-        return run.saver.wait(run.is_healthy)
+        return self._ranks.on_lead(lambda: run.saver.newest)
 
     def _require_disk_space(self, checkpoint_bytes: int) -> None:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
-        settings = self._settings
-        count = min(settings.keep + settings.keep_best, self._plan.schedule.total_steps) + 1
+        settings, total = self._settings, self._plan.schedule.total_steps
+        milestones = total // settings.milestone_steps if settings.milestone_steps and not settings.prune else 0
+        # One that is on its way to the Hub stays, however many newer ones there are.
+        count = min(settings.keep + settings.keep_best + milestones + bool(settings.hub_repo), total) + 1
         self._folder.require_space(self._plan.run_id, checkpoint_bytes, count, FP32_BYTES * self._blueprint.n_params)
 
     def _assemble(self, optimizer_bytes: int) -> tuple[Rig, ModelState]:
@@ -133,12 +139,28 @@ class Start:
             rig.engine.load_scaler(origin.records.scaler)
             saver.newest, saver.measured_seconds = origin.checkpoint, origin.records.progress.save_seconds
             run.saved_step = cursor.step
-        self._ranks.on_lead(lambda: self._folder.begin(origin))
+        self._ranks.on_lead(self._prepare_folder)
         # A rollback needs somewhere to go back to from the first step on.
         if plan.adopts_origin or (origin is None and self._settings.on_divergence == "rollback"):
             run.save(in_background=False)
         self._notes.put("began", True)
         return run
+
+    def _prepare_folder(self) -> None:
+        plan, device = self._plan, self._ranks.device
+        self._folder.rewind(plan.origin)
+        record_event(
+            self._folder.path,
+            "start",
+            plan.origin.records.cursor.step if plan.origin else 0,
+            settings=storable(self._settings),
+            total_steps=plan.schedule.total_steps,
+            parameters=self._blueprint.n_params,
+            world_size=self._ranks.world_size,
+            precision=plan.precision,
+            gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        )
+        self._folder.begin_keeping(self._settings, None if plan.adopts_origin else plan.origin)
 
     def _progress(self, execution: Execution) -> Progress:
         inputs, origin = self._plan.inputs, self._plan.origin

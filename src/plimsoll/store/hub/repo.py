@@ -7,8 +7,8 @@ sizes. Here an absence is what a listing confirms, and every byte that arrives i
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 import huggingface_hub as hub
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from plimsoll.store.hub.retries import HubError, MovedError, RepoMissingError, Retrier
 from plimsoll.store.records import MAX_RECORD_BYTES, DamageError, FileEntry
@@ -35,6 +36,12 @@ class RemoteFile:
     """Git's name for the content. It changes whenever the content does."""
     sha256: str | None
     """Of a large file, as its uploader declared it. The Hub keeps none for a small one."""
+
+    def holds(self, content: bytes) -> bool:
+        if self.sha256 is not None:
+            return hashlib.sha256(content).hexdigest() == self.sha256
+        algorithm = "sha256" if len(self.blob_id) == 64 else "sha1"
+        return hashlib.new(algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest() == self.blob_id
 
 
 class Repo:
@@ -108,9 +115,20 @@ class Repo:
             raise DamageError(f"{path} is too large to be one of Plimsoll's")
         for _ in range(_DOWNLOAD_TRIES):
             content = self._stream(path, revision, listed.size, b"".join)
-            if _is_content_of(content, listed):
+            if listed.holds(content):
                 return content
-        raise DamageError(f"{path} does not match the Hub's own hash of it")
+        problem = f"{path} does not match the Hub's own hash of it"
+        if listed.sha256 is None:
+            # Git names a small file by its content, so the fault is on the way.
+            raise HubError(f"In {self.name}, {problem}.", "Check the network, and run the same command again.")
+        raise DamageError(problem)
+
+    def read_range(self, path: str, revision: str, start: int, stop: int) -> bytes:
+        """Only a whole file has a hash, so these bytes are checked by their length alone."""
+        content = self._stream(path, revision, stop - start, b"".join, start)
+        if len(content) != stop - start:
+            raise DamageError(f"{path} has no bytes {start:,} to {stop:,}")
+        return content
 
     def check(self, path: str, revision: str, entry: FileEntry) -> None:
         """Download and hash a file, and keep none of it."""
@@ -181,16 +199,35 @@ class Repo:
     def _info(self, revision: str) -> Any:
         return self._retry("read", lambda: self._api.repo_info(**self._where, revision=revision))
 
-    def _stream(self, path: str, revision: str, size: int, consume: Callable[[Iterable[bytes]], T]) -> T:
+    def _stream(
+        self, path: str, revision: str, size: int, consume: Callable[[Iterable[bytes]], T], start: int | None = None
+    ) -> T:
         url = hub.hf_hub_url(self.name, path, repo_type=self.kind, revision=revision, endpoint=self._api.endpoint)
+        part = {} if start is None else {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
 
         def attempt() -> T:
-            with hub.get_session().stream("GET", url, headers=build_hf_headers(token=self._token)) as response:
+            with hub.get_session().stream("GET", url, headers=build_hf_headers(token=self._token) | part) as response:
                 _require_content(response, path)
+                if start and response.status_code != 206:
+                    raise DamageError(f"{path} cannot be read in parts")
                 # One block too many shows that a file is too long, however long that is.
                 return consume(itertools.islice(response.iter_bytes(_BLOCK_BYTES), size // _BLOCK_BYTES + 1))
 
         return self._retry("download from", attempt)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The library's own, which would cut through the output of whatever goes on meanwhile."""
+    # The variable, set either way, overrides these calls, and they warn if it does.
+    is_ours_to_change = hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
+    if is_ours_to_change:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if is_ours_to_change:
+            enable_progress_bars()
 
 
 def _require_content(response: Any, path: str) -> None:
@@ -209,10 +246,3 @@ def _by_path(entries: Iterable[Any]) -> dict[str, RemoteFile]:
         for entry in entries
         if isinstance(entry, hub.RepoFile)
     }
-
-
-def _is_content_of(content: bytes, listed: RemoteFile) -> bool:
-    if listed.sha256 is not None:
-        return hashlib.sha256(content).hexdigest() == listed.sha256
-    algorithm = "sha256" if len(listed.blob_id) == 64 else "sha1"
-    return hashlib.new(algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest() == listed.blob_id

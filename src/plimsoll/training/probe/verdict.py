@@ -4,8 +4,6 @@ from plimsoll.config.settings import Batching
 from plimsoll.config.units import format_size
 from plimsoll.store.records import Frozen, Record
 
-PROBE = "probe.json"
-
 
 class Parts(Frozen):
     runtime: int

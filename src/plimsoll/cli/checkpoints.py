@@ -1,0 +1,92 @@
+"""`plimsoll checkpoints`: list, verify, pull or prune, in a folder or a Hub repo."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plimsoll.cli.parser import Parser
+from plimsoll.config.units import counted, format_size
+from plimsoll.errors import CheckpointError, InputError
+from plimsoll.store import maintenance
+from plimsoll.store.base import Store
+from plimsoll.store.records import DamageError
+from plimsoll.store.runs import open_store
+from plimsoll.training.console import printing_notes
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    with printing_notes():
+        args.action(open_store(args.run), args)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="plimsoll checkpoints", description="Look after a run's checkpoints.")
+    verbs = parser.add_subparsers(required=True, metavar="list|verify|pull|prune")
+    parsers = {}
+    for action in (_list, _verify, _pull, _prune):
+        name = action.__name__.lstrip("_")
+        parsers[name] = verbs.add_parser(name, help=action.__doc__, description=action.__doc__)
+        parsers[name].add_argument("run", metavar="RUN", help="A run's folder, or its Hub repo as OWNER/NAME.")
+        parsers[name].set_defaults(action=action)
+    parsers["verify"].add_argument("--step", type=int, metavar="N", help="Only this one.")
+    parsers["pull"].add_argument("--step", type=int, metavar="N", help="Default: the newest that is intact.")
+    parsers["pull"].add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to resume in.")
+    parsers["prune"].add_argument("--keep", type=int, metavar="N", help="Default: the run's --keep or --hub-keep.")
+    return parser
+
+
+def _list(store: Store[Any], _: argparse.Namespace) -> None:
+    """Show the checkpoints, newest first. Nothing is hashed."""
+    catalogue = maintenance.catalogue_of_run(store)
+    pointer = catalogue.pointer
+    print(f"{'step':>9}  {'size':>10}  {'val loss':>8}  path")
+    for each in catalogue.checkpoints:
+        manifest = each.manifest
+        marks = {
+            "latest": pointer is not None and each.path == pointer.path,
+            "milestone": manifest.milestone,
+            "another run's": pointer is not None and manifest.run_id != pointer.run_id,
+        }
+        loss = "" if manifest.val_loss is None else f"{manifest.val_loss:.4f}"
+        notes = "".join(f"  ({mark})" for mark, holds in marks.items() if holds)
+        print(f"{manifest.step:>9}  {format_size(manifest.size):>10}  {loss:>8}  {each.path}{notes}")
+    if pointer is None:
+        print("latest.json is missing or damaged.")
+    elif catalogue.find(pointer.manifest_sha256) is None:
+        print(f"latest.json names step {pointer.step} at {pointer.path}, which is not here, or not whole.")
+
+
+def _verify(store: Store[Any], args: argparse.Namespace) -> None:
+    """Hash every file of every checkpoint that a resume could use."""
+    candidates, damaged = maintenance.candidates_at(store, args.step), 0
+    for candidate in candidates:
+        try:
+            files = counted(len(store.verify(candidate.reference).manifest.files), "file")
+            print(f"ok       {candidate.reference.path}: {files} match their SHA-256")
+        except DamageError as error:
+            damaged += 1
+            print(f"DAMAGED  {candidate.reference.path}: {error}")
+    if damaged or not candidates or store.catalogue().pointer is None:
+        raise CheckpointError(
+            f"{store.name} is damaged: {len(candidates) - damaged} of {counted(len(candidates), 'checkpoint')} intact.",
+            "A resume takes the newest that is intact, from the folder or from the Hub.",
+        )
+
+
+def _pull(store: Store[Any], args: argparse.Namespace) -> None:
+    """Copy a checkpoint into a folder, verified, so that the run resumes there."""
+    pulled = maintenance.pull(store, args.out.expanduser(), args.step)
+    print(f"Step {pulled.manifest.step:,} is verified in {pulled.folder}.")
+
+
+def _prune(store: Store[Any], args: argparse.Namespace) -> None:
+    """Verify the newest checkpoints, and delete older ones. On the Hub this frees their storage for good."""
+    if args.keep is not None and args.keep < 1:
+        raise InputError(f"--keep cannot be {args.keep}: the newest checkpoint always stays.", "Give 1 or more.")
+    deleted = maintenance.prune(store, args.keep)
+    for each in deleted:
+        print(f"deleted  {each.path}")
+    print(f"{counted(len(deleted), 'checkpoint')} deleted from {store.name}.")

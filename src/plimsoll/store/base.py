@@ -1,0 +1,73 @@
+"""What a run's folder and a run's Hub repo have in common. They have the same layout."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from plimsoll.store.catalogue import Catalogue, Stored
+from plimsoll.store.manifest import MANIFEST
+from plimsoll.store.pointer import Pointer, Reference
+from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.store.retention import Retention
+
+Proof = TypeVar("Proof")
+
+
+class Store(ABC, Generic[Proof]):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._writer_id = uuid.uuid4().hex
+        self._unfit: set[str] = set()
+        """Checkpoints that proved damaged, or were given up. They do not count among those that are kept."""
+
+    @abstractmethod
+    def catalogue(self) -> Catalogue: ...
+
+    @abstractmethod
+    def read(self, path: str) -> bytes | None:
+        """A small file of the run. `None` is a confirmed absence."""
+
+    @abstractmethod
+    def copy(self, path: str, entry: FileEntry, to: Path) -> None:
+        """Raises `DamageError` unless what arrives matches `entry`."""
+
+    @abstractmethod
+    def metric_lines(self) -> Iterator[bytes]:
+        """The lines of metrics.jsonl, in bounded memory."""
+
+    @abstractmethod
+    def verify(self, reference: Reference) -> Proof:
+        """Compare every byte of a checkpoint with its manifest, or raise `DamageError`."""
+
+    @abstractmethod
+    def prune(self, proof: Proof, retention: Retention) -> list[Stored]:
+        """Delete what the verified checkpoint makes redundant, and nothing of another run. Returns what went."""
+
+    def give_up(self, paths: Iterable[str]) -> None:
+        self._unfit.update(paths)
+
+    def stored(self, reference: Reference) -> Stored:
+        """The manifest that `reference` names, or `DamageError`."""
+        content = self.read(f"{reference.path}/{MANIFEST}")
+        if content is None:
+            raise DamageError(f"{MANIFEST} is missing")
+        stored = Stored.parse(reference.path, content)
+        if stored.manifest_sha256 != reference.manifest_sha256:
+            raise DamageError(f"{MANIFEST} is not the one that the pointer names")
+        stored.manifest.require_whole()
+        return stored
+
+    def _redundant(self, own: Collection[Stored], retention: Retention) -> list[Stored]:
+        kept = retention.survivors({each.path: each.manifest for each in own if each.path not in self._unfit})
+        return [each for each in own if each.path not in kept]
+
+    def _pointer_to(self, stored: Stored, generation: int, previous: Reference | None) -> Pointer:
+        return Pointer(
+            **stored.reference.model_dump(),
+            run_id=stored.manifest.run_id,
+            writer_id=self._writer_id,
+            generation=generation,
+            previous=previous,
+        )

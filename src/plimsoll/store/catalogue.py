@@ -1,0 +1,122 @@
+"""What a store holds at one moment, and the order in which its checkpoints are worth trying."""
+
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from plimsoll.errors import CheckpointError
+from plimsoll.store.manifest import MANIFEST, Manifest
+from plimsoll.store.pointer import POINTER, Pointer, Reference
+from plimsoll.store.records import DamageError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CHECKPOINTS = "checkpoints"
+CHECKPOINT_PATH = re.compile(rf"{CHECKPOINTS}/step-\d{{8,}}(-\d+)?")
+
+
+def unused_path(step: int, is_taken: Callable[[str], bool]) -> str:
+    """A redone step gets a new folder: the old one may be all that the pointer has."""
+    suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+    return next(path for suffix in suffixes if not is_taken(path := f"{CHECKPOINTS}/step-{step:08d}{suffix}"))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint whose manifest can be read. That says nothing of its other files."""
+
+    path: str
+    manifest: Manifest
+    manifest_sha256: str
+
+    @classmethod
+    def parse(cls, path: str, manifest: bytes) -> Self:
+        return cls(path, Manifest.parse(manifest, MANIFEST), hashlib.sha256(manifest).hexdigest())
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(step=self.manifest.step, path=self.path, manifest_sha256=self.manifest_sha256)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    where: str
+    reference: Reference
+    generation: int
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    where: str
+    holds_a_run: bool
+    """False only for a confirmed absence: no pointer, and no folder that was ever a finished checkpoint."""
+    pointer: Pointer | None
+    """`None` also if it is damaged."""
+    checkpoints: Sequence[Stored]
+    """Newest first."""
+
+    @property
+    def generation(self) -> int:
+        """The highest that has been used."""
+        used = [each.manifest.generation for each in self.checkpoints]
+        return max([*used, self.pointer.generation if self.pointer else 0])
+
+    def run_id(self) -> str | None:
+        """Whose store this is: the pointer's word, unless its own checkpoint says otherwise."""
+        if self.pointer is not None:
+            named = self.find(self.pointer.manifest_sha256)
+            return named.manifest.run_id if named else self.pointer.run_id
+        run_ids = {each.manifest.run_id for each in self.checkpoints}
+        if len(run_ids) > 1:
+            raise CheckpointError(
+                f"{self.where} has checkpoints of {len(run_ids)} runs, and no readable {POINTER} to choose by.",
+                "Give the checkpoint to continue from to --resume, with a new --out.",
+            )
+        return next(iter(run_ids), None)
+
+    def find(self, manifest_sha256: str) -> Stored | None:
+        return next((each for each in self.checkpoints if each.manifest_sha256 == manifest_sha256), None)
+
+    def of_run(self, run_id: str | None) -> list[Stored]:
+        return [each for each in self.checkpoints if each.manifest.run_id == run_id]
+
+    def candidates(self) -> list[Candidate]:
+        """Best first. Nothing beyond the pointer's step is one: it was never verified, or was given up."""
+        own, pointer = self.of_run(self.run_id()), self.pointer
+        if pointer is None:
+            if self.holds_a_run:
+                log.warning(
+                    "%s/%s is missing or damaged, so the newest intact checkpoint is used.", self.where, POINTER
+                )
+            return [Candidate(self.where, each.reference, each.manifest.generation) for each in own]
+        generations = {each.path: min(each.manifest.generation, pointer.generation) for each in own}
+        generations[pointer.path] = pointer.generation
+        # The pointer's hashes go before those of the files that are there now.
+        references = {each.path: each for each in (pointer, pointer.previous) if each and each.path in generations}
+        for each in own:
+            if each.manifest.step <= pointer.step:
+                references.setdefault(each.path, each.reference)
+        return [Candidate(self.where, reference, generations[path]) for path, reference in references.items()]
+
+
+def first_intact(candidates: Iterable[Candidate], obtain: Callable[[Candidate], T], where: str) -> T:
+    """What `obtain` gives for the first candidate in which it finds no damage."""
+    damage = []
+    for candidate in candidates:
+        try:
+            return obtain(candidate)
+        except DamageError as error:
+            name = f"{candidate.where}/{candidate.reference.path}"
+            damage.append(f"\n  {name}: {error}")
+            log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", name, error)
+    raise CheckpointError(
+        f"{where} holds a run, but no checkpoint of it is intact.{''.join(damage)}",
+        "Restore a copy of a checkpoint and give it to --resume, or start a new run elsewhere. "
+        "If the run was kept on the Hub, give its --hub-repo.",
+    )

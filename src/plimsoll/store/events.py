@@ -1,0 +1,17 @@
+"""`events.jsonl`: when the run started, saved, pushed and rolled back. It is for reports; no resume depends on it."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+EVENTS = "events.jsonl"
+
+
+def record_event(
+    root: Path, event: Literal["start", "checkpoint", "push", "rollback"], step: int, **facts: object
+) -> None:
+    with suppress(OSError), (root / EVENTS).open("a") as file:
+        line = {"format": 1, "event": event, "step": step, "time": round(time.time(), 3), **facts}
+        file.write(json.dumps(line) + "\n")

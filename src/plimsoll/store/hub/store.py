@@ -1,0 +1,183 @@
+"""A run's checkpoints in a Hub repo: announce, upload, verify, point, read back, prune."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from plimsoll.errors import CheckpointError
+from plimsoll.store.base import Store
+from plimsoll.store.catalogue import Catalogue, Stored, unused_path
+from plimsoll.store.hub.repo import RemoteFile, Repo
+from plimsoll.store.hub.retries import HubError
+from plimsoll.store.hub.snapshot import Snapshot, Snapshots
+from plimsoll.store.hub.transfer import Method, inspect, put_verified
+from plimsoll.store.manifest import MANIFEST, Verified, VerifiedOnHub
+from plimsoll.store.pointer import POINTER, Pointer, Reference
+from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.store.retention import Retention
+
+_POINTER_TRIES = 3
+
+
+class SecondWriterError(CheckpointError):
+    """Another process has moved the pointer. Not a `HubError`: waiting will not help."""
+
+
+class HubStore(Store[VerifiedOnHub]):
+    def __init__(self, name: str, patience: float, method: Method = "download") -> None:
+        super().__init__(name)
+        self.repo = Repo(name, patience=patience)
+        self.method = method
+        self._snapshots = Snapshots(self.repo)
+        self._inherited: Pointer | None = None
+
+    def snapshot(self) -> Snapshot:
+        return self.repo.at_head(self._snapshots.at)
+
+    def catalogue(self) -> Catalogue:
+        return self.snapshot().catalogue
+
+    def read(self, path: str) -> bytes | None:
+        return self.repo.at_head(lambda head: self.repo.read(path, head))
+
+    def copy(self, path: str, entry: FileEntry, to: Path) -> None:
+        # By the branch's name: the hash tells whether it is the right file, and a purge may end any revision.
+        self.repo.download(path, self.repo.branch, to, entry)
+
+    def metric_lines(self) -> Iterator[bytes]:
+        candidates = self.catalogue().candidates()
+        segments = self.stored(candidates[0].reference).manifest.metrics if candidates else {}
+        with tempfile.NamedTemporaryFile() as scratch:
+            for path, entry in segments.items():
+                self.copy(path, entry, Path(scratch.name))
+                with Path(scratch.name).open("rb") as lines:
+                    yield from lines
+
+    def verify(self, reference: Reference) -> VerifiedOnHub:
+        stored = self.stored(reference)
+        _, damage = inspect(self.repo, _files_of(stored), self.method)
+        if damage:
+            raise next(iter(damage.values()))
+        return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
+
+    def take_over(self) -> Catalogue:
+        """Become the run's writer. From now on, a pointer that is neither today's nor ours is a second writer's."""
+        catalogue = self.catalogue()
+        self._inherited = catalogue.pointer
+        return catalogue
+
+    def push(self, checkpoint: Verified, home: Path, generation: int, extras: Mapping[str, bytes]) -> VerifiedOnHub:
+        """Make a checkpoint of the run in `home` the one that the pointer names. Until then the old one stands."""
+        stored = self.repo.at_head(lambda head: self._announce(checkpoint, self._own_snapshot(head)))
+        passed = put_verified(
+            self.repo, f"Upload step {stored.manifest.step}", _sources(checkpoint, stored.path, home), self.method
+        )
+        self._unfit.discard(stored.path)
+        self._move_pointer(stored, passed, generation, extras)
+        return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
+
+    def prune(self, proof: VerifiedOnHub, retention: Retention) -> list[Stored]:
+        snapshot = self.snapshot()
+        pointer = snapshot.catalogue.pointer
+        if pointer is None or pointer.manifest_sha256 != proof.manifest_sha256:
+            raise self._second_writer(pointer)
+        own = [each for each in snapshot.announced if each.manifest.run_id == proof.manifest.run_id]
+        # What is newer than the pointer may be on its way up. A milestone is kept even if it has lost files.
+        own = [each for each in own if each.manifest.generation <= pointer.generation or each.path in self._unfit]
+        self.give_up(each.path for each in own if each in snapshot.unfinished and not each.manifest.milestone)
+        doomed = [each for each in self._redundant(own, retention) if each.path != proof.path]
+        needed = {name for each in snapshot.announced if each not in doomed for name in each.manifest.metrics}
+        files = {path: entry for each in doomed for path, entry in (_files_of(each) | each.manifest.metrics).items()}
+        hashes = {path: entry.sha256 for path, entry in files.items() if path not in needed}
+        hashes |= {f"{each.path}/{MANIFEST}": each.manifest_sha256 for each in doomed}
+        self.destroy(hashes.keys(), hashes.values(), f"Prune to step {pointer.step}")
+        self._unfit -= {each.path for each in doomed}
+        return doomed
+
+    def destroy(self, paths: Collection[str], hashes: Collection[str], message: str) -> None:
+        """Delete `paths`, and free the storage of all `hashes` that no other file has, on any branch or tag."""
+        if not hashes:
+            return
+
+        def live_hashes(head: str) -> set[str | None]:
+            here = {file.sha256 for path, file in self.repo.files(head).items() if path not in paths}
+            return here | {file.sha256 for other in self.repo.other_heads() for file in self.repo.files(other).values()}
+
+        # The blobs go first: were the manifests gone, nothing would tell the next attempt whose they are.
+        self.repo.purge(set(hashes) - self.repo.at_head(live_hashes))
+
+        def delete(head: str) -> None:
+            if present := paths and self.repo.find(paths, head):
+                self.repo.commit(message, delete=present, parent=head)
+
+        self.repo.at_head(delete)
+
+    def _announce(self, checkpoint: Verified, snapshot: Snapshot) -> Stored:
+        """The manifest goes first. That reserves the folder, and names the blobs of an upload that is cut short."""
+        for each in snapshot.announced:
+            if each.manifest_sha256 == checkpoint.manifest_sha256:
+                return each
+        step = checkpoint.manifest.step
+        path = unused_path(step, snapshot.has_folder)
+        manifest = {f"{path}/{MANIFEST}": checkpoint.folder / MANIFEST}
+        self.repo.commit(f"Announce step {step}", manifest, parent=snapshot.revision)
+        return Stored(path, checkpoint.manifest, checkpoint.manifest_sha256)
+
+    def _move_pointer(
+        self, stored: Stored, passed: Mapping[str, RemoteFile], generation: int, extras: Mapping[str, bytes]
+    ) -> None:
+        def swap(head: str) -> bool:
+            """True once the pointer reads back as it should."""
+            snapshot = self._own_snapshot(head)
+            if any(snapshot.files.get(path) != file for path, file in passed.items()):
+                raise HubError(f"{self.name}/{stored.path} changed after it was verified.", "Run the command again.")
+            old = snapshot.catalogue.pointer
+            if old and old.reference == stored.reference:
+                return True
+            previous = None
+            if old:
+                later = [each for each in snapshot.announced if each.manifest.generation > old.generation]
+                # Those were uploaded, but no pointer ever named them.
+                self.give_up(each.path for each in later if each.path != stored.path)
+                previous = None if old.path in self._unfit else old.reference
+            pointer = self._pointer_to(stored, max(generation, old.generation + 1 if old else 1), previous)
+            self.repo.commit(f"Point to step {pointer.step}", {**extras, POINTER: pointer.to_bytes()}, parent=head)
+            return False
+
+        if not any(self.repo.at_head(swap) for _ in range(_POINTER_TRIES + 1)):
+            raise HubError(
+                f"{self.name}/{POINTER} does not read back as it was written.",
+                "Check that the repo's .gitignore does not exclude it, and run the same command again.",
+            )
+
+    def _own_snapshot(self, head: str) -> Snapshot:
+        snapshot = self._snapshots.at(head)
+        pointer = snapshot.catalogue.pointer
+        if pointer is not None and pointer != self._inherited and pointer.writer_id != self._writer_id:
+            raise self._second_writer(pointer)
+        return snapshot
+
+    def _second_writer(self, pointer: Pointer | None) -> SecondWriterError:
+        moved = f"to step {pointer.step:,}" if pointer else "away"
+        return SecondWriterError(
+            f"Another process is writing to {self.name}: it has moved {POINTER} {moved}.",
+            "Let that one go on. Or stop it, and run this command again to continue from the newer checkpoint.",
+        )
+
+
+def _sources(checkpoint: Verified, path: str, home: Path) -> dict[str, tuple[Path, FileEntry]]:
+    """What a push sends, by its path in the repo."""
+    manifest = FileEntry(size=(checkpoint.folder / MANIFEST).stat().st_size, sha256=checkpoint.manifest_sha256)
+    entries = checkpoint.manifest.files | {MANIFEST: manifest}
+    sources = {f"{path}/{name}": (checkpoint.folder / name, entry) for name, entry in entries.items()}
+    for name, entry in checkpoint.manifest.metrics.items():
+        # Lost history is no reason to withhold good weights.
+        with suppress(DamageError):
+            entry.check(home / name)
+            sources[name] = (home / name, entry)
+    return sources
+
+
+def _files_of(stored: Stored) -> dict[str, FileEntry]:
+    return {f"{stored.path}/{name}": entry for name, entry in stored.manifest.files.items()}

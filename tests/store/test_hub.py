@@ -1,0 +1,330 @@
+"""The cycle, through the real client."""
+
+import copy
+import itertools
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from plimsoll import CheckpointError
+from plimsoll.store.hub import retries
+from plimsoll.store.hub.keeper import HubKeeper
+from plimsoll.store.hub.retries import HubError
+from plimsoll.store.hub.store import HubStore, SecondWriterError
+from plimsoll.store.keeper import Policy
+from plimsoll.store.local import LocalStore
+from plimsoll.store.metrics import MetricsLog
+from plimsoll.store.records import DamageError
+from plimsoll.store.retention import Retention
+from support.hub import corrupt, drop, land_then, refuse, slow
+from support.stores import REPO, WEIGHT_BYTES, commit, hub_folders, hub_pointer, hub_steps
+
+_folders = itertools.count()
+
+
+class Session:
+    """One start of a run, by default on an empty disk."""
+
+    def __init__(self, root=None, keep=2, patience=5.0, method="download", **policy):
+        self.local = LocalStore(Path(root or f"disk-{next(_folders)}"))
+        self.local.root.mkdir(exist_ok=True)
+        self.keeper = HubKeeper(self.local, HubStore(REPO, patience, method))
+        self.origin = self.keeper.newest()
+        self.log = MetricsLog(self.local.root)
+        self.log.rewind(0, self.origin.manifest.metrics if self.origin else {}, self.local.root)
+        self.keeper.begin(Policy(Retention(keep), Retention(keep), **policy), self.origin)
+
+    def save(self, step, **fields):
+        self.log.append({"step": step})
+        return commit(self.local, step, metrics=self.log.seal(), **fields)
+
+    def push(self, *steps, **fields):
+        for step in steps:
+            self.keeper.secure(self.save(step, **fields), is_healthy=True)
+            self.keeper.poll()
+        return self
+
+    def steps(self):
+        return sorted(each.manifest.step for each in self.local.catalogue().checkpoints)
+
+
+def held(hub, route):
+    """Keeps the next request of a route waiting. Returns the events that it has arrived, and that it may go on."""
+    arrived, released = threading.Event(), threading.Event()
+
+    def hold(request, serve):
+        arrived.set()
+        released.wait(60)
+        return serve()
+
+    hub.fail(route, hold)
+    return arrived, released
+
+
+def test_a_cycle_has_four_commits_however_many_files_and_an_empty_disk_resumes_from_it(hub):
+    session = Session().push(1, 2)
+    before = hub.count("commit")
+    session.push(3, files={f"part-{n}.safetensors": b"%d" % n for n in range(40)})
+    assert hub.count("commit") - before == 4
+    assert hub.repo(REPO).private
+    assert (hub_pointer(hub)["step"], hub_pointer(hub)["previous"]["step"], hub_steps(hub)) == (3, 2, [2, 3])
+    cold = Session()
+    assert cold.origin.manifest_sha256 == hub_pointer(hub)["manifest_sha256"]
+    assert (
+        list(HubStore(REPO, 1).metric_lines()) == list(cold.local.metric_lines()) == list(session.local.metric_lines())
+    )
+
+
+def requests_of_a_cycle(hub):
+    """Sets up a Hub with two checkpoints, and gives its state, the run's disk, and the length of the next cycle."""
+    session = Session("template").push(1, 2)
+    state = copy.deepcopy(hub.routes.repos)
+    shutil.copytree("template", "disk")
+    first = len(hub.requests)
+    session.push(3)
+    return state, len(hub.requests) - first
+
+
+def restored(hub, state, **options):
+    hub.heal()
+    hub.routes.repos = copy.deepcopy(state)
+    return Session(shutil.copytree("disk", f"disk-{next(_folders)}"), **options)
+
+
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_death_at_every_request_leaves_a_pointer_that_verifies_and_nothing_behind(hub, lands):
+    state, length = requests_of_a_cycle(hub)
+    reached = set()
+    for index in range(length):
+        session = restored(hub, state, patience=0)
+        fatal, silence = len(hub.requests) + index, refuse(418)
+        hub.fail(lambda request, fatal=fatal: request.number == fatal, land_then(silence) if lands else silence)
+        hub.fail(lambda request, fatal=fatal: request.number > fatal, silence, times=None)
+        try:
+            session.push(3)
+        except HubError:
+            assert session.steps() == [1, 2, 3]
+        hub.heal()
+        step = hub_pointer(hub)["step"]
+        reached.add(step)
+        cold = Session()
+        assert cold.origin.manifest.step == step
+        cold.push(4)
+        assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([step, 4], 2 * WEIGHT_BYTES)
+    assert reached == {2, 3}
+
+
+@pytest.mark.parametrize("fault", [refuse(500), land_then(drop), corrupt], ids=["500", "lands", "corrupt"])
+def test_a_fault_at_every_request_is_survived(hub, fault, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    state, length = requests_of_a_cycle(hub)
+    for index in range(length):
+        session = restored(hub, state)
+        chosen = len(hub.requests) + index
+        hub.fail(lambda request, chosen=chosen: request.number == chosen, fault)
+        session.push(3)
+        assert (hub_pointer(hub)["step"], hub_folders(hub)) == (3, ["step-00000002", "step-00000003"])
+        assert hub.repo(REPO).stored_bytes == 2 * WEIGHT_BYTES
+
+
+def test_a_commit_that_lands_and_then_times_out(hub, monkeypatch):
+    monkeypatch.setattr(retries, "TIMEOUT_SECONDS", 0.5)
+    session = Session().push(1)
+    hub.fail("commit", land_then(slow(0.7)), times=3)
+    session.push(2)
+    assert (hub_pointer(hub)["step"], hub_steps(hub)) == (2, [1, 2])
+
+
+def test_the_wait_that_a_429_asks_for_is_honoured_whatever_the_patience(hub):
+    session = Session(patience=0.2)
+    hub.fail("commit", refuse(429, Retry_After=1))
+    session.push(1)
+    refused, after = next(pair for pair in itertools.pairwise(hub.requests) if pair[0].status == 429)
+    assert after.time - refused.time >= 1
+    assert hub_pointer(hub)["step"] == 1
+
+
+def test_bytes_that_always_arrive_wrong_are_never_pointed_to(hub):
+    session = Session(keep=1, hand_over=True).push(1)
+    hub.fail("put", corrupt, times=None)
+    with pytest.raises(HubError, match=r"Step 2 is verified in .*does not match its SHA-256, after 3 uploads"):
+        session.push(2)
+    assert (hub_pointer(hub)["step"], session.steps()) == (1, [2])
+
+
+def test_checking_by_metadata_downloads_no_weights_and_a_resume_still_hashes_them(hub, caplog):
+    session = Session(method="metadata").push(1)
+    hub.fail("put", corrupt)
+    session.push(2)
+    assert not any(request.route == "resolve" and "weights" in request.path for request in hub.requests)
+    cold = Session(method="metadata")
+    assert cold.origin.manifest.step == 1
+    assert "owner/run/checkpoints/step-00000002 is damaged" in caplog.text
+    cold.push(2)
+    assert (hub_pointer(hub)["step"], hub_folders(hub)) == (2, ["step-00000001", "step-00000002-2"])
+
+
+def test_files_that_the_repo_ignores_are_an_error(hub):
+    session = Session()
+    hub.repo(REPO).write(".gitignore", b"*.safetensors")
+    with pytest.raises(HubError, match=r"weights.safetensors is missing.*\n.*gitignore"):
+        session.push(1)
+
+
+def test_pruning_frees_quota_and_spares_what_is_shared_pinned_or_foreign(hub):
+    repo, shared = hub.create(REPO), {"tokenizer.safetensors": b"the same in all"}
+    repo.write("checkpoints/mine.safetensors", b"a user's file", large=True)
+    hub.routes.quota = 5 * WEIGHT_BYTES + 100
+    session = Session().push(1, files=shared)
+    repo.refs["a-users-branch"] = repo.refs["main"]
+    session.push(2, files=shared, milestone=True)
+    repo.write("checkpoints/step-00000003/notes.txt", b"mine too")
+    session.push(*range(3, 11), files=shared)
+    assert hub_pointer(hub)["step"] == 10
+    assert hub_folders(hub) == ["mine.safetensors", *(f"step-{step:08d}" for step in (2, 3, 9, 10))]
+    assert repo.read("checkpoints/step-00000001/weights.safetensors", "a-users-branch").startswith(b"ours 1 ")
+    assert repo.stored_bytes == 4 * WEIGHT_BYTES + len(b"the same in all" + b"a user's file")
+    assert sum(path.startswith("metrics/") for path in repo.tree()) <= 6
+
+
+def test_a_full_quota_is_explained_and_the_last_copy_stays(hub):
+    session = Session().push(1)
+    hub.routes.quota = WEIGHT_BYTES
+    with pytest.raises(HubError, match=r"quota is used up.*\n.*--hub-keep"):
+        session.push(2)
+    assert hub_pointer(hub)["step"] == 1
+
+
+def test_nothing_is_purged_if_a_listing_fails(hub):
+    session = Session(keep=1, patience=0).push(1)
+    hub.fail("refs", refuse(500), times=None)
+    session.push(2)
+    assert (hub_steps(hub), hub.count("purge")) == ([1, 2], 0)
+
+
+@pytest.mark.parametrize("route", [None, "commit", "put"])
+def test_a_second_writer_is_stopped_and_leaves_no_trace(hub, route):
+    first = Session().push(1)
+    second = Session()
+    late = second.save(2, files={"other.safetensors": b"second"})
+    if route:
+        arrived, released = held(hub, route)
+        second.keeper.proven(late)
+        assert arrived.wait(60)
+    first.push(2)
+    winner = hub_pointer(hub)
+    if route:
+        released.set()
+    with pytest.raises(SecondWriterError, match=r"moved latest\.json to step 2"):
+        second.keeper.secure(late, is_healthy=True)
+    assert hub_pointer(hub) == winner
+    first.push(3, 4)
+    assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([3, 4], 2 * WEIGHT_BYTES)
+
+
+def test_an_unrelated_commit_is_no_second_writer(hub):
+    def after_an_edit(request, serve):
+        hub.repo(REPO).write("README.md", b"%d" % request.number)
+        return serve()
+
+    session = Session(keep=1).push(1)
+    hub.fail(lambda request: request.route == "commit" and hub.count("commit") % 2, after_an_edit, times=None)
+    session.push(2)
+    assert (hub_pointer(hub)["step"], hub_steps(hub)) == (2, [2])
+
+
+def test_with_slow_uploads_the_newest_goes_next_but_no_milestone_is_passed_over(hub, caplog):
+    session = Session(keep=1)
+    arrived, released = held(hub, "put")
+    for step in range(1, 7):
+        session.keeper.proven(session.save(step, milestone=step == 3))
+        assert arrived.wait(60)
+    assert session.steps() == [1, 3, 6]
+    released.set()
+    session.push(7)
+    pointed = [int(text.split()[-1]) for text in hub.repo(REPO).messages if text.startswith("Point")]
+    assert pointed in ([1, 3, 7], [1, 3, 6, 7])
+    assert (hub_steps(hub), session.steps()) == ([3, 7], [3, 7])
+    assert "step 5 goes next, and step 4 is not pushed" in caplog.text
+
+
+def test_a_start_pushes_what_the_last_one_could_not(hub):
+    session = Session("disk", keep=1).push(1)
+    session.save(2, milestone=True)
+    session.save(3)
+    Session("disk", keep=1).push(4)
+    assert hub_steps(hub) == [2, 4]
+
+
+def test_the_copy_with_more_work_in_it_wins(hub):
+    home = Session("home").push(10)
+    for step in range(11, 20):
+        home.save(step)
+    generations = [hub_pointer(hub)["generation"]]
+    Session().push(100)
+    generations.append(hub_pointer(hub)["generation"])
+    home = Session("home")
+    assert home.origin.manifest.step == 100
+    home.save(101)
+    assert Session("home").push(102).origin.manifest.step == 101
+    assert generations[0] < generations[1] < hub_pointer(hub)["generation"]
+
+
+def test_a_damaged_local_copy_is_replaced_by_the_hubs(hub, caplog):
+    Session("disk").push(1, 2)
+    Path("disk/checkpoints/step-00000002/cursor.json").unlink()
+    assert Session("disk").origin.folder.name == "step-00000002-2"
+    assert "Taking the Hub's copy" in caplog.text
+
+
+@pytest.mark.parametrize("route", ["info", "tree", "resolve"])
+@pytest.mark.parametrize("fault", [refuse(401), refuse(429), refuse(503), drop], ids=["401", "429", "503", "drop"])
+def test_a_fault_at_the_start_is_never_no_checkpoint(hub, route, fault, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    Session().push(1)
+    hub.fail(route, fault, times=None)
+    with pytest.raises(HubError):
+        Session(patience=0.05)
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "cursor.json", "manifest.json"])
+@pytest.mark.parametrize("damage", [lambda repo, path: repo.flip_a_byte(path), lambda repo, p: repo.write(p, None)])
+def test_a_pointer_whose_bytes_are_wrong_or_missing_is_never_step_0(hub, name, damage):
+    Session().push(1)
+    damage(hub.repo(REPO), f"checkpoints/step-00000001/{name}")
+    with pytest.raises(CheckpointError, match="no checkpoint of it is intact"):
+        Session()
+    store = HubStore(REPO, 1)
+    with pytest.raises(DamageError, match=name):
+        store.verify(store.catalogue().pointer.reference)
+
+
+@pytest.mark.parametrize("content", [None, b"{", b'{"path": "../x"}'])
+def test_without_a_readable_pointer_the_newest_intact_checkpoint_is_used(hub, content, caplog):
+    Session().push(1, 2)
+    hub.repo(REPO).write("latest.json", content)
+    assert Session().push(3).origin.manifest.step == 2
+    assert "latest.json is missing or damaged" in caplog.text
+    assert hub_steps(hub) == [2, 3]
+
+
+def test_two_runs_are_never_mixed(hub):
+    session = Session().push(1)
+    commit(LocalStore(Path("theirs")), 5, run_id="theirs")
+    with pytest.raises(CheckpointError, match="holds another run"):
+        Session("theirs")
+    with pytest.raises(CheckpointError, match="--resume never would overwrite"):
+        session.keeper.admit(None)
+
+
+def test_a_retreat_finds_its_checkpoint_on_the_hub_and_moves_the_pointer_there(hub):
+    session = Session(hand_over=True).push(2, 4)
+    before = hub_pointer(hub)["generation"]
+    assert session.steps() == []
+    assert session.keeper.retreat("ours", 3).manifest.step == 2
+    assert hub_pointer(hub)["step"] == Session().origin.manifest.step == 2
+    assert hub_pointer(hub)["generation"] > before
+    session.push(3)
+    assert hub_steps(hub) == [2, 3]
