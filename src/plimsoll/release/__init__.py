@@ -1,0 +1,1 @@
+"""What follows training: generating text, evaluating, exporting and publishing a model."""
