@@ -64,12 +64,14 @@ class Status:
     seconds: float
     peak_bytes: int
     saved_step: int | None
+    seconds_at_peak: float | None = None
+    """What the step's FLOPs would take at the GPUs' peak, where that is known."""
 
 
 class ProgressView:
     def __init__(self, first_step: int, total_steps: int, limit_bytes: int, visible: bool) -> None:
-        self._first_step, self._total_steps, self._limit_bytes = first_step, total_steps, limit_bytes
-        self._tokens, self._seconds = 0, 0.0
+        self._total_steps, self._limit_bytes = total_steps, limit_bytes
+        self._steps, self._tokens, self._seconds, self._seconds_at_peak = 0, 0, 0.0, 0.0
         self._last_line = -_SECONDS_BETWEEN_LINES
         self._bar = None
         if visible and sys.stdout.isatty():
@@ -87,7 +89,10 @@ class ProgressView:
                 yield
 
     def update(self, status: Status, is_last: bool) -> None:
-        self._tokens, self._seconds = self._tokens + status.tokens, self._seconds + status.seconds
+        self._steps += 1
+        self._tokens += status.tokens
+        self._seconds += status.seconds
+        self._seconds_at_peak += status.seconds_at_peak or 0
         interval = _SECONDS_BETWEEN_LINES if self._bar is None else 0.1
         if not is_last and time.monotonic() - self._last_line < interval:
             return
@@ -100,10 +105,11 @@ class ProgressView:
             self._bar.update(self._task, completed=status.step, description=self._describe(status), refresh=True)
 
     def _describe(self, status: Status) -> str:
-        left = self._seconds / max(1, status.step - self._first_step) * (self._total_steps - status.step)
+        left = self._seconds / self._steps * (self._total_steps - status.step)
         fields = [
             f"loss {status.loss:.4f}",
             f"{self._tokens / self._seconds:,.0f} tok/s",
+            *([f"MFU {self._seconds_at_peak / self._seconds:.0%}"] if self._seconds_at_peak else []),
             f"{format_size(status.peak_bytes)} ({status.peak_bytes / self._limit_bytes:.0%})",
             f"{format_duration(left)} left",
         ]

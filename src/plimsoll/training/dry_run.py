@@ -19,6 +19,7 @@ from plimsoll.training.briefing import announce_model, announce_optimizer
 from plimsoll.training.console import announce
 from plimsoll.training.inputs import describe_model
 from plimsoll.training.probe.static import whole_optimizer_bytes
+from plimsoll.training.review import advise
 
 
 def dry_run(given: Settings) -> int | None:
@@ -26,26 +27,31 @@ def dry_run(given: Settings) -> int | None:
     world_size = int(os.environ.get("WORLD_SIZE") or given.nproc or torch.cuda.device_count() or 1)
     settings = with_defaults(given, world_size)
     check_combination(settings)
-    settings, blueprint = describe_model(settings, _vocabulary(settings), tokenizer=None)
+    settings, blueprint, assumption = outline(settings)
+    if assumption:
+        announce("Tokenizer", assumption)
     announce_model(settings, blueprint)
     embeddings = blueprint.n_embedding_params
     announce("", f"{embeddings:,} in the embeddings and the head, {blueprint.n_params - embeddings:,} in the rest")
     total_steps = _announce_steps(settings, blueprint.n_params, world_size)
     announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
     _announce_memory(settings, blueprint, world_size)
+    advise(settings)
     return total_steps
 
 
-def _vocabulary(settings: Settings) -> int:
+def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
+    """The model with no tokenizer downloaded, and what had to be assumed for that."""
     assert settings.tokenizer is not None
-    if settings.tokenizer == DEFAULT_TOKENIZER:
-        return DEFAULT_VOCABULARY
+    vocabulary, assumption = DEFAULT_VOCABULARY, None
     try:
-        return len(load_tokenizer(settings.tokenizer, settings.trust_remote_code, download=False))
+        if settings.tokenizer != DEFAULT_TOKENIZER:
+            vocabulary = len(load_tokenizer(settings.tokenizer, settings.trust_remote_code, download=False))
     except InputError:
         assumed = "the model's own vocabulary" if settings.model else f"a vocabulary of {DEFAULT_VOCABULARY:,}"
-        announce("Tokenizer", f"{settings.tokenizer} is not on this machine, so {assumed} is assumed")
-        return 0 if settings.model else DEFAULT_VOCABULARY
+        vocabulary = 0 if settings.model else DEFAULT_VOCABULARY
+        assumption = f"{settings.tokenizer} is not on this machine, so {assumed} is assumed"
+    return *describe_model(settings, vocabulary, tokenizer=None), assumption
 
 
 def _announce_steps(settings: Settings, n_params: int, world_size: int) -> int | None:
@@ -74,5 +80,5 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     state = model_state(blueprint.n_params, optimizer, settings.engine, precision, world_size, settings.offload)
     parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
     announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")
-    announce("", "activations come on top; --probe-only measures them")
+    announce("", "activations come on top; `plimsoll plan` estimates them, and --probe-only measures them")
     announce("Checkpoint", f"{format_size(FP32_BYTES * blueprint.n_params + optimizer)} each, keeping {settings.keep}")

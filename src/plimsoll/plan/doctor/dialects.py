@@ -94,9 +94,8 @@ SPELLINGS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
-    name: str
     signs: frozenset[str] = frozenset()
     """Fields that only this trainer's configs have."""
     fields: frozenset[str] = frozenset()
@@ -104,10 +103,12 @@ class Dialect:
     implied: Mapping[str, object] = field(default_factory=dict)
 
 
-FLAT = Dialect("a flat config")
+FLAT = Dialect()
 TRANSFORMERS = Dialect(
-    "transformers' training arguments",
-    signs=frozenset({"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type", "output_dir", "deepspeed"}),
+    signs=frozenset(
+        {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type", "save_total_limit", "output_dir"}
+        | {"bf16", "fp16", "deepspeed"}
+    ),
     fields=frozenset({"per_device_train_batch_size", "gradient_accumulation_steps", "save_total_limit"}),
     implied={
         "per_device_batch_size": 8,
@@ -122,8 +123,15 @@ TRANSFORMERS = Dialect(
     },
 )
 DEEPSPEED = Dialect(
-    "a DeepSpeed config",
-    signs=frozenset({"train_micro_batch_size_per_gpu", "zero_optimization.stage", "fp16.enabled", "bf16.enabled"}),
+    signs=frozenset(
+        {
+            "train_micro_batch_size_per_gpu",
+            "gradient_clipping",
+            "zero_optimization.stage",
+            "fp16.enabled",
+            "bf16.enabled",
+        }
+    ),
     fields=frozenset(
         {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "zero_optimization.stage"}
         | {"optimizer.params.lr", "scheduler.params.warmup_num_steps"}
@@ -131,7 +139,6 @@ DEEPSPEED = Dialect(
     implied={"use_grad_scaler": True},
 )
 PLIMSOLL = Dialect(
-    "a Plimsoll run",
     signs=frozenset({"model", "preset", "layers", "hidden", "data", "out"}),
     fields=frozenset({"micro_batch", "accum", "grad_ckpt", "engine", "precision"}),
     implied={"use_grad_scaler": True, "grad_accum_steps": 1},

@@ -25,11 +25,13 @@ _NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm){_VALUE}")
 _RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
 _STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
 _RETRIES = re.compile(r'"oom_retries": ([1-9]\d{0,8})')
-_NOT_A_TRAINING_STEP = re.compile(r'\b(?:eval|val|valid|validation|evaluation|test)\b[^=|]*$')
+_NOT_A_TRAINING_STEP = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\btest $")
 _EXAMPLES = re.compile(
     r"rank[ =:]*(\d+)\W*(?:[a-z0-9_ ]*(?:ids|indices|idx|samples|examples)\W*)?(?:tensor\()?\[(\d+(?:, *\d+)+)"
 )
-_ACTIVATIONS = re.compile(r"activations?\b[^\d,;]{0,30}(\d+\.?\d*) ?(%|gi?b)|(\d+\.?\d*) ?(%|gi?b)[a-z ]{0,30}activations")
+_ACTIVATIONS = re.compile(
+    r"activations?\b[^\d,;]{0,30}(\d+\.?\d*) ?(%|gi?b)|(\d+\.?\d*) ?(%|gi?b)[a-z ]{0,30}activations"
+)
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -37,7 +39,9 @@ class Sign(Enum):
     """What torch, transformers, peft, DeepSpeed or Plimsoll prints about a fault."""
 
     OUT_OF_MEMORY = r"out ?of ?memory|\boom\b|can't allocate memory|not fit in memory"
-    NO_BF16 = r"(?:bf16|bfloat16)\W+(?:is )?(?:not implemented|not supported|only supported)|not support (?:bf16|bfloat16)"
+    NO_BF16 = (
+        r"(?:bf16|bfloat16)\W+(?:is )?(?:not implemented|not supported|only supported)|not support (?:bf16|bfloat16)"
+    )
     NOTHING_TRAINABLE = r"(?<![\w-])(?<!non )trainable param\w*\s*[:=]?\s*0(?![.,]?\d)"
     CUDA_IN_A_FORK = r"re-initialize cuda in forked"
     MIXED_DEVICES = r"expected all tensors to be on the same device"

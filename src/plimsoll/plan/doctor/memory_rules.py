@@ -80,7 +80,11 @@ def _budget(case: Case) -> _Budget:
     capacity, per_sample = _capacity(facts), facts.activation_gb_per_sample
     if whole := facts.activation_gb_per_sample_uncheckpointed:
         per_sample = whole * (CHECKPOINTED_SHARE if facts.gradient_checkpointing else 1)
-    needed = ["per_device_batch_size", *["gpu_memory_gb"] * (not capacity), *["activation_gb_per_sample"] * (not per_sample)]
+    needed = [
+        "per_device_batch_size",
+        *["gpu_memory_gb"] * (not capacity),
+        *["activation_gb_per_sample"] * (not per_sample),
+    ]
     # The textbook's bytes are those of a model that is all trained, and all on the GPU.
     is_derivable = (facts.optimizer or "adamw") in OPTIMIZER_STATE_BYTES and not (facts.uses_adapters or facts.offload)
     is_derived = facts.fixed_memory_gb is None and is_derivable
@@ -187,7 +191,9 @@ def _from_the_log_alone(case: Case) -> Finding | Note:
         measured = "no figures give the activations' share" if share is None else f"activations are {share:.0%} of it"
         arithmetic = f"one sample does not fit in memory, and {measured}; checkpointing leaves a quarter of them"
         return Finding("ACTIVATION_MEMORY_NO_CHECKPOINTING", evidence, arithmetic, {"gradient_checkpointing": True})
-    return Note(f'The run ran out of memory, and no smaller batch is known: "{case.log.signs[Sign.OUT_OF_MEMORY]}"', True)
+    return Note(
+        f'The run ran out of memory, and no smaller batch is known: "{case.log.signs[Sign.OUT_OF_MEMORY]}"', True
+    )
 
 
 def _share_of_activations(case: Case) -> float | None:

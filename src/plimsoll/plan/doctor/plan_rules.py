@@ -43,7 +43,9 @@ def effective_batch(case: Case) -> Iterator[Finding | Note]:
 
 
 def _accumulation(case: Case) -> Finding | None:
-    target, given, accum, _ = case.need("target_effective_batch", "per_device_batch_size", "grad_accum_steps", "world_size")
+    target, given, accum, _ = case.need(
+        "target_effective_batch", "per_device_batch_size", "grad_accum_steps", "world_size"
+    )
     ranks, effective = case.data_ranks(), given * case.data_ranks() * accum
     if _effective_batch(case) == target:
         return None
@@ -114,7 +116,9 @@ def rate_at_step(case: Case) -> Iterator[Finding | Note]:
     step = case.need("audit_step", "learning_rate", "schedule", *["current_learning_rate"] * (seen is None))[0]
     assert seen is not None
     total = facts.total_steps or case.mended.planned_total_steps
-    total = total or (_true_steps(case)[0] if facts.dataset_examples or facts.total_tokens else case.need("total_steps")[0])
+    total = total or (
+        _true_steps(case)[0] if facts.dataset_examples or facts.total_tokens else case.need("total_steps")[0]
+    )
     schedule = _schedule(case, total)
     if schedule is None:
         yield Note("The rate is not checked: the schedule is not linear, cosine or constant.")
@@ -124,7 +128,9 @@ def rate_at_step(case: Case) -> Iterator[Finding | Note]:
     if not min(near) * (1 - _ROUNDING) <= seen <= max(near) * (1 + _ROUNDING):
         rate, derivation = _rate_after(schedule, step)
         evidence = f"the rate at step {step} is {seen:g}"
-        yield Finding("LR_VALUE_AT_STEP", evidence, derivation, {"current_learning_rate": rate}, {"step_fraction": step / total})
+        yield Finding(
+            "LR_VALUE_AT_STEP", evidence, derivation, {"current_learning_rate": rate}, {"step_fraction": step / total}
+        )
 
 
 def _schedule(case: Case, total: int) -> Schedule | None:
@@ -172,7 +178,9 @@ def _tokens_computed(case: Case) -> tuple[float, str, dict[str, float]]:
 
 def checkpoint_retention(case: Case) -> Iterator[Finding | Note]:
     size, derivation = case.facts.checkpoint_size_gb, ""
-    kept, disk, *billions = case.need("max_checkpoints_to_keep", "checkpoint_disk_budget_gb", *["params_billions"] * (not size))
+    kept, disk, *billions = case.need(
+        "max_checkpoints_to_keep", "checkpoint_disk_budget_gb", *["params_billions"] * (not size)
+    )
     if not size:
         size = billions[0] * CHECKPOINT_BYTES_PER_PARAMETER
         derivation = f"{billions[0]:g}B parameters x {CHECKPOINT_BYTES_PER_PARAMETER} bytes (the textbook's figure); "

@@ -73,7 +73,9 @@ def devices(case: Case) -> Iterator[Finding | Note]:
     model, loss = case.need("model_device", "loss_device")
     if not _may_be_same_device(model, loss):
         evidence = case.says("model_device", "loss_device") + case.quoting(Sign.MIXED_DEVICES)
-        yield Finding("DEVICE_MISMATCH_LOSS", evidence, "an operation takes tensors of one device", {"loss_device": model})
+        yield Finding(
+            "DEVICE_MISMATCH_LOSS", evidence, "an operation takes tensors of one device", {"loss_device": model}
+        )
 
 
 def _may_be_same_device(*names: str) -> bool:

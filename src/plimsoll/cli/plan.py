@@ -1,0 +1,101 @@
+"""`plimsoll plan`: will it fit, how long will it take, and what will it cost?"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from plimsoll.cli.flags import build_parser
+from plimsoll.cli.parser import Parser
+from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag, parse_settings
+from plimsoll.errors import InputError
+from plimsoll.plan.documents import plain_name, read_document
+from plimsoll.plan.question import Question, parse_question
+from plimsoll.plan.sheet import Row, Sheet
+from plimsoll.plan.textbook import size_by_the_textbook
+
+_DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from bare numbers such as 32B, 5.5T or 1e9.
+Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
+--batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
+--lr and --schedule. CONFIG may hold any of them."""
+# What an answer takes beside the figure that asks for it.
+_NEEDS = {
+    "price": ("cost_usd", "--segments, or a length and --tokens-per-sec"),
+    "tokens_per_sec": ("hours", "a length: --tokens, or --examples"),
+    "at_step": ("lr_at_step", "--max-steps, or a length and a batch"),
+    "disk": ("checkpoints_that_fit", "--params or a model"),
+    "activations": ("largest_batch", "--params, and --gpu or --memory-limit"),
+}
+
+
+def run(argv: Sequence[str]) -> int:
+    question, settings, as_json = _parse(argv)
+    if question.params is None and any(getattr(settings, name) for name in ("model", "preset", *GEOMETRY)):
+        # Imported late: bare numbers need no torch.
+        from plimsoll.training.sizing import size_real_model
+
+        settings, sizing = size_real_model(question, settings)
+    else:
+        settings = Settings.model_validate({"warmup_frac": 0} | settings.given())
+        sizing = size_by_the_textbook(question, settings)
+    rows = Sheet(question, settings, sizing).rows()
+    _require_answers(question, rows)
+    print(json.dumps({row.key: row.value for row in rows}, indent=2) if as_json else _table(rows))
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> tuple[Question, Settings, bool]:
+    own, rest = _parser().parse_known_args(argv)
+    of_train, rest = build_parser().parse_known_args(rest)
+    given = vars(own) | vars(of_train)
+    as_json, config = given.pop("json", False), given.pop("config", None)
+    if config is None and rest and not rest[0].startswith("-"):
+        config = rest.pop(0)
+    if rest:
+        if rest[0].startswith("-"):
+            _name(rest[0].partition("=")[0].lstrip("-"))
+        raise InputError(f"{rest[0]!r} is not a flag, nor the value of one.", "`plimsoll plan --help` lists the flags.")
+    values = {_name(name): value for name, value in read_document(Path(config)).items()} if config else {}
+    values |= given
+    question = parse_question({name: value for name, value in values.items() if name in Question.model_fields})
+    return question, parse_settings({name: value for name, value in values.items() if name in ABOUT}), as_json
+
+
+def _name(written: str) -> str:
+    name = plain_name(written)
+    if name in Question.model_fields:
+        return name
+    close = get_close_matches(name, [*Question.model_fields, *ABOUT], n=1)
+    if close and close[0] in Question.model_fields:
+        raise InputError(f"There is no setting called {written!r}.", f"Did you mean {flag(close[0])}?")
+    return canonical_name(written)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="plimsoll plan",
+        usage="%(prog)s [CONFIG] [flags]",
+        description=_DESCRIPTION,
+        argument_default=argparse.SUPPRESS,
+    )
+    for name, field in Question.model_fields.items():
+        parser.add_argument(flag(name), metavar=field.title, help=field.description)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of the table.")
+    return parser
+
+
+def _require_answers(question: Question, rows: list[Row]) -> None:
+    keys = {row.key for row in rows}
+    for name, (key, companions) in _NEEDS.items():
+        if name in question.model_fields_set and key not in keys:
+            raise InputError(f"Nothing follows from {flag(name)} yet.", f"Also give {companions}.")
+    if not rows:
+        raise InputError("There is nothing to plan.", "Give a config, a --model, or numbers: `--params 7B --gpu H100`.")
+
+
+def _table(rows: list[Row]) -> str:
+    labels = [row.key.removesuffix("_bytes").removesuffix("_usd").replace("_", " ") for row in rows]
+    left, middle = max(map(len, labels)), max(len(row.shown) for row in rows)
+    lines = (f"{label:<{left}}  {row.shown:>{middle}}  {row.how}" for label, row in zip(labels, rows, strict=True))
+    return "\n".join(line.rstrip() for line in lines)

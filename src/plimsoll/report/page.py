@@ -1,0 +1,92 @@
+"""The page: a summary, the charts, the doctor's findings and the settings."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from plimsoll.config.units import format_duration, format_size
+from plimsoll.errors import InputError
+from plimsoll.plan.doctor.case import show
+from plimsoll.plan.doctor.diagnosis import remedy
+from plimsoll.report.charts import CHARTS, COLOURS, Drawn, draw
+from plimsoll.report.history import History, parse_rows
+from plimsoll.report.series import summarise
+from plimsoll.store.files import write_atomically
+from plimsoll.version import __version__
+
+REPORT = "report.html"
+
+
+def write_report(runs: Sequence[str | Path], out: Path | None = None) -> Path:
+    """Each run is a folder or a Hub repo. Returns where the page is."""
+    folder = Path(runs[0]).expanduser()
+    if out is None:
+        out = folder / REPORT if len(runs) == 1 and folder.is_dir() else Path(REPORT)
+    if out.is_dir():
+        out /= REPORT
+    page = _render([_read(where, colour) for where, colour in zip(runs, itertools.cycle(COLOURS))])
+    try:
+        # A folder's name need not be valid Unicode.
+        write_atomically(out, page.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.", "Give another --out.") from None
+    return out
+
+
+def _read(where: str | Path, colour: str) -> Drawn:
+    history = History.read(where)
+    metrics = summarise(parse_rows(history.metric_lines()))
+    if not metrics.last_step:
+        raise InputError(
+            f"{where} has no metrics to draw.", "Give the --out or the --hub-repo of a run that has taken a step."
+        )
+    return Drawn(str(where), colour, history, metrics)
+
+
+def _render(runs: Sequence[Drawn]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(
+        runs=runs,
+        summaries=[_summary(run) for run in runs],
+        charts=[(chart, Markup(draw(chart, runs))) for chart in CHARTS],
+        diagnoses=[None if run.history.start.settings is None else run.history.diagnose() for run in runs],
+        settings=_settings(runs),
+        remedy=remedy,
+        version=__version__,
+    )
+
+
+def _summary(run: Drawn) -> dict[str, str]:
+    metrics, totals, planned = run.metrics, run.metrics.totals, run.history.start.total_steps
+    loss, val_loss = (metrics.series[name].last for name in ("loss", "val_loss"))
+    peak = max((each.high for each in metrics.series["peak_bytes"].stretches), default=None)
+    return {
+        "Steps": f"{metrics.last_step:,}" + (f" of {planned:,}" if planned and planned != metrics.last_step else ""),
+        "Loss": "" if loss is None else f"{loss:.4f}",
+        "Validation": "" if val_loss is None else f"{val_loss:.4f}",
+        "Tokens": f"{totals['tokens']:,.0f}",
+        "Time": format_duration(totals["seconds"]),
+        "Tokens/s": f"{totals['tokens'] / totals['seconds']:,.0f}" if totals["seconds"] else "",
+        "Peak memory": "" if peak is None else format_size(peak),
+        "OOM retries": f"{totals['oom_retries']:,.0f}",
+        "Resumes": f"{len(run.marks('start')):,}",
+        "Checkpoints": f"{len(set(run.marks('checkpoint'))):,}",
+    }
+
+
+def _settings(runs: Sequence[Drawn]) -> dict[str, list[str]]:
+    """Each setting's value in each run."""
+    facts = {"parameters", "world_size", "precision", "gpu"}
+    starts = [run.history.start for run in runs]
+    stored = [(each.settings or {}) | each.model_dump(include=facts, exclude_none=True) for each in starts]
+    names = dict.fromkeys(name for each in stored for name, value in each.items() if value not in (None, []))
+    return {name: ["" if each.get(name) is None else show(each[name]) for each in stored] for name in names}

@@ -1,0 +1,219 @@
+"""`plimsoll plan` for a real model: the simplest way to run it that fits, found as the probe would find it."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+
+from plimsoll.config.defaults import with_defaults
+from plimsoll.config.settings import EngineName, Precision, Settings, flag
+from plimsoll.config.units import counted, format_size
+from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.engine.footprint import measure_footprint
+from plimsoll.engine.optimizers import ELEMENTWISE, OptimizerRecipe
+from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.select import check_combination
+from plimsoll.errors import InputError
+from plimsoll.memory.meter import CpuMeter
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.loss import default_chunk
+from plimsoll.plan.arithmetic import FP32_BYTES, model_state
+from plimsoll.plan.gpus import Gpu, find_gpu
+from plimsoll.plan.question import Question
+from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of
+from plimsoll.training.dry_run import outline
+from plimsoll.training.probe.estimate import Pass, estimate_activations
+from plimsoll.training.probe.forecast import Shape
+from plimsoll.training.probe.search import _AMPLE_BUDGET as AMPLE_BUDGET
+from plimsoll.training.probe.verdict import Parts
+
+# What CUDA's context and the libraries' workspaces take of a card before the first tensor.
+_CUDA_CONTEXT_BYTES = 500 << 20
+_ENGINES: tuple[tuple[EngineName, bool], ...] = (
+    *((engine, False) for engine in ("ddp", "zero1", "zero2", "zero3")),
+    *((engine, True) for engine in ("zero2", "zero3")),
+)
+
+
+@dataclass(frozen=True)
+class _Machine:
+    name: str
+    device: torch.device
+    ranks: int
+    precision: Precision
+    limit: int
+    runtime: int
+
+
+@dataclass(frozen=True)
+class _Way:
+    engine: EngineName
+    offload: bool
+    grad_ckpt: bool
+    samples: int
+
+
+def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizing]:
+    """The settings with the trainer's defaults, and the model's memory."""
+    if question.model_split > 1 or question.activations:
+        raise InputError(
+            "--tensor-parallel, --pipeline-parallel and --activations are not for a model that Plimsoll trains.",
+            "Give --params in place of the model, or drop them.",
+        )
+    # transformers imports DeepSpeed wherever it is installed, and DeepSpeed talks if it has to find the device itself.
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    ranks = ranks_of(question, given)[0]
+    settings = with_defaults(Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False}), ranks)
+    check_combination(settings)
+    settings, blueprint, assumption = outline(settings)
+    sizer = _Sizer(settings, blueprint, question.gpu or _gpu_here(), ranks)
+    way, parts = sizer.choose()
+    rows = [*sizer.rows(way, parts), *([Row("assumption", assumption, "", assumption)] if assumption else [])]
+    checkpoint_bytes = FP32_BYTES * blueprint.n_params + sizer.optimizer.state
+    return settings, Sizing(blueprint.n_params, checkpoint_bytes, way.samples if sizer.fits(parts) else None, rows)
+
+
+def _gpu_here() -> Gpu | None:
+    if not torch.cuda.is_available():
+        return None
+    card = torch.cuda.get_device_properties(0)
+    known = find_gpu(card.name) or Gpu(card.name, 0, 0, has_bf16=card.major >= 8)
+    return replace(known, memory_gb=card.total_memory / 1e9)
+
+
+def _machine(settings: Settings, gpu: Gpu | None, ranks: int) -> _Machine:
+    asked = next((precision for precision in DTYPES if precision == settings.precision), None)
+    if gpu is None:
+        # On a CPU the limit counts all of the process, and this one has loaded what a rank would have.
+        tokenizers = []
+        with suppress(InputError):
+            tokenizers.append(load_tokenizer(settings.tokenizer or "", settings.trust_remote_code, download=False))
+        meter = CpuMeter(None, ranks)
+        limit = settings.memory_limit or meter.limit
+        return _Machine("this machine's CPU", torch.device("cpu"), ranks, asked or "fp32", limit, meter.used())
+    if asked == "bf16" and not gpu.has_bf16:
+        raise InputError(f"A {gpu.name} has no bf16 hardware.", "Use --precision fp16.")
+    limit = min(settings.memory_limit or gpu.memory_bytes, gpu.memory_bytes - _CUDA_CONTEXT_BYTES)
+    return _Machine(gpu.name, torch.device("cuda"), ranks, asked or ("bf16" if gpu.has_bf16 else "fp16"), limit, 0)
+
+
+class _Sizer:
+    def __init__(self, settings: Settings, blueprint: Blueprint, gpu: Gpu | None, ranks: int) -> None:
+        self._settings, self._blueprint = settings, blueprint
+        shapes = {name: p.shape for name, p in blueprint.skeleton.named_parameters() if p.requires_grad}
+        self.optimizer = measure_footprint(
+            OptimizerRecipe(settings, blueprint.embedding_names), shapes, torch.device("cpu")
+        )
+        self._machine = _machine(settings, gpu, ranks)
+        self._activations = cache(partial(estimate_activations, blueprint))
+        self._explicit_tokens = settings.micro_tokens or (settings.micro_batch or 0) * settings.seq_len
+        step = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
+        budget = self._explicit_tokens or AMPLE_BUDGET[self._machine.device.type]
+        samples = max(1, min(budget // settings.seq_len, math.ceil(step / ranks)))
+        self._asked = _Way(settings.engine, settings.offload, bool(settings.grad_ckpt), samples)
+
+    def fits(self, parts: Parts) -> bool:
+        return parts.total <= self._machine.limit * (1 - self._settings.headroom)
+
+    def choose(self) -> tuple[_Way, Parts]:
+        """The first way that fits, or else the one that was asked for."""
+        for way in self._ways():
+            if not self.fits(self._parts(way, activations=0)):
+                continue
+            if self.fits(parts := self._estimate(way)):
+                return way, parts
+            if self.fits(single := self._estimate(replace(way, samples=1))):
+                way = replace(way, samples=self._samples_between(single, parts, way.samples))
+                return way, self._estimate(way)
+        way = replace(self._asked, samples=1)
+        return way, self._estimate(way)
+
+    def _ways(self) -> Iterator[_Way]:
+        """The settings as they are, and then each engine from the simplest on."""
+        settings, machine = self._settings, self._machine
+        engines = [(settings.engine, settings.offload)]
+        if settings.optim in ELEMENTWISE:
+            engines += [
+                (engine, offload)
+                for engine, offload in _ENGINES
+                if (machine.device.type == "cuda" if offload else machine.ranks > 1 or engine == "ddp")
+            ]
+        may_checkpoint = self._blueprint.skeleton.supports_gradient_checkpointing
+        for engine, offload in dict.fromkeys(engines):
+            for grad_ckpt in dict.fromkeys([self._asked.grad_ckpt, may_checkpoint]):
+                yield _Way(engine, offload, grad_ckpt, self._asked.samples)
+
+    def _samples_between(self, single: Parts, full: Parts, most: int) -> int:
+        """The probe doubles its samples. A peak is convex in them, so the line between two estimates errs upwards."""
+        slope, samples = (full.total - single.total) / (most - 1), 1
+        allowed = self._machine.limit * (1 - self._settings.headroom)
+        while single.total + slope * (2 * samples - 1) <= allowed:
+            samples *= 2
+        return samples
+
+    def _estimate(self, way: _Way) -> Parts:
+        settings, machine = self._settings, self._machine
+        plan = Pass(
+            shape=Shape(way.samples, settings.seq_len),
+            precision=machine.precision,
+            autocast=way.engine == "ddp",
+            grad_ckpt=way.grad_ckpt,
+            eager=settings.attn == "eager",
+            loss_chunk=default_chunk(self._blueprint.embedding_rows, machine.device),
+        )
+        # ZeRO-3 gathers the weights that are in use, and the largest of them is a table or a head.
+        largest = max(parameter.numel() for parameter in self._blueprint.skeleton.parameters())
+        gathered = largest * DTYPES[machine.precision].itemsize if way.engine == "zero3" else 0
+        return self._parts(way, self._activations(plan) + gathered)
+
+    def _parts(self, way: _Way, activations: int) -> Parts:
+        machine, offload = self._machine, way.offload and self._machine.device.type == "cuda"
+        n_params, optimizer = self._blueprint.n_params, self.optimizer
+        state = model_state(n_params, optimizer.state, way.engine, machine.precision, machine.ranks, offload)
+        scratch = optimizer.scratch if way.engine == "ddp" else 0
+        return Parts(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
+
+    def rows(self, way: _Way, parts: Parts) -> Iterator[Row]:
+        machine, settings, fits = self._machine, self._settings, self.fits(parts)
+        where = f"{counted(machine.ranks, 'rank')} on {machine.name}"
+        yield Row("engine", way.engine, way.engine, where + ", offloaded to host memory" * way.offload)
+        yield Row("precision", machine.precision, machine.precision)
+        yield Row("grad_ckpt", way.grad_ckpt, "yes" if way.grad_ckpt else "no", "activation checkpointing")
+        yield count_row(
+            "micro_tokens", way.samples * settings.seq_len, f"{counted(way.samples, 'full sample')} at a time"
+        )
+        for name, size in parts.model_dump().items():
+            if size:
+                yield Row(f"{name}_bytes", size, format_size(size), "on fake tensors" * (name == "activations"))
+        yield Row("estimate_bytes", parts.total, format_size(parts.total), "per rank")
+        yield Row(
+            "limit_bytes", machine.limit, format_size(machine.limit), f"with {settings.headroom:.0%} of it kept free"
+        )
+        flags = " ".join(self._flags(way)) if fits else ""
+        verdict = (
+            "with the flags below" if flags else "as it is" if fits else "use more or larger GPUs, or a smaller model"
+        )
+        yield Row("fits", fits, "yes" if fits else "no", verdict)
+        if flags:
+            yield Row("recommended_flags", flags, "", flags)
+
+    def _flags(self, way: _Way) -> Iterator[str]:
+        """What the trainer would not do by itself."""
+        settings = self._settings
+        if way.engine != settings.engine:
+            yield f"--engine {way.engine}"
+        if way.offload != settings.offload:
+            yield "--offload" if way.offload else "--no-offload"
+        if way.grad_ckpt and settings.grad_ckpt is False:
+            yield flag("grad_ckpt")
+        if self._explicit_tokens and way.samples < self._asked.samples:
+            fewer = (
+                f"--micro-batch {way.samples} --batch-size {settings.batch_size}"
+                if settings.batch_size
+                else f"--micro-batch {way.samples}"
+            )
+            yield fewer if settings.micro_batch else f"--micro-tokens {way.samples * settings.seq_len}"
