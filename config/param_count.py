@@ -3,7 +3,7 @@
     python config/param_count.py --preset ounce100m --min 90M --max 110M
     python config/param_count.py --model config/olmo3-32b.json --min 32B --max 33B
 
-The model is given as to `plimsoll train`: by --model, --preset, --config, or --layers --hidden --heads --kv-heads --ffn.
+Give the model as to `plimsoll train`: by --model, --preset, --config, or --layers --hidden --heads --kv-heads --ffn.
 """
 
 import math

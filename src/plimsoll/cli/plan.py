@@ -15,7 +15,7 @@ from plimsoll.plan.question import Question, parse_question
 from plimsoll.plan.sheet import Row, Sheet
 from plimsoll.plan.textbook import size_by_the_textbook
 
-_DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from bare numbers such as 32B, 5.5T or 1e9.
+_DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from numbers such as 32B, 5.5T or 1e9.
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
 --batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
 --lr and --schedule. CONFIG may hold any of them."""

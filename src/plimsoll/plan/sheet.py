@@ -56,7 +56,7 @@ def ranks_of(question: Question, settings: Settings) -> tuple[int, int]:
     ranks = question.gpus or settings.nproc or question.model_split
     if ranks % question.model_split:
         raise InputError(
-            f"{counted(ranks, 'GPU')} cannot be grouped into copies of a model that is split {question.model_split} ways.",
+            f"{counted(ranks, 'GPU')} cannot hold whole copies of a model that is split {question.model_split} ways.",
             "Make --gpus a multiple of --tensor-parallel x --pipeline-parallel.",
         )
     return ranks, ranks // question.model_split

@@ -25,7 +25,9 @@ def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
     each = {engine: textbook_bytes_per_parameter(settings.optim, stage, ranks) for engine, stage in _STAGES.items()}
     state = share * each[settings.engine]
     split = f" / {question.model_split}" * (question.model_split > 1)
-    how = f"parameters{split} x {each[settings.engine]:.4g} bytes: the textbook's {settings.optim} under {settings.engine}"
+    how = (
+        f"parameters{split} x {each[settings.engine]:.4g} bytes ({settings.optim}, {settings.engine}, by the textbook)"
+    )
     rows = [size_row("state_per_rank_bytes", state, how)]
     if ranks > 1:
         rows += [

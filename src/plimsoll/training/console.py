@@ -64,6 +64,7 @@ class Status:
     seconds: float
     peak_bytes: int
     saved_step: int | None
+    pushed_step: int | None = None
     seconds_at_peak: float | None = None
     """What the step's FLOPs would take at the GPUs' peak, where that is known."""
 
@@ -113,4 +114,5 @@ class ProgressView:
             f"{format_size(status.peak_bytes)} ({status.peak_bytes / self._limit_bytes:.0%})",
             f"{format_duration(left)} left",
         ]
-        return "  ".join(fields if status.saved_step is None else [*fields, f"saved {status.saved_step}"])
+        verified = {"saved": status.saved_step, "pushed": status.pushed_step}
+        return "  ".join([*fields, *(f"{where} {step}" for where, step in verified.items() if step is not None)])

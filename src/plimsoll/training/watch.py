@@ -32,7 +32,7 @@ class Watch:
         with tracking(trackers, self._tracked) as self._send, self._view.showing():
             yield
 
-    def update(self, step: Step, row: Mapping[str, Any], saved_step: int | None, is_last: bool) -> None:
+    def update(self, step: Step, row: Mapping[str, Any], saved: int | None, pushed: int | None, is_last: bool) -> None:
         """`row` is the step's line of metrics. Call it on the lead alone, while `showing`."""
         assert self._send is not None
         seconds, rates = row["seconds"], {"tokens_per_sec": step.tokens / row["seconds"]}
@@ -41,15 +41,14 @@ class Watch:
             seconds_at_peak = _FLOPS_PER_PRODUCT * sum(map(self._rig.cost, step.entries)) / self._peak_flops
             rates["mfu"] = seconds_at_peak / seconds
         self._send(step.number, {**row, **rates})
-        status = Status(step.number, row["loss"], step.tokens, seconds, row["peak_bytes"], saved_step, seconds_at_peak)
+        status = Status(
+            step.number, row["loss"], step.tokens, seconds, row["peak_bytes"], saved, pushed, seconds_at_peak
+        )
         self._view.update(status, is_last)
-
-
-def gpu_name(device: torch.device) -> str | None:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
 def _peak_flops(rig: Rig) -> float | None:
     """Of all ranks together. The data sheets' figures are for half precision."""
-    gpu = find_gpu(gpu_name(rig.ranks.device) or "")
+    device = rig.ranks.device
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return gpu.peak_flops * rig.ranks.world_size if gpu and rig.precision != "fp32" else None

@@ -12,6 +12,7 @@ from plimsoll.plan.doctor.logs import Symptoms
 _RULES: dict[str, Rule] = {
     "memory": memory_rules.batch_fits,
     "recovered OOMs": memory_rules.recovered_ooms,
+    "the sampler": wiring_rules.sampler,
     "the effective batch and the steps": plan_rules.effective_batch,
     "the rate at a step": plan_rules.rate_at_step,
     "the planned time": plan_rules.training_time,
@@ -21,7 +22,6 @@ _RULES: dict[str, Rule] = {
     "clipping": training_rules.clipping,
     "bf16 support": training_rules.precision,
     "loss scaling": training_rules.loss_scaling,
-    "the sampler": wiring_rules.sampler,
     "the loader's workers": wiring_rules.forked_workers,
     "the adapters": wiring_rules.adapters,
     "the devices": wiring_rules.devices,

@@ -25,7 +25,7 @@ _NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm){_VALUE}")
 _RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
 _STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
 _RETRIES = re.compile(r'"oom_retries": ([1-9]\d{0,8})')
-_NOT_A_TRAINING_STEP = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\btest $")
+_EVALUATION = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\btest $")
 _EXAMPLES = re.compile(
     r"rank[ =:]*(\d+)\W*(?:[a-z0-9_ ]*(?:ids|indices|idx|samples|examples)\W*)?(?:tensor\()?\[(\d+(?:, *\d+)+)"
 )
@@ -124,10 +124,8 @@ class _Reader:
         loss = _LOSS.search(lowered) if "loss" in lowered else None
         if loss is None:
             self._look_for_signs(lowered, line)
-        # The Trainer's closing line has the mean of the whole run, and a step with no targets has no loss.
-        elif "train_runtime" not in lowered and '"targets": 0,' not in lowered:
-            if not _NOT_A_TRAINING_STEP.search(lowered, max(0, loss.start() - 60), loss.start()):
-                self._add_reading(number, lowered, _number(loss[1]))
+        elif _is_a_training_step(lowered, loss.start()):
+            self._add_reading(number, lowered, _number(loss[1]))
 
     def _add_reading(self, number: int, line: str, loss: float) -> None:
         symptoms, step, found = self.symptoms, _step(line), _NORM.search(line)
@@ -161,6 +159,13 @@ class _Reader:
             self.symptoms.same_examples = (earlier, rank, indices[:_LONGEST_QUOTE])
         if len(self._examples) > _MOST_RANKS:
             del self._examples[next(iter(self._examples))]
+
+
+def _is_a_training_step(line: str, loss_at: int) -> bool:
+    # The Trainer's closing line has the mean of the whole run, and a step of Plimsoll's with no targets has no loss.
+    if "train_runtime" in line or '"targets": 0,' in line:
+        return False
+    return not _EVALUATION.search(line, max(0, loss_at - 60), loss_at)
 
 
 def _step(line: str) -> int | None:

@@ -131,7 +131,7 @@ def _when_a_sample_fits(case: Case, budget: _Budget) -> Finding | None:
         return replace(
             finding,
             code="CHECKPOINTED_BATCH_AND_ACCUM",
-            evidence=f"a step has {effective} samples, against {case.says('target_effective_batch')}; {finding.evidence}",
+            evidence=f"{effective} samples a step miss {case.says('target_effective_batch')}; {finding.evidence}",
             arithmetic=f"with checkpointing, {budget}; {split[0]} x {ranks} ranks x {split[1]} = {target}",
         )
     if largest == batch:
