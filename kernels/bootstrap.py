@@ -1,0 +1,1 @@
+../src/plimsoll/kaggle/bootstrap.py

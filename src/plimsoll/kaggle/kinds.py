@@ -1,0 +1,123 @@
+"""The kinds of job. Each is one function, which says what a session runs and which local files that takes."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from plimsoll.config.defaults import is_demo, with_defaults
+from plimsoll.config.settings import ABOUT, Settings, flag
+from plimsoll.errors import InputError, first_line
+from plimsoll.kaggle.cargo import Cargo
+from plimsoll.kaggle.job import GPUS, Command, Commands, Training
+from plimsoll.kaggle.progress import before_first_step
+from plimsoll.plan.sessions import require_whole_cadences
+
+_PLIMSOLL = ["-m", "plimsoll"]
+_PATH_SETTINGS = ("data", "val_data", "model", "tokenizer")
+# They are about this machine, and a session has folders of its own.
+_LOCAL_SETTINGS = ("out", "cache_dir")
+_NOT_FOR_SESSIONS = {
+    "resume": "Every session continues from the Hub. For a new run, name a new --hub-repo.",
+    "stop_after_steps": "Use --session-steps.",
+    "max_time": "Use --session-time.",
+    "dry_run": "`plimsoll kaggle rehearse` includes a dry run.",
+    "probe_only": "Every session probes before it trains.",
+}
+_TINY = {"layers": 1, "hidden": 32, "heads": 2, "kv_heads": 2, "ffn": 64}
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(jsonl?|[ct]sv|parquet|arrow|txt|md|gz|zst)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    name: str
+    repo: str
+    """The model repo that holds the job's files and its heartbeat."""
+    uses_gpus: bool
+    task: Commands | Training
+    rehearsal: list[Command]
+    cargo: Cargo
+    extras: list[str] = field(default_factory=list)
+    """Of Plimsoll's, to install."""
+    session_steps: int | None = None
+
+
+def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Draft:
+    if given.hub_repo is None:
+        raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep the run in.")
+    for name, fix in _NOT_FOR_SESSIONS.items():
+        if getattr(given, name) != Settings.model_fields[name].default:
+            raise InputError(f"{flag(name)} does not suit a run across sessions.", fix)
+    ranks = given.nproc or (GPUS if uses_gpus else 1)
+    settled = with_defaults(given, ranks)
+    require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
+    cargo = Cargo()
+    values = _for_a_session(with_step_size(given, ranks), cargo)
+    cargo.add(json.dumps(values).encode(), "run.json")
+    cargo.add(json.dumps(_for_a_rehearsal(values, settled) | {"nproc": ranks}).encode(), "rehearsal.json")
+    command = [*_PLIMSOLL, "train", "--config", "run.json", "--out", "run"]
+    return Draft(
+        name=given.hub_repo.partition("/")[2],
+        repo=given.hub_repo,
+        uses_gpus=uses_gpus,
+        task=Training(command=command, settings=values),
+        rehearsal=[
+            [*command, "--dry-run", "--nproc", str(ranks)],
+            [*_PLIMSOLL, "train", "--config", "rehearsal.json", "--out", "run"],
+        ],
+        cargo=cargo,
+        extras=[*["zero"] * (given.engine != "ddp"), *["8bit"] * (given.optim == "adamw_8bit"), *given.report_to],
+        session_steps=session_steps,
+    )
+
+
+def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> Draft:
+    """A Python file, with the modules beside it that it imports."""
+    path = path.expanduser().absolute()
+    finder = ModuleFinder([str(path.parent)])
+    try:
+        finder.run_script(str(path))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"Cannot take {path} along: {first_line(error)}", "Give a Python script.") from None
+    cargo = Cargo()
+    for file in filter(None, (getattr(module, "__file__", None) for module in finder.modules.values())):
+        cargo.add(Path(file), f"script/{Path(file).relative_to(path.parent).as_posix()}")
+    commands = [[f"script/{path.name}", *arguments]]
+    name = f"{repo.partition('/')[2]} {path.stem}"
+    task = Commands(commands=commands)
+    return Draft(name=name, repo=repo, uses_gpus=uses_gpus, task=task, rehearsal=commands, cargo=cargo)
+
+
+def with_step_size(given: Settings, ranks: int) -> Settings:
+    """--micro-batch x --accum counts ranks, and a first session that gets one GPU must not halve the run's step."""
+    if given.micro_batch is None or given.batch_size or given.batch_tokens:
+        return given
+    return given.model_copy(update={"batch_size": given.micro_batch * (given.accum or 1) * ranks})
+
+
+def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
+    values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
+    if given.model is None and (tokenizer := os.environ.get("TOKENIZER_ID")):
+        values.setdefault("tokenizer", tokenizer)
+    return values | {name: _carried(values[name], name, cargo) for name in _PATH_SETTINGS if name in values}
+
+
+def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:
+    """The run's own data, tokenizer and optimizer, for two small steps of a tiny model that goes nowhere."""
+    kept = {name: value for name, value in values.items() if ABOUT[name].group in ("Data", "Optimizer")}
+    model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
+    model |= {} if is_demo(settled) else _TINY
+    return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}
+
+
+def _carried(source: str, label: str, cargo: Cargo) -> str:
+    """What a session calls a local source. A name on the Hub stays as it is."""
+    if (there := cargo.add_local(source, label)) is not None:
+        return there
+    if Path(source).exists() or _FILE_NAME.fullmatch(source) or not _HUB_NAME.fullmatch(source):
+        raise InputError(f"There is no file at {source} to take along.", "Give a local path, or a name on the Hub.")
+    return source

@@ -1,0 +1,179 @@
+import hashlib
+import io
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import plimsoll
+from plimsoll.kaggle import cargo
+from plimsoll.kaggle.branches import FILES_BRANCH
+from plimsoll.kaggle.folder import JobFolder
+from plimsoll.kaggle.heartbeat import Beat
+from plimsoll.kaggle.job import Job
+from plimsoll.store.hub.repo import Repo
+from support.hub import TOKEN, corrupt
+from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
+from support.processes import ROOT
+from support.runs import ragged_file, read_json
+
+
+def pins():
+    return runpy.run_path(str(FOLDER.script))["PINS"]
+
+
+def unpacked():
+    cargo.download(Repo(REPO, branch=FILES_BRANCH), FOLDER.job().inputs, Path("there"))
+    return Path("there")
+
+
+def test_a_run_is_rendered_with_its_code_and_data_pinned_and_no_token(cli, hub):
+    render_run(cli, out="here", cache_dir="here")
+    assert read_json("kaggle-job/kernel-metadata.json") == read_json(ROOT / "kernels" / "kernel-metadata.json")
+    repo, pinned = hub.repo(REPO), pins()
+    assert repo.private
+    assert list(repo.tree()) == [".gitattributes"]
+    for name in ("code", "job"):
+        assert hashlib.sha256(shipped(hub, pinned[name])).hexdigest() == pinned[name]
+    code = zipfile.ZipFile(io.BytesIO(shipped(hub, pinned["code"])))
+    assert code.read("plimsoll/api.py") == Path(plimsoll.api.__file__).read_bytes()
+    assert any(each.startswith("transformers") for each in pinned["requirements"])
+    assert not any(each.startswith(("deepspeed", "pytest")) for each in pinned["requirements"])
+
+    settings = read_json(unpacked() / "run.json")
+    assert Path("there", settings["data"]).read_bytes() == Path("ragged.jsonl").read_bytes()
+    assert not settings.keys() & {"out", "cache_dir"}
+    everything = [path.read_bytes() for path in FOLDER.path.iterdir()]
+    everything += [repo.read(path, FILES_BRANCH) for path in repo.tree(FILES_BRANCH)]
+    assert not any(TOKEN.encode() in content for content in everything)
+
+
+def test_rendering_again_uploads_nothing_and_changes_nothing(cli, hub):
+    render_run(cli)
+    script, commits = FOLDER.script.read_text(), hub.count("commit")
+    render_run(cli)
+    assert (FOLDER.script.read_text(), hub.count("commit")) == (script, commits)
+
+
+def test_the_branch_holds_on_to_nothing_of_main(cli, hub):
+    hub.create(REPO).write("notes/big.safetensors", b"weights", large=True)
+    render_run(cli)
+    assert {path.split("/")[0] for path in hub.repo(REPO).tree(FILES_BRANCH)} == {".gitattributes", "files"}
+    assert hub.repo(REPO).read("notes/big.safetensors") == b"weights"
+
+
+def test_wrong_bytes_are_sent_again_and_then_refused(cli, hub):
+    hub.fail("put", corrupt, times=None)
+    assert "back as it was sent" in render_run(cli, status=4)
+    assert not FOLDER.path.exists()
+    hub.heal()
+    render_run(cli)
+    assert hashlib.sha256(shipped(hub, pins()["code"])).hexdigest() == pins()["code"]
+
+
+@pytest.mark.parametrize(
+    ("data", "there", "files"),
+    [
+        ("my [data]", "my [data]", ["my [data]/a.jsonl", "my [data]/deep/b.jsonl", "my [data]/notes.txt"]),
+        ("my [data]/**/*.jsonl", "**/*.jsonl", ["a.jsonl", "deep/b.jsonl"]),
+        ("my [data]/deep/../a.jsonl", "a.jsonl", ["a.jsonl"]),
+    ],
+)
+def test_folders_and_globs_travel_without_hidden_files(cli, data, there, files):
+    Path("my [data]/deep").mkdir(parents=True)
+    for seed, name in enumerate(["a.jsonl", "deep/b.jsonl", "notes.txt", ".env"]):
+        ragged_file(f"my [data]/{name}", seed=seed)
+    render_run(cli, data=data)
+    assert read_json(unpacked() / "run.json")["data"] == f"inputs/data/{there}"
+    assert [name for name in FOLDER.job().inputs if "/" in name] == [f"inputs/data/{name}" for name in files]
+
+
+def test_what_depends_on_this_machine_is_settled_here(cli, monkeypatch):
+    monkeypatch.setenv("TOKENIZER_ID", "someone/tokenizer-1.5")
+    render_run(cli, data="someone/corpus", tokenizer=None, batch_size=None, micro_batch=4, accum=32, engine="zero2")
+    settings = read_json(unpacked() / "run.json")
+    assert (settings["data"], settings["tokenizer"]) == ("someone/corpus", "someone/tokenizer-1.5")
+    assert settings["batch_size"] == 4 * 32 * 2
+    assert any(each.startswith("deepspeed") for each in pins()["requirements"])
+
+
+@pytest.mark.parametrize(
+    ("words", "settings", "message"),
+    [
+        ([], {"hub_repo": None}, "--hub-repo"),
+        ([], {"resume": "never"}, "name a new --hub-repo"),
+        ([], {"max_time": "11h"}, "--session-time"),
+        ([], {"data": "data/corpsu.jsonl"}, "no file at data/corpsu.jsonl"),
+        ([], {"data": "/kaggle/input/corpus"}, "no file at /kaggle/input/corpus"),
+        (["--session-steps", 5], {}, "--session-steps 4"),
+        (["--session-time", "13h"], {}, "12 hours"),
+        (["--session-time", "soon"], {}, "11.5h"),
+        (["--kernel", "My Run"], {}, "OWNER/SLUG"),
+        (["--lrr", 1], {}, "--lr?"),
+        (["--code", "nowhere"], {}, "Cannot get the code"),
+        (["--job", ROOT / "kernels"], {}, "not a rendered job"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_uploaded(cli, hub, words, settings, message):
+    assert message in render_run(cli, *words, status=2, **settings)
+    assert not hub.routes.repos
+
+
+def test_local_files_never_go_to_a_public_repo(cli, hub):
+    hub.create(REPO, private=False)
+    assert "is public" in render_run(cli, status=2)
+    assert not hub.count("commit")
+    assert "warning: owner/run is public" in render_run(cli, data="someone/corpus")
+
+
+def test_settings_of_another_run_than_the_repos_are_refused(cli):
+    plimsoll.train(**run_settings(stop_after_steps=2))
+    assert "step 2 of 6" in render_run(cli)
+    assert "--seed: 0 -> 1" in render_run(cli, status=2, seed=1)
+
+
+def test_code_comes_from_the_named_commit(cli, hub):
+    def git(*words):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", "-C", "fork", *identity, *words], text=True).strip()
+
+    (session := Path("fork/src/plimsoll/kaggle/session.py")).parent.mkdir(parents=True)
+    shutil.copy(ROOT / "pyproject.toml", "fork")
+    git("init", "--quiet")
+    for text in ("first", "second"):
+        session.write_text(text)
+        git("add", ".")
+        git("commit", "--quiet", "-m", text)
+    first = git("rev-parse", "HEAD~")
+    assert first in render_run(cli, "--code", f"{Path('fork').absolute().as_uri()}#{first[:10]}", engine="zero1")
+    assert zipfile.ZipFile(io.BytesIO(shipped(hub, pins()["code"]))).read("plimsoll/kaggle/session.py") == b"first"
+    assert any(each.startswith("deepspeed") for each in pins()["requirements"])
+
+
+def test_a_script_takes_its_own_modules_along_and_asks_for_no_gpu(cli):
+    Path("helper.py").write_text("")
+    Path("private.py").write_text("")
+    render_script(cli, "import json, helper", "--token-dataset", "none", "--", "--my_flag", "--cpu")
+    job, metadata = FOLDER.job(), read_json("kaggle-job/kernel-metadata.json")
+    assert sorted(job.inputs) == ["script/helper.py", "script/task.py"]
+    assert job.task.commands == [["script/task.py", "--my_flag", "--cpu"]]
+    assert (metadata["enable_gpu"], metadata.get("machine_shape"), metadata["dataset_sources"]) == (False, None, [])
+
+
+def test_format_1_is_still_read():
+    folder = ROOT / "tests" / "fixtures" / "kaggle-1"
+    job = Job.read(folder / "job.json")
+    assert (job.task.settings["max_steps"], job.session_steps) == (6, 2)
+    assert JobFolder(folder).last_push(job.kernel).version == 1
+    assert Beat.read(folder / "heartbeat.json").job_id == job.id
+
+
+def test_nothing_here_loads_torch_or_the_kaggle_client(kaggle):
+    source = "import json, sys, plimsoll.cli.kaggle, plimsoll.kaggle.session; print(json.dumps(list(sys.modules)))"
+    modules = json.loads(subprocess.check_output([sys.executable, "-c", source]))
+    assert not {"torch", "transformers", "kaggle"} & set(modules)
