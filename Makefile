@@ -23,5 +23,5 @@ lint: .venv/installed-dev
 
 # After the package itself, because DeepSpeed's build looks for torch.
 .venv/installed-dev: .venv/installed
-	$(PIP) --editable '.[dev,zero,8bit,kaggle,minhash,tensorboard]'
+	$(PIP) --editable '.[dev,zero,qlora,fp8,eval,gguf,kaggle,minhash,tensorboard]'
 	touch $@

@@ -6,12 +6,16 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from plimsoll.config.aliases import COMMAND_ALIASES
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.version import __version__
 
 # Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so the light ones are quick.
 _COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
+    "generate": "Continue a prompt with a trained model.",
+    "eval": "Run benchmarks, or measure perplexity on a file.",
+    "export": "Turn a checkpoint into a transformers folder, or GGUF.",
     "plan": "Will it fit, how long will it take, and what will it cost?",
     "doctor": "Diagnose a run from its settings and its log.",
     "report": "Draw one or more runs on a self-contained HTML page.",
@@ -20,7 +24,7 @@ _COMMANDS = {
     "kaggle": "Plan, rehearse and drive a run across Kaggle sessions.",
     "mix": "Build a deduplicated, tokenized corpus from a recipe of sources.",
     "audit": "Find a mix's overlap with benchmarks, and mask it.",
-    "publish": "Publish a mix on the Hub.",
+    "publish": "Publish a mix or a model on the Hub.",
     "verify": "Hash a mix again, against its manifest.",
     "sync": "Copy a folder to or from a Hub repo, verified.",
 }
@@ -38,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str]) -> int:
-    name = argv[0] if argv else "--help"
+    name = COMMAND_ALIASES.get(argv[0], argv[0]) if argv else "--help"
     if name in _COMMANDS:
         status: int = importlib.import_module(f"plimsoll.cli.{name}").run(argv[1:])
         return status

@@ -2,4 +2,5 @@
 
 FINAL = "final"
 SUMMARY = "run_summary.json"
+REPORT = "report.html"
 PROBE = "probe.json"

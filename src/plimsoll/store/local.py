@@ -154,7 +154,7 @@ class LocalStore(Store[Verified]):
         return verify(self.root / path, manifest_sha256)
 
     def _point_to(self, verified: Verified, generation: int) -> Verified:
-        previous = self._current and self._stored(self._current).reference
+        previous = self._stored(self._current).reference if self._current else None
         pointer = self._pointer_to(self._stored(verified), generation, previous)
         write_atomically(self.root / POINTER, pointer.to_bytes())
         if self._pointer() != pointer:

@@ -21,7 +21,7 @@ from plimsoll.store.events import EVENTS
 from plimsoll.store.hub.keeper import HubKeeper
 from plimsoll.store.hub.store import HubStore
 from plimsoll.store.keeper import Keeper, Policy
-from plimsoll.store.layout import FINAL
+from plimsoll.store.layout import FINAL, REPORT
 from plimsoll.store.local import LocalStore
 from plimsoll.store.manifest import MANIFEST, Verified, verify
 from plimsoll.store.metrics import METRICS, SEGMENTS, MetricsLog
@@ -115,7 +115,7 @@ class RunFolder:
         refuge = self.path / f"replaced-{uuid.uuid4().hex[:8]}"
         refuge.mkdir()
         # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
-        for name in (FINAL, EVENTS, METRICS, SEGMENTS, CHECKPOINTS, POINTER):
+        for name in (FINAL, REPORT, EVENTS, METRICS, SEGMENTS, CHECKPOINTS, POINTER):
             if (self.path / name).exists():
                 (self.path / name).rename(refuge / name)
         log.warning("What %s held has moved to %s. Delete that when you no longer need it.", self.path, refuge)

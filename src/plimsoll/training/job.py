@@ -31,6 +31,7 @@ from plimsoll.training.inputs import Inputs, load_inputs
 from plimsoll.training.notes import Notes
 from plimsoll.training.restore import require_same_run
 from plimsoll.training.result import TrainResult
+from plimsoll.training.review import reviewing
 from plimsoll.training.start import Plan, Start
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         ranks.on_lead(lambda: stack.enter_context(folder.store.claimed()))
         stack.callback(folder.keeper.close)
         plan = _make_plan(given, folder, ranks, notes)
+        stack.enter_context(reviewing(plan.settings, folder.path, ranks))
         checkpoint = _train(plan, folder, ranks, notes)
         return ranks.on_lead(lambda: conclude(plan, folder, checkpoint))
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from plimsoll.data.steps import Steps
 from plimsoll.plan.schedule import Schedule
-from plimsoll.training.console import ProgressView, Status, announce
+from plimsoll.training.console import announce
 from plimsoll.training.executor import SampleTooLongError
 from plimsoll.training.run import Run
 from plimsoll.training.saving import is_multiple
 from plimsoll.training.stepper import Outcome, Stepper
 from plimsoll.training.stopping import Stopper
 from plimsoll.training.validation import Validation, Validator
+from plimsoll.training.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Loop:
     stepper: Stepper
     validator: Validator | None
     stopper: Stopper
-    view: ProgressView
+    watch: Watch
     _last_tick: float = 0.0
     _save_is_owed: bool = False
 
@@ -41,7 +42,7 @@ class Loop:
         run, stop_reason = self.run, None
         run.rig.meter.reset_peak()
         self._last_tick = time.monotonic()
-        with self.stopper.listening(), self.view.showing():
+        with self.stopper.listening(), self.watch.showing():
             try:
                 while not run.is_complete and stop_reason is None:
                     stop_reason = self._iterate()
@@ -97,10 +98,8 @@ class Loop:
             with run.folder.explaining_faults("write the metrics"):
                 run.folder.metrics.append(row)
             saved = run.saver.newest.manifest.step if run.saver.newest else None
-            status = Status(
-                run.cursor.step, outcome.loss, outcome.step.tokens, report.seconds, report.peak_bytes, saved
-            )
-            self.view.update(status, is_last=run.is_complete or report.stop_reason is not None)
+            is_last = run.is_complete or report.stop_reason is not None
+            self.watch.update(outcome.step, row, saved, run.folder.keeper.pushed_step, is_last)
         return report
 
     def _report(self, outcome: Outcome, step_seconds: float) -> _Report:

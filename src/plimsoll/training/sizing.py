@@ -28,7 +28,7 @@ from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of
 from plimsoll.training.dry_run import outline
 from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
-from plimsoll.training.probe.search import _AMPLE_BUDGET as AMPLE_BUDGET
+from plimsoll.training.probe.search import AMPLE_BUDGET as AMPLE_BUDGET
 from plimsoll.training.probe.verdict import Parts
 
 # What CUDA's context and the libraries' workspaces take of a card before the first tensor.

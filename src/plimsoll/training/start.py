@@ -21,7 +21,7 @@ from plimsoll.store.files import write_atomically
 from plimsoll.store.layout import PROBE
 from plimsoll.store.manifest import Verified
 from plimsoll.training.briefing import announce_execution
-from plimsoll.training.console import ProgressView, announce
+from plimsoll.training.console import announce
 from plimsoll.training.executor import Executor
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.inputs import Inputs
@@ -38,6 +38,7 @@ from plimsoll.training.saving import Saver
 from plimsoll.training.stepper import Stepper
 from plimsoll.training.stopping import Stopper
 from plimsoll.training.validation import Validator
+from plimsoll.training.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ class Start:
             stepper=Stepper(rig, executor, inputs.training),
             validator=Validator(rig, executor, held_out, inputs.tokenizer, total) if held_out else None,
             stopper=self._stopper(run.cursor.step),
-            view=ProgressView(run.cursor.step, total, rig.meter.limit, visible=self._ranks.is_lead),
+            watch=Watch(rig, self._folder.path, plan.run_id, run.cursor.step, total),
         )
 
     def _stopper(self, step: int) -> Stopper:

@@ -59,7 +59,7 @@ class Retrier:
             except Exception as error:
                 if not _is_the_hubs(error):
                     raise
-                response = _response_of(error)
+                response = _first(error, "response")
                 cause = f"Cannot {action} {self._repo}: {_describe(error, response)}."
                 if refusal := _refusal(cause, error, response):
                     raise refusal from None
@@ -100,8 +100,9 @@ def _is_the_hubs(error: Exception) -> bool:
     return any(isinstance(each, httpx.HTTPError | ConnectionError | TimeoutError) for each in _causes(error))
 
 
-def _response_of(error: Exception) -> Any:
-    return next((each.response for each in _causes(error) if getattr(each, "response", None) is not None), None)
+def _first(error: Exception, attribute: str) -> Any:
+    values = (getattr(each, attribute, None) for each in _causes(error))
+    return next((value for value in values if value is not None), None)
 
 
 def _describe(error: Exception, response: Any) -> str:
@@ -109,7 +110,7 @@ def _describe(error: Exception, response: Any) -> str:
         innermost = list(_causes(error))[-1]
         text = f"{type(innermost).__name__}, {first_line(innermost)}"
     else:
-        said = next((each.server_message for each in _causes(error) if getattr(each, "server_message", None)), None)
+        said = _first(error, "server_message")
         text = f"HTTP {response.status_code}, {(said or response.reason_phrase).splitlines()[0]}"
     token = huggingface_hub.get_token()
     # A token that is no legal header value is quoted in the library's complaint about it.

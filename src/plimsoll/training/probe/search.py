@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # The budget beyond which a larger one is no faster. It is a constant, not a timing, so that the same command always
 # cuts its steps the same way, and so gives the same bits.
-_AMPLE_BUDGET = {"cpu": 2048, "cuda": 32768}
+AMPLE_BUDGET = {"cpu": 2048, "cuda": 32768}
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class _Search:
         )
 
     def _ample_budget(self) -> int:
-        tokens = min(_AMPLE_BUDGET[self.rig.ranks.device.type], self.demand.most_tokens)
+        tokens = min(AMPLE_BUDGET[self.rig.ranks.device.type], self.demand.most_tokens)
         return max(1, tokens // self.demand.longest) * self.demand.longest
 
     def _batching(self, earlier: Execution | None) -> Batching:

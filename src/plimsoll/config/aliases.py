@@ -1,0 +1,30 @@
+"""Other spellings of flags, as users of single-file trainers know them. They work in config files too."""
+
+from typing import NamedTuple
+
+
+class Alias(NamedTuple):
+    name: str
+    value: str | None = None
+    """If there is one, the alias takes none: it stands for `name` with this."""
+
+
+ALIASES = {
+    "train": {
+        "root": Alias("data"),
+        "source": Alias("data"),
+        "block": Alias("seq_len"),
+        "steps": Alias("max_steps"),
+        "target_tokens": Alias("tokens"),
+        "save_dir": Alias("out"),
+        "amp": Alias("precision", "auto"),
+        "fp8_only": Alias("precision", "fp8"),
+    },
+    "generate": {
+        "ckpt": Alias("run"),
+        "max_new": Alias("max_new_tokens"),
+        "amp": Alias("precision", "auto"),
+        "fp8_only": Alias("precision", "fp8"),
+    },
+}
+COMMAND_ALIASES = {"infer": "generate"}
