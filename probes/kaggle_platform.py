@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from plimsoll.store.hub.store import HubStore
 from torch import distributed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -27,6 +26,7 @@ from plimsoll.config.units import format_size
 from plimsoll.errors import PlimsollError
 from plimsoll.kaggle import bootstrap
 from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.store import HubStore
 from plimsoll.store.records import FileEntry
 
 GPUS = torch.cuda.device_count()

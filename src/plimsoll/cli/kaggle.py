@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import huggingface_hub
 
@@ -38,13 +39,14 @@ def run(argv: Sequence[str]) -> int:
 def _plan(parser: Parser, argv: Sequence[str]) -> None:
     flags.add_run(parser)
     flags.add_session_time(parser)
-    add, time = parser.add_argument, {"type": flags.duration, "metavar": "TIME"}
-    add("--step-seconds", **time, help="The time of one step. Default: the mean of the run's last 200.")
-    add("--weekly-quota", **time, default="30h", help="GPU time in a week. Default: 30h.")
-    add("--quota-left", type=flags.duration_or_zero, metavar="TIME", help="Of this week's. Default: all of it.")
+    add = parser.add_argument
+    add_time = partial(add, type=flags.duration, metavar="TIME")
+    add_time("--step-seconds", help="The time of one step. Default: the mean of the run's last 200.")
+    add_time("--weekly-quota", default="30h", help="GPU time in a week. Default: 30h.")
+    add_time("--quota-left", type=flags.duration_or_zero, help="Of this week's. Default: all of it.")
     add("--sweep", type=flags.counts, metavar="N,N,...", help="Also compare these values of --push-every-steps.")
-    add("--save-seconds", **time, default="5s", help="For --sweep: how long training waits for a save. Default: 5s.")
-    add("--push-seconds", **time, default="2m", help="For --sweep: how long a verified push takes. Default: 2m.")
+    add_time("--save-seconds", default="5s", help="For --sweep: how long training waits for a save. Default: 5s.")
+    add_time("--push-seconds", default="2m", help="For --sweep: how long a verified push takes. Default: 2m.")
     args, words = parser.parse_known_args(argv)
     settings = parse_flags(words)
     progress = find_progress(settings, args.step_seconds)

@@ -74,7 +74,7 @@ class Session:
     def run(self) -> int:
         """The exit status."""
         transcript = Transcript(sys.stdout, os.environ["HF_TOKEN"])
-        with redirect_stdout(transcript), redirect_stderr(transcript), printing_notes():  # type: ignore[type-var]
+        with redirect_stdout(transcript), redirect_stderr(transcript), printing_notes():
             try:
                 return self._run(transcript)
             except PlimsollError as error:
