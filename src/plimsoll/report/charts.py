@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,7 +20,7 @@ _GREY, _ALARM = "#808791", "#d93636"
 _MOST_MARKS = 150
 _WIDE_RANGE = 30
 _GIB = 2**30
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "plimsoll",
     "text.usetex": False,
@@ -102,7 +103,7 @@ def _draw_run(axes: Axes, chart: Chart, run: Drawn, last_step: int) -> None:
 
 
 def _mark_events(axes: Axes, run: Drawn, last_step: int) -> None:
-    along_the_edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+    along_the_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
     for kind, colour in (("start", run.colour), ("rollback", _ALARM)):
         if steps := _thinned(run.marks(kind), last_step):
             axes.vlines(steps, 0, 1, colour, "dashed", linewidth=0.8, gid=f"{kind}-marks", **along_the_edge)

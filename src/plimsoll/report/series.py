@@ -72,7 +72,7 @@ def summarise(rows: Iterable[Mapping[str, Any]]) -> Metrics:
     metrics = Metrics()
     for row in rows:
         step = metrics.last_step = row["step"]
-        numbers = {name: value for name in (*_CHARTED, *_SUMMED) if _is_finite(value := row.get(name))}
+        numbers = {name: row[name] for name in (*_CHARTED, *_SUMMED) if _is_finite(row.get(name))}
         for name in _SUMMED:
             metrics.totals[name] += numbers.get(name, 0)
         for name in _CHARTED:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
 from plimsoll.config.defaults import with_defaults
-from plimsoll.config.settings import EngineName, Precision, Settings, flag
+from plimsoll.config.settings import EngineName, Precision, Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.engine.footprint import measure_footprint
@@ -24,7 +26,7 @@ from plimsoll.model.loss import default_chunk
 from plimsoll.plan.arithmetic import FP32_BYTES, model_state
 from plimsoll.plan.gpus import Gpu, find_gpu
 from plimsoll.plan.question import Question
-from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of
+from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
 from plimsoll.training.dry_run import outline
 from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
@@ -88,17 +90,24 @@ def _gpu_here() -> Gpu | None:
 def _machine(settings: Settings, gpu: Gpu | None, ranks: int) -> _Machine:
     asked = next((precision for precision in DTYPES if precision == settings.precision), None)
     if gpu is None:
-        # On a CPU the limit counts all of the process, and this one has loaded what a rank would have.
-        tokenizers = []
-        with suppress(InputError):
-            tokenizers.append(load_tokenizer(settings.tokenizer or "", settings.trust_remote_code, download=False))
-        meter = CpuMeter(None, ranks)
-        limit = settings.memory_limit or meter.limit
-        return _Machine("this machine's CPU", torch.device("cpu"), ranks, asked or "fp32", limit, meter.used())
+        runtime, available = _measure_this_process(settings, ranks)
+        limit = settings.memory_limit or available
+        return _Machine("this machine's CPU", torch.device("cpu"), ranks, asked or "fp32", limit, runtime)
     if asked == "bf16" and not gpu.has_bf16:
         raise InputError(f"A {gpu.name} has no bf16 hardware.", "Use --precision fp16.")
     limit = min(settings.memory_limit or gpu.memory_bytes, gpu.memory_bytes - _CUDA_CONTEXT_BYTES)
     return _Machine(gpu.name, torch.device("cuda"), ranks, asked or ("bf16" if gpu.has_bf16 else "fp16"), limit, 0)
+
+
+def _measure_this_process(settings: Settings, ranks: int) -> tuple[int, int]:
+    """What it holds, and what it may. On a CPU the limit counts all of a process, so this loads what a rank would."""
+    loaded: list[object] = []
+    with suppress(InputError):
+        loaded.append(load_tokenizer(settings.tokenizer or "", settings.trust_remote_code, download=False))
+    if settings.engine != "ddp" and find_spec("deepspeed"):
+        loaded.append(import_module("plimsoll.engine.zero"))
+    meter = CpuMeter(None, ranks)
+    return meter.used(), meter.limit
 
 
 class _Sizer:
@@ -174,7 +183,9 @@ class _Sizer:
         machine, offload = self._machine, way.offload and self._machine.device.type == "cuda"
         n_params, optimizer = self._blueprint.n_params, self.optimizer
         state = model_state(n_params, optimizer.state, way.engine, machine.precision, machine.ranks, offload)
-        scratch = optimizer.scratch if way.engine == "ddp" else 0
+        # ZeRO copies its shard of the gradients for the update.
+        shard = 0 if offload else FP32_BYTES * n_params // machine.ranks
+        scratch = optimizer.scratch if way.engine == "ddp" else shard
         return Parts(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
 
     def rows(self, way: _Way, parts: Parts) -> Iterator[Row]:
@@ -182,7 +193,7 @@ class _Sizer:
         where = f"{counted(machine.ranks, 'rank')} on {machine.name}"
         yield Row("engine", way.engine, way.engine, where + ", offloaded to host memory" * way.offload)
         yield Row("precision", machine.precision, machine.precision)
-        yield Row("grad_ckpt", way.grad_ckpt, "yes" if way.grad_ckpt else "no", "activation checkpointing")
+        yield switch_row("grad_ckpt", way.grad_ckpt, "activation checkpointing")
         yield count_row(
             "micro_tokens", way.samples * settings.seq_len, f"{counted(way.samples, 'full sample')} at a time"
         )
@@ -193,13 +204,13 @@ class _Sizer:
         yield Row(
             "limit_bytes", machine.limit, format_size(machine.limit), f"with {settings.headroom:.0%} of it kept free"
         )
-        flags = " ".join(self._flags(way)) if fits else ""
-        verdict = (
-            "with the flags below" if flags else "as it is" if fits else "use more or larger GPUs, or a smaller model"
-        )
-        yield Row("fits", fits, "yes" if fits else "no", verdict)
-        if flags:
+        if not fits:
+            yield switch_row("fits", False, "in no way: use more or larger GPUs, shorter samples or a smaller model")
+        elif flags := " ".join(self._flags(way)):
+            yield switch_row("fits", True, "with the flags below")
             yield Row("recommended_flags", flags, "", flags)
+        else:
+            yield switch_row("fits", True, "as it is")
 
     def _flags(self, way: _Way) -> Iterator[str]:
         """What the trainer would not do by itself."""
@@ -209,11 +220,11 @@ class _Sizer:
         if way.offload != settings.offload:
             yield "--offload" if way.offload else "--no-offload"
         if way.grad_ckpt and settings.grad_ckpt is False:
-            yield flag("grad_ckpt")
+            yield "--grad-ckpt"
         if self._explicit_tokens and way.samples < self._asked.samples:
-            fewer = (
-                f"--micro-batch {way.samples} --batch-size {settings.batch_size}"
-                if settings.batch_size
-                else f"--micro-batch {way.samples}"
-            )
-            yield fewer if settings.micro_batch else f"--micro-tokens {way.samples * settings.seq_len}"
+            if settings.micro_batch is None:
+                yield f"--micro-tokens {way.samples * settings.seq_len}"
+            else:
+                yield f"--micro-batch {way.samples}" + f" --batch-size {settings.batch_size}" * bool(
+                    settings.batch_size
+                )

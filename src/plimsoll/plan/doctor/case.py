@@ -62,6 +62,7 @@ class Case:
         return ", ".join(f"{name} = {show(value)}" for name, value in fields.items())
 
     def quoting(self, sign: Sign) -> str:
+        """A clause to add to the evidence, if the log has this sign."""
         return f'; the log has "{self.log.signs[sign]}"' if sign in self.log.signs else ""
 
 

@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -38,7 +39,10 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 class Sign(Enum):
     """What torch, transformers, peft, DeepSpeed or Plimsoll prints about a fault."""
 
-    OUT_OF_MEMORY = r"out ?of ?memory|\boom\b|can't allocate memory|not fit in memory"
+    OUT_OF_MEMORY = (
+        r"outofmemoryerror|(?:^|: |cuda |hip |backend )out of memory|cuda oom|can't allocate memory"
+        r"|tokens do not fit in memory"
+    )
     NO_BF16 = (
         r"(?:bf16|bfloat16)\W+(?:is )?(?:not implemented|not supported|only supported)|not support (?:bf16|bfloat16)"
     )
@@ -67,7 +71,7 @@ def read_log(path: Path, audit_step: int | None = None) -> Symptoms:
     try:
         with path.open("rb") as raw:
             return gather(_lines(raw, path), audit_step)
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}.", "Give --log a text file.") from None
 

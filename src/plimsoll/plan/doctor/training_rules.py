@@ -11,31 +11,32 @@ from plimsoll.plan.gpus import find_gpu
 _FINE_TUNING_RATE = 2e-5
 _WARMUP_SHARE = 0.03
 _SUNK_NORM = 1e-6
-_A_LOG = "a log with losses"
 
 
 def learning_rate(case: Case) -> Iterator[Finding | Note]:
-    facts, divergence = case.facts, case.log.curve.divergence
+    facts, curve, rate = case.facts, case.log.curve, case.facts.learning_rate or 0
     may_be_full = not facts.uses_adapters and facts.method != "pretrain"
-    is_high = may_be_full and case.need("learning_rate")[0] > _FINE_TUNING_RATE
-    if divergence and is_high and divergence.climbed and divergence.spike is None:
+    is_high, divergence = may_be_full and rate > _FINE_TUNING_RATE, curve.divergence
+    if is_high and divergence and divergence.climbed and divergence.spike is None:
         yield Finding(
             "LR_TOO_HIGH_NO_WARMUP",
             f"{_describe(divergence)}, with no gradient spike before it",
-            f"{case.says('learning_rate')} is {case.need('learning_rate')[0] / _FINE_TUNING_RATE:.3g} times the "
-            f"{_FINE_TUNING_RATE:g} that is safe for a full fine-tune",
+            f"{case.says('learning_rate')} is {rate / _FINE_TUNING_RATE:,.4g} times the {_FINE_TUNING_RATE:g} that is "
+            "safe for a full fine-tune",
             {"learning_rate": _FINE_TUNING_RATE} | _warmup(case),
             advice="" if facts.method else "This takes the run for a full fine-tune. If it is none, give its `method`.",
         )
     elif divergence:
         spike = f", after a gradient norm of {divergence.spike.grad_norm:g}" if divergence.spike else ""
         yield Note(f"The run diverged: {_describe(divergence)}{spike}.", is_warning=True)
-    elif is_high and case.log.curve.last is None:
-        # Other optimizers take rates on other scales.
-        if facts.method == "full" and facts.optimizer in (None, "adamw", "adamw_8bit"):
-            advice = f"If the loss climbs, go down to {_FINE_TUNING_RATE:g}, with {_WARMUP_SHARE:.0%} of warm-up."
-            yield Note(f"{case.says('learning_rate')} is high for a full fine-tune. {advice}", is_warning=True)
-        raise UnknownFactsError(_A_LOG)
+    # Other optimizers take rates on other scales.
+    elif is_high and curve.last is None and facts.method == "full" and (facts.optimizer or "adamw").startswith("adamw"):
+        advice = f"If the loss climbs, go down to {_FINE_TUNING_RATE:g}, with {_WARMUP_SHARE:.0%} of warm-up."
+        yield Note(f"{case.says('learning_rate')} is high for a full fine-tune. {advice}", is_warning=True)
+    if may_be_full and (divergence or curve.last is None):
+        case.need("learning_rate")
+    if is_high and curve.last is None:
+        raise UnknownFactsError("a log with losses")
 
 
 def _describe(divergence: Divergence) -> str:

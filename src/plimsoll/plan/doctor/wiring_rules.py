@@ -71,7 +71,7 @@ def devices(case: Case) -> Iterator[Finding | Note]:
         yield Finding("DEVICE_MISMATCH_LOSS", evidence, "an operation takes tensors of one device", fix, advice=advice)
         return
     model, loss = case.need("model_device", "loss_device")
-    if not _may_be_same_device(model, loss):
+    if not _may_be_same_device(model, loss) or (model != loss and Sign.MIXED_DEVICES in case.log.signs):
         evidence = case.says("model_device", "loss_device") + case.quoting(Sign.MIXED_DEVICES)
         yield Finding(
             "DEVICE_MISMATCH_LOSS", evidence, "an operation takes tensors of one device", {"loss_device": model}

@@ -60,7 +60,8 @@ def _build(blueprint: Blueprint, plan: Pass) -> Objective:
 
 def _peak(objective: Objective, vocabulary: int, plan: Pass) -> int:
     batch = collate(synthetic_samples([plan.shape.length] * plan.shape.samples, vocabulary), "pad", _DEVICE)
-    with AllocationTracker() as tracker:
+    tracker = AllocationTracker()
+    with tracker:
         with torch.autocast(_DEVICE.type, DTYPES[plan.precision], enabled=plan.autocast and plan.precision != "fp32"):
             loss = objective(batch)
         loss.backward()

@@ -1,0 +1,62 @@
+"""How long a planned run is. Of the lengths that are given the shortest counts, as in the trainer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from plimsoll.config.settings import Settings
+from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER, n_steps
+from plimsoll.plan.question import Question
+
+
+@dataclass(frozen=True)
+class Length:
+    tokens: float | None = None
+    tokens_how: str = ""
+    steps: int | None = None
+    steps_how: str = ""
+
+
+def samples_per_step(settings: Settings, data_ranks: int) -> int | None:
+    if settings.batch_tokens:
+        return max(1, settings.batch_tokens // settings.seq_len)
+    if settings.batch_size is None and settings.micro_batch:
+        return settings.micro_batch * (settings.accum or 1) * data_ranks
+    return settings.batch_size
+
+
+def tokens_per_example(question: Question, settings: Settings) -> float:
+    """Those that are computed: without packing, an example is padded to the full length."""
+    return question.avg_len if settings.pack and question.avg_len else settings.seq_len
+
+
+def shortest_length(question: Question, settings: Settings, samples: int | None, n_params: int | None) -> Length:
+    step_tokens = settings.batch_tokens or (samples and samples * settings.seq_len)
+    lengths = list(_given_lengths(question, settings, step_tokens))
+    if not lengths and n_params and not (settings.model or settings.epochs):
+        return _of_tokens(TOKENS_PER_PARAMETER * n_params, "the target", step_tokens)
+    return min(lengths, key=lambda length: length.tokens or math.inf, default=Length())
+
+
+def _given_lengths(question: Question, settings: Settings, step_tokens: int | None) -> Iterator[Length]:
+    if settings.tokens:
+        yield _of_tokens(settings.tokens, "", step_tokens)
+    if settings.max_steps:
+        yield Length(step_tokens and settings.max_steps * step_tokens, "if every sample is full", settings.max_steps)
+    if question.examples and (settings.epochs or not (settings.tokens or settings.max_steps)):
+        each, epochs = tokens_per_example(question, settings), settings.epochs or 1
+        tokens, how = (
+            question.examples * each * epochs,
+            f"{question.examples:,} examples x {each:,g} x {epochs:g} epochs",
+        )
+        if step_tokens is None:
+            yield Length(tokens, how)
+        else:
+            per_epoch = n_steps(question.examples * each, step_tokens)
+            yield Length(tokens, how, math.ceil(round(per_epoch * epochs, 6)), f"{per_epoch:,} an epoch x {epochs:g}")
+
+
+def _of_tokens(tokens: int, how: str, step_tokens: int | None) -> Length:
+    if step_tokens is None:
+        return Length(tokens, how)
+    return Length(tokens, how, n_steps(tokens, step_tokens), f"tokens / {step_tokens:,}, rounded up")
