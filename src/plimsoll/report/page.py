@@ -15,9 +15,8 @@ from plimsoll.report.charts import CHARTS, COLOURS, Drawn, draw
 from plimsoll.report.history import History, parse_rows
 from plimsoll.report.series import summarise
 from plimsoll.store.files import write_atomically
+from plimsoll.store.layout import REPORT
 from plimsoll.version import __version__
-
-REPORT = "report.html"
 
 
 def write_report(runs: Sequence[str | Path], out: Path | None = None) -> Path:

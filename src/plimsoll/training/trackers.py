@@ -121,7 +121,8 @@ def _start(name: str, run: TrackedRun) -> Any:
         project = os.environ.get("WANDB_PROJECT", _PROJECT)
         tracker = trackers.WandBTracker(project, resume="allow", config=dict(run.settings), **options)
     else:
-        tracker = trackers.TrackioTracker(_PROJECT, name=short_id, resume="allow", config=dict(run.settings))
+        options = {"name": short_id, "embed": False}
+        tracker = trackers.TrackioTracker(_PROJECT, resume="allow", config=dict(run.settings), **options)
     tracker.start()
     if name == "tensorboard":
         tracker.log({"settings": json.dumps(run.settings)}, step=run.first_step + 1)

@@ -22,7 +22,7 @@ class Watch:
     def __init__(self, rig: Rig, out: Path, run_id: str, first_step: int, total_steps: int) -> None:
         self._rig = rig
         self._view = ProgressView(first_step, total_steps, rig.meter.limit, visible=rig.ranks.is_lead)
-        self._tracked = TrackedRun(run_id, out, first_step, storable(rig.settings))
+        self._tracked = TrackedRun(run_id, out.absolute(), first_step, storable(rig.settings))
         self._peak_flops = _peak_flops(rig)
         self._send: Callable[[int, Row], None] | None = None
 

@@ -1,0 +1,81 @@
+import json
+import runpy
+import sys
+
+import pytest
+
+from plimsoll.cli.main import main
+from support.models import save_model
+from support.processes import ROOT, run
+from support.runs import id_rows, read_json, write_jsonl
+
+SMALL = "--layers 2 --hidden 256 --tokenizer bytes --seq-len 512 --batch-size 4"
+# 0.4B parameters in few layers, so that the fake passes are short.
+LARGE = "--layers 2 --hidden 4096 --ffn 12288 --tokenizer bytes --seq-len 2048 --batch-size 64"
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(flags):
+        assert main(["plan", *flags.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+def test_the_estimate_is_what_the_probe_then_measures():
+    write_jsonl("full.jsonl", id_rows([512] * 4))
+    program = (
+        "import contextlib\n"
+        "from plimsoll.cli.main import main\n"
+        "with open('plan.json', 'w') as file, contextlib.redirect_stdout(file):\n"
+        f"    main('plan --json {SMALL}'.split())\n"
+        f"main('train --data full.jsonl --max-steps 1 --probe-only --out run {SMALL}'.split())"
+    )
+    finished = run([sys.executable, "-c", program])
+    assert finished.status == 0, finished.output
+    planned, probed = read_json("plan.json"), read_json("run/probe.json")
+    assert planned["micro_tokens"] == probed["micro_tokens"] == 2048
+    assert planned["estimate_bytes"] == pytest.approx(probed["estimate_bytes"], rel=0.1)
+    # Most of a small run's memory is Python's, so the part that is estimated has to hold by itself.
+    assert planned["activations_bytes"] == pytest.approx(probed["parts"]["activations"], rel=0.1)
+
+
+def test_less_memory_gets_smaller_micro_batches_then_checkpointing_then_zero(ask):
+    def chosen(flags):
+        answer = ask(f"{LARGE} {flags}")
+        assert answer["fits"] and answer["estimate_bytes"] <= 0.85 * answer["limit_bytes"]
+        return answer["engine"], answer["precision"], answer["grad_ckpt"], answer["micro_tokens"]
+
+    assert chosen("--gpu H100") == ("ddp", "bf16", False, 32768)
+    engine, precision, grad_ckpt, tokens = chosen("--gpu T4")
+    assert (engine, precision, grad_ckpt, 2048 < tokens < 32768) == ("ddp", "fp16", False, True)
+    assert chosen("--gpu T4 --gpus 4 --memory-limit 7GB")[0] == "zero1"
+
+
+def test_the_recommended_flags_make_the_run_fit(ask):
+    flags = f"{LARGE} --gpu T4 --memory-limit 4GB --micro-batch 32"
+    advice = ask(flags)["recommended_flags"]
+    assert "--offload" in advice and "--micro-batch" in advice
+    mended = ask(f"{flags} {advice}")
+    assert mended["fits"] and "recommended_flags" not in mended
+
+
+def test_a_model_that_fits_in_no_way(ask):
+    assert not ask(f"{LARGE} --gpu T4 --memory-limit 2GB --optim muon")["fits"]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "bloom"])
+def test_a_models_folder_needs_no_weights(family, ask, tmp_path):
+    save_model("model", family)
+    (tmp_path / "model" / "model.safetensors").unlink()
+    stored, recomputed = (ask(f"--model model --seq-len 256 --gpu L4 {flag}") for flag in ("", "--grad-ckpt"))
+    assert 0 < recomputed["activations_bytes"] < stored["activations_bytes"]
+
+
+def test_param_count_proves_a_range(capsys):
+    count = runpy.run_path(str(ROOT / "config" / "param_count.py"))["main"]
+    assert count(["--model", str(ROOT / "config" / "olmo3-32b.json"), "--min", "32B", "--max", "33B"]) == 0
+    assert "32,233,522,176  parameters, within" in capsys.readouterr().out
+    assert count(["--preset", "ounce100m", "--max", "100M"]) == 1
+    assert "106,194,240  parameters, NOT within" in capsys.readouterr().out

@@ -1,0 +1,35 @@
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from plimsoll import DivergedError
+from plimsoll.cli.main import main
+from support.models import save_model
+from support.runs import ragged_file, train
+
+
+def test_a_high_rate_is_a_warning_and_never_a_refusal(capsys):
+    settings = {"data": ragged_file(), "max_steps": 1}
+    assert len(train("high", model=save_model("model"), lr=1e-3, **settings)) == 1
+    assert "warning: lr = 0.001 is high for a full fine-tune" in capsys.readouterr().err
+    train("usual", model="model", lr=None, **settings)
+    train("new", lr=1e-3, **settings)
+    assert "is high" not in capsys.readouterr().err
+
+
+def test_a_run_that_diverges_is_diagnosed_by_the_trainer_the_doctor_and_the_report(capsys):
+    with pytest.raises(DivergedError):
+        train("run", model=save_model("model"), data=ragged_file(), lr=5, warmup_frac=0, max_steps=40)
+    assert "warning: LR_TOO_HIGH_NO_WARMUP: the loss climbs" in capsys.readouterr().err
+    assert main(["doctor", "run", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["fix"] == {"lr": 2e-5, "warmup_frac": 0.03}
+    assert "LR_TOO_HIGH_NO_WARMUP" in Path("run/report.html").read_text()
+
+
+def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(capsys):
+    with mock.patch("matplotlib.figure.Figure.savefig", side_effect=MemoryError):
+        train("run", data=ragged_file(), max_steps=1)
+    assert "warning: The report was not written" in capsys.readouterr().err
+    assert Path("run/final").exists()
