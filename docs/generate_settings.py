@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from plimsoll.cli.flags import is_switch, metavar
-from plimsoll.config.settings import ABOUT, ALIASES, Settings, flag
+from plimsoll.config.aliases import ALIASES
+from plimsoll.config.settings import ABOUT, Settings, flag
 
 _INTRODUCTION = """\
 # Settings
@@ -21,7 +22,11 @@ The defaults below are those of a new model; [training.md](training.md#defaults)
 def _row(name: str) -> str:
     about, default = ABOUT[name], Settings.model_fields[name].default
     usage = flag(name) if is_switch(name) else f"{flag(name)} {metavar(name)}".replace("|", "\\|")
-    aliases = "".join(f" Also `{flag(alias)}`." for alias, target in ALIASES.items() if target == name)
+    aliases = "".join(
+        f" Also `{flag(alias)}`." if value is None else f" `{flag(alias)}` means `{value}`."
+        for alias, (target, value) in ALIASES["train"].items()
+        if target == name
+    )
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
     shown = "" if default is None or default is False else shown
     return f"| `{usage}` | {shown} | {about.help}{aliases} | {about.on_resume.value} |"

@@ -3,6 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import plimsoll.model.alibi  # noqa: F401 (it registers the model type)
 from plimsoll.data.tokenizer import load_tokenizer
 
 VOCABULARY = 257
@@ -28,6 +29,8 @@ FAST = {
     "gpt_neox": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4},
     "granite": _LLAMA_LIKE | {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
     "llama": _LLAMA_LIKE,
+    "lowrank_alibi": _LLAMA_LIKE
+    | {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 36, "head_dim": 4},
     "mistral": _LLAMA_LIKE | {"sliding_window": 5},
     "olmo2": _LLAMA_LIKE,
     "phi": _LLAMA_LIKE,

@@ -5,13 +5,15 @@ import platform
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.version import __version__
 
-_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed", "bitsandbytes")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed", "bitsandbytes", "peft", "torchao")
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,12 @@ class Companions:
     config: PreTrainedConfig
     generation_config: GenerationConfig
     tokenizer: PreTrainedTokenizerBase
+    adapter_config: dict[str, Any] | None
 
     def write(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
+        if self.adapter_config is not None:
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(self.adapter_config, indent=2) + "\n")
         # Not `save_pretrained`, which refuses combinations that published models do have.
         self.generation_config.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)

@@ -1,6 +1,6 @@
 """The records in a checkpoint, beside its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,6 +50,8 @@ class Progress(Record):
     total_steps: int
     tokenizer_sha: str
     validation_sha: str | None
+    base_revision: str | None = None
+    """Under LoRA, that of the frozen weights."""
     ladder: Ladder
     health: Health = Health()
     skipped_steps: int = 0
@@ -93,3 +95,6 @@ class Records:
             Progress.read(folder / "progress.json"),
             Scaler.read(folder / "scaler.json"),
         )
+
+
+RECORD_FILES = frozenset(f"{field.name}.json" for field in fields(Records))

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from plimsoll.errors import CheckpointError, DivergedError
-from plimsoll.store.manifest import Verified
+from plimsoll.store.manifest import Manifest, Verified
 
 _SEPARATOR = ":"
 _SMALLEST_FILE_BYTES = 64 << 20
@@ -55,10 +55,18 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_
     return index
 
 
+def weight_files(manifest: Manifest) -> set[str]:
+    return {file for name, file in manifest.tensors.items() if _kind(name) == "model"}
+
+
+def optimizer_files(manifest: Manifest) -> set[str]:
+    return set(manifest.tensors.values()) - weight_files(manifest)
+
+
 class StoredTensors:
     def __init__(self, checkpoint: Verified) -> None:
         self._folder = checkpoint.folder
-        self._files = checkpoint.manifest.tensors
+        self._files, self._weight_files = checkpoint.manifest.tensors, weight_files(checkpoint.manifest)
         self._state_keys: dict[str, list[str]] = {}
         for name in self._files:
             if _kind(name) == "optimizer":
@@ -76,7 +84,7 @@ class StoredTensors:
 
     def check_shapes(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         stored: dict[str, tuple[int, ...]] = {}
-        for file_name in {file for name, file in self._files.items() if _kind(name) == "model"}:
+        for file_name in self._weight_files:
             with safe_open(self._folder / file_name, framework="pt") as file:
                 stored |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         differing = sorted(name for name in stored.keys() | expected.keys() if stored.get(name) != expected.get(name))

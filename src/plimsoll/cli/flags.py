@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Literal, get_args, get_origin
 
 from plimsoll.cli.parser import Parser
+from plimsoll.config.aliases import ALIASES
 from plimsoll.config.files import load_settings
-from plimsoll.config.settings import ABOUT, ALIASES, Settings, canonical_name, flag
+from plimsoll.config.settings import ABOUT, Settings, canonical_name, flag
 from plimsoll.errors import InputError
 
 
@@ -30,12 +31,19 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them.")
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in ABOUT.values())}
     for name, about in ABOUT.items():
-        spellings = [flag(name), *(flag(alias) for alias, target in ALIASES.items() if target == name)]
+        spellings = [
+            flag(name),
+            *(flag(alias) for alias, meaning in ALIASES["train"].items() if meaning == (name, None)),
+        ]
         text = about.help.replace("%", "%%")
         if is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
             groups[about.group].add_argument(*spellings, metavar=metavar(name), help=text, dest=name)
+        for alias, meaning in ALIASES["train"].items():
+            if meaning.name == name and meaning.value is not None:
+                same = text if text == argparse.SUPPRESS else f"The same as {flag(name)} {meaning.value}."
+                groups[about.group].add_argument(flag(alias), action="store_true", help=same)
     return parser
 
 

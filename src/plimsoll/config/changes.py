@@ -9,11 +9,12 @@ from plimsoll.config.defaults import with_defaults
 from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
 from plimsoll.errors import InputError
 
+_SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
     LENGTHS,
     STEP_SIZES,
-    ("model", "preset", *GEOMETRY),
+    _SHAPE,
     ("val_data", "val_frac"),
     ("text_field", "prompt_field", "response_field"),
 )
@@ -47,6 +48,9 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
     values = given.given()
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
+    if stored.get("warmstart_from"):
+        # The shape may have come from the earlier model, which a resume does not need.
+        replaced -= set(_SHAPE)
     if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
         replaced.add("save_every_steps")
     inherited = {

@@ -1,28 +1,37 @@
 """Defaults that suit the job: the demo, a new model, or a fine-tune."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from plimsoll.config.geometry import OUNCE_100M, Geometry, derive_geometry
 from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, PRESETS
-from plimsoll.config.settings import GEOMETRY, LENGTHS, Settings
+from plimsoll.config.settings import GEOMETRY, LENGTHS, Settings, flag
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
 
 _FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
+_LORA = {"lr": 2e-4}
 _DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
 _DEMO_BATCH_SIZE = 16
 _DEMO_STEPS = 500
+# Not checked with the flags, because a resume may give the first of a pair and inherit the second.
+_DEPENDENT = (
+    ("lora_rank", "model"),
+    *((name, "lora_rank") for name in ("lora_alpha", "lora_targets", "lora_dropout", "load_in_4bit")),
+    ("grow_plan", "auto_grow"),
+    ("grow_every_steps", "auto_grow"),
+    ("auto_grow", "grow_every_steps"),
+)
 
 
 def run_folder(given: Settings) -> Path:
     if given.out is not None:
         return Path(given.out).expanduser()
     if given.model is not None:
-        model = Path(given.model).name
+        model = Path(given.model).name + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     data = "demo" if given.data is None else Path(given.data).stem
@@ -31,22 +40,28 @@ def run_folder(given: Settings) -> Path:
 
 def is_demo(settings: Settings) -> bool:
     """Whether this is the default preset, unchanged, with no data of the user's."""
-    if settings.data is not None or settings.model is not None or settings.preset not in (None, DEFAULT_PRESET):
+    if settings.data or settings.model or settings.head_rank or settings.preset not in (None, DEFAULT_PRESET):
         return False
     sizes = _given_geometry(settings)
     return not sizes or (settings.preset is not None and sizes == asdict(PRESETS[DEFAULT_PRESET].geometry))
 
 
 def geometry_of(settings: Settings) -> Geometry:
-    sizes = _given_geometry(settings)
-    if settings.preset is None and sizes:
-        return derive_geometry(**sizes)
-    return derive_geometry(**asdict(PRESETS[settings.preset or DEFAULT_PRESET].geometry) | sizes)
+    sizes, preset = _given_geometry(settings), PRESETS[settings.preset or DEFAULT_PRESET]
+    shape = sizes if settings.preset is None and sizes else asdict(preset.geometry) | sizes
+    if not (settings.head_rank or preset.head_rank):
+        return derive_geometry(**shape)
+    geometry = derive_geometry(**shape | {"kv_heads": 1})
+    if settings.kv_heads not in (None, geometry.heads):
+        raise InputError("Each head of the ALiBi decoder has its own keys and values.", "Drop --kv-heads.")
+    return replace(geometry, kv_heads=geometry.heads)
 
 
 def with_defaults(given: Settings, world_size: int) -> Settings:
     """`given`, with everything filled in that does not depend on the data or on the model's files."""
     values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
+    if given.lora_rank:
+        values |= _LORA
     values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
     if given.batch_tokens is None:
         values["batch_size"] = _default_batch_size(given, world_size)
@@ -71,6 +86,8 @@ def _new_model_defaults(given: Settings) -> dict[str, Any]:
     lr = min(3e-3, Settings.model_fields["lr"].default * OUNCE_100M.hidden / geometry.hidden)
     return asdict(geometry) | {
         "preset": preset,
+        "head_rank": PRESETS[preset].head_rank if preset else None,
+        "data": PRESETS[preset].data if preset else None,
         "tokenizer": os.environ.get("TOKENIZER_ID") or tokenizer,
         "lr": float(f"{lr:.2g}"),
     }
@@ -89,6 +106,9 @@ def _check(settings: Settings) -> None:
             "There is no data to train on: only the default preset trains on the built-in text.",
             "Give --data FILE.",
         )
+    for name, needed in _DEPENDENT:
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
     if settings.min_lr > settings.lr:
         raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
     if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:

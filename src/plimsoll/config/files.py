@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from plimsoll.config.settings import Settings, canonical_name, flag, parse_settings
+from plimsoll.config.settings import Settings, flag, meaning_of, parse_settings
 from plimsoll.config.text import open_text
 from plimsoll.errors import InputError
 
@@ -36,12 +36,19 @@ def _read_config(path: Path) -> dict[str, object]:
 
 def _by_name(pairs: Iterable[tuple[Any, Any]], origin: str) -> dict[str, object]:
     values: dict[str, object] = {}
+    weak: dict[str, object] = {}
     for key, value in pairs:
-        name = canonical_name(str(key))
-        if name in values:
+        name, implied = meaning_of(str(key))
+        if implied is not None and str(value).lower() in ("none", "false", "no", "off", "0"):
+            continue
+        if implied == "auto":
+            # It leaves the choice open, so it does not contradict a flag that makes it.
+            weak[name] = implied
+        elif name in values:
             raise InputError(f"{origin}: {flag(name)} is given twice.", "Keep one of the two.")
-        values[name] = value
-    return values
+        else:
+            values[name] = implied or value
+    return weak | values
 
 
 def _parse_toml(text: str) -> Pairs:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from plimsoll.config.aliases import ALIASES, Alias
 from plimsoll.config.units import parse_count, parse_duration, parse_size
 from plimsoll.errors import InputError
 
@@ -65,6 +66,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Budget = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
+Lengths = Annotated[tuple[Annotated[Count, Field(ge=2)], ...], BeforeValidator(_split_list)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(_split_list)]
 OptimizerName = Annotated[
     Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit"], BeforeValidator(_canonical_optimizer)
@@ -89,7 +92,7 @@ class Settings(BaseModel):
     # fmt: off
     model: Annotated[Text | None, About("Model", _FIXED, "ID_OR_DIR",
         "A transformers causal LM to fine-tune.")] = None
-    preset: Annotated[Literal["tiny", "ounce100m"] | None, About("Model", _FIXED, "",
+    preset: Annotated[Literal["tiny", "ounce100m", "small", "smallx2", "base"] | None, About("Model", _FIXED, "",
         "A new model of a named shape. With no model flags at all: tiny.")] = None
     layers: Annotated[Count | None, About("Model", _FIXED, "N",
         "Layers of a new Llama-style model. Geometry that is left out is derived.")] = None
@@ -97,6 +100,11 @@ class Settings(BaseModel):
     heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its attention heads.")] = None
     kv_heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its key/value heads.")] = None
     ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its feed-forward width.")] = None
+    head_rank: Annotated[Count | None, About("Model", _FIXED, "N",
+        "Make it a low-rank ALiBi decoder, whose heads work at this rank.")] = None
+    warmstart_from: Annotated[Text | None, About("Model", _ADJUSTABLE, "RUN_OR_MODEL",
+        "Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.")] = None
+    x2: Annotated[bool, About("Model", _START, "", "With --warmstart-from: twice the earlier model's layers.")] = False
     tokenizer: Annotated[Text | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
     attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",
@@ -124,6 +132,22 @@ class Settings(BaseModel):
         "Seed of the sample order. Default: --seed.")] = None
     cache_dir: Annotated[Text | None, About("Data", _START, "DIR",
         "Where tokenized data is kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
+
+    lora_rank: Annotated[Count | None, About("LoRA", _FIXED, "N",
+        "Freeze --model, and train adapters of this rank.")] = None
+    lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "Their scale. Default: twice the rank.")] = None
+    lora_targets: Annotated[Names, About("LoRA", _FIXED, "NAME,...",
+        "The layers to adapt, such as q_proj,v_proj. Default: every linear layer but the head.")] = ()
+    lora_dropout: Annotated[BelowOne, About("LoRA", _ADJUSTABLE, "SHARE", "Dropout on the adapters' inputs.")] = 0.0
+    load_in_4bit: Annotated[bool, About("LoRA", _FIXED, "", "Keep the frozen model in 4 bits (QLoRA).")] = False
+
+    auto_grow: Annotated[bool, About("Growth", _FIXED, "",
+        "Lengthen the windows of packed text as the run goes on.")] = False
+    grow_plan: Annotated[Lengths, About("Growth", _FIXED, "N,...",
+        "The lengths, in order. Default: five, from 9/16 of --seq-len up to it.")] = ()
+    grow_every_steps: Annotated[Count | None, About("Growth", _FIXED, "N", "Steps at each length.")] = None
+    halve_on_oom: Annotated[bool, About("Growth", _FIXED, "",
+        "As a last resort, halve the windows of packed text, down to 128. That changes the run.")] = False
 
     batch_size: Annotated[Count | None, About("Step", _FIXED, "N",
         "Samples per step, over all ranks. Default: 32.")] = None
@@ -179,8 +203,10 @@ class Settings(BaseModel):
         "Plain data parallelism, or a ZeRO stage through DeepSpeed.")] = "ddp"
     offload: Annotated[bool, About("Execution", _MACHINE, "",
         "Under ZeRO, keep the optimizer (at stage 3 the weights too) in host memory.")] = False
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], About("Execution", _MACHINE, "",
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], About("Execution", _MACHINE, "",
         "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
+    fp8_fallback: Annotated[bool, About("Execution", _MACHINE, "",
+        "Where FP8 is asked for and there is none, go on as under auto.")] = False
     torch_compile: Annotated[bool, About("Execution", _MACHINE, "",
         "Compile the norms and the feed-forward layers, with dynamic shapes.")] = False
     collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
@@ -233,7 +259,8 @@ class Settings(BaseModel):
 
 
 _EXCLUSIVE = (
-    *(("model", name) for name in ("preset", *GEOMETRY)),
+    *(("model", name) for name in ("preset", "head_rank", *GEOMETRY)),
+    ("model", "x2"),
     ("val_data", "val_frac"),
     ("text_field", "prompt_field"),
     ("batch_size", "batch_tokens"),
@@ -246,9 +273,9 @@ _COMPANIONS = (
     ("prompt_field", "response_field"),
     ("response_field", "prompt_field"),
     ("prune", "hub_repo"),
+    ("x2", "warmstart_from"),
 )
 
-ALIASES = {"root": "data", "source": "data"}
 ABOUT = {
     name: next(item for item in field.metadata if isinstance(item, About))
     for name, field in Settings.model_fields.items()
@@ -260,11 +287,14 @@ def flag(name: str) -> str:
 
 
 def canonical_name(spelling: str) -> str:
-    """The schema's name for a flag or a key, however its words are joined."""
+    return meaning_of(spelling).name
+
+
+def meaning_of(spelling: str) -> Alias:
+    """The schema's name for a flag or a key, however its words are joined, and the value that it stands for."""
     name = "_".join(spelling.lower().replace("-", " ").split())
-    name = ALIASES.get(name, name)
-    if name in ABOUT:
-        return name
+    if name in ABOUT or name in ALIASES["train"]:
+        return ALIASES["train"].get(name, Alias(name))
     close = get_close_matches(name, ABOUT, n=1)
     raise InputError(
         f"There is no setting called {spelling!r}.",

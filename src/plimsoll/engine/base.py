@@ -1,7 +1,7 @@
 """What the training loop may ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -77,7 +77,8 @@ class Engine(ABC):
         """(parameter name, key, whole tensor), one at a time."""
 
     @abstractmethod
-    def load_weights(self, source: WeightSource) -> None: ...
+    def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
+        """All of them, unless `names` says which."""
 
     @abstractmethod
     def load_optimizer_state(self, source: StateSource) -> None: ...

@@ -6,7 +6,7 @@ place, in a buffer that exists from the start, once the ranks have agreed that a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -92,9 +92,10 @@ class DdpEngine(Engine):
                 yield name, key, torch.as_tensor(value)
 
     @torch.no_grad()
-    def load_weights(self, source: WeightSource) -> None:
-        for name, tensor in named_state(self.objective.model).items():
-            tensor.copy_(source(name))
+    def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
+        state = named_state(self.objective.model)
+        for name in state if names is None else names:
+            state[name].copy_(source(name))
 
     def load_optimizer_state(self, source: StateSource) -> None:
         for name, parameter, optimizer in self._owners():

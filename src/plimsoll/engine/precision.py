@@ -1,9 +1,13 @@
 """The precision to compute in."""
 
+import logging
+
 import torch
 
 from plimsoll.config.settings import Precision
 from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -13,9 +17,30 @@ def has_bf16_hardware(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def has_fp8_hardware(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def use_fp8(requested: str, fallback: bool, device: torch.device) -> bool:
+    if requested != "fp8" or has_fp8_hardware(device):
+        return requested == "fp8"
+    lack = f"{'A ' + torch.cuda.get_device_name(device) if device.type == 'cuda' else 'A CPU'} has no FP8 hardware"
+    if not fallback:
+        raise InputError(f"{lack}, which begins with Ada and Hopper.", "Add --fp8-fallback, or use --precision auto.")
+    log.warning("%s, so this goes on in %s.", lack, choose_precision("auto", device))
+    return False
+
+
+def allow_tf32(device: torch.device) -> None:
+    """For the products that stay in fp32. A GPU before Ampere ignores it."""
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+
 def choose_precision(requested: str, device: torch.device) -> Precision:
+    """FP8 is for the inputs of products alone. All around them is as under `auto`."""
     on_old_gpu = device.type == "cuda" and not has_bf16_hardware(device)
-    if requested == "auto":
+    if requested in ("auto", "fp8"):
         return "fp16" if on_old_gpu else "bf16" if device.type == "cuda" else "fp32"
     if requested == "bf16" and on_old_gpu:
         raise InputError(f"A {torch.cuda.get_device_name(device)} has no bf16 hardware.", "Use --precision fp16.")

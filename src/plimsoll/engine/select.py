@@ -20,6 +20,13 @@ def check_combination(settings: Settings) -> None:
             f"--optim {settings.optim} needs whole parameters, and --engine {settings.engine} hands it flat slices.",
             f"Use --engine ddp, or --optim {' or '.join(ELEMENTWISE)}.",
         )
+    if settings.load_in_4bit:
+        raise InputError("ZeRO cannot cast or shard 4-bit weights.", "Use --engine ddp, or drop --load-in-4bit.")
+    if settings.halve_on_oom and settings.engine != "zero1":
+        raise InputError(
+            f"--halve-on-oom redoes a step in place, which --engine {settings.engine} cannot.",
+            "Use --engine ddp or zero1, or drop --halve-on-oom.",
+        )
     if settings.engine == "zero3" and settings.torch_compile:
         raise InputError(
             "--torch-compile cannot trace the hooks with which --engine zero3 gathers its weights.",

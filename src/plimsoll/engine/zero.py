@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deepspeed
@@ -112,11 +112,12 @@ class ZeroEngine(Engine):
                 yield name, key, safe_get_full_optimizer_state(parameter, key) if value.ndim else value.clone()
 
     @torch.no_grad()
-    def load_weights(self, source: WeightSource) -> None:
+    def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
         if self._stage == 3:
             self._engine.empty_partition_cache()
-        for name, tensor in named_state(self.objective.model).items():
-            private.write_weight(tensor, source(name))
+        state = named_state(self.objective.model)
+        for name in state if names is None else names:
+            private.write_weight(state[name], source(name))
 
     def load_optimizer_state(self, source: StateSource) -> None:
         self._reset_state()

@@ -24,6 +24,8 @@ class _Options:
     window: int | None
     cap: float | None
     eager: bool
+    bias: Tensor | None
+    """ALiBi's, for the longest sample. It is causal itself, and a shorter sample's is its upper left corner."""
 
 
 def attend(
@@ -38,17 +40,19 @@ def attend(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    alibi: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, positions, width], and gives [rows, positions, heads, width], as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = _Options(scale, dropout, sliding_window, softcap, eager=layout.eager or softcap is not None)
+    bias = layout.alibi_bias(query.shape[1], query.shape[2], value.dtype) if alibi else None
+    options = _Options(scale, dropout, sliding_window, softcap, layout.eager or softcap is not None, bias)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     tensors = [tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value)]
     if layout.flat_lengths is None:
         return _rectangular(tensors[0], tensors[1], tensors[2], options).contiguous(), None
     query, key, value = (tensor.squeeze(0) for tensor in tensors)
-    if _has_flash(value) and _varlen_takes_windows() and not options.eager and not dropout:
+    if _has_flash(value) and _varlen_takes_windows() and not (options.eager or dropout or alibi):
         return _variable_length(query, key, value, layout, options)[None], None
     return _by_group(query, key, value, layout, options)[None], None
 
@@ -82,7 +86,8 @@ def _rectangular(query: Tensor, key: Tensor, value: Tensor, options: _Options) -
     length, heads = query.shape[1:3]
     windowed = options.window is not None and length > options.window
     visible = _visible(length, options.window, query.device) if windowed or options.eager else None
-    if options.eager or not _fuses_grouped_queries(value, masked=windowed):
+    mask = visible if options.bias is None else options.bias[..., :length, :length]
+    if options.eager or not _fuses_grouped_queries(value, masked=mask is not None):
         key, value = _share_heads(key, heads), _share_heads(value, heads)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if visible is not None and options.eager:
@@ -91,9 +96,9 @@ def _rectangular(query: Tensor, key: Tensor, value: Tensor, options: _Options) -
         query,
         key,
         value,
-        attn_mask=visible,
+        attn_mask=mask,
         dropout_p=options.dropout,
-        is_causal=visible is None,
+        is_causal=mask is None,
         scale=options.scale,
         enable_gqa=key.shape[1] != heads,
     ).transpose(1, 2)
@@ -103,6 +108,8 @@ def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: 
     scores = (query * options.scale) @ key.transpose(2, 3)
     if options.cap is not None:
         scores = options.cap * torch.tanh(scores / options.cap)
+    if options.bias is not None:
+        scores = scores + options.bias[..., : len(visible), : len(visible)]
     weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(value.dtype)
     return functional.dropout(weights, options.dropout) @ value
 

@@ -23,19 +23,23 @@ from transformers.initialization import no_init_weights
 from plimsoll.config.geometry import Geometry
 from plimsoll.data.cut import Cost
 from plimsoll.errors import InputError, first_line
+from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
+from plimsoll.model.lora import Lora, adapter_config
 from plimsoll.model.tensors import named_state
 
 log = logging.getLogger(__name__)
 
 
-def new_llama_config(
-    geometry: Geometry, vocabulary: int, seq_len: int, tokenizer: PreTrainedTokenizerBase | None
+def new_config(
+    geometry: Geometry, head_rank: int | None, vocabulary: int, seq_len: int, tokenizer: PreTrainedTokenizerBase | None
 ) -> PreTrainedConfig:
-    return LlamaConfig(
+    """Of a Llama, or with a `head_rank` of the low-rank ALiBi decoder."""
+    return (LlamaConfig if head_rank is None else LowRankAlibiConfig)(
         num_hidden_layers=geometry.layers,
         hidden_size=geometry.hidden,
         num_attention_heads=geometry.heads,
         num_key_value_heads=geometry.kv_heads,
+        head_dim=head_rank,
         intermediate_size=geometry.ffn,
         vocab_size=vocabulary,
         max_position_embeddings=seq_len,
@@ -45,9 +49,13 @@ def new_llama_config(
     )
 
 
-def load_config(source: str | Path, trust_remote_code: bool) -> PreTrainedConfig:
+def load_config(source: str | Path, trust_remote_code: bool, revision: str | None = None) -> PreTrainedConfig:
     try:
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        values, _ = PreTrainedConfig.get_config_dict(source, revision=revision)
+        if values.get("model_type") == ALIBI:
+            # The code that such an export brings along is a copy of Plimsoll's own.
+            return LowRankAlibiConfig.from_dict({name: each for name, each in values.items() if name != "auto_map"})
+        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         raise _unloadable(source, error) from None
 
@@ -64,6 +72,16 @@ class Blueprint:
     """The tokenizer's size. The embeddings grow to it if they must, and never shrink."""
     pretrained: str | None = None
     trust_remote_code: bool = False
+    lora: Lora | None = None
+    revision: str | None = None
+    """Of the weights that an adapter is for."""
+
+    def __post_init__(self) -> None:
+        if self.lora is not None and self.vocabulary > (rows := self.config.get_text_config().vocab_size):
+            raise InputError(
+                f"The tokenizer has {self.vocabulary:,} tokens, and LoRA cannot grow the model's {rows:,} embeddings.",
+                "Use the model's own tokenizer, or drop --lora-rank.",
+            )
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -74,6 +92,11 @@ class Blueprint:
     @property
     def n_params(self) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @property
+    def n_stored(self) -> int:
+        """The parameters that a checkpoint holds: all, or under LoRA the adapters'."""
+        return sum(p.numel() for name, p in self.skeleton.named_parameters() if name in self.shapes)
 
     @property
     def embedding_rows(self) -> int:
@@ -101,6 +124,10 @@ class Blueprint:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in named_state(self.skeleton).items()}
 
+    @property
+    def adapter_config(self) -> dict[str, Any] | None:
+        return adapter_config(self.skeleton, str(self.pretrained), self.revision) if self.lora else None
+
     def generation_config(self, eos_token_id: int) -> GenerationConfig:
         """The model's own, made to stop at the token that training ends a text with."""
         config = GenerationConfig.from_model_config(self.skeleton.config)
@@ -112,12 +139,24 @@ class Blueprint:
             config.eos_token_id = [*stops, eos_token_id]
         return config
 
-    def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int) -> PreTrainedModel:
+    def build_adapted(
+        self, base: torch.dtype, adapters: torch.dtype, attention: str | None, seed: int, device: torch.device | None
+    ) -> PreTrainedModel:
+        """With a `device`, the frozen base goes straight to it, so the host never has to hold it whole."""
+        assert self.lora is not None
+        model = self.build_pretrained(base, attention, seed, device_map=device, **self.lora.loading_options(base))
+        self.lora.attach(model, adapters)
+        return model
+
+    def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int, **options: Any) -> PreTrainedModel:
         assert self.pretrained is not None
         torch.manual_seed(seed)
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
-                self.pretrained, output_loading_info=True, **self._options(dtype, attention)
+                self.pretrained,
+                revision=self.revision,
+                output_loading_info=True,
+                **self._options(dtype, attention) | options,
             )
         except (OSError, ValueError, ImportError) as error:
             raise _unloadable(self.pretrained, error) from None
@@ -139,10 +178,13 @@ class Blueprint:
         except (ValueError, ImportError) as error:
             raise _unloadable(self.pretrained or config.model_type, error) from None
         model.tie_weights()
+        if self.lora is not None:
+            self.lora.attach(model, dtype)
         return model
 
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
-        return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": self.trust_remote_code}
+        trusted = self.trust_remote_code and self.config.model_type != ALIBI
+        return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": trusted}
 
 
 def _unloadable(source: str | Path, error: Exception) -> InputError:

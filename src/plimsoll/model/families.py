@@ -36,6 +36,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], LogitTransform]] = {
     "gpt_neox": _plain,
     "granite": lambda config: LogitTransform(scale=1 / config.logits_scaling),
     "llama": _plain,
+    "lowrank_alibi": _plain,
     "mistral": _plain,
     "olmo2": _plain,
     "phi": _plain,
@@ -52,7 +53,7 @@ def why_not_fast(model: PreTrainedModel) -> str | None:
     config = model.config
     if config.model_type not in FAMILIES:
         return f"the model type {config.model_type} is not known to be right on the fast path"
-    if not type(model).__module__.startswith("transformers.models."):
+    if not type(model).__module__.startswith(("transformers.models.", "plimsoll.")):
         return "the model brings its own code"
     if type(model.get_output_embeddings()) is not torch.nn.Linear:
         return "its head is not a plain linear layer"

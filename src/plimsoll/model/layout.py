@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plimsoll.data.batch import to_device
+from plimsoll.model.alibi import alibi_bias
 
 # A GPU pays for every launch, so samples that are nearly as long as a group's first join it, padded. A CPU pays for
 # the padding instead.
@@ -54,6 +55,13 @@ class Layout:
     """`None` when each sample has a row of its own."""
     device: torch.device
     eager: bool = False
+    _biases: dict[torch.dtype, Tensor] = field(default_factory=dict)
+
+    def alibi_bias(self, heads: int, positions: int, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._biases:
+            longest = max(self.flat_lengths or [positions])
+            self._biases[dtype] = alibi_bias(heads, longest, longest, self.device).to(dtype)[None]
+        return self._biases[dtype]
 
     @cached_property
     def groups(self) -> list[Group]:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 
 def named_state(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and the persistent buffers. A tied parameter appears once, under its first name."""
+    """The parameters and the persistent buffers, or under LoRA the adapters. A tied one has only its first name."""
+    if hasattr(model, "peft_config"):
+        return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     persistent = model.state_dict(keep_vars=True).keys()
     return dict(model.named_parameters()) | {
         name: buffer for name, buffer in model.named_buffers() if name in persistent

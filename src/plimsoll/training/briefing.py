@@ -15,7 +15,12 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
         f"new, {counted(settings.layers or 0, 'layer')}, width {settings.hidden}, "
         f"{counted(settings.heads or 0, 'head')} ({settings.kv_heads} KV), FFN {settings.ffn}"
     )
+    if settings.head_rank:
+        name += f", ALiBi at rank {settings.head_rank}"
     announce("Model", f"{name}: {blueprint.n_params:,} parameters")
+    if lora := blueprint.lora:
+        adapters = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
+        announce("LoRA", f"{adapters}: {blueprint.n_stored:,} train" + ", and the rest are in 4 bits" * lora.four_bit)
 
 
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:

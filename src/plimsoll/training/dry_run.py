@@ -5,7 +5,7 @@ import os
 import torch
 
 from plimsoll.config.defaults import with_defaults
-from plimsoll.config.presets import DEFAULT_TOKENIZER, DEFAULT_VOCABULARY
+from plimsoll.config.presets import DEFAULT_VOCABULARY, VOCABULARIES
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.tokenizer import load_tokenizer
@@ -13,19 +13,20 @@ from plimsoll.engine.precision import choose_precision
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import FP32_BYTES, TOKENS_PER_PARAMETER, model_state, n_steps, train_flops
+from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER, n_steps, train_flops
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.briefing import announce_model, announce_optimizer
 from plimsoll.training.console import announce
 from plimsoll.training.inputs import describe_model
-from plimsoll.training.probe.static import whole_optimizer_bytes
+from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer_bytes
 from plimsoll.training.review import advise
+from plimsoll.training.warmstart import shaped_by_earlier_model
 
 
 def dry_run(given: Settings) -> int | None:
     """Returns the run's steps, if they do not depend on the data."""
     world_size = int(os.environ.get("WORLD_SIZE") or given.nproc or torch.cuda.device_count() or 1)
-    settings = with_defaults(given, world_size)
+    settings = with_defaults(shaped_by_earlier_model(given), world_size)
     check_combination(settings)
     settings, blueprint, assumption = outline(settings)
     if assumption:
@@ -43,9 +44,9 @@ def dry_run(given: Settings) -> int | None:
 def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
     """The model with no tokenizer downloaded, and what had to be assumed for that."""
     assert settings.tokenizer is not None
-    vocabulary, assumption = DEFAULT_VOCABULARY, None
+    vocabulary, assumption = VOCABULARIES.get(settings.tokenizer, 0), None
     try:
-        if settings.tokenizer != DEFAULT_TOKENIZER:
+        if not vocabulary:
             vocabulary = len(load_tokenizer(settings.tokenizer, settings.trust_remote_code, download=False))
     except InputError:
         assumed = "the model's own vocabulary" if settings.model else f"a vocabulary of {DEFAULT_VOCABULARY:,}"
@@ -77,8 +78,8 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
     precision = choose_precision(settings.precision, device)
     optimizer = whole_optimizer_bytes(settings, blueprint, torch.device("cpu"))
-    state = model_state(blueprint.n_params, optimizer, settings.engine, precision, world_size, settings.offload)
+    state = state_per_rank(blueprint, optimizer, settings.engine, precision, world_size, settings.offload)
     parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
     announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")
     announce("", "activations come on top; `plimsoll plan` estimates them, and --probe-only measures them")
-    announce("Checkpoint", f"{format_size(FP32_BYTES * blueprint.n_params + optimizer)} each, keeping {settings.keep}")
+    announce("Checkpoint", f"{format_size(checkpoint_bytes(blueprint, optimizer))} each, keeping {settings.keep}")

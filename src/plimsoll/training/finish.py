@@ -1,44 +1,24 @@
 """The end of a start: its result, a complete run's `final/`, and for the demo a sample of what was learnt."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from plimsoll.checkpoint.companions import Companions
-from plimsoll.checkpoint.export import export
+from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
+from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.defaults import is_demo
-from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.files import aside, move_into_place
 from plimsoll.store.layout import FINAL, SUMMARY
 from plimsoll.store.manifest import Verified
-from plimsoll.store.records import DamageError, Record
+from plimsoll.store.records import DamageError
 from plimsoll.training.console import announce
 from plimsoll.training.folder import RunFolder
 from plimsoll.training.result import TrainResult
 from plimsoll.training.start import Plan
 
 _DEMO_PROMPT = "Return the"
-
-
-class RunSummary(Record):
-    run_id: str
-    manifest_sha256: str
-    """Of the checkpoint that the weights come from."""
-    parameters: int
-    steps: int
-    samples: int
-    tokens: int
-    seconds: float
-    loss: float | None
-    val_loss: float | None
-    best_val_loss: float | None
-    best_step: int | None
-    skipped_steps: int
-    oom_retries: int
-    settings: dict[str, Any]
 
 
 def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> TrainResult:
@@ -53,7 +33,7 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
     if settings.keep_best and progress.best_step is not None:
         announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}")
     if step == total_steps:
-        final = _write_final(folder, checkpoint, plan.inputs.blueprint, plan.companions)
+        final = _write_final(folder, checkpoint, settings.trust_remote_code)
         announce("Final", f"{final}, for transformers' from_pretrained")
         if is_demo(settings):
             announce("Sample", _sample_text(final))
@@ -70,12 +50,11 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
     )
 
 
-def _write_final(folder: RunFolder, checkpoint: Verified, blueprint: Blueprint, companions: Companions) -> Path:
+def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: bool) -> Path:
     final = folder.path / FINAL
     if _exported_from(final) != checkpoint.manifest_sha256:
         with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
-            export(checkpoint, blueprint, companions, partial)
-            (partial / SUMMARY).write_bytes(_summarise(checkpoint, blueprint.n_params).to_bytes())
+            SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
             move_into_place(partial, final)
     return final
 
@@ -97,17 +76,3 @@ def _exported_from(final: Path) -> str | None:
         return RunSummary.read(final / SUMMARY).manifest_sha256
     except DamageError:
         return None
-
-
-def _summarise(checkpoint: Verified, n_params: int) -> RunSummary:
-    records = Records.read(checkpoint.folder)
-    return RunSummary(
-        run_id=checkpoint.manifest.run_id,
-        manifest_sha256=checkpoint.manifest_sha256,
-        parameters=n_params,
-        steps=records.cursor.step,
-        samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.events),
-        tokens=records.cursor.tokens_consumed,
-        settings=records.settings.settings,
-        **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),
-    )

@@ -19,7 +19,8 @@ from plimsoll.data.shards import Census, Shards
 from plimsoll.data.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import Blueprint, load_config, new_llama_config, position_limit
+from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
+from plimsoll.model.lora import Lora
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +43,12 @@ def describe_model(
 ) -> tuple[Settings, Blueprint]:
     """The blueprint, and the settings with a default --seq-len lowered to the model's limit."""
     if settings.model is None:
-        config = new_llama_config(geometry_of(settings), vocabulary, settings.seq_len, tokenizer)
+        config = new_config(geometry_of(settings), settings.head_rank, vocabulary, settings.seq_len, tokenizer)
         return settings, Blueprint(config, vocabulary)
     config = load_config(settings.model, settings.trust_remote_code)
     if "seq_len" not in settings.model_fields_set:
         settings = settings.model_copy(update={"seq_len": min(settings.seq_len, position_limit(config) or 2**31)})
-    return settings, Blueprint(config, vocabulary, settings.model, settings.trust_remote_code)
+    return settings, Blueprint(config, vocabulary, settings.model, settings.trust_remote_code, Lora.of(settings))
 
 
 def load_inputs(settings: Settings, ranks: Ranks) -> Inputs:

@@ -5,6 +5,7 @@ import os
 import sys
 import uuid
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from plimsoll.engine.precision import choose_precision
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
+from plimsoll.model.lora import base_revision
 from plimsoll.plan.schedule import Schedule
 from plimsoll.store.manifest import Verified
 from plimsoll.training import length
@@ -33,6 +35,7 @@ from plimsoll.training.restore import require_same_run
 from plimsoll.training.result import TrainResult
 from plimsoll.training.review import reviewing
 from plimsoll.training.start import Plan, Start
+from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +70,12 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
     # Once a launch has made the folder its own, its restarts continue whatever is there.
     resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
     origin = ranks.on_lead(lambda: folder.find_origin(resume))
-    settings = _settle_settings(given, origin, folder.path, ranks.world_size)
+    shaped = given if origin else ranks.on_lead(lambda: shaped_by_earlier_model(given))
+    settings = _settle_settings(shaped, origin, folder.path, ranks.world_size)
     check_combination(settings)
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
     inputs = load_inputs(settings, ranks)
+    inputs = _with_base_revision(inputs, origin, ranks)
     settings = inputs.settings
     steps = Steps(inputs.training, settings.data_seed or 0, settings.batch_size, settings.batch_tokens)
     if origin is not None:
@@ -86,7 +91,9 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
         steps=steps,
         schedule=schedule,
         precision=precision,
-        companions=Companions(inputs.blueprint.skeleton.config, generation_config, inputs.tokenizer),
+        companions=Companions(
+            inputs.blueprint.skeleton.config, generation_config, inputs.tokenizer, inputs.blueprint.adapter_config
+        ),
     )
 
 
@@ -99,6 +106,16 @@ def _settle_settings(given: Settings, origin: Origin | None, out: Path, world_si
     for change in changes:
         announce("Changed", change)
     return settings
+
+
+def _with_base_revision(inputs: Inputs, origin: Origin | None, ranks: Ranks) -> Inputs:
+    """A checkpoint under LoRA holds no base, so every start and every node must load the very same."""
+    if inputs.blueprint.lora is None:
+        return inputs
+    base, stored = str(inputs.settings.model), origin.records.progress.base_revision if origin else None
+    revision = ranks.on_lead(lambda: base_revision(base, stored))
+    ranks.once_per_node(lambda: ranks.is_lead or base_revision(base, revision))
+    return replace(inputs, blueprint=replace(inputs.blueprint, revision=revision))
 
 
 def _total_steps(inputs: Inputs, steps: Steps, origin: Origin | None) -> int:

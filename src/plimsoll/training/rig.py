@@ -5,13 +5,16 @@ import math
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedModel
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Precision, Settings
+from plimsoll.config.units import counted
 from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.data.cut import Cost
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.engine.precision import DTYPES, allow_tf32, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.select import open_engine
 from plimsoll.errors import InputError
@@ -19,8 +22,11 @@ from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.compile import compile_positionwise_layers
 from plimsoll.model.families import why_not_fast
+from plimsoll.model.fp8 import convert_to_fp8
+from plimsoll.model.lora import initial_adapter
 from plimsoll.model.objective import Objective, Route
 from plimsoll.model.tensors import initial_weight
+from plimsoll.training.console import announce
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +60,16 @@ def assemble(
     can_checkpoint = bool(blueprint.skeleton.supports_gradient_checkpointing)
     if settings.grad_ckpt and not can_checkpoint:
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
-    weights = stored_weights or (None if blueprint.pretrained else _new_weights(blueprint, settings.seed))
-    attention = None if settings.attn == "auto" else settings.attn
+    weights = stored_weights or _first_weights(blueprint, settings.seed)
+    allow_tf32(ranks.device)
+    fp8 = ranks.each(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
 
     def build(dtype: torch.dtype) -> Objective:
-        if weights is None:
-            return Objective(blueprint.build_pretrained(dtype, attention, settings.seed))
-        return Objective(blueprint.build_empty(dtype, attention))
+        model = _build_model(settings, blueprint, dtype, precision, ranks.device, is_overwritten=weights is not None)
+        if fp8:
+            layers = convert_to_fp8(model, emulate=ranks.device.type != "cuda")
+            announce("FP8", f"the products of {counted(layers, 'linear layer')}")
+        return Objective(model)
 
     engine = open_engine(build, OptimizerRecipe(settings, blueprint.embedding_names), precision, ranks)
     if weights is not None:
@@ -76,8 +85,31 @@ def assemble(
     return rig
 
 
-def _new_weights(blueprint: Blueprint, seed: int) -> WeightSource:
-    return lambda name: initial_weight(name, blueprint.shapes[name], blueprint.config.initializer_range, seed)
+def _first_weights(blueprint: Blueprint, seed: int) -> WeightSource | None:
+    """`None` if the model comes with all that it needs."""
+    if blueprint.lora is not None:
+        return lambda name: initial_adapter(name, blueprint.shapes[name], seed)
+    if blueprint.pretrained is None:
+        return lambda name: initial_weight(name, blueprint.shapes[name], blueprint.config.initializer_range, seed)
+    return None
+
+
+def _build_model(
+    settings: Settings,
+    blueprint: Blueprint,
+    dtype: torch.dtype,
+    precision: Precision,
+    device: torch.device,
+    is_overwritten: bool,
+) -> PreTrainedModel:
+    attention = None if settings.attn == "auto" else settings.attn
+    if blueprint.lora is not None:
+        # DeepSpeed places a model itself.
+        target = device if settings.engine == "ddp" else None
+        return blueprint.build_adapted(DTYPES[precision], dtype, attention, settings.seed, target)
+    if is_overwritten:
+        return blueprint.build_empty(dtype, attention)
+    return blueprint.build_pretrained(dtype, attention, settings.seed)
 
 
 def _choose_route(rig: Rig, blueprint: Blueprint) -> None:

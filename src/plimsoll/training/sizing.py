@@ -23,7 +23,7 @@ from plimsoll.errors import InputError
 from plimsoll.memory.meter import CpuMeter
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.loss import default_chunk
-from plimsoll.plan.arithmetic import FP32_BYTES, model_state
+from plimsoll.plan.arithmetic import FP32_BYTES
 from plimsoll.plan.gpus import Gpu, find_gpu
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
@@ -31,6 +31,7 @@ from plimsoll.training.dry_run import outline
 from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
 from plimsoll.training.probe.search import AMPLE_BUDGET as AMPLE_BUDGET
+from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank
 from plimsoll.training.probe.verdict import Parts
 
 # What CUDA's context and the libraries' workspaces take of a card before the first tensor.
@@ -75,8 +76,8 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     sizer = _Sizer(settings, blueprint, question.gpu or _gpu_here(), ranks)
     way, parts = sizer.choose()
     rows = [*sizer.rows(way, parts), *([Row("assumption", assumption, "", assumption)] if assumption else [])]
-    checkpoint_bytes = FP32_BYTES * blueprint.n_params + sizer.optimizer.state
-    return settings, Sizing(blueprint.n_params, checkpoint_bytes, way.samples if sizer.fits(parts) else None, rows)
+    stored = checkpoint_bytes(blueprint, sizer.optimizer.state)
+    return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(parts) else None, rows)
 
 
 def _gpu_here() -> Gpu | None:
@@ -181,10 +182,10 @@ class _Sizer:
 
     def _parts(self, way: _Way, activations: int) -> Parts:
         machine, offload = self._machine, way.offload and self._machine.device.type == "cuda"
-        n_params, optimizer = self._blueprint.n_params, self.optimizer
-        state = model_state(n_params, optimizer.state, way.engine, machine.precision, machine.ranks, offload)
+        blueprint, optimizer = self._blueprint, self.optimizer
+        state = state_per_rank(blueprint, optimizer.state, way.engine, machine.precision, machine.ranks, offload)
         # ZeRO copies its shard of the gradients for the update.
-        shard = 0 if offload else FP32_BYTES * n_params // machine.ranks
+        shard = 0 if offload else FP32_BYTES * blueprint.n_stored // machine.ranks
         scratch = optimizer.scratch if way.engine == "ddp" else shard
         return Parts(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
 

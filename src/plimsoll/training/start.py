@@ -29,7 +29,7 @@ from plimsoll.training.ladder import lowest
 from plimsoll.training.loop import Loop
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.search import Demand, probe
-from plimsoll.training.probe.static import require_room_for_model, whole_optimizer_bytes
+from plimsoll.training.probe.static import checkpoint_bytes, require_room_for_model, whole_optimizer_bytes
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.restore import SharedTensors
 from plimsoll.training.rig import Rig, assemble
@@ -38,6 +38,7 @@ from plimsoll.training.saving import Saver
 from plimsoll.training.stepper import Stepper
 from plimsoll.training.stopping import Stopper
 from plimsoll.training.validation import Validator
+from plimsoll.training.warmstart import warm_start
 from plimsoll.training.watch import Watch
 
 
@@ -82,37 +83,39 @@ class Start:
 
     def _train(self) -> Verified | None:
         optimizer_bytes = whole_optimizer_bytes(self._settings, self._blueprint, self._ranks.device)
-        checkpoint_bytes = FP32_BYTES * self._blueprint.n_params + optimizer_bytes
+        n_bytes = checkpoint_bytes(self._blueprint, optimizer_bytes)
         if not self._settings.probe_only:
-            self._ranks.on_lead(lambda: self._require_disk_space(checkpoint_bytes))
+            self._ranks.on_lead(lambda: self._require_disk_space(n_bytes))
         rig, state = self._assemble(optimizer_bytes)
         execution = self._probe(rig, state)
         if self._settings.probe_only:
             return None
-        run = self._begin(rig, execution, checkpoint_bytes)
+        run = self._begin(rig, execution, n_bytes)
         if reason := self._loop(run).train():
             announce("Stopped", f"at step {run.cursor.step:,}, on {reason}; the same command continues the run")
         return self._ranks.on_lead(lambda: run.saver.newest)
 
-    def _require_disk_space(self, checkpoint_bytes: int) -> None:
+    def _require_disk_space(self, n_bytes: int) -> None:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
         settings, total = self._settings, self._plan.schedule.total_steps
         milestones = total // settings.milestone_steps if settings.milestone_steps and not settings.prune else 0
         # One that is on its way to the Hub stays, however many newer ones there are.
         count = min(settings.keep + settings.keep_best + milestones + bool(settings.hub_repo), total) + 1
-        self._folder.require_space(self._plan.run_id, checkpoint_bytes, count, FP32_BYTES * self._blueprint.n_params)
+        self._folder.require_space(self._plan.run_id, n_bytes, count, FP32_BYTES * self._blueprint.n_stored)
 
     def _assemble(self, optimizer_bytes: int) -> tuple[Rig, ModelState]:
         settings, blueprint, precision, ranks = self._settings, self._blueprint, self._plan.precision, self._ranks
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
         self._cleanup.callback(meter.release, thoroughly=True)
         state = ranks.each(
-            lambda: require_room_for_model(settings, blueprint.n_params, optimizer_bytes, precision, ranks, meter)
+            lambda: require_room_for_model(settings, blueprint, optimizer_bytes, precision, ranks, meter)
         )
         if tensors := self._tensors:
             ranks.on_lead(lambda: tensors.stored.check_shapes(blueprint.shapes))
         rig = assemble(settings, blueprint, precision, ranks, meter, tensors.weight if tensors else None)
         self._cleanup.callback(rig.engine.close)
+        if settings.warmstart_from is not None and self._plan.origin is None:
+            warm_start(rig, blueprint)
         announce_execution(rig)
         return rig, state
 
@@ -128,9 +131,9 @@ class Start:
         announce("Probe", verdict)
         return execution
 
-    def _begin(self, rig: Rig, execution: Execution, checkpoint_bytes: int) -> Run:
+    def _begin(self, rig: Rig, execution: Execution, n_bytes: int) -> Run:
         plan, origin = self._plan, self._plan.origin
-        saver = Saver(rig, self._folder, plan.companions, plan.run_id, checkpoint_bytes)
+        saver = Saver(rig, self._folder, plan.companions, plan.run_id, n_bytes)
         self._cleanup.callback(saver.close)
         cursor = origin.records.cursor if origin else plan.steps.start(self._settings.seq_len)
         run = Run(rig, self._folder, saver, cursor, self._progress(execution))
@@ -169,6 +172,7 @@ class Start:
             total_steps=self._plan.schedule.total_steps,
             tokenizer_sha=inputs.tokenizer_sha,
             validation_sha=inputs.validation.fingerprint if inputs.validation else None,
+            base_revision=self._blueprint.revision,
             ladder=Ladder(top=execution, now=execution),
         )
         if origin is None:

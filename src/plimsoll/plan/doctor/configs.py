@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from plimsoll.config.aliases import ALIASES
 from plimsoll.config.defaults import with_defaults
-from plimsoll.config.settings import ABOUT, ALIASES, parse_settings
+from plimsoll.config.settings import ABOUT, parse_settings
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.dialects import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Spelling
 from plimsoll.plan.doctor.facts import Facts
@@ -88,7 +89,7 @@ def config_of_run(settings: Mapping[str, Any], further: Document) -> Config:
 
 def _is_plimsolls(names: set[str]) -> bool:
     """A misspelt setting does not make it someone else's config. A field of another trainer does."""
-    strangers = names - ABOUT.keys() - ALIASES.keys()
+    strangers = names - ABOUT.keys() - ALIASES["train"].keys()
     foreign = _READ | TRANSFORMERS.signs
     return bool(names & PLIMSOLL.signs) and not strangers & foreign and 2 * len(strangers) <= len(names)
 

@@ -1,17 +1,23 @@
 """What a run needs whatever its batch, known before any weight is loaded."""
 
+from dataclasses import replace
+
 import torch
 
-from plimsoll.config.settings import Precision, Settings
+from plimsoll.config.settings import EngineName, Precision, Settings
 from plimsoll.engine.footprint import measure_footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import ModelState, model_state
+from plimsoll.plan.arithmetic import FP32_BYTES, ModelState, model_state
 from plimsoll.training.probe.search import refusal
 from plimsoll.training.probe.verdict import Parts
 from plimsoll.training.recovery import remedies
+
+# Four bits, and their share of the scales, which are quantized too.
+_NF4_BYTES = 0.516
 
 
 def whole_optimizer_bytes(settings: Settings, blueprint: Blueprint, device: torch.device) -> int:
@@ -19,13 +25,30 @@ def whole_optimizer_bytes(settings: Settings, blueprint: Blueprint, device: torc
     return measure_footprint(OptimizerRecipe(settings, blueprint.embedding_names), shapes, device).state
 
 
+def checkpoint_bytes(blueprint: Blueprint, optimizer_bytes: int) -> int:
+    return FP32_BYTES * blueprint.n_stored + optimizer_bytes
+
+
+def state_per_rank(
+    blueprint: Blueprint, optimizer_bytes: int, engine: EngineName, precision: Precision, world_size: int, offload: bool
+) -> ModelState:
+    """A frozen base has no master copy, no gradient and no optimizer state."""
+    state = model_state(blueprint.n_stored, optimizer_bytes, engine, precision, world_size, offload)
+    frozen = blueprint.n_params - blueprint.n_stored
+    quantized = frozen - blueprint.n_embedding_params if blueprint.lora and blueprint.lora.four_bit else 0
+    base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * _NF4_BYTES)
+    if engine == "zero3":
+        base = 0 if offload else base // world_size
+    return replace(state, weights=state.weights + base)
+
+
 def require_room_for_model(
-    settings: Settings, n_params: int, optimizer_bytes: int, precision: Precision, ranks: Ranks, meter: Meter
+    settings: Settings, blueprint: Blueprint, optimizer_bytes: int, precision: Precision, ranks: Ranks, meter: Meter
 ) -> ModelState:
     """Loading a model that is far too large would get the process killed, with no word of why."""
     on_gpu = ranks.device.type == "cuda"
-    state = model_state(
-        n_params, optimizer_bytes, settings.engine, precision, ranks.world_size, settings.offload and on_gpu
+    state = state_per_rank(
+        blueprint, optimizer_bytes, settings.engine, precision, ranks.world_size, settings.offload and on_gpu
     )
     meter.release()
     parts = Parts(
@@ -35,5 +58,7 @@ def require_room_for_model(
         advice = [flags for flags in remedies(settings, ranks.world_size, on_gpu) if flags.startswith("--engine")]
         if settings.optim != "adafactor" and parts.total - state.optimizer_state < meter.limit:
             advice.append("--optim adafactor")
+        if settings.model is not None and not settings.load_in_4bit:
+            advice.append("--load-in-4bit" if settings.lora_rank else "--lora-rank 16")
         raise refusal("The model does not fit in memory, before any activations.", parts, meter.limit, settings, advice)
     return state

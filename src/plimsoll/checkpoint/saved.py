@@ -1,0 +1,122 @@
+"""A trained model on the disk, as a checkpoint or as a transformers folder: loading it, and exporting it."""
+
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
+from plimsoll.checkpoint.summary import RunSummary, summarise
+from plimsoll.checkpoint.tensors import weight_files
+from plimsoll.model import alibi, lora
+from plimsoll.model.blueprint import Blueprint, load_config
+from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from plimsoll.model.tensors import named_state
+from plimsoll.store.files import files_under
+from plimsoll.store.layout import SUMMARY
+from plimsoll.store.manifest import MANIFEST, Manifest
+
+_CONFIG = "config.json"
+_FOR_RESUMING = {MANIFEST, *RECORD_FILES} - {"cursor.json"}
+_WEIGHTS = (".safetensors", ".safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Path
+    manifest: Manifest | None
+    """`None` unless it is a checkpoint, whose weights have then been checked against this."""
+    trust_remote_code: bool = False
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).exists()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Of the run that made it, if that was Plimsoll's."""
+        if self.manifest is not None:
+            return StoredSettings.read(self.folder / "settings.json").settings
+        return RunSummary.read(self.folder / SUMMARY).settings if (self.folder / SUMMARY).exists() else {}
+
+    def load(self, dtype: torch.dtype) -> PreTrainedModel:
+        """On the host, ready to be used. An adapter is merged into its base."""
+        if self.is_adapter:
+            model = self._merged(dtype)
+        elif self.manifest is None:
+            model = self.blueprint.build_pretrained(dtype, attention=None, seed=0)
+        else:
+            model, weights = self.blueprint.build_empty(dtype, attention=None), self.weights()
+            for name, tensor in named_state(model).items():
+                tensor.data.copy_(weights.pop(name))
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+        return model.eval()
+
+    def export(self, to: Path, merge: bool = False) -> None:
+        """Fill a folder that plain transformers loads."""
+        to.mkdir(parents=True, exist_ok=True)
+        stays_adapter = self.is_adapter and not merge
+        if self.is_adapter and merge:
+            self._merged(torch.float32).save_pretrained(to, max_shard_size="2GB")
+        elif self.manifest is None:
+            shutil.copytree(self.folder, to, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        elif stays_adapter:
+            save_file(lora.as_peft_stores_them(self.weights()), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        else:
+            # transformers does the writing, because it stores some families under other names than they have in memory.
+            self.blueprint.skeleton.save_pretrained(to, state_dict=self.weights(), max_shard_size="2GB")
+        # Beside an adapter, a config would tell transformers that the base's weights are here too.
+        self._copy_companions(to, skip={_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])})
+        if self.manifest is not None:
+            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params).to_bytes())
+        if not stays_adapter and self.blueprint.config.model_type == alibi.ALIBI:
+            alibi.add_code(to)
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        """Of the model, or of an adapter's base."""
+        trusted = self.trust_remote_code
+        if self.is_adapter:
+            adapter = self._json(ADAPTER_CONFIG)
+            base = adapter["base_model_name_or_path"]
+            revision = adapter.get("revision") and lora.base_revision(base, adapter["revision"])
+            return Blueprint(load_config(base, trusted, revision), 0, base, trusted, revision=revision)
+        config = self._json(_CONFIG)
+        if self.manifest is not None and "auto_map" in config:
+            # A checkpoint holds no code, so that comes from where the run took it.
+            source = self.settings["model"]
+            return Blueprint(load_config(source, trusted), config.get("vocab_size", 0), source, trusted)
+        return Blueprint(load_config(self.folder, trusted), 0, str(self.folder), trusted)
+
+    def _merged(self, dtype: torch.dtype) -> PreTrainedModel:
+        lora.require_peft("A LoRA adapter")
+        from peft import PeftModel
+
+        base = self.blueprint.build_pretrained(dtype, attention=None, seed=0)
+        with tempfile.TemporaryDirectory() as adapter:
+            self.export(Path(adapter))
+            return PeftModel.from_pretrained(base, adapter).merge_and_unload()
+
+    def weights(self) -> dict[str, Tensor]:
+        """Mapped from the checkpoint's files, so this needs neither a GPU nor the run's engine."""
+        assert self.manifest is not None
+        return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
+
+    def _copy_companions(self, to: Path, skip: set[str]) -> None:
+        for path in files_under(self.folder):
+            name = path.relative_to(self.folder).as_posix()
+            if name not in skip and not name.endswith(_WEIGHTS):
+                (to / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, to / name)
+
+    def _json(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_bytes())

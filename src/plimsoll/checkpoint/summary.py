@@ -1,0 +1,41 @@
+"""`run_summary.json`: what an export says of the run that made it."""
+
+from pathlib import Path
+from typing import Any
+
+from plimsoll.checkpoint.state import Records
+from plimsoll.store.files import sha256_of
+from plimsoll.store.manifest import MANIFEST, Manifest
+from plimsoll.store.records import Record
+
+
+class RunSummary(Record):
+    run_id: str
+    manifest_sha256: str
+    """Of the checkpoint that the weights come from."""
+    parameters: int
+    steps: int
+    samples: int
+    tokens: int
+    seconds: float
+    loss: float | None
+    val_loss: float | None
+    best_val_loss: float | None
+    best_step: int | None
+    skipped_steps: int
+    oom_retries: int
+    settings: dict[str, Any]
+
+
+def summarise(checkpoint: Path, n_params: int) -> RunSummary:
+    records = Records.read(checkpoint)
+    return RunSummary(
+        run_id=Manifest.read(checkpoint / MANIFEST).run_id,
+        manifest_sha256=sha256_of(checkpoint / MANIFEST),
+        parameters=n_params,
+        steps=records.cursor.step,
+        samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.events),
+        tokens=records.cursor.tokens_consumed,
+        settings=records.settings.settings,
+        **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),
+    )

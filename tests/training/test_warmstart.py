@@ -1,0 +1,66 @@
+import shutil
+
+import pytest
+import torch
+
+import plimsoll
+from plimsoll import InputError
+from plimsoll.checkpoint.finding import open_model
+from support.models import save_model
+from support.runs import TINY, assert_identical, metrics, pointed, ragged_file, read_json, tensors, train
+from support.stores import REPO
+
+FROZEN = {"data": "ragged.jsonl", "lr": 0, "max_steps": 1}
+IDS = torch.arange(20)[None]
+
+
+@pytest.fixture(autouse=True)
+def _data(_in_own_folder):
+    ragged_file()
+
+
+def test_what_matches_is_copied_and_the_rest_is_listed(capsys):
+    train("earlier", data="ragged.jsonl")
+    train("cold", ffn=64, layers=3, **FROZEN)
+    for index, source in enumerate(["earlier", pointed("earlier"), "earlier/final"]):
+        train(f"warm-{index}", warmstart_from=source, ffn=64, layers=3, **FROZEN)
+        earlier, cold = tensors("earlier/final"), tensors("cold/final")
+        expected = cold | {name: tensor for name, tensor in earlier.items() if ".mlp." not in name}
+        torch.testing.assert_close(tensors(f"warm-{index}/final"), expected, rtol=0, atol=0)
+    printed = capsys.readouterr().out
+    assert "14 of 29 tensors" in printed
+    assert "of another shape: model.layers.*.mlp.up_proj.weight (2)" in printed
+    assert "not in it: model.layers.*.self_attn.q_proj.weight\n" in printed
+
+
+@pytest.mark.parametrize("shape", [{}, {"head_rank": 4, "kv_heads": None}])
+def test_x2_begins_as_the_earlier_model_and_resumes_without_it(shape):
+    train("earlier", data="ragged.jsonl", **shape)
+    run = dict.fromkeys(TINY) | {"warmstart_from": "earlier", "x2": True, "data": "ragged.jsonl"}
+    train("frozen", **run | FROZEN)
+    assert read_json("frozen/final/config.json")["num_hidden_layers"] == 4
+    torch.testing.assert_close(*(open_model(each).load(torch.float32)(IDS).logits for each in ("frozen", "earlier")))
+    train("unbroken", **run)
+    train("run", stop_after_steps=2, **run)
+    shutil.rmtree("earlier")
+    train("run", **run)
+    assert_identical("run", "unbroken")
+    assert tensors("run/final")["model.layers.3.self_attn.o_proj.weight"].any()
+
+
+def test_a_runs_repo_gives_its_weights_and_not_its_optimizer(hub):
+    train("earlier", data="ragged.jsonl", hub_repo=REPO)
+    first = len(hub.requests)
+    train("warm", warmstart_from=REPO, **FROZEN)
+    torch.testing.assert_close(tensors("warm/final"), tensors("earlier/final"))
+    assert not any("optimizer" in request.path for request in hub.requests[first:])
+
+
+def test_nothing_in_common_is_an_error():
+    with pytest.raises(InputError, match="No tensor of gpt2"):
+        train("run", warmstart_from=save_model("gpt2", "gpt2"), **FROZEN)
+    with pytest.raises(InputError, match="is a gpt2"):
+        plimsoll.train(warmstart_from="gpt2", **FROZEN)
+    with pytest.raises(InputError, match="holds no trained model"):
+        train("run", warmstart_from=".", **FROZEN)
+    assert metrics("run") == []
