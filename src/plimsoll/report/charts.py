@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from plimsoll.report.history import History
 from plimsoll.report.series import Metrics, Series
@@ -18,7 +18,7 @@ from plimsoll.report.series import Metrics, Series
 COLOURS = ("#2a7fd4", "#e07b00", "#009e73", "#cc79a7", "#8c6bd6", "#d55e00", "#56b4e9", "#8a8a3c")
 _GREY, _ALARM = "#808791", "#d93636"
 _MOST_MARKS = 150
-_WIDE_RANGE = 30
+_WIDE_RANGE, _VERY_WIDE_RANGE = 4, 50
 _GIB = 2**30
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -90,19 +90,17 @@ def _draw_run(axes: Axes, chart: Chart, run: Drawn, last_step: int) -> None:
     axes.plot(steps, [each.mean / chart.unit for each in stretches], color=run.colour, marker="o" * (len(steps) == 1))
     if any(each.count > 1 for each in stretches):
         lows, highs = ([getattr(each, end) / chart.unit for each in stretches] for end in ("low", "high"))
-        axes.fill_between(steps, lows, highs, color=run.colour, alpha=0.25, linewidth=0)
+        axes.fill_between(steps, lows, highs, color=run.colour, alpha=0.25, linewidth=0.8)
     if chart.series == "loss" and (checks := run.metrics.series["val_loss"].stretches):
-        values = [each.mean for each in checks]
-        axes.plot(
-            [each.step for each in checks], values, "o", color=run.colour, markerfacecolor="white", markersize=4.5
-        )
+        points = [each.step for each in checks], [each.mean for each in checks]
+        axes.plot(*points, "o", color=run.colour, markerfacecolor="white", markersize=4.5, clip_on=False)
     if chart.series == "peak_bytes" and (probe := run.history.probe):
         axes.axhline(probe.limit_bytes / _GIB, color=_ALARM, linewidth=1, gid="limit-line")
         axes.axhline(probe.estimate_bytes / _GIB, color=run.colour, linewidth=1, linestyle=":", gid="estimate-line")
-    _mark_events(axes, run, last_step)
+    _mark_events(axes, run, last_step, in_full=chart.is_wide)
 
 
-def _mark_events(axes: Axes, run: Drawn, last_step: int) -> None:
+def _mark_events(axes: Axes, run: Drawn, last_step: int, in_full: bool) -> None:
     along_the_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
     for kind, colour in (("start", run.colour), ("rollback", _ALARM)):
         if steps := _thinned(run.marks(kind), last_step):
@@ -113,7 +111,8 @@ def _mark_events(axes: Axes, run: Drawn, last_step: int) -> None:
         ("oom", [each.step for each in series["oom_retries"].stretches], 1, "v", _ALARM),
         ("skipped", [each.step for each in series["skipped"].stretches], 1, "x", _GREY),
     ):
-        if steps := _thinned(all_steps, last_step):
+        # There can be many checkpoints and skipped steps, which would crowd a small chart.
+        if (in_full or kind == "oom") and (steps := _thinned(all_steps, last_step)):
             heights = [height] * len(steps)
             axes.plot(steps, heights, marker, color=colour, markersize=4.5, gid=f"{kind}-marks", **along_the_edge)
 
@@ -128,6 +127,7 @@ def _scale(axes: Axes, chart: Chart, series: Sequence[Series], last_step: int) -
     low, high = min((each.low for each in stretches), default=0), max((each.high for each in stretches), default=0)
     if chart.may_be_logarithmic and low > 0 and high > _WIDE_RANGE * low:
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > _VERY_WIDE_RANGE * low else (1, 2, 5)))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
