@@ -32,6 +32,7 @@ def test_torchrun_passes_every_flag_through_to_the_script():
         (["train", "--lr"], "expected one argument"),
         (["train", "--config", "absent.toml"], "Cannot read absent.toml"),
         (["train", "--data", "absent.txt"], "absent.txt is not a file"),
+        (["train", "--keep-best"], "needs data to validate on"),
     ],
 )
 def test_a_mistake_gives_status_2_a_cause_and_a_fix(argv, message, capsys):

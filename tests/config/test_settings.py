@@ -46,7 +46,8 @@ def test_values_as_people_write_them(name, text, value):
         ({"layers": 3}, "Give --data"),
         ({"lr": 1e-4, "min_lr": 1e-3}, "above --lr"),
         ({"warmup_frac": 0.5, "decay_frac": 0.8}, "exceed the whole run"),
-        ({"keep_best": True}, "needs data to validate on"),
+        ({"data": "x", "streaming": True, "epochs": 1}, "contradict"),
+        ({"data": "x", "streaming": True, "model": "m"}, "Give --tokens or --max-steps"),
         ({"data": "x", "hidden": 100, "heads": 3}, "Use --heads 1 or 2 or 5"),
     ],
 )
@@ -111,3 +112,4 @@ def test_defaults_suit_the_job(monkeypatch):
 def test_default_folder_is_named_after_the_model_and_the_data():
     assert run_folder(parse_settings({})) == Path("runs/tiny-demo")
     assert run_folder(parse_settings({"model": "org/Base-1B", "data": "x/chat.jsonl"})) == Path("runs/Base-1B-chat")
+    assert run_folder(parse_settings({"data": "web/**/*.jsonl"})) == Path("runs/tiny-web")

@@ -10,9 +10,11 @@ from transformers import AutoTokenizer
 
 from plimsoll import InputError
 from plimsoll.data import shards
-from plimsoll.data.cache import Recipe, tokenized
+from plimsoll.data.cache import tokenized
 from plimsoll.data.corpus import hold_out, open_corpus
+from plimsoll.data.rows import Text
 from plimsoll.data.shards import Shards
+from plimsoll.data.source import Listing, Source
 from plimsoll.data.tokenizer import load_tokenizer, tokenizer_sha
 from support.runs import write_jsonl
 
@@ -22,7 +24,9 @@ EOS = 256
 def build(rows=None, tokenizer=None, seq_len=32, pack=None, path="data.jsonl"):
     if rows is not None:
         write_jsonl(path, rows)
-    return tokenized(Path(path), tokenizer or load_tokenizer("bytes"), Recipe(seq_len, pack), Path("cache"))
+    listing = Listing.of(Source(path))
+    packed = isinstance(listing.first(), Text) if pack is None else pack
+    return tokenized(listing, tokenizer or load_tokenizer("bytes"), seq_len, packed, Path("cache"))
 
 
 def samples_of(corpus):
@@ -79,6 +83,13 @@ def test_packing_joins_documents_with_eos_across_shards(shard_tokens, monkeypatc
     assert [tokens for tokens, _ in windows] == [[97, 98, 99, EOS], [100, EOS, 101, 102], [103, EOS]]
     windows = read(build([{"prompt": "abc", "completion": "d"}] * 2, pack=True), seq_len=4)
     assert [labels for _, labels in windows] == [[-100, -100, -100, 100], [EOS, -100, -100, -100], [100, EOS]]
+
+
+def test_prompts_that_follow_plain_text_are_still_no_targets():
+    Path("both").mkdir()
+    Path("both/a.txt").write_text("ab")
+    write_jsonl("both/b.jsonl", [{"prompt": "c", "completion": "d"}])
+    assert read(build(path="both")) == [([97, 98, EOS, 99, 100, EOS], [97, 98, EOS, -100, 100, EOS])]
 
 
 def test_rows_without_targets_are_counted_and_all_rows_so_is_an_error():

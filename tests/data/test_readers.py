@@ -1,51 +1,187 @@
+"""One file, in every format and however it was saved."""
+
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
+import sys
+import tracemalloc
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 from plimsoll import InputError
-from plimsoll.data import json_stream
-from plimsoll.data.readers import read_examples
-from plimsoll.data.rows import Exchange, FieldNames, Text, TokenIds
+from plimsoll.data.origin import BrokenRows
+from plimsoll.data.reading import json_rows, plain, reader
+from plimsoll.data.rows import Chat, Exchange, FieldNames, Text, TokenIds
+from plimsoll.data.source import Listing, Source, read_examples
+from support.processes import run
 
-ROWS = [{"prompt": "café “x”", "completion": "null"}, {"prompt": "a\nb", "completion": "007"}]
+ROWS = [{"prompt": "café “x”; y, z", "completion": "null"}, {"prompt": 'a\n"b"', "completion": "007"}]
+EXPECTED = [Exchange(row["prompt"], row["completion"]) for row in ROWS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def read(content, name="data.jsonl", by_line=False, **fields):
+def table(rows=ROWS, **options):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **options).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def save(content, name):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [example for _, example in read_examples(Path(name), FieldNames(**fields), by_line)]
+    return name
+
+
+def read(content, name="data.jsonl", by_line=False, broken=None, **fields):
+    source = Source(save(content, name), fields=FieldNames(**fields), by_line=by_line)
+    return [example for _, example in read_examples(source, broken)]
+
+
+def columnar(write, rows=ROWS):
+    file = io.BytesIO()
+    write(pa.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+def write_arrow_stream(rows, file):
+    with pa.ipc.new_stream(file, rows.schema) as writer:
+        writer.write_table(rows)
+
+
+SAVINGS = {
+    "utf-8": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "no last line end": str.rstrip,
+    "blank lines": lambda text: f"\n{text}  \n\n",
+    "names in another case": lambda text: text.replace("prompt", " Prompt").replace("completion", "COMPLETION "),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd in two frames": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
+    **{name: lambda text, name=name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", LINES), ("a.json", LINES), ("a.CSV", table())])
+def test_however_a_file_was_saved_it_reads_the_same(name, text, saving):
+    assert read(SAVINGS[saving](text), name) == EXPECTED
 
 
 @pytest.mark.parametrize("block", [3, 1 << 18])
 @pytest.mark.parametrize(
     "content",
     [
-        LINES,
-        LINES.strip(),
-        LINES.replace("\n", "\r\n\r\n"),
-        LINES.replace('"prompt"', '" Prompt"'),
         LINES.replace("}\n", ', "extra": [1, {"a": null}]}\n'),
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        LINES.encode("utf-16-be"),
-        LINES.encode("cp1252"),
+        LINES.replace("}\n", "}\n{}\nnull\n"),
+        f"// exported today\n```json\n{LINES}```",
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
+        json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
+        json.dumps({"version": 1, "data": ROWS}),
+        json.dumps({name: {str(n): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
+        json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
     ],
 )
-def test_every_ordinary_way_to_save_json_reads_the_same(content, block, monkeypatch):
-    monkeypatch.setattr(json_stream, "_BLOCK_CHARACTERS", block)
-    assert read(content) == [Exchange("café “x”", "null"), Exchange("a\nb", "007")]
+def test_every_layout_of_json_reads_the_same(content, block, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
+    assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table(delimiter=";"),
+        table(delimiter="\t"),
+        table(delimiter="|", quoting=csv.QUOTE_ALL),
+        "sep=;\n" + table(delimiter=";"),
+        "Support tickets, March,\n,\n# exported\n" + table() + ",\n,\n",
+        table() + table(ROWS[:1]).splitlines()[0],
+        table([{"": n} | row | {"notes": "x"} for n, row in enumerate(ROWS)]),
+        table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    ],
+)
+def test_every_layout_of_a_table_reads_the_same(content):
+    assert read(content, "data.csv") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.parquet", columnar(pq.write_table)),
+        ("a.parquet", columnar(lambda rows, file: pq.write_table(rows, file, row_group_size=1))),
+        ("a.parquet.gz", gzip.compress(columnar(pq.write_table))),
+        ("a.arrow", columnar(write_arrow_stream)),
+        ("a.feather", columnar(pa.feather.write_feather)),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())),
+        ("no-extension.gz", gzip.compress(LINES.encode())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_format_reads_the_same(name, content):
+    assert read(content, name) == EXPECTED
+
+
+def test_a_spreadsheets_cells_come_through_unchanged():
+    cells = ["null", "NA", "007", "1.50", "TRUE", " padded ", "two\nlines", 'a "quote", and; more', "x" * 200_000]
+    saved = table([{"Text": cell, "id": 1} for cell in cells]).replace("\n", "\r\n").encode("utf-8-sig")
+    assert read(saved, "data.csv") == [Text(cell) for cell in cells]
+
+
+def test_a_single_column_and_tabs_need_no_quoting():
+    cells = ["Well, yes; no", '"Hi," he said', '"never closed', "last"]
+    assert read("\n".join(["text", *cells]), "data.csv") == [Text(cell) for cell in cells]
+    assert read("\n".join(f"{each}\t1" for each in ["text", *cells]), "data.tsv") == [Text(cell) for cell in cells]
+
+
+def test_valid_jsonl_is_never_cast_to_one_schema():
+    rows = [{"id": n, "text": None, "note": None} for n in range(5000)]
+    rows += [{"id": "x7", "text": "a", "note": "b", "more": [1]}, {"text": 7}, {"text": float("nan")}]
+    content = "\n\n".join(map(json.dumps, rows)) + '\n{"text": 2.50}'
+    assert read(content) == [Text("")] * 5000 + [Text("a"), Text("7"), Text(""), Text("2.50")]
+
+
+USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"x": 1}}}
+WITH_TOOLS = Chat(
+    [
+        USER,
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "2", "tool_call_id": "call00001"},
+        ASSISTANT,
+    ],
+    [{"type": "function", "function": {"name": "f"}}],
+)
+OPENAI = {
+    "messages": [
+        USER,
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]},
+        {"role": "tool", "content": "2"},
+        ASSISTANT,
+    ],
+    "tools": WITH_TOOLS.tools,
+}
+TURNS = [("human", "a"), ("function_call", json.dumps(CALL["function"])), ("observation", "2"), ("gpt", "b")]
+SHAREGPT = {"conversations": [{"from": who, "value": what} for who, what in TURNS], "tools": '[{"name": "f"}]'}
 
 
 @pytest.mark.parametrize(
     ("row", "fields", "example"),
     [
         ({"text": "a"}, {}, Text("a")),
-        ({"text": None}, {}, Text("")),
-        ({"text": "a", "body": "b"}, {"text": "body"}, Text("b")),
+        ("a", {}, Text("a")),
+        ({"text": "a", "Body Text": "b"}, {"text": "body_text"}, Text("b")),
         ({"q": "a", "r": 4}, {"prompt": "q", "response": "r"}, Exchange("a", "4")),
+        ({"prompt": None, "completion": "b"}, {}, Exchange("", "")),
+        ({"question": "a", "answer": "b"}, {}, Exchange("a\n", "b")),
         ({"instruction": "a", "input": "", "output": "c"}, {}, Exchange("### Instruction:\na\n\n### Response:\n", "c")),
         (
             {"instruction": "{a}", "input": "b", "output": "c", "text": "all"},
@@ -58,44 +194,151 @@ def test_every_ordinary_way_to_save_json_reads_the_same(content, block, monkeypa
             {},
             TokenIds([1, 2], [-100, 7]),
         ),
+        (OPENAI, {}, WITH_TOOLS),
+        (SHAREGPT, {}, WITH_TOOLS),
+        ({"messages": [{"role": "User", "content": [{"type": "text", "text": "a"}]}]}, {}, Chat([USER])),
+        ({"system": "s", "messages": [USER]}, {}, Chat([{"role": "system", "content": "s"}, USER])),
+        ({"chosen": [USER, ASSISTANT]}, {"text": "chosen"}, Chat([USER, ASSISTANT])),
+        (
+            {"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]},
+            {},
+            Chat([USER, ASSISTANT | {"weight": 0}, USER, ASSISTANT]),
+        ),
     ],
 )
 def test_rows_are_recognised_by_their_fields(row, fields, example):
     assert read(json.dumps(row), **fields) == [example]
 
 
+def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
+    assert read(columnar(pq.write_table, [OPENAI]), "a.parquet") == [WITH_TOOLS]
+    assert read(table([SHAREGPT]), "a.csv") == [WITH_TOOLS]
+
+
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "content", "message"),
     [
-        ('{"text": "a"}\n\n{"text": "cut of', "line 3: this row is not valid JSON"),
-        ('{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: this row is not valid JSON"),
-        ('[{"text": "a"},\n', "ends inside its JSON array"),
-        ('{"text": "a"}\n{"txet": "b"}', "line 2: there is no field `text`, only `txet`"),
-        ('{"text": ["a"]}', "line 1: `text` should be text"),
-        ('{"text": "\\ud83d"}', "line 1: `text` has half of a surrogate"),
-        ('"a"', "line 1: expected an object"),
-        ('{"title": "a", "body": "b"}', "among the fields title, body.*\n.*--text-field"),
-        ('{"input_ids": [1, 2], "labels": [1]}', "as long as `input_ids`"),
-        ('{"input_ids": [1, -2]}', "list of token ids"),
-        ('{"text": "é"}\n'.encode() + b'{"text": "\xff"}', "line 2: the bytes are not UTF-8"),
-        (b"\x1f\x8b\x08\x00", "binary or compressed"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "cut of', "line 3: this row is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: this row is not valid JSON"),
+        ("a.jsonl", '[{"text": "a"},\n', "ends inside its JSON array"),
+        ("a.jsonl", '{"text": "a"}\n{"txet": "b"}', "line 2: there is no field `text`, only `txet`"),
+        ("a.jsonl", '{"text": ["a"]}\n{"text": "b"}', "line 1: `text` should be text"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: `text` has .* half of a surrogate"),
+        ("a.jsonl", '{"text": "a"}\n[1]', "line 2: expected an object"),
+        ("a.jsonl", '{"title": "a", "body": "b"}', "among the fields title, body.*\n.*--text-field"),
+        ("a.jsonl", json.dumps([USER, ASSISTANT]), "among the fields role, content"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "as long as `input_ids`"),
+        ("a.jsonl", '{"input_ids": [1, -2]}', "list of token ids"),
+        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: .* the role 'narrator'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "of type 'image'"),
+        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xff"}', "line 2: `text` has bytes that are not UTF-8"),
+        ("a.jsonl", gzip.compress(LINES.encode())[:-9], "\n.*cut off"),
+        ("a.jsonl", zstandard.compress(LINES.encode())[:-9], "\n.*cut off"),
+        ("a.txt", "é\n\n".encode() + b"\xff", "line 3: the bytes are not UTF-8"),
+        ("a.txt", "a\nПривет".encode("cp1251"), "line 2: the bytes are neither UTF-8 nor Windows-1252"),  # noqa: RUF001
+        ("a.txt", b"PK\x03\x04", "binary file"),
+        ("a.csv", "Report\n\ntitle;body\na;b", "line 3: .* among the fields title, body"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote in this row does not close"),
+        ("a.csv", "text,Text\na,b\n", "two columns are called `text`"),
+        ("a.parquet", columnar(pq.write_table)[:-20], "as Parquet"),
+        ("a.parquet", columnar(pq.write_table, [{"input_ids": [1]}, {"input_ids": [-1]}]), "row 2: `input_ids`"),
+        ("a.xlsx", "", "\nFix: Save it as CSV"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_what_is_broken_is_named_by_file_and_line(name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(content, name)
+
+
+def test_a_field_flag_that_names_no_column_lists_the_columns():
+    with pytest.raises(InputError, match="there is no `body` among the fields prompt, completion"):
+        read(table(), "a.csv", text="body")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "count", "first"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "x\n[INFO] hi\n{"txet": 1}\n{"text": "b"}\n{"text": "cut', 4, 2),
+        ("a.json", '[\n  {\n    "text": "a"\n  },\n  {\n    "text": x,\n    "y": {}\n  },\n  {"text": "b"}\n]', 1, 5),
+        ("a.csv", 'id,text\n1,a\n2,"x\n3,y,z\n4,"b"\n', 2, 3),
+        ("a.txt", "a\né".encode() + b"\xff\nb", 1, 2),
     ],
 )
-def test_a_broken_row_is_named_by_file_and_line(content, message):
-    with pytest.raises(InputError, match=f"data.jsonl.*{message}"):
-        read(content)
+def test_broken_rows_can_be_skipped_and_counted_without_losing_good_ones(name, content, count, first, monkeypatch):
+    monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", 5)
+    broken = BrokenRows(skip=True)
+    assert read(content, name, by_line=True, broken=broken) == [Text("a"), Text("b")]
+    assert broken.count == count
+    assert broken.first.startswith(f"{name}, line {first}:")
 
 
-def test_a_huge_row_is_refused(monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_ROW_CHARACTERS", 1 << 18)
+def test_skipping_never_drops_the_rest_of_a_file_as_one_row():
+    with pytest.raises(InputError, match="no row can be found after it"):
+        read('[{"text": "a"}, {"text": x}, {"text": "b"}]', broken=BrokenRows(skip=True))
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", '{"text": "%s"}\n'), ("a.txt", "%s\n")])
+def test_a_huge_row_is_refused_or_skipped(name, form, monkeypatch):
+    for module in (json_rows, plain):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1 << 18)
+    content = form % ("a" * (1 << 20)) + form % "b"
     with pytest.raises(InputError, match="line 1: this row is longer than"):
-        read(json.dumps({"text": "a" * (1 << 20)}))
+        read(content, name, by_line=True)
+    assert read(content, name, by_line=True, broken=BrokenRows(skip=True)) == [Text("b")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_encoding_is_told_however_late_and_wherever_a_block_ends(encoding):
+    for padding in range((1 << 16) - 3, (1 << 16) + 1):
+        text = "a" * padding + "€ and „groß“, für Müller, Jürgen"
+        assert "".join(piece.text for piece in read(text.encode(encoding), "data.txt")) == text
 
 
 def test_plain_text_is_one_document_or_a_row_for_each_line():
     text = "some words on a line\n\n" * 5000
-    pieces = read(text, "data.txt")
+    pieces = read(text, "data.md")
     assert "".join(piece.text for piece in pieces) == text
     assert [piece.opens for piece in pieces] == [True] + [False] * (len(pieces) - 1)
     assert [piece.closes for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     assert read(text, "data.txt", by_line=True) == [Text("some words on a line")] * 5000
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [("a.txt", "", "word " * 200), ("a.csv", "text\n", "word " * 200 + "\n"), ("a.json", "", f'"{"word " * 200}"\n')],
+    ids=["text", "csv", "json"],
+)
+def test_reading_takes_bounded_memory(name, head, row):
+    save(gzip.compress((head + row * 12_000).encode(), 1), name)
+    tracemalloc.start()
+    characters = sum(len(example.text) for _, example in read_examples(Source(name)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert characters == 12_000_000
+    assert peak < 2_500_000
+
+
+@pytest.mark.parametrize("part_bytes", [4, 7, 16, 17, 100])
+def test_the_parts_of_a_file_hold_each_row_once(part_bytes, monkeypatch):
+    monkeypatch.setattr(reader, "PART_BYTES", part_bytes)
+    content = "".join(json.dumps({"text": "é" * (n % 9 + 1)}, ensure_ascii=False) + "\r\n" for n in range(30))
+    for name in ("a.jsonl", "a.txt"):
+        listing = Listing.of(Source(save(content.encode("utf-8-sig"), name), by_line=True))
+        opened = listing.open(listing.files[0])
+        parts = [example for part in range(opened.parts) for _, example in opened.part(part)]
+        opened.close()
+        assert opened.parts > 5
+        assert parts == [example for _, example in listing.examples()]
+
+
+def test_a_plain_source_loads_no_heavy_library():
+    save(LINES, "a.jsonl")
+    program = (
+        "import sys; from plimsoll.data.source import *\n"
+        "assert len(list(read_examples(Source('.')))) == 2\n"
+        "assert not {'pyarrow', 'datasets', 'huggingface_hub', 'transformers', 'torch'} & sys.modules.keys()"
+    )
+    finished = run([sys.executable, "-c", program])
+    assert finished.status == 0, finished.output

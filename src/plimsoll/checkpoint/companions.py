@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from plimsoll.data.prompts import PromptFormat
 from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.version import __version__
 
@@ -22,6 +23,7 @@ class Companions:
     generation_config: GenerationConfig
     tokenizer: PreTrainedTokenizerBase
     adapter_config: dict[str, Any] | None
+    prompts: PromptFormat
 
     def write(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
@@ -30,6 +32,7 @@ class Companions:
         # Not `save_pretrained`, which refuses combinations that published models do have.
         self.generation_config.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
+        (folder / PromptFormat.FILE).write_bytes(self.prompts.to_bytes())
         (folder / "versions.json").write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
 
 

@@ -1,8 +1,8 @@
 """The flags of `plimsoll train`, made from the schema."""
 
 import argparse
-from collections.abc import Sequence
-from typing import Literal, get_args, get_origin
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, get_args, get_origin
 
 from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES
@@ -10,24 +10,32 @@ from plimsoll.config.files import load_settings
 from plimsoll.config.settings import ABOUT, Settings, canonical_name, flag
 from plimsoll.errors import InputError
 
+_TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at the start."
+
 
 def parse_flags(argv: Sequence[str]) -> Settings:
-    parsed, unknown = build_parser().parse_known_args(argv)
+    return settings_from(build_parser(), argv)[1]
+
+
+def settings_from(
+    parser: argparse.ArgumentParser, argv: Sequence[str], own: Collection[str] = ()
+) -> tuple[dict[str, Any], Settings]:
+    """The values of the flags that are a command's `own`, and the settings."""
+    parsed, unknown = parser.parse_known_args(argv)
     if unknown:
         if unknown[0].startswith("-"):
             canonical_name(unknown[0].partition("=")[0].replace("--no-", "--"))
         raise InputError(f"{unknown[0]!r} is not a flag, nor the value of one.", "Flags look like `--data FILE`.")
     values = vars(parsed)
-    return load_settings(values.pop("config", None), values)
+    return {name: values.pop(name) for name in own}, load_settings(values.pop("config", None), values)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="plimsoll train",
-        usage="%(prog)s [--config FILE] [flags]",
-        description="Train a model, or continue the run in --out. Defaults suit the job, and are printed at the start.",
-        argument_default=argparse.SUPPRESS,
-    )
+def build_parser(
+    command: str = "plimsoll train", description: str = _TRAIN, shown: Collection[str] | None = None
+) -> argparse.ArgumentParser:
+    """All flags are accepted, and --help lists those of the groups that are `shown`."""
+    usage = "%(prog)s [--config FILE] [flags]"
+    parser = Parser(prog=command, usage=usage, description=description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them.")
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in ABOUT.values())}
     for name, about in ABOUT.items():
@@ -35,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
             flag(name),
             *(flag(alias) for alias, meaning in ALIASES["train"].items() if meaning == (name, None)),
         ]
-        text = about.help.replace("%", "%%")
+        text = about.help.replace("%", "%%") if shown is None or about.group in shown else argparse.SUPPRESS
         if is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:

@@ -18,6 +18,7 @@ _ALTERNATIVES = (
     ("val_data", "val_frac"),
     ("text_field", "prompt_field", "response_field"),
 )
+_WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         replaced -= set(_SHAPE)
     if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
         replaced.add("save_every_steps")
+    if values.get("data", stored["data"]) != stored["data"]:
+        replaced |= _WITHIN_THE_DATA
     inherited = {
         name: stored[name]
         for name, about in ABOUT.items()

@@ -34,8 +34,14 @@ def run_folder(given: Settings) -> Path:
         model = Path(given.model).name + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
-    data = "demo" if given.data is None else Path(given.data).stem
+    data = "demo" if given.data is None else _short_name(given.data)
     return Path("runs") / f"{model or DEFAULT_PRESET}-{data}"
+
+
+def _short_name(data: str) -> str:
+    """Of a glob: the last part that has no wildcard."""
+    plain = [part for part in Path(data).parts if not set(part) & set("*?[")]
+    return Path(*plain).stem or "data"
 
 
 def is_demo(settings: Settings) -> bool:
@@ -122,8 +128,8 @@ def _check(settings: Settings) -> None:
             f"{settings.save_every_steps}, so there would be no checkpoint to push.",
             f"Give --save-every-steps {settings.push_every_steps}, or a number that divides it.",
         )
-    if (settings.keep_best or settings.val_every) and not (settings.val_data or settings.val_frac):
+    if settings.streaming and settings.model is not None and not (settings.max_steps or settings.tokens):
         raise InputError(
-            f"{'--keep-best' if settings.keep_best else '--val-every'} needs data to validate on.",
-            "Give --val-frac 0.05, or --val-data FILE.",
+            "A fine-tune lasts one epoch by default, and the length of a stream is not known.",
+            "Give --tokens or --max-steps.",
         )

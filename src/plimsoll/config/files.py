@@ -25,10 +25,8 @@ def _read_config(path: Path) -> dict[str, object]:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"Cannot tell the format of {path}.", "Name a config file .toml, .yaml or .json.")
-    with open_text(path) as file:
-        text = file.read()
     try:
-        pairs = parse(text)
+        pairs = parse(open_text(path).read())
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}", "Correct the file.") from None
     return _by_name(pairs, str(path))

@@ -112,9 +112,20 @@ class Settings(BaseModel):
     trust_remote_code: Annotated[bool, About("Model", _START, "",
         "Run Python code that comes with the model or the tokenizer.")] = False
 
-    data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH",
-        "A JSONL, JSON or plain text file to train on.")] = None
-    val_data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH", "A file to validate on.")] = None
+    data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
+        "What to train on: a file, a folder, a glob, a data set on the Hub, or a mix.")] = None
+    data_config: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
+        "The data set's config. Default: the one that its card says.")] = None
+    data_split: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
+        "The split of a data set or a folder. Default: train, if it has splits.")] = None
+    data_revision: Annotated[Text | None, About("Data", _ADJUSTABLE, "REVISION",
+        "A branch, tag or commit on the Hub. Default: the newest at the run's first start.")] = None
+    streaming: Annotated[bool, About("Data", _FIXED, "",
+        "Read and tokenize while training, and keep nothing on the disk.")] = False
+    skip_broken_rows: Annotated[bool, About("Data", _ADJUSTABLE, "",
+        "Leave out and count the rows that cannot be read, instead of stopping.")] = False
+    val_data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
+        "What to validate on. Of the same folder or data set as --data: its validation split.")] = None
     val_frac: Annotated[BelowOne, About("Data", _FIXED, "SHARE",
         "The share of the samples to hold out for validation.")] = 0.0
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
@@ -266,6 +277,7 @@ _EXCLUSIVE = (
     ("batch_size", "batch_tokens"),
     ("batch_tokens", "accum"),
     ("micro_batch", "micro_tokens"),
+    ("streaming", "epochs"),
     ("dry_run", "probe_only"),
 )
 _COMPANIONS = (

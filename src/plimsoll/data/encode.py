@@ -1,18 +1,22 @@
 """From examples to token ids and labels. Labels are masked by position, never by token id."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.data.chat import ChatTemplate, Span
 from plimsoll.data.origin import BrokenRows, Origin, RowError
-from plimsoll.data.rows import IGNORE, Example, Exchange, Text, TokenIds
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.rows import IGNORE, Chat, Example, Exchange, Text, TokenIds
 from plimsoll.data.sample import Sample
+from plimsoll.errors import InputError
 
 # Enough for the tokenizer's threads to share, and little enough that its bookkeeping stays in tens of megabytes.
-_BATCH_CHARACTERS = 1 << 17
+BATCH_CHARACTERS = 1 << 17
 
 
 class Encoder:
@@ -39,7 +43,32 @@ class Encoder:
         """For each example, of whatever kind, its whole sample or the reason why it has none."""
         return [sample for _, run in groupby(examples, type) for sample in self._encode_alike(list(run))]
 
-    def _encode_alike(self, examples: Sequence[Example]) -> Iterable[Sample]:
+    def prompt_ids(self, prompts: PromptFormat, prompt: str) -> list[int]:
+        """What training would have put before the reply to `prompt`. The ids are the model's whole input."""
+        text = prompts.template.format(prompt=prompt)
+        if prompts.kind != "chat":
+            return self._opened(self._tokenize([text])[0])
+        ids = self._tokenize([self._template.prompt([{"role": "user", "content": text}])])[0]
+        return ids[self._spare_bos(ids) :]
+
+    def stop_ids(self, prompts: PromptFormat) -> list[int]:
+        """The tokens that the model was taught to end a reply with."""
+        marker = self._tokenize([self._template.end_marker])[0] if prompts.kind == "chat" else []
+        added = self._tokenizer.get_added_vocab().values()
+        return [self._eos, *(token for token in marker[-1:] if token in added and token != self._eos)]
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._tokenizer.is_fast:
+            raise InputError(
+                "Chats need a tokenizer that tells where each token lies in the text, and this one cannot.",
+                "Give a --tokenizer that has a tokenizer.json.",
+            )
+        return ChatTemplate(self._tokenizer)
+
+    def _encode_alike(self, examples: Sequence[Example]) -> Iterable[Sample | RowError]:
+        if isinstance(examples[0], Chat):
+            return self._chat_samples(cast(Sequence[Chat], examples))
         if isinstance(examples[0], Text):
             texts = cast(Sequence[Text], examples)
             return map(self._text_sample, texts, self._tokenize([text.text for text in texts]))
@@ -66,6 +95,25 @@ class Encoder:
         prompt, reply = self._opened(prompt), self._closed(reply)
         return _sample(prompt + reply, [IGNORE] * len(prompt) + reply)
 
+    def _chat_samples(self, chats: Sequence[Chat]) -> Iterator[Sample | RowError]:
+        written = [self._written(chat) for chat in chats]
+        texts = ["" if isinstance(each, RowError) else each[0] for each in written]
+        # The template alone decides on a BOS, as it does when the model is used.
+        encoded = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        for each, ids, offsets in zip(written, encoded.input_ids, encoded.offset_mapping, strict=True):
+            spare = self._spare_bos(ids)
+            yield each if isinstance(each, RowError) else _labelled_within(ids[spare:], offsets[spare:], each[1])
+
+    def _written(self, chat: Chat) -> tuple[str, list[Span]] | RowError:
+        try:
+            return self._template.write(chat)
+        except RowError as error:
+            return error
+
+    def _spare_bos(self, ids: list[int]) -> int:
+        """A row that was once formatted for this model may bring a BOS of its own."""
+        return int(ids[:2] == [self._tokenizer.bos_token_id] * 2)
+
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 
@@ -82,13 +130,28 @@ def _sample(ids: list[int], labels: list[int]) -> Sample:
     return Sample(tokens, tokens if labels is ids else np.array(labels, dtype=np.int32))
 
 
+def _labelled_within(ids: list[int], offsets: list[Span], spans: list[Span]) -> Sample:
+    """A token that lies partly in a span, such as a reply's first word with the space before it, is a target."""
+    tokens = np.array(ids, dtype=np.int32)
+    starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+    labels = np.full_like(tokens, IGNORE)
+    for start, stop in spans:
+        np.copyto(labels, tokens, where=(stops > start) & (starts < stop))
+    return Sample(tokens, labels)
+
+
+def size_of(example: Example) -> int:
+    """About the work of encoding it, in characters."""
+    return 16 + len(example.input_ids if isinstance(example, TokenIds) else example.plain_text)
+
+
 def _batches(examples: Iterable[tuple[Origin, Example]]) -> Iterator[list[tuple[Origin, Example]]]:
     batch: list[tuple[Origin, Example]] = []
     size = 0
-    for line, example in examples:
-        batch.append((line, example))
-        size += 16 + sum(len(part) for part in vars(example).values() if isinstance(part, str | list))
-        if size >= _BATCH_CHARACTERS:
+    for origin, example in examples:
+        batch.append((origin, example))
+        size += size_of(example)
+        if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from plimsoll.data.rows import Example
 from plimsoll.errors import InputError
 
 
@@ -18,6 +19,10 @@ class Origin(NamedTuple):
 
 class RowError(Exception):
     """A row cannot be used. Whoever knows the row's origin passes it to `BrokenRows`."""
+
+
+Reading = tuple[Origin, Example | RowError]
+"""What a reader makes of one row."""
 
 
 @dataclass

@@ -26,6 +26,11 @@ class Sample:
     def targets(self) -> Ids:
         return np.extract(self.labels[1:] != IGNORE, self.labels[1:])
 
+    def part(self, start: int, stop: int) -> "Sample":
+        """A copy, so that it does not keep the whole in memory."""
+        tokens = self.tokens[start:stop].copy()
+        return Sample(tokens, tokens if self.labels is self.tokens else self.labels[start:stop].copy())
+
     def digest(self) -> bytes:
         return hashlib.sha256(self.tokens.astype("<i4").tobytes() + self.labels[1:].astype("<i4").tobytes()).digest()
 

@@ -1,10 +1,12 @@
 """What each step trains on: a pure function of the data and the cursor."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from plimsoll.data.bookmark import StreamState
 from plimsoll.data.corpus import Corpus
 from plimsoll.data.order import epoch_order, order_sha
 from plimsoll.data.sample import Entry
@@ -35,12 +37,32 @@ class Cursor(Record):
     tokens_consumed: int = 0
     epoch: int = 0
     events: tuple[Skip, ...] = ()
+    state: StreamState | None = None
+    """Where a stream is. A fixed corpus needs no more than the position."""
+
+    @property
+    def next_position(self) -> int:
+        """Of the next sample to train on."""
+        position = self.samples_consumed
+        for skip in sorted(self.events, key=lambda event: event.start):
+            position = skip.stop if skip.start <= position < skip.stop else position
+        return position
+
+    def past(self, entries: list[Entry], epoch: int, state: StreamState | None = None) -> "Cursor":
+        advanced = {
+            "step": self.step + 1,
+            "samples_consumed": self.next_position + len(entries),
+            "tokens_consumed": self.tokens_consumed + sum(entry.length for entry in entries),
+        }
+        return self.model_copy(update=advanced | {"epoch": epoch, "state": state})
 
 
 @dataclass(frozen=True)
 class Step:
     entries: list[Entry]
     after: Cursor
+    corpus: Corpus
+    """Where the entries are read from."""
 
     @property
     def number(self) -> int:
@@ -55,20 +77,47 @@ class Step:
         return sum(entry.targets for entry in self.entries)
 
 
-class Steps:
+class Feed(ABC):
     """Steps of `batch_size` samples, or of whole samples up to `batch_tokens`. None spans two epochs."""
 
-    def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None) -> None:
-        if batch_tokens is not None and batch_tokens < corpus.longest:
+    def __init__(self, longest: int, packed: bool, batch_size: int | None, batch_tokens: int | None) -> None:
+        if batch_tokens is not None and batch_tokens < longest:
             raise InputError(
-                f"--batch-tokens {batch_tokens:,} cannot hold the longest sample, of {corpus.longest:,} tokens.",
+                f"--batch-tokens {batch_tokens:,} cannot hold the longest sample, of {longest:,} tokens.",
                 "Raise --batch-tokens, or lower --seq-len.",
             )
-        if batch_tokens is not None and corpus.packed:
-            batch_size, batch_tokens = batch_tokens // corpus.longest, None
+        if batch_tokens is not None and packed:
+            batch_size, batch_tokens = batch_tokens // longest, None
+        self.longest, self.packed = longest, packed
+        self.batch_size, self.batch_tokens = batch_size, batch_tokens
+
+    @abstractmethod
+    def start(self, seq_len: int) -> Cursor: ...
+
+    @abstractmethod
+    def after(self, cursor: Cursor) -> Step:
+        """All ranks call this together."""
+
+    @abstractmethod
+    def count_for_tokens(self, tokens: int) -> int: ...
+
+    def most_tokens_per_rank(self, world_size: int) -> int:
+        """A micro-batch budget above this would buy nothing."""
+        return math.ceil(self._most_samples() / world_size) * self.longest
+
+    def close(self) -> None:  # noqa: B027 (a fixed corpus holds nothing open)
+        pass
+
+    def _most_samples(self) -> int:
+        return self.batch_size or math.ceil((self.batch_tokens or 0) / self.longest)
+
+
+class Steps(Feed):
+    """The steps of a fixed corpus, in which any position can be reached at once."""
+
+    def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None) -> None:
+        super().__init__(corpus.longest, corpus.packed, batch_size, batch_tokens)
         self.corpus = corpus
-        self.batch_size = batch_size
-        self.batch_tokens = batch_tokens
         self._seed = seed
 
     def start(self, seq_len: int) -> Cursor:
@@ -80,23 +129,9 @@ class Steps:
         )
 
     def after(self, cursor: Cursor) -> Step:
-        position = cursor.samples_consumed
-        for skip in sorted(cursor.events, key=lambda event: event.start):
-            position = skip.stop if skip.start <= position < skip.stop else position
-        entries = self._entries_at(position)
-        position += len(entries)
-        advanced = {
-            "step": cursor.step + 1,
-            "samples_consumed": position,
-            "tokens_consumed": cursor.tokens_consumed + sum(entry.length for entry in entries),
-            "epoch": position // self.corpus.size,
-        }
-        return Step(entries, cursor.model_copy(update=advanced))
-
-    def most_tokens_per_rank(self, world_size: int) -> int:
-        """A micro-batch budget above this would buy nothing."""
-        samples = self.batch_size or math.ceil((self.batch_tokens or 0) / self.corpus.longest)
-        return math.ceil(min(samples, self.corpus.size) / world_size) * self.corpus.longest
+        entries = self._entries_at(cursor.next_position)
+        epoch = (cursor.next_position + len(entries)) // self.corpus.size
+        return Step(entries, cursor.past(entries, epoch), self.corpus)
 
     def count_for_epochs(self, epochs: float) -> int:
         samples = max(1, round(epochs * self.corpus.size))
@@ -115,6 +150,9 @@ class Steps:
         else:
             last = self._walk(whole * self.corpus.size, tokens=rest)
         return whole * math.ceil(self.corpus.size / self.batch_size) + last
+
+    def _most_samples(self) -> int:
+        return min(super()._most_samples(), self.corpus.size)
 
     def _walk(self, position: int, samples: float = math.inf, tokens: float = math.inf) -> int:
         """Count steps through the index, where their number depends on the order."""

@@ -2,7 +2,7 @@
 
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
-from plimsoll.data.steps import Steps
+from plimsoll.data.chat import default_template
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
@@ -30,14 +30,15 @@ def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
     announce("Schedule", schedule or f"{settings.schedule} with peak {settings.lr:g}")
 
 
-def announce_plan(inputs: Inputs, steps: Steps, schedule: Schedule) -> None:
-    settings, corpus = inputs.settings, inputs.training
+def announce_plan(inputs: Inputs, schedule: Schedule) -> None:
+    settings, data, steps = inputs.settings, inputs.data, inputs.data.steps
     announce_model(settings, inputs.blueprint)
     announce("Tokenizer", f"{settings.tokenizer}: {len(inputs.tokenizer):,} tokens")
-    samples = counted(corpus.size, "window" if corpus.packed else "row")
-    held_out = f"; {inputs.validation.size:,} more for validation" if inputs.validation else ""
-    name = settings.data or "Python's docstrings"
-    announce("Data", f"{name}: {samples} of up to {corpus.longest:,} tokens (--seq-len {settings.seq_len}){held_out}")
+    held_out = f"; {data.validation.size:,} more for validation" if data.validation else ""
+    announce("Data", f"{data.summary} (--seq-len {settings.seq_len}){held_out}")
+    if data.prompts.kind == "chat":
+        is_default = inputs.tokenizer.chat_template == default_template(inputs.tokenizer)
+        announce("Chats", "in the default template, saved with the model" if is_default else "in the model's template")
     size = counted(steps.batch_size, "sample") if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
     announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
     announce_optimizer(settings, schedule)

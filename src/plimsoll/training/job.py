@@ -11,11 +11,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from plimsoll.checkpoint.companions import Companions
 from plimsoll.config.changes import resumed_settings
 from plimsoll.config.defaults import run_folder, with_defaults
 from plimsoll.config.settings import LENGTHS, Settings
-from plimsoll.data.steps import Steps
 from plimsoll.engine.precision import choose_precision
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.engine.select import check_combination
@@ -55,6 +53,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         stack.callback(folder.keeper.close)
         plan = _make_plan(given, folder, ranks, notes)
         stack.enter_context(reviewing(plan.settings, folder.path, ranks))
+        stack.callback(plan.steps.close)
         checkpoint = _train(plan, folder, ranks, notes)
         return ranks.on_lead(lambda: conclude(plan, folder, checkpoint))
 
@@ -74,15 +73,12 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
     settings = _settle_settings(shaped, origin, folder.path, ranks.world_size)
     check_combination(settings)
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
-    inputs = load_inputs(settings, ranks)
-    inputs = _with_base_revision(inputs, origin, ranks)
-    settings = inputs.settings
-    steps = Steps(inputs.training, settings.data_seed or 0, settings.batch_size, settings.batch_tokens)
+    inputs = _with_base_revision(load_inputs(settings, shaped, ranks), origin, ranks)
+    settings, steps = inputs.settings, inputs.data.steps
     if origin is not None:
         require_same_run(origin.records, inputs, steps.start(settings.seq_len))
-    schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(inputs, steps, origin)))
-    announce_plan(inputs, steps, schedule)
-    generation_config = inputs.blueprint.generation_config(inputs.tokenizer.eos_token_id)
+    schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(inputs, origin)))
+    announce_plan(inputs, schedule)
     return Plan(
         run_id=origin.checkpoint.manifest.run_id if origin else ranks.on_lead(lambda: uuid.uuid4().hex),
         origin=origin,
@@ -91,9 +87,7 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
         steps=steps,
         schedule=schedule,
         precision=precision,
-        companions=Companions(
-            inputs.blueprint.skeleton.config, generation_config, inputs.tokenizer, inputs.blueprint.adapter_config
-        ),
+        companions=inputs.companions(),
     )
 
 
@@ -118,8 +112,8 @@ def _with_base_revision(inputs: Inputs, origin: Origin | None, ranks: Ranks) -> 
     return replace(inputs, blueprint=replace(inputs.blueprint, revision=revision))
 
 
-def _total_steps(inputs: Inputs, steps: Steps, origin: Origin | None) -> int:
-    settings = inputs.settings
+def _total_steps(inputs: Inputs, origin: Origin | None) -> int:
+    settings, steps = inputs.settings, inputs.data.steps
     if origin is None:
         return length.total_steps(settings, steps, inputs.blueprint.n_params)
     stored, before = origin.records, origin.records.progress.total_steps

@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from plimsoll.data.steps import Steps
+from plimsoll.data.steps import Feed, Step
+from plimsoll.errors import PlimsollError
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
 from plimsoll.training.executor import SampleTooLongError
@@ -28,7 +29,7 @@ class _Report:
 @dataclass
 class Loop:
     run: Run
-    steps: Steps
+    steps: Feed
     schedule: Schedule
     stepper: Stepper
     validator: Validator | None
@@ -55,7 +56,7 @@ class Loop:
 
     def _iterate(self) -> str | None:
         run, started = self.run, time.monotonic()
-        step = self.steps.after(run.cursor)
+        step = self._next_step()
         outcome = self.stepper.take(step, self.schedule.rate(step.number), run.progress.ladder.now)
         run.advance(outcome)
         step_seconds, validation = time.monotonic() - started, None
@@ -71,6 +72,15 @@ class Loop:
         elif not (run.is_complete or report.stop_reason) and self._save_is_due(report):
             run.save(in_background=True)
         return report.stop_reason
+
+    def _next_step(self) -> Step:
+        try:
+            return self.steps.after(self.run.cursor)
+        except PlimsollError:
+            # A stream has met a broken row or an outage. The steps before that are worth keeping.
+            if self.run.cursor.step:
+                self._end_on_checkpoint()
+            raise
 
     def _validate(self) -> Validation | None:
         if self.validator is None or not self.validator.is_due(self.run.cursor.step):

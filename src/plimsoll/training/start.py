@@ -10,7 +10,7 @@ from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.state import Execution, Ladder, Progress
 from plimsoll.config.changes import storable
 from plimsoll.config.settings import Precision, Settings
-from plimsoll.data.steps import Steps
+from plimsoll.data.steps import Feed
 from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.meter import open_meter
 from plimsoll.memory.oom import is_oom
@@ -51,7 +51,7 @@ class Plan:
     adopts_origin: bool
     """The origin was named by the user, and the folder's pointer does not lead to it yet."""
     inputs: Inputs
-    steps: Steps
+    steps: Feed
     schedule: Schedule
     precision: Precision
     companions: Companions
@@ -120,9 +120,9 @@ class Start:
         return rig, state
 
     def _probe(self, rig: Rig, state: ModelState) -> Execution:
-        inputs, origin = self._plan.inputs, self._plan.origin
-        ragged = not inputs.training.packed
-        demand = Demand(inputs.longest, inputs.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
+        data, origin = self._plan.inputs.data, self._plan.origin
+        ragged = not data.steps.packed
+        demand = Demand(data.longest, data.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
         noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
         imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
         execution, verdict = probe(rig, demand, state, origin.records.progress.ladder.top if origin else None, imposed)
@@ -171,7 +171,7 @@ class Start:
         fresh = Progress(
             total_steps=self._plan.schedule.total_steps,
             tokenizer_sha=inputs.tokenizer_sha,
-            validation_sha=inputs.validation.fingerprint if inputs.validation else None,
+            validation_sha=inputs.data.validation.fingerprint if inputs.data.validation else None,
             base_revision=self._blueprint.revision,
             ladder=Ladder(top=execution, now=execution),
         )
@@ -187,12 +187,12 @@ class Start:
 
     def _loop(self, run: Run) -> Loop:
         plan, rig, inputs, total = self._plan, run.rig, self._plan.inputs, self._plan.schedule.total_steps
-        executor, held_out = Executor(rig, self._budget_cap), inputs.validation
+        executor, held_out = Executor(rig, self._budget_cap), inputs.data.validation
         return Loop(
             run=run,
             steps=plan.steps,
             schedule=plan.schedule,
-            stepper=Stepper(rig, executor, inputs.training),
+            stepper=Stepper(rig, executor),
             validator=Validator(rig, executor, held_out, inputs.tokenizer, total) if held_out else None,
             stopper=self._stopper(run.cursor.step),
             watch=Watch(rig, self._folder.path, plan.run_id, run.cursor.step, total),

@@ -8,7 +8,6 @@ import torch
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.data.batch import Batch
-from plimsoll.data.corpus import Corpus
 from plimsoll.data.sample import batch_sha
 from plimsoll.data.steps import Step
 from plimsoll.engine.base import Update
@@ -52,8 +51,8 @@ class Outcome:
 
 
 class Stepper:
-    def __init__(self, rig: Rig, executor: Executor, corpus: Corpus) -> None:
-        self._rig, self._engine, self._executor, self._corpus = rig, rig.engine, executor, corpus
+    def __init__(self, rig: Rig, executor: Executor) -> None:
+        self._rig, self._engine, self._executor = rig, rig.engine, executor
 
     def take(self, step: Step, lr: float, execution: Execution) -> Outcome:
         # The divisor is the whole step's, known before any forward, which is why the cut cannot matter.
@@ -64,7 +63,7 @@ class Stepper:
             return self._engine.backward(batch, weight if is_real else 0.0)
 
         scaler = self._engine.scaler()
-        tally = self._executor.run(self._corpus, step.entries, execution, backward, f"step {step.number}")
+        tally = self._executor.run(step.corpus, step.entries, execution, backward, f"step {step.number}")
         return Outcome(step, lr, scaler.scale if scaler else 1.0, tally, self._update(step, lr))
 
     def _update(self, step: Step, lr: float) -> Update:

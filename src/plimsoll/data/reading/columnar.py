@@ -1,0 +1,81 @@
+"""Parquet and Arrow. Only the columns that are trained on are read, a few rows at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from plimsoll.data.origin import Origin, Reading
+from plimsoll.data.reading.fields import as_row
+from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.rows import FieldNames
+from plimsoll.errors import InputError, first_line
+
+_ROWS_AT_A_TIME = 128
+_BUFFER_BYTES = 4 << 20
+
+
+class Parquet:
+    def __init__(self, file: BinaryIO, name: str, chosen: FieldNames) -> None:
+        self._name = name
+        with _explaining_damage(name, "Parquet"):
+            self._file = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            self._layout, self._columns = _columns(self._file.schema_arrow.names, name, chosen)
+        sizes = (self._file.metadata.row_group(group).num_rows for group in range(self._file.num_row_groups))
+        self._rows_before = [0, *itertools.accumulate(sizes)]
+        self.row_groups: int = self._file.num_row_groups
+
+    def examples(self, row_group: int) -> Iterator[Reading]:
+        with _explaining_damage(self._name, "Parquet"):
+            batches = self._file.iter_batches(_ROWS_AT_A_TIME, [row_group], self._columns, use_threads=False)
+            yield from _examples(batches, self._layout, self._name, self._rows_before[row_group])
+
+
+def arrow_examples(file: BinaryIO, name: str, chosen: FieldNames) -> Iterator[Reading]:
+    """Both the stream that `datasets` saves, and the file format, which is also Feather's."""
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    with _explaining_damage(name, "Arrow"):
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        layout, columns = _columns(reader.schema.names, name, chosen)
+        yield from _examples((batch.select(columns) for batch in batches), layout, name, 0)
+
+
+def _columns(names: list[str], name: str, chosen: FieldNames) -> tuple[Layout, list[str]]:
+    layout = recognise(names, chosen)
+    if layout is None:
+        raise unrecognised(name, names, chosen)
+    return layout, list(filter(layout.uses, names))
+
+
+def _examples(batches: Iterable[Any], layout: Layout, name: str, rows_before: int) -> Iterator[Reading]:
+    slices = (batch.slice(at, _ROWS_AT_A_TIME) for batch in batches for at in range(0, len(batch), _ROWS_AT_A_TIME))
+    rows = (row for each in slices for row in each.to_pylist())
+    for number, row in enumerate(rows, start=rows_before + 1):
+        cells = {column: _without_absent_keys(cell) for column, cell in row.items()}
+        yield Origin(name, number, "row"), layout.read(as_row(cells))
+
+
+def _without_absent_keys(value: Any) -> Any:
+    """A struct has the keys of all its column's rows, and a null for each that this row lacks."""
+    if isinstance(value, dict):
+        return {
+            name: _without_absent_keys(each) for name, each in value.items() if each is not None or name == "content"
+        }
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_absent_keys(each) for each in value]
+    return value
+
+
+@contextmanager
+def _explaining_damage(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"Cannot read {name} as {kind}: {first_line(error).rstrip('.')}.", "It looks damaged: copy it again."
+        ) from None

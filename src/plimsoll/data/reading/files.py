@@ -1,0 +1,71 @@
+"""A data file, wherever it lies, and the formats that its name can stand for."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, Literal
+
+from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES
+from plimsoll.errors import InputError
+
+Format = Literal["json", "table", "parquet", "arrow", "text"]
+
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "json": (".jsonl", ".json", ".ndjson", ".jsonlines"),
+    "table": (".csv", ".tsv", ".tab"),
+    "parquet": (".parquet", ".pq"),
+    "arrow": (".arrow", ".feather"),
+    "text": (".txt", ".text", ".md", ".markdown", ".rst"),
+}
+_FORMATS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
+KNOWN_FORMATS = "JSONL, JSON, CSV, TSV, Parquet, Arrow, plain text or Markdown"
+_SAMPLED_BYTES = 1 << 14
+
+
+def suffix_of(path: str) -> str:
+    """What is left of the file's extension once it is decompressed."""
+    name = PurePosixPath(path.lower())
+    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+
+
+def format_of(path: str) -> Format | None:
+    return _FORMATS.get(suffix_of(path))
+
+
+class DataFile(ABC):
+    name: str
+    size: int
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """For reading at any position."""
+
+    @abstractmethod
+    def digest(self, quickly: bool) -> str:
+        """A hash of the content. `quickly` allows one that does not cover every byte."""
+
+    def abandon(self) -> None:  # noqa: B027 (only a file that is far away keeps a reader waiting)
+        """From any thread: make a read that is waiting give up."""
+
+
+@dataclass
+class LocalFile(DataFile):
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.name, self.size = str(self.path), self.path.stat().st_size
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.", "Check its permissions.") from None
+
+    def digest(self, quickly: bool) -> str:
+        with self.open() as file:
+            if not quickly:
+                return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            head = file.read(_SAMPLED_BYTES)
+            file.seek(max(0, self.size - _SAMPLED_BYTES))
+            return hashlib.sha256(b"%d %b%b" % (self.size, head, file.read(_SAMPLED_BYTES))).hexdigest()

@@ -1,0 +1,181 @@
+"""JSON rows, one at a time, however a file lays them out: one per line, in an array, or over several lines."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Self, TextIO
+
+from plimsoll.data.origin import Origin, Reading, RowError
+from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, as_row
+from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.rows import Example, FieldNames
+from plimsoll.errors import InputError
+
+_BLOCK_CHARACTERS = 1 << 18
+# Concatenated files leave byte-order marks between rows, and hand-edited ones stray commas.
+_ROW_START = re.compile("[^\\s,\ufeff]")
+_REMARKS = ("/", "#", "`")
+"""A line that begins with one of these, outside any row, is a comment or a Markdown fence."""
+
+
+def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | None = None) -> Iterator[Reading]:
+    """Unless `layout` is given, the first row decides it. Memory is bounded by the largest row."""
+    values = _values(text, name, may_be_array=layout is None)
+    head = list(itertools.islice(values, 2))
+    if len(head) == 1 and layout is None and (table := _table_within(head[0][1], chosen)):
+        values = ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
+    else:
+        values = itertools.chain(head, values)
+    are_strings = layout is None and bool(head) and isinstance(head[0][1], str)
+    for origin, value in values:
+        if are_strings and isinstance(value, str):
+            value = {"text": value}
+        if layout is None and isinstance(value, dict) and value:
+            layout = recognise(value, chosen)
+            if layout is None:
+                raise unrecognised(origin, value, chosen)
+        if value not in (None, {}):
+            yield origin, _example(value, layout)
+
+
+def layout_of_line(line: bytes, chosen: FieldNames) -> Layout | None:
+    """Of a line that is one whole row, as in a file that can be cut at any line end."""
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return recognise(value, chosen) if isinstance(value, dict) else None
+
+
+def _example(value: object, layout: Layout | None) -> Example | RowError:
+    if isinstance(value, RowError):
+        return value
+    try:
+        row = as_row(value)
+    except RowError as error:
+        return error
+    assert layout is not None
+    return layout.read(row)
+
+
+def _table_within(value: object, chosen: FieldNames) -> list[dict[str, Any]] | None:
+    """The rows of a file that is one object: `{"data": [rows]}`, or columns as pandas writes them by default."""
+    if not isinstance(value, dict):
+        return None
+    if layout := recognise(value, chosen):
+        used = {name: column for name, column in value.items() if layout.uses(name)}
+        columns = [[*each.values()] if isinstance(each, dict) else each for each in used.values()]
+        is_table = all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns)
+        if not (is_table and isinstance(_example(value, layout), RowError)):
+            return None
+        table = [dict(zip(used, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        # A chat's messages are no column of chats.
+        return None if any(isinstance(cell, dict) for row in table[:1] for cell in row.values()) else table
+    lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    tables = [rows for rows in lists if recognise(rows[0], chosen)]
+    return tables[0] if len(tables) == 1 else None
+
+
+def _values(text: TextIO, name: str, may_be_array: bool) -> Iterator[tuple[Origin, object]]:
+    """Each value, or the `RowError` that stands in its place."""
+    scanner, in_array = _Scanner(text), False
+    while character := scanner.peek():
+        origin = Origin(name, scanner.line)
+        if character == ("]" if in_array else "[") and may_be_array:
+            in_array = not in_array
+            scanner.skip_character()
+        elif character in _REMARKS:
+            scanner.skip_line()
+        else:
+            may_be_array = in_array
+            value = scanner.read_value()
+            yield origin, value
+            if isinstance(value, RowError) and not scanner.skip_row() and in_array:
+                raise InputError(f"{origin}: {value}, and no row can be found after it.", "Mend the row.")
+    if in_array:
+        raise InputError(
+            f"{name}, line {scanner.line}: the file ends inside its JSON array.",
+            "It looks cut off: copy it again, or close the array with `]`.",
+        )
+
+
+class _Decimal(float):
+    """As text, it is what the file says: `2.50`, not `2.5`."""
+
+    _written: str
+
+    def __new__(cls, written: str) -> Self:
+        number = super().__new__(cls, written)
+        number._written = written
+        return number
+
+    def __str__(self) -> str:
+        return self._written
+
+
+class _Scanner:
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+        self._decoder = json.JSONDecoder(strict=False, parse_float=_Decimal)
+        self._buffer, self._position, self._indent = "", 0, 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The first character of what comes next, or nothing at the end of the file."""
+        while not (match := _ROW_START.search(self._buffer, self._position)):
+            if not self._read_more(keep_line_end=True):
+                return ""
+        if (line_end := self._buffer.rfind("\n", self._position, match.start())) >= 0:
+            self._indent = match.start() - line_end - 1
+        self._advance(match.start())
+        return match[0]
+
+    def skip_character(self) -> None:
+        self._advance(self._position + 1)
+
+    def skip_line(self) -> None:
+        self._skip_to(re.compile("\n"))
+
+    def skip_row(self) -> bool:
+        """Go to the next line that could begin a row, being indented no further than this one. Is there one?"""
+        return self._skip_to(re.compile(rf"\n[ \t]{{0,{self._indent}}}[^\s}}\]]"))
+
+    def read_value(self) -> object:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                # A row that merely runs past the buffer fails within the length of an escape from its end.
+                cut_short = error.pos >= len(self._buffer) - 12 or error.msg.startswith("Unterminated string")
+                if cut_short and len(self._buffer) - self._position >= MAX_ROW_CHARACTERS:
+                    return RowError(TOO_LONG)
+                if not (cut_short and self._read_more()):
+                    return RowError(f"this row is not valid JSON ({error.msg.removesuffix(' at')})")
+            except (RecursionError, ValueError):
+                return RowError("this row is nested too deeply, or has a number that is too long")
+            else:
+                self._advance(end)
+                return value
+
+    def _skip_to(self, pattern: re.Pattern[str]) -> bool:
+        while not (match := pattern.search(self._buffer, self._position)):
+            if not self._read_more(keep_line_end=True):
+                self._advance(len(self._buffer))
+                return False
+        self._advance(match.start())
+        return True
+
+    def _read_more(self, keep_line_end: bool = False) -> bool:
+        """With `keep_line_end`, what is pending is dropped, but for a last line end and the indent after it."""
+        if keep_line_end:
+            line_end = self._buffer.rfind("\n", max(self._position, len(self._buffer) - 256))
+            self._advance(line_end if line_end >= 0 else len(self._buffer))
+        pending = self._buffer[self._position :]
+        block = self._text.read(max(_BLOCK_CHARACTERS, len(pending)))
+        self._buffer, self._position = pending + block, 0
+        return bool(block)
+
+    def _advance(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self._position, position)
+        self._position = position

@@ -1,0 +1,113 @@
+"""Telling from the names of a file's fields what its rows mean."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from plimsoll.data.origin import RowError
+from plimsoll.data.reading.fields import Row, field, integers, is_null, key, string
+from plimsoll.data.reading.messages import read_chat, read_chat_exchange
+from plimsoll.data.rows import IGNORE, PROMPT_TEMPLATES, Example, Exchange, FieldNames, Style, Text, TokenIds
+from plimsoll.errors import InputError
+
+_CHAT_FIELDS = ("messages", "conversations", "conversation")
+_BESIDE_A_CHAT = ("system", "tools", "functions")
+_PAIRS: tuple[tuple[str, str, Style], ...] = (
+    ("prompt", "completion", "completion"),
+    ("prompt", "response", "completion"),
+    ("question", "answer", "question"),
+    ("question", "response", "question"),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    needs: tuple[str, ...]
+    reader: Callable[[Row], Example]
+    may_use: tuple[str, ...] = ()
+
+    def uses(self, name: str) -> bool:
+        return key(name) in self.needs + self.may_use
+
+    def read(self, row: Row) -> Example | RowError:
+        try:
+            return self.reader(row)
+        except RowError as error:
+            return error
+
+
+def recognise(names: Collection[str], chosen: FieldNames) -> Layout | None:
+    keys = {key(name) for name in names}
+    # A lone message has a `content` too, and is no document.
+    keys -= {"content"} if "role" in keys and chosen == FieldNames() else set()
+    return next((layout for layout in _candidates(chosen) if keys.issuperset(layout.needs)), None)
+
+
+def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> InputError:
+    found = ", ".join(name[:40] for name in list(names)[:30] if name.strip())
+    wanted = [f"`{name}`" for name in vars(chosen).values() if name and key(name) not in map(key, names)]
+    problem = f"there is no {' or '.join(wanted)}" if wanted else "cannot tell what to train on"
+    return InputError(
+        f"{where}: {problem} among the fields {found}.",
+        "Name the text with --text-field, or a pair with --prompt-field and --response-field.",
+    )
+
+
+def _candidates(chosen: FieldNames) -> Iterator[Layout]:
+    """In order of precedence: a `text` beside other known fields is usually those, formatted for another model."""
+    if chosen.text is not None:
+        yield _text(key(chosen.text))
+    elif chosen.prompt is not None and chosen.response is not None:
+        yield _pair(key(chosen.prompt), key(chosen.response), "completion")
+    else:
+        yield Layout(("input_ids",), _read_token_ids, ("labels", "attention_mask"))
+        yield from (Layout((name,), partial(read_chat, name=name), _BESIDE_A_CHAT) for name in _CHAT_FIELDS)
+        for reply in ("output", "response"):
+            yield Layout(("instruction", reply), partial(_read_alpaca, reply=reply), ("input", "context"))
+        yield from (_pair(*pair) for pair in _PAIRS)
+        yield from map(_text, ("text", "content"))
+
+
+def _text(name: str) -> Layout:
+    return Layout((name,), partial(_read_text, name=name), _BESIDE_A_CHAT)
+
+
+def _pair(prompt: str, reply: str, style: Style) -> Layout:
+    return Layout((prompt, reply), partial(_read_pair, prompt=prompt, reply=reply, style=style), _BESIDE_A_CHAT)
+
+
+def _read_text(row: Row, name: str) -> Example:
+    return read_chat(row, name) if _holds_messages(field(row, name)) else Text(string(row, name))
+
+
+def _read_pair(row: Row, prompt: str, reply: str, style: Style) -> Example:
+    if _holds_messages(field(row, prompt)):
+        return read_chat_exchange(row, prompt, reply)
+    return _exchange(None if is_null(row[prompt]) else string(row, prompt), string(row, reply), style)
+
+
+def _read_alpaca(row: Row, reply: str) -> Example:
+    context = next((string(row, name) for name in ("input", "context") if name in row), "")
+    prompt = string(row, "instruction") + (f"\n\n### Input:\n{context}" if context.strip() else "")
+    return _exchange(prompt or None, string(row, reply), "alpaca")
+
+
+def _exchange(prompt: str | None, reply: str, style: Style) -> Exchange:
+    """The reply to a null would teach nonsense, so such a row is empty, and is counted as one."""
+    if prompt is None:
+        return Exchange("", "", style)
+    return Exchange(PROMPT_TEMPLATES[style].format(prompt=prompt), reply, style)
+
+
+def _holds_messages(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _read_token_ids(row: Row) -> Example:
+    input_ids = integers(row, "input_ids")
+    labels = input_ids if row.get("labels") in (None, "") else integers(row, "labels", also=IGNORE)
+    mask = [1] * len(input_ids) if row.get("attention_mask") in (None, "") else integers(row, "attention_mask")
+    if not len(input_ids) == len(labels) == len(mask):
+        raise RowError(f"`labels` and `attention_mask` must be as long as `input_ids`, which has {len(input_ids)}")
+    real = [position for position, attended in enumerate(mask) if attended]
+    return TokenIds([input_ids[position] for position in real], [labels[position] for position in real])

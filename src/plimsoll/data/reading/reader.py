@@ -1,0 +1,129 @@
+"""One open file's examples: all in order, or those of a part that can be read without what comes before it."""
+
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, BinaryIO, cast
+
+from plimsoll.config.text import BLOCK_BYTES, decoded, wide_encoding
+from plimsoll.data.origin import Reading
+from plimsoll.data.reading.files import DataFile, Format, format_of
+from plimsoll.data.reading.json_rows import json_examples, layout_of_line
+from plimsoll.data.reading.layouts import Layout
+from plimsoll.data.reading.plain import document_examples, line_examples
+from plimsoll.data.reading.tables import table_examples
+from plimsoll.data.reading.unpack import is_compressed, unpacked
+from plimsoll.data.rows import FieldNames
+from plimsoll.errors import InputError
+
+if TYPE_CHECKING:
+    from plimsoll.data.reading.columnar import Parquet
+
+PART_BYTES = 2 << 20
+_HEAD_BYTES = 1 << 18
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+class Reader:
+    """Only one of its iterators may be in use at a time. pyarrow is imported only for a file that needs it."""
+
+    def __init__(self, file: DataFile, chosen: FieldNames, by_line: bool) -> None:
+        self._file, self._name, self._chosen, self._by_line = file, file.name, chosen, by_line
+        self._open_files = ExitStack()
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    def examples(self) -> Iterator[Reading]:
+        if self._format == "parquet":
+            return (each for group in range(self.parts) for each in self._parquet.examples(group))
+        if self._format == "arrow":
+            from plimsoll.data.reading.columnar import arrow_examples
+
+            return arrow_examples(self._uncompressed(), self._name, self._chosen)
+        return self._text_examples(unpacked(self._bytes, self._name), self._name)
+
+    @cached_property
+    def parts(self) -> int:
+        """Row groups, or stretches of whole lines. What is compressed, or has rows over several lines, is one part."""
+        if self._format == "parquet":
+            return self._parquet.row_groups
+        has_lines = self._format == "text" or (self._format == "json" and self._json_layout is not None)
+        if not has_lines or is_compressed(self._head) or wide_encoding(self._head):
+            return 1
+        return math.ceil(self._file.size / PART_BYTES)
+
+    def part(self, number: int) -> Iterator[Reading]:
+        if self._format == "parquet":
+            return self._parquet.examples(number)
+        if self.parts == 1:
+            return self.examples()
+        start = number * PART_BYTES
+        name = f"{self._name} from byte {start:,}" if start else self._name
+        return self._text_examples(_lines_beginning_in(self._bytes, start, start + PART_BYTES), name, self._json_layout)
+
+    def _text_examples(self, blocks: Iterator[bytes], name: str, layout: Layout | None = None) -> Iterator[Reading]:
+        text = decoded(blocks, name)
+        if self._format == "json":
+            return json_examples(text, name, self._chosen, layout)
+        if self._format == "table":
+            return table_examples(text, name, self._chosen)
+        if self._chosen != FieldNames():
+            raise InputError(f"{name} is plain text, which has no fields.", "Drop the field flags, or name it .jsonl.")
+        return line_examples(text, name) if self._by_line else document_examples(text, name)
+
+    @cached_property
+    def _bytes(self) -> BinaryIO:
+        return self._open_files.enter_context(self._file.open())
+
+    @cached_property
+    def _head(self) -> bytes:
+        self._bytes.seek(0)
+        return self._bytes.read(_HEAD_BYTES)
+
+    @cached_property
+    def _format(self) -> Format:
+        """Only a file with no extension is judged by its content."""
+        if named := format_of(self._name):
+            return named
+        if self._head.startswith(b"PAR1"):
+            return "parquet"
+        return "json" if _JSON_START.match(decoded(unpacked(self._bytes, self._name), self._name).read(256)) else "text"
+
+    @cached_property
+    def _json_layout(self) -> Layout | None:
+        return layout_of_line(self._head.partition(b"\n")[0], self._chosen)
+
+    @cached_property
+    def _parquet(self) -> "Parquet":
+        from plimsoll.data.reading.columnar import Parquet
+
+        return Parquet(self._uncompressed(), self._name, self._chosen)
+
+    def _uncompressed(self) -> BinaryIO:
+        """For the formats that are read out of order."""
+        file = self._bytes
+        if is_compressed(self._head):
+            file = cast(BinaryIO, self._open_files.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+            file.writelines(unpacked(self._bytes, self._name))
+        file.seek(0)
+        return file
+
+
+def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+    """Each line belongs to the stretch that holds the line end before it."""
+    file.seek(start)
+    block = file.read(stop - start)
+    if start:
+        _, line_end, block = block.partition(b"\n")
+        if not line_end:
+            return
+    yield from filter(None, [block])
+    while block := file.read(BLOCK_BYTES):
+        rest_of_line, line_end, _ = block.partition(b"\n")
+        yield rest_of_line + line_end
+        if line_end:
+            return

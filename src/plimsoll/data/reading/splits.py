@@ -1,0 +1,63 @@
+"""Which of the files in a folder or a repo are data, and which of those make up the split that is wanted."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Any
+
+import yaml
+
+from plimsoll.config.units import counted
+from plimsoll.data.reading.files import KNOWN_FORMATS, format_of
+from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
+
+CARD = "README.md"
+_VALIDATION = ("validation", "valid", "val", "dev")
+_HINT_OF_A_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)|-of-")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|(config|state|dataset_(info|infos|dict))\.json", re.IGNORECASE)
+_FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?)\n---", re.DOTALL)
+
+
+def is_data(path: str) -> bool:
+    parts = path.split("/")
+    is_hidden = any(part.startswith((".", "__")) for part in parts)
+    return format_of(path) is not None and not is_hidden and not _NOT_DATA.fullmatch(parts[-1])
+
+
+def choose_files(name: str, paths: Collection[str], card: str, config: str | None, split: str | None) -> list[str]:
+    """With no split asked for: `train` where the files are divided into splits, and otherwise all of them."""
+    data, metadata = sorted(filter(is_data, paths)), _metadata(card, name)
+    if not data:
+        raise InputError(f"{name} has no data files.", f"Give one that has {KNOWN_FORMATS} files.")
+    is_a_guess = not (config or split or metadata.get("configs"))
+    if is_a_guess and not any(map(_HINT_OF_A_SPLIT.search, data)):
+        return data
+    # Imported here, since `datasets` takes seconds to load.
+    from plimsoll.data.reading.conventions import splits_of
+
+    splits = splits_of(name, data, metadata, config)
+    # Among a hundred notes, one that is called training.md is no split.
+    if is_a_guess and 2 * sum(map(len, splits.values())) <= len(data):
+        return data
+    wanted = [split, *_VALIDATION] if split in _VALIDATION else [split or "train"]
+    chosen = next((splits[each] for each in wanted if splits.get(each)), None)
+    if chosen is None:
+        raise InputError(
+            f"{name} has no files for a split called {wanted[0]!r}. Its splits are: {', '.join(splits)}.",
+            "Choose one with --data-split, or name the files with a glob.",
+        )
+    if is_a_guess and len(chosen) < len(data):
+        log.info("%s: reading its train split, %s of %s.", name, f"{len(chosen):,}", counted(len(data), "file"))
+    return chosen
+
+
+def _metadata(card: str, name: str) -> dict[str, Any]:
+    front_matter = _FRONT_MATTER.match(card)
+    try:
+        values = yaml.safe_load(front_matter[1]) if front_matter else None
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).split())
+        raise InputError(f"The {CARD} of {name} cannot be parsed: {problem}", "Name the files with a glob.") from None
+    return values if isinstance(values, dict) else {}

@@ -1,0 +1,109 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text: `NA`, `null` and `007` stay what they are."""
+
+import csv
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from plimsoll.data.origin import Origin, Reading, RowError
+from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key
+from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.reading.plain import lines_of
+from plimsoll.data.rows import FieldNames
+from plimsoll.errors import InputError
+
+_SEPARATORS = (",", ";", "\t", "|")
+_NO_SEPARATOR = "\x1f"
+"""For a single column. Which character its writer would have quoted cannot be known, and none separates anything."""
+_LINES_ABOVE_THE_HEADER = 30
+_EXCEL_HINT = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
+
+Line = tuple[int, str | None]
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: list[str]
+    separator: str
+    is_padded: bool
+
+
+def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Reading]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = lines_of(text)
+    head = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
+    if not (candidates := list(_possible_headers(head))):
+        return
+    header, layout = _choose(candidates, name, chosen)
+    keys = [key(each) for each in header.names]
+    if twice := next((each for each in keys if each in layout.needs and keys.count(each) > 1), None):
+        raise InputError(f"{name}, line {header.line}: two columns are called `{twice}`.", "Rename one of them.")
+    for line, cells in _Records(itertools.chain(head[header.line :], lines), header):
+        if isinstance(cells, RowError):
+            yield Origin(name, line), cells
+        elif any(cell.strip() for cell in cells[len(keys) :]):
+            problem = f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes"
+            yield Origin(name, line), RowError(problem)
+        # Files that were joined end to end repeat their header.
+        elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
+            yield Origin(name, line), layout.read(dict(zip(keys, cells, strict=False)))
+
+
+def _possible_headers(lines: Iterable[Line]) -> Iterator[_Header]:
+    for number, line in lines:
+        if not line or not line.strip() or _EXCEL_HINT.fullmatch(line):
+            continue
+        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _SEPARATORS}
+        separator = max(splits, key=lambda each: len(splits[each]))
+        names = splits[separator]
+        yield _Header(number, names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
+
+
+def _choose(candidates: list[_Header], name: str, chosen: FieldNames) -> tuple[_Header, Layout]:
+    """The first line whose names are known ones. Those above it are a title."""
+    known = [(header, layout) for header in candidates if (layout := recognise(header.names, chosen))]
+    if not known:
+        likeliest = max(candidates[:5], key=lambda header: sum(0 < len(each) < 30 for each in header.names))
+        raise unrecognised(Origin(name, likeliest.line), likeliest.names, chosen)
+    return known[0]
+
+
+class _Records:
+    """The cells of each record. A quote that does not close as it should spoils one line, and not those after it."""
+
+    def __init__(self, lines: Iterator[Line], header: _Header) -> None:
+        self._lines, self._header = lines, header
+        self._taken: list[Line] = []
+        self._returned: deque[Line] = deque()
+
+    def __iter__(self) -> Iterator[tuple[int, list[str] | RowError]]:
+        options = {"delimiter": self._header.separator, "skipinitialspace": self._header.is_padded, "strict": True}
+        while True:
+            self._taken = []
+            cells: list[str] | RowError | None
+            try:
+                cells = next(csv.reader(self._feed(), **options), None)
+            except (csv.Error, RowError) as error:
+                self._returned.extendleft(reversed(self._taken[1:]))
+                cells = self._without_quoting(self._taken[0][1], error)
+            if cells is None:
+                return
+            yield self._taken[0][0], cells
+
+    def _feed(self) -> Iterator[str]:
+        size = 0
+        while line := (self._returned.popleft() if self._returned else next(self._lines, None)):
+            self._taken.append(line)
+            if line[1] is None or (size := size + len(line[1])) > MAX_ROW_CHARACTERS:
+                raise RowError(TOO_LONG)
+            yield line[1]
+
+    def _without_quoting(self, line: str | None, error: Exception) -> list[str] | RowError:
+        """Tabs and single columns are often written with no quoting at all, so that a quote is just a character."""
+        if line is not None and self._header.separator in ("\t", _NO_SEPARATOR):
+            return line.removesuffix("\n").split(self._header.separator)
+        return error if isinstance(error, RowError) else RowError(f"a quote in this row does not close ({error})")

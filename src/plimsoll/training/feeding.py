@@ -1,0 +1,178 @@
+"""From the data flags to steps and held-out samples. The data is a mix, files that are tokenized first, or a stream."""
+
+import copy
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+
+from transformers import PreTrainedTokenizerBase
+
+from plimsoll.config.settings import Settings, flag
+from plimsoll.config.units import counted, format_size
+from plimsoll.data.bookmark import Bookmark
+from plimsoll.data.builtin import builtin_text
+from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
+from plimsoll.data.corpus import Corpus, hold_out, open_corpus
+from plimsoll.data.encode import Encoder
+from plimsoll.data.fitting import Findings, require_embeddings
+from plimsoll.data.mix import Mix, find_mix
+from plimsoll.data.pools import Pools, Recipe
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.shards import Shards
+from plimsoll.data.source import Listing, Source, pinned
+from plimsoll.data.steps import Feed, Steps
+from plimsoll.data.stream import Stream
+from plimsoll.data.tokenizer import tokenizer_sha
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_DEMO_TEXT = "Python's docstrings"
+_NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field")
+
+
+@dataclass(frozen=True)
+class Found:
+    """Data that is known to exist, and has not been read yet."""
+
+    source: Source
+    content: Mix | Listing
+
+    def manner(self, pack: bool | None) -> tuple[PromptFormat, bool]:
+        """How its prompts are formatted, and whether it is packed. Of files, the first row decides."""
+        if isinstance(self.content, Mix):
+            return self.content.manifest.prompts, self.content.manifest.pack if pack is None else pack
+        prompts = PromptFormat.of(self.content.first())
+        return prompts, prompts.kind == "text" if pack is None else pack
+
+
+@dataclass(frozen=True)
+class Data:
+    steps: Feed
+    validation: Corpus | None
+    prompts: PromptFormat
+    longest: int
+    longest_origin: str
+    summary: str
+
+
+def find_data(settings: Settings, ranks: Ranks) -> tuple[Found, Found | None]:
+    """What to train on, and what --val-data names."""
+    name = settings.data or ranks.once_per_node(lambda: str(builtin_text(cache_folder(settings.cache_dir))))
+    training = _find(Source.of(name, settings), settings, ranks)
+    if settings.val_data is None:
+        return training, None
+    if settings.val_data == name and isinstance(training.content, Listing) and training.source.may_have_splits:
+        return training, _find(replace(training.source, split="validation"), settings, ranks)
+    other = replace(training.source, name=settings.val_data, config=None, split=None, revision=None)
+    return training, _find(other, settings, ranks)
+
+
+def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> Found:
+    source, cache = ranks.on_lead(lambda: pinned(unpinned)), cache_folder(settings.cache_dir)
+    if source.config is None and source.split is None:
+        folder = ranks.once_per_node(lambda: find_mix(source.name, cache, source.revision, source.patience))
+        if folder is not None:
+            return Found(source, Mix(folder))
+    return Found(source, ranks.once_per_node(lambda: Listing.of(source)))
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: Settings
+    tokenizer: PreTrainedTokenizerBase
+    embedding_rows: int
+    ranks: Ranks
+
+    def load(self, training: Found, validation: Found | None) -> Data:
+        if isinstance(training.content, Mix):
+            data = self._from_mix(training.content, training.source.name)
+        else:
+            first, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
+            listing = training.content.packed(packed)
+            data = self._streamed(listing, packed, first) if self.settings.streaming else self._whole(listing, packed)
+        if validation is None:
+            return data
+        corpus, origin = self._validation(validation, data.steps.packed)
+        data = replace(data, validation=corpus)
+        return replace(data, longest=corpus.longest, longest_origin=origin) if corpus.longest > data.longest else data
+
+    def _validation(self, found: Found, packed: bool) -> tuple[Corpus, str]:
+        origin, seq_len = f"a sample of {found.source.name}", self.settings.seq_len
+        if isinstance(found.content, Mix):
+            mix = self._suited(found.content, found.source.name)
+            return mix.validation(seq_len, packed) or mix.training(seq_len, packed), origin
+        if self.settings.streaming:
+            return self._first_pool(found.content.packed(packed), Recipe(seq_len, packed, seed=0)), origin
+        return self._tokenized(found.content.packed(packed), packed)[:2]
+
+    def _from_mix(self, mix: Mix, name: str) -> Data:
+        if given := next((each for each in _NOT_FOR_A_MIX if getattr(self.settings, each)), None):
+            raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
+        corpus = self._suited(mix, name).training(self.settings.seq_len, self.settings.pack)
+        is_replaced = self.settings.val_data or self.settings.val_frac
+        validation = None if is_replaced else mix.validation(self.settings.seq_len, corpus.packed)
+        return self._fixed(corpus, validation, mix.manifest.prompts, f"a sample of {name}")
+
+    def _suited(self, mix: Mix, name: str) -> Mix:
+        mix.require_tokenizer(tokenizer_sha(self.tokenizer), str(self.settings.tokenizer))
+        require_embeddings(name, mix.manifest.highest_id, self.embedding_rows)
+        return mix
+
+    def _whole(self, listing: Listing, packed: bool) -> Data:
+        corpus, origin, prompts = self._tokenized(listing, packed)
+        return self._fixed(corpus, None, prompts, origin)
+
+    def _fixed(self, corpus: Corpus, validation: Corpus | None, prompts: PromptFormat, origin: str) -> Data:
+        settings = self.settings
+        if settings.val_frac:
+            corpus, validation = hold_out(corpus, settings.val_frac)
+        steps = Steps(corpus, settings.data_seed or 0, settings.batch_size, settings.batch_tokens)
+        samples = counted(corpus.size, "window" if corpus.packed else "row")
+        summary = f"{settings.data or _DEMO_TEXT}: {samples} of up to {corpus.longest:,} tokens"
+        return Data(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
+
+    def _tokenized(self, listing: Listing, packed: bool) -> tuple[Corpus, str, PromptFormat]:
+        """The corpus, where its longest sample comes from, and how its prompts are formatted."""
+        seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
+        folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
+        shards, findings = Shards(folder), Findings.read(folder / FINDINGS)
+        name = _DEMO_TEXT if listing.files[0].name.startswith(str(cache)) else listing.source.name
+        for warning in findings.warnings(seq_len, packed):
+            log.warning("%s: %s", name, warning)
+        require_embeddings(name, findings.highest_id, self.embedding_rows)
+        if shards.tokens < 2:
+            raise InputError(f"{name} has only one token.", "Check that it is the right file.")
+        origin = f"a window of {name}" if packed else findings.longest_origin
+        return open_corpus(shards, seq_len), origin, findings.prompts
+
+    def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat) -> Data:
+        settings, name = self.settings, listing.source.name
+        recipe = Recipe(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
+        validation = self._first_pool(listing, replace(recipe, seed=0, side="validate")) if settings.val_frac else None
+        fingerprint = self.ranks.once_per_node(partial(listing.fingerprint, quickly=True))
+        pools = self._pools(listing, recipe)
+        steps = Stream(pools, fingerprint, self.ranks.on_lead, settings.batch_size, settings.batch_tokens)
+        size = f"{counted(len(listing.files), 'file')}, {format_size(sum(file.size for file in listing.files))}"
+        summary = f"{name}: {size}, streamed as {'windows' if packed else 'rows'} of up to {settings.seq_len:,} tokens"
+        return Data(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)
+
+    def _first_pool(self, listing: Listing, recipe: Recipe) -> Corpus:
+        """A split that is worth streaming is too large to validate on whole."""
+        pools = self._pools(listing, recipe)
+        try:
+            pool = self.ranks.on_lead(lambda: pools.at(Bookmark()))
+        finally:
+            pools.close()
+        if not pool.size:
+            raise InputError(
+                f"The start of {listing.source.name} gives no sample to validate on.",
+                "Raise --val-frac, or give --val-data that has targets.",
+            )
+        return pool
+
+    def _pools(self, listing: Listing, recipe: Recipe) -> Pools:
+        # A copy, since a tokenizer cannot be used by two threads at once.
+        tokenizer = copy.deepcopy(self.tokenizer) if self.ranks.is_lead else self.tokenizer
+        return Pools(listing, Encoder(tokenizer), recipe, self.embedding_rows)
