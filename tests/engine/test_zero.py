@@ -1,12 +1,15 @@
 """ZeRO through real DeepSpeed, on real ranks."""
 
+import json
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from support.faults import gradients_times, injected, memory_ceiling
+from plimsoll.memory.meter import CpuMeter
+from support.faults import gradients_times, injected, live_tensor_bytes, memory_ceiling, rank, several, watching
 from support.models import save_model
 from support.ranks import Cases
 from support.runs import (
@@ -30,6 +33,9 @@ STAGES = ("zero1", "zero2", "zero3")
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 3, "micro_tokens": 48, "batch_size": 11}
 TUNE = RUN | {"model": "grown", "weight_decay": 0.1}
 RELAY = RUN | {"max_steps": 8, "stop_after_steps": 2}
+LORA = RUN | {"model": "base", "lora_rank": 4, "grad_ckpt": True}
+WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank": 8, "kv_heads": None}
+ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1}
 
 two, three = Cases(), Cases()
@@ -41,6 +47,23 @@ def fp16_on_cpu():
 
     with mock.patch.object(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True):
         yield
+
+
+def two_bad_steps():
+    return several(*(injected("backward", step, lambda: float("nan"), micro_batch=1) for step in (3, 4)))
+
+
+@two.add
+def live_bytes_over_ten_saves():
+    seen = []
+
+    def note(moment):
+        if (moment.phase, moment.micro_batch) == ("forward", 1) and moment.step in (3, 12):
+            seen.append(live_tensor_bytes())
+
+    with watching(note), mock.patch.object(CpuMeter, "host_has_room", lambda *_: False):
+        train("saves", engine="zero3", data="same.jsonl", save_every_steps=1, max_steps=12)
+    Path(f"live-{rank()}.json").write_text(json.dumps(seen))
 
 
 def case(name, fault=nullcontext, cases=two, **settings):
@@ -59,6 +82,8 @@ for stage in STAGES:
     case(f"{stage}-resumed", engine=stage, stop_after_steps=2, **RUN)
     case(f"{stage}-resumed+again", engine=stage, **RUN)
     case(f"{stage}-inf", partial(gradients_times, float("inf"), {2}, on_rank=1), engine=stage, **RUN)
+    case(f"{stage}-lora", engine=stage, stop_after_steps=3, **LORA)
+    case(f"{stage}-lora+resumed", engine=stage, **LORA)
     for precision in ("bf16", "fp16"):
         overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
         case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=3, **RUN)
@@ -69,6 +94,9 @@ for phase in ("forward", "backward", "validation"):
     case(f"zero1-oom-{phase}", partial(injected, phase, 3, on_rank=1), engine="zero1", **RUN | {"micro_tokens": 200})
 case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", **RUN | {"micro_tokens": 200})
 case("zero3-own-forward", engine="zero3", **RUN | {"model": "mixtral"})
+case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
+case("zero3-warm", engine="zero3", **WARM)
+case("zero3-rollback", two_bad_steps, engine="zero3", **ROLLBACK)
 case("relay", engine="ddp", **RELAY)
 case("relay+zero2", engine="zero2", **RELAY)
 case("relay+zero3", cases=three, engine="zero3", **RELAY)
@@ -80,6 +108,7 @@ def folder(tmp_path_factory):
     ragged_file(folder / "ragged.jsonl")
     write_jsonl(folder / "same.jsonl", id_rows([8]) * 128)
     save_model(folder / "grown", vocab_size=256, eos_token_id=255)
+    save_model(folder / "base")
     save_model(folder / "mixtral", "mixtral")
     outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
@@ -113,6 +142,29 @@ def test_resume_is_bit_identical(stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_pretrained_model_with_grown_embeddings_and_sgd(stage):
     assert_matches(metrics(f"{stage}-sgd"), reference("tuned", optim="sgd", **TUNE))
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [*((f"{stage}-lora", 1e-5) for stage in STAGES), ("zero3-lora-bf16", 5e-2)]
+)
+def test_lora_with_activation_checkpointing(name, tolerance):
+    assert_matches(metrics(name), reference("lora", **LORA), tolerance)
+    assert tensors(pointed(name)).keys() == tensors(pointed("lora")).keys()
+
+
+def test_a_warm_start_of_an_alibi_model_under_zero3():
+    assert_matches(metrics("zero3-warm"), reference("warm", **WARM))
+
+
+def test_a_rollback_under_zero3():
+    with two_bad_steps():
+        assert_matches(metrics("zero3-rollback"), reference("rollback", **ROLLBACK))
+    assert read_json(pointed("zero3-rollback") / "cursor.json")["events"]
+
+
+def test_zero3_does_not_grow_with_its_saves():
+    for early, late in (read_json(f"live-{each}.json") for each in (0, 1)):
+        assert late == early > 0
 
 
 def test_a_model_on_its_own_forward_under_zero3():

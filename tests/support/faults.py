@@ -1,5 +1,6 @@
 """Faults that are injected into a real run, at a chosen rank, step and phase."""
 
+import gc
 import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,12 @@ def out_of_memory():
 
 def rank():
     return int(os.environ.get("RANK", 0))
+
+
+def live_tensor_bytes():
+    gc.collect()
+    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
 @dataclass

@@ -1,5 +1,4 @@
 import errno
-import gc
 import json
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ from plimsoll.checkpoint import tensors as tensor_files
 from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.memory.meter import CpuMeter
 from plimsoll.training import folder, loop
-from support.faults import gradients_times, injected, out_of_memory, watching
+from support.faults import gradients_times, injected, live_tensor_bytes, out_of_memory, watching
 from support.models import save_model
 from support.runs import (
     assert_identical,
@@ -240,12 +239,6 @@ def test_a_fault_in_the_third_save_leaves_the_second_current(fault, error, in_ba
     assert read_json("run/latest.json")["step"] == 2
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-00000001", "step-00000002"]
     assert_matches(train("run", **RUN), train("unbroken", **RUN), tolerance=0)
-
-
-def live_tensor_bytes():
-    gc.collect()
-    storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
 def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypatch):
