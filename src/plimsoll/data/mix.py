@@ -1,23 +1,20 @@
 """Training on a mix: finding it, in a folder or on the Hub, and reading it with its masks honoured."""
 
 import logging
-import re
 from pathlib import Path
 
 from filelock import FileLock
 
-from plimsoll.config.units import format_size
 from plimsoll.data.corpus import Corpus, Windows, fingerprint_of
 from plimsoll.data.masks import MaskedRows, MaskedStream, as_mask, read_mask
 from plimsoll.data.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, PartName
+from plimsoll.data.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
-from plimsoll.store.contents import damage_in, total_size
+from plimsoll.store.contents import damage_in, described
 from plimsoll.store.files import write_atomically
 from plimsoll.store.records import DamageError, FileEntry
 
 log = logging.getLogger(__name__)
-
-_REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def find_mix(name: str, cache: Path, revision: str | None = None, patience: float = 60) -> Path | None:
@@ -25,12 +22,9 @@ def find_mix(name: str, cache: Path, revision: str | None = None, patience: floa
 
     A mix on the Hub is downloaded into `cache`. One process of a machine does this, and all may then open a `Mix`.
     """
-    path = Path(name).expanduser()
-    if path.exists():
+    if not is_hub_name(name):
+        path = Path(name).expanduser()
         return _verified(path.parent if path.name == MixManifest.FILE else path)
-    # A path that begins with a folder that exists is a mistyped file, not a repo.
-    if not _REPO_NAME.fullmatch(name) or (path.suffix and path.parent.is_dir()):
-        return None
     try:
         return _from_hub(name, cache / "mixes" / name.replace("/", "--"), revision or "main", patience)
     except DamageError as error:
@@ -40,6 +34,11 @@ def find_mix(name: str, cache: Path, revision: str | None = None, patience: floa
             f"Cannot download {name} into {cache}: {error}.",
             "Check the permissions and the free space, or give another --cache-dir.",
         ) from None
+
+
+def is_mix(folder: Path) -> bool:
+    """Finished or not."""
+    return any((folder / sign).exists() for sign in (MixManifest.FILE, BUILD_FOLDER))
 
 
 def read_manifest(folder: Path) -> MixManifest:
@@ -117,7 +116,7 @@ class Mix:
 
 
 def _verified(folder: Path) -> Path | None:
-    if not any((folder / sign).exists() for sign in (MixManifest.FILE, BUILD_FOLDER)):
+    if not is_mix(folder):
         return None
     if damage := damage_in(folder, training_files(read_manifest(folder))):
         raise damaged(folder, *damage.values())
@@ -151,7 +150,7 @@ def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | N
     folder = home / fingerprint_of({name: entry.sha256 for name, entry in files.items() if name not in masks})[:32]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
-        log.info("Fetching the mix %s (%s) into %s", name, format_size(total_size(files)), folder)
+        log.info("Fetching the mix %s, %s, into %s", name, described(files), folder)
         sync.download(repo, head, files, folder)
         write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
         write_atomically(bookmark, folder.name.encode())

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from plimsoll.data.prompts import PromptFormat
 from plimsoll.data.shards import LaidOutShard, TokenFiles
 from plimsoll.store.contents import Contents
 from plimsoll.store.records import FileEntry, Frozen, RelativePath, Sha256
@@ -39,6 +40,8 @@ class SourceCounts(Frozen):
     name: str
     origin: str
     """A data set's name on the Hub, or the last part of a path."""
+    revision: str | None = None
+    """The commit that was read, if it is on the Hub."""
     license: str | None = None
     weight: float
     quota: int | None
@@ -85,6 +88,7 @@ class MixManifest(Contents):
     highest_id: int
     pack: bool
     """Whether training packs it unless told otherwise."""
+    prompts: PromptFormat
     budget_tokens: int | None
     val_frac: float
     near_duplicates: float | None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar, Self
 
+from plimsoll.config.units import counted, format_size
 from plimsoll.store.records import DamageError, FileEntry, Record, RelativePath, Sha256
 
 Progress = Callable[[str, int, int | None], None]
@@ -44,6 +45,10 @@ def entry_of(content: bytes) -> FileEntry:
 
 def total_size(files: Mapping[str, FileEntry]) -> int:
     return sum(entry.size for entry in files.values())
+
+
+def described(files: Mapping[str, FileEntry]) -> str:
+    return f"{counted(len(files), 'file')} ({format_size(total_size(files))})"
 
 
 def damage_in(folder: Path, files: Mapping[str, FileEntry], progress: Progress = silently) -> dict[str, str]:

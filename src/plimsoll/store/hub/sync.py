@@ -4,10 +4,9 @@ An upload adds new files in as many commits as they need. Whatever would spoil t
 waits for the last commit, which also carries the table. So at any moment the table describes a whole copy.
 """
 
-import hashlib
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +14,7 @@ from typing import TypeVar
 from plimsoll.errors import InputError
 from plimsoll.store.contents import Contents, Progress, damage_by, damage_in, entry_of, silently, total_size
 from plimsoll.store.files import move_into_place
-from plimsoll.store.hub.repo import RemoteFile, Repo
+from plimsoll.store.hub.repo import RemoteFile, Repo, without_progress_bars
 from plimsoll.store.hub.retries import HubError, RepoMissingError
 from plimsoll.store.records import DamageError, FileEntry
 
@@ -75,9 +74,10 @@ class Upload:
     repo: Repo
     folder: Path
     contents: Contents
+    listed: Mapping[str, RemoteFile]
+    """What the repo has now."""
     previous: Files
-    """What the repo's table names now."""
-    previous_table: RemoteFile | None
+    """What its table names."""
     to_send: Files
     to_delete: list[str]
 
@@ -91,7 +91,7 @@ class Upload:
             listed, previous = repo.files(head), _files_named(repo, type(contents), head)
         to_send = {name: e for name, e in contents.files.items() if not _is_listed(listed.get(name), folder / name, e)}
         to_delete = [name for name in previous if name in listed and name not in contents.files]
-        return cls(repo, folder, contents, previous, listed.get(contents.FILE), to_send, to_delete)
+        return cls(repo, folder, contents, listed, previous, to_send, to_delete)
 
     def run(self, message: str, extras: Mapping[str, bytes] | None = None, progress: Progress = silently) -> None:
         """`extras`, such as a card, go up with the table, and may be edited on the Hub since it does not name them."""
@@ -107,19 +107,20 @@ class Upload:
         self._verify({name: entry for name, entry in waiting.items() if name not in replacing}, progress)
         table = self.contents.to_bytes()
         last = {name: self.folder / name for name in replacing} | dict(extras or {}) | {self.contents.FILE: table}
-        self.repo.at_head(lambda head: self._commit_table(message, last, table, head))
+        with self._sending(replacing):
+            self.repo.at_head(lambda head: self._commit_table(message, last, table, head))
         self._verify(replacing, progress)
         if damage := damage_in_repo(self.repo, self.repo.head(), {self.contents.FILE: entry_of(table)}):
             raise self._not_stored(damage)
 
     def _commit_files(self, message: str, files: Files) -> None:
-        self.repo.commit(message, {name: self.folder / name for name in files})
+        with self._sending(files):
+            self.repo.commit(message, {name: self.folder / name for name in files})
 
     def _commit_table(self, message: str, add: Mapping[str, Path | bytes], table: bytes, head: str) -> None:
-        listed = self.repo.files(head)
-        now = listed.get(self.contents.FILE)
-        # It is our own if an attempt that seemed to fail has landed.
-        if now != self.previous_table and self.repo.read(self.contents.FILE, head) != table:
+        listed, file = self.repo.files(head), self.contents.FILE
+        # A table that has changed is our own, if an attempt that seemed to fail has landed.
+        if listed.get(file) != self.listed.get(file) and self.repo.read(file, head) != table:
             raise HubError(
                 f"Something else has uploaded to {self.repo.name} meanwhile.",
                 "Let it finish. Then run the same command again, if this upload is to replace that one.",
@@ -132,11 +133,7 @@ class Upload:
         if not damage:
             return
         wrong = {name: files[name] for name in damage}
-        if changed := damage_in(self.folder, wrong):
-            raise InputError(
-                f"{self.folder / next(iter(changed))} has changed during the upload.",
-                "Stop whatever writes to the folder, and run the same command again.",
-            )
+        self._require_unchanged(wrong)
         log.warning("In %s, %s. It is sent again.", self.repo.name, "; ".join(damage.values()))
         # The Hub takes no bytes for a hash that it believes it has.
         self.repo.purge({entry.sha256 for entry in wrong.values()}, rewrite_history=False)
@@ -144,6 +141,23 @@ class Upload:
             self._commit_files("Replace damaged files", batch)
         if damage := damage_in_repo(self.repo, self.repo.head(), wrong, progress):
             raise self._not_stored(damage)
+
+    @contextmanager
+    def _sending(self, files: Files) -> Iterator[None]:
+        try:
+            with without_progress_bars():
+                yield
+        except (OSError, ValueError):
+            # The library's words for a file that is gone.
+            self._require_unchanged(files)
+            raise
+
+    def _require_unchanged(self, files: Files) -> None:
+        if changed := damage_in(self.folder, files):
+            raise InputError(
+                f"{self.folder / next(iter(changed))} has changed during the upload.",
+                "Stop whatever writes to the folder, and run the same command again.",
+            ) from None
 
     def _not_stored(self, damage: Mapping[str, str]) -> HubError:
         return HubError(
@@ -165,10 +179,7 @@ def _is_listed(listed: RemoteFile | None, path: Path, entry: FileEntry) -> bool:
     """Whether the Hub's listing claims to have this content."""
     if listed is None or listed.size != entry.size:
         return False
-    if listed.sha256 is not None:
-        return listed.sha256 == entry.sha256
-    algorithm = "sha256" if len(listed.blob_id) == 64 else "sha1"
-    return hashlib.new(algorithm, b"blob %d\0%b" % (entry.size, path.read_bytes())).hexdigest() == listed.blob_id
+    return listed.holds(path.read_bytes()) if listed.sha256 is None else listed.sha256 == entry.sha256
 
 
 def _commits(files: Files) -> Iterator[Files]:

@@ -1,0 +1,48 @@
+"""`plimsoll mix RECIPE --out DIR`."""
+
+import logging
+from collections.abc import Sequence
+
+from plimsoll.cli import arguments
+from plimsoll.cli.parser import Parser
+from plimsoll.cli.progress import showing_progress
+from plimsoll.corpus.recipe import in_recipe_terms, load_recipe
+from plimsoll.corpus.summary import overview, shortfalls
+
+log = logging.getLogger(__name__)
+
+_OVERRIDES = {
+    "tokenizer": ("ID_OR_DIR", "The tokenizer of the model to be trained. `bytes` is built in."),
+    "budget_tokens": ("N", "Tokens to train on, such as 1B, divided by weight. Default: every source whole."),
+    "val_frac": ("SHARE", "The share of the rows to hold out in val/."),
+    "near_duplicates": ("SIMILARITY", "Also remove rows that are this alike to an earlier one, such as 0.8."),
+}
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    recipe = load_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES})
+    # Imported only now, so that a mistake in the recipe is answered at once.
+    from plimsoll.corpus.build import build_mix
+
+    with showing_progress() as progress, in_recipe_terms():
+        manifest = build_mix(recipe, args.out, args.workers, progress)
+        log.info("%s", overview(manifest))
+        for line in shortfalls(manifest):
+            log.warning("%s", line)
+        log.info("To train on it: plimsoll train --data %s", args.out)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="plimsoll mix",
+        description="Build a deduplicated, tokenized corpus. After an interruption, the same command continues.",
+    )
+    parser.add_argument("recipe", type=arguments.path, metavar="RECIPE", help="A file like those in config/mixes/.")
+    parser.add_argument("--out", type=arguments.path, required=True, metavar="DIR", help="The mix's folder.")
+    arguments.add_workers(parser)
+    overrides = parser.add_argument_group("overriding the recipe")
+    for name, (metavar, text) in _OVERRIDES.items():
+        overrides.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    return parser

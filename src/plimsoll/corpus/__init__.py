@@ -1,0 +1,1 @@
+"""The corpus pipeline: building a mix from a recipe, auditing it, publishing it and verifying it."""

@@ -1,0 +1,134 @@
+"""`plimsoll audit`: masking the rows of a built mix that overlap with benchmarks. The shards stay as they are."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from plimsoll.corpus.folder import MASK_FOLDER, changing, save
+from plimsoll.corpus.recipe import Reading
+from plimsoll.corpus.screen import Findings, Match, Screen
+from plimsoll.corpus.workers import Workers
+from plimsoll.data.masks import Mask, as_mask, read_mask
+from plimsoll.data.mix import damaged, read_manifest, training_files
+from plimsoll.data.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, Part, PartName
+from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.errors import InputError
+from plimsoll.store.contents import Progress, damage_in, entry_of, silently
+from plimsoll.store.files import write_atomically
+
+_TASK_TOKENS = 1 << 17
+_LEAD_IN_TOKENS = 256
+
+
+class _Task(NamedTuple):
+    part: PartName
+    lines: npt.NDArray[np.int64]
+    """(row, start in the stream, length) for each row, as in a mask."""
+
+
+def audit_mix(
+    folder: Path,
+    benchmarks: Sequence[Reading],
+    reset: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    progress: Progress = silently,
+) -> MixManifest:
+    """Add to the masks of earlier audits, or with `reset` replace them. Gives the manifest that results."""
+    # Before the lock, which would make a folder of a mistyped name.
+    read_manifest(folder)
+    screen = Screen(benchmarks, "masked")
+    with nullcontext() if dry_run else changing(folder):
+        manifest = read_manifest(folder)
+        if damage := damage_in(folder, training_files(manifest), progress):
+            raise damaged(folder, *damage.values())
+        findings, found = _scan(folder, manifest, screen, workers, progress) if benchmarks else (Findings(), {})
+        masks = {}
+        for part in PARTS:
+            earlier = None if reset else manifest.parts[part].mask
+            masks[part] = as_mask([*found.get(part, ()), *(read_mask(folder / earlier) if earlier else ())])
+        audited = _with_counts(_with_masks(manifest, masks), screen, findings, reset)
+        if dry_run:
+            return audited
+        if not audited.total_kept("train").rows:
+            raise InputError(
+                "Every training row overlaps with the benchmarks, so nothing is masked.",
+                "Check that no benchmark is one of the mix's own sources.",
+            )
+        for part in PARTS:
+            if name := audited.parts[part].mask:
+                write_atomically(folder / name, masks[part].tobytes())
+        return save(folder, audited)
+
+
+class _Scanner:
+    def __init__(self, folder: Path, manifest: MixManifest, screen: Screen) -> None:
+        self._tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
+        self._screen = screen
+        self._files = {part: manifest.open(folder, part) for part in PARTS}
+
+    def tasks(self) -> Iterator[_Task]:
+        for part, files in self._files.items():
+            for slab in files.index():
+                cuts = np.flatnonzero(np.diff(slab[:, 1] // _TASK_TOKENS)) + 1
+                yield from (_Task(part, lines) for lines in np.split(slab[:, :3], cuts))
+
+    def __call__(self, task: _Task) -> list[list[Match]]:
+        return [self._matches(task.part, start, start + length) for _, start, length in task.lines.tolist()]
+
+    def _matches(self, part: PartName, start: int, stop: int) -> list[Match]:
+        first = max(0, start - _LEAD_IN_TOKENS)
+        tokens = self._files[part].read(first, stop).tokens.tolist()
+        before, own = tokens[: start - first], tokens[start - first :]
+        continues = before and before[-1] != self._tokenizer.eos_token_id
+        return self._screen.matches(self._tokenizer.decode(own), self._tokenizer.decode(before) if continues else "")
+
+
+def _scan(
+    folder: Path, manifest: MixManifest, screen: Screen, worker_count: int | None, progress: Progress
+) -> tuple[Findings, dict[PartName, list[list[int]]]]:
+    scanner, findings, done = _Scanner(folder, manifest, screen), Findings(), 0
+    found: dict[PartName, list[list[int]]] = {part: [] for part in PARTS}
+    tokens = sum(shard.tokens for part in manifest.parts.values() for shard in part.shards)
+    with Workers(scanner, worker_count) as workers:
+        for task, results in workers.map(scanner.tasks()):
+            lines = task.lines[[bool(matches) for matches in results]]
+            found[task.part] += lines.tolist()
+            for source, matches in zip(_sources(manifest.parts[task.part], lines), filter(None, results), strict=True):
+                findings.add(source, matches)
+            done += int(task.lines[:, 2].sum())
+            progress("Comparing", done, tokens)
+    return findings, found
+
+
+def _sources(part: Part, lines: Mask) -> list[str]:
+    """The source of each row."""
+    ends = list(itertools.accumulate(shard.rows for shard in part.shards))
+    return [part.shards[shard].source for shard in np.searchsorted(ends, lines[:, 0], side="right")]
+
+
+def _with_masks(manifest: MixManifest, masks: dict[PartName, Mask]) -> MixManifest:
+    files = {name: entry for name, entry in manifest.files.items() if not name.startswith(f"{MASK_FOLDER}/")}
+    parts = {}
+    for name, mask in masks.items():
+        part, entry = manifest.parts[name], entry_of(mask.tobytes())
+        masked: dict[str, Amount] = {}
+        for source, length in zip(_sources(part, mask), mask[:, 2].tolist(), strict=True):
+            masked[source] = masked.get(source, Amount()) + Amount(rows=1, tokens=length)
+        # Named by content, so that the old manifest stays true until the new one has replaced it.
+        path = f"{MASK_FOLDER}/{name}-{entry.sha256[:16]}.mask" if masked else None
+        parts[name] = Part(shards=part.shards, mask=path, masked=masked)
+        files |= {path: entry} if path else {}
+    return manifest.model_copy(update={"parts": parts, "files": files})
+
+
+def _with_counts(manifest: MixManifest, screen: Screen, findings: Findings, reset: bool) -> MixManifest:
+    """A benchmark that is audited again keeps its one entry."""
+    earlier = [each for each in manifest.benchmarks if not (reset and each.treatment == "masked")]
+    counts = {(each.sha256, each.treatment): each for each in [*earlier, *screen.counts(findings)]}
+    return manifest.model_copy(update={"benchmarks": list(counts.values())})

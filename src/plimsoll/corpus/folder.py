@@ -1,0 +1,75 @@
+"""Changing a mix's folder: one process at a time, and the manifest last."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from plimsoll.corpus.words import NGRAM
+from plimsoll.data.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
+from plimsoll.errors import InputError
+from plimsoll.store.contents import entry_of
+from plimsoll.store.files import sweep, write_atomically
+from plimsoll.store.records import Frozen, Record
+
+AUDIT_REPORT = "audit.json"
+MASK_FOLDER = "masks"
+LOCK = ".lock"
+
+
+class SourceOverlap(Frozen):
+    left_out: Amount
+    masked: Amount
+    shortfall_tokens: int
+
+
+class AuditReport(Record):
+    """Counts only: a report that quoted a benchmark would spread it."""
+
+    ngram: int = NGRAM
+    benchmarks: list[BenchmarkCounts]
+    sources: dict[str, SourceOverlap]
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / LOCK, timeout=0):
+            sweep(folder)
+            yield
+    except Timeout:
+        raise InputError(f"Another process is working on {folder}.", "Wait for it to end.") from None
+    except (OSError, sqlite3.OperationalError) as error:
+        raise InputError(
+            f"Cannot go on with the mix in {folder}: {error}.",
+            "Check the permissions and the free space. The same command then continues.",
+        ) from None
+
+
+def save(folder: Path, manifest: MixManifest) -> MixManifest:
+    """Write the manifest with the audit's report, and then delete the masks that it no longer names."""
+    files = {name: entry for name, entry in manifest.files.items() if name != AUDIT_REPORT}
+    if manifest.benchmarks:
+        report = _report(manifest).to_bytes()
+        write_atomically(folder / AUDIT_REPORT, report)
+        files[AUDIT_REPORT] = entry_of(report)
+    manifest = manifest.model_copy(update={"files": dict(sorted(files.items()))})
+    write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
+    for path in {folder / AUDIT_REPORT, *(folder / MASK_FOLDER).glob("*.mask")} - {folder / name for name in files}:
+        path.unlink(missing_ok=True)
+    return manifest
+
+
+def _report(manifest: MixManifest) -> AuditReport:
+    sources = {
+        source.name: SourceOverlap(
+            left_out=source.contaminated,
+            masked=total(manifest.parts[part].masked.get(source.name, Amount()) for part in PARTS),
+            shortfall_tokens=manifest.shortfall(source),
+        )
+        for source in manifest.sources
+    }
+    return AuditReport(benchmarks=manifest.benchmarks, sources=sources)

@@ -1,0 +1,191 @@
+"""A mix's recipe: its sources and their weights, and the benchmarks to keep out of it."""
+
+import json
+import math
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from plimsoll.config.presets import DEFAULT_TOKENIZER
+from plimsoll.config.settings import BelowOne, Count, Positive, Text
+from plimsoll.config.text import open_text
+from plimsoll.data.rows import FieldNames
+from plimsoll.data.source import Source, is_hub_name
+from plimsoll.errors import InputError
+
+_FIX = "Correct it. docs/corpus.md lists what a recipe holds."
+_KEYS_OF_FLAGS = {
+    "--data-config": "`config`",
+    "--data-split": "`split`",
+    "--data-revision": "`revision`",
+    "--text-field": "`text_field`",
+    "--prompt-field": "`prompt_field`",
+    "--response-field": "`response_field`",
+    "--skip-broken-rows": "`skip_broken_rows = true`",
+}
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            raise ValueError("expected keys with values")
+        for key in sorted(values.keys() - cls.model_fields.keys()):
+            close = get_close_matches(key, cls.model_fields, n=1)
+            hint = f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(cls.model_fields)}"
+            raise ValueError(f"there is no key `{key}` ({hint})")
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class Reading(_Table):
+    """Rows to read, and how. A benchmark is this and no more."""
+
+    data: Text
+    name: Text | None = None
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    text_field: Text | None = None
+    prompt_field: Text | None = None
+    response_field: Text | None = None
+    by_line: bool = False
+    skip_broken_rows: bool = False
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if (self.prompt_field is None) != (self.response_field is None) or (self.text_field and self.prompt_field):
+            raise ValueError("give `text_field` alone, or `prompt_field` with `response_field`")
+        return self
+
+    @property
+    def source(self) -> Source:
+        return Source(
+            self.data,
+            config=self.config,
+            split=self.split,
+            revision=self.revision,
+            fields=FieldNames(self.text_field, self.prompt_field, self.response_field),
+            skip_broken=self.skip_broken_rows,
+            by_line=self.by_line,
+        )
+
+    @property
+    def origin(self) -> str:
+        """Where the rows are from, in words that can be published."""
+        place = self.data if is_hub_name(self.data) else Path(self.data).expanduser().absolute().name
+        return ":".join(filter(None, (place, self.config, self.split)))
+
+
+class Ingredient(Reading):
+    weight: Positive = 1.0
+    license: Text | None = None
+
+
+class Recipe(_Table):
+    tokenizer: Text = Field(default_factory=lambda: os.environ.get("TOKENIZER_ID") or DEFAULT_TOKENIZER)
+    budget_tokens: Count | None = None
+    val_frac: BelowOne = 0.005
+    near_duplicates: Annotated[float, Field(ge=0.3, le=0.95)] | None = None
+    license: Text | None = None
+    sources: list[Ingredient] = Field(default_factory=list)
+    benchmarks: list[Reading] = Field(default_factory=list)
+
+    def quotas(self) -> list[int | None]:
+        """Each source's share of the budget, rounded up."""
+        weights, budget = [Fraction(str(source.weight)) for source in self.sources], self.budget_tokens
+        return [None if budget is None else math.ceil(budget * weight / sum(weights)) for weight in weights]
+
+
+def distinct_names(readings: Iterable[Reading]) -> list[str]:
+    names: list[str] = []
+    for reading in readings:
+        name = reading.name or reading.origin
+        while name in names:
+            name = f"{name} ({len(names) + 1})"
+        names.append(name)
+    return names
+
+
+def load_recipe(path: Path | None, overrides: Mapping[str, object]) -> Recipe:
+    """The recipe in `path`, if any, with those of `overrides` that are not `None` laid over it."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    values = {} if path is None else _read(path)
+    try:
+        return Recipe.model_validate(values | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = [f"entry {part + 1}" if isinstance(part, int) else f"`{part}`" for part in problem["loc"]]
+        from_flag = path is None or (problem["loc"] and problem["loc"][0] in given)
+        reason = problem["msg"].removeprefix("Value error, ")
+        where = ", ".join(["The flags" if from_flag else str(path), *place])
+        raise InputError(f"{where}: {reason[0].lower()}{reason[1:]}.", _FIX) from None
+
+
+@contextmanager
+def in_recipe_terms() -> Iterator[None]:
+    """The reader's advice names the trainer's flags, which here are keys of a source."""
+    try:
+        yield
+    except InputError as error:
+        fix = error.fix
+        for flag, key in _KEYS_OF_FLAGS.items():
+            fix = fix.replace(flag, key)
+        raise InputError(error.cause, fix) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        values = _parse(text, path.suffix.lower())
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}.", _FIX) from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a recipe: expected keys with values.", _FIX)
+    return values
+
+
+def _parse(text: str, suffix: str) -> object:
+    if suffix == ".toml":
+        return _from_toml(tomllib.loads(text))
+    if suffix == ".json":
+        return json.loads(text, object_pairs_hook=_table)
+    if suffix in (".yaml", ".yml"):
+        return _from_yaml(yaml.compose(text, Loader=yaml.SafeLoader))
+    raise ValueError("a recipe is named .toml, .yaml or .json")
+
+
+def _from_toml(value: object) -> object:
+    if isinstance(value, dict):
+        return _table((key, _from_toml(item)) for key, item in value.items())
+    return [_from_toml(item) for item in value] if isinstance(value, list) else value
+
+
+def _from_yaml(node: yaml.Node | None) -> object:
+    """Scalars stay text, for the schema to read: YAML 1.1 itself takes the language `no` for false."""
+    if isinstance(node, yaml.MappingNode):
+        return _table((key.value, _from_yaml(value)) for key, value in node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_from_yaml(item) for item in node.value]
+    return None if node is None or node.tag.endswith(":null") else node.value
+
+
+def _table(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+    table: dict[str, object] = {}
+    for spelling, value in pairs:
+        key = "_".join(str(spelling).lower().replace("-", " ").split())
+        if key in table:
+            raise ValueError(f"`{key}` is given twice")
+        table[key] = value
+    return table

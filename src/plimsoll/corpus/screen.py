@@ -1,0 +1,137 @@
+"""Finding benchmark items in text: a run of 13 words in common is an overlap. Only hashes of the words are kept."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from plimsoll.corpus.recipe import Reading, distinct_names
+from plimsoll.corpus.words import NGRAM, Hashes, ngrams, words_of
+from plimsoll.data.mix_manifest import BenchmarkCounts
+from plimsoll.data.origin import BrokenRows
+from plimsoll.data.rows import TokenIds
+from plimsoll.data.source import Listing, Source, is_hub_name
+from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_TEST = re.compile(r"((?<![A-Za-z])(test|TEST)|Test)(s|set|ing)?(?![a-z])")
+
+Match = tuple[int, int]
+"""The number of a benchmark, and that of one of its items."""
+
+
+class Findings(BaseModel):
+    """By the number of the benchmark."""
+
+    items: dict[int, set[int]] = Field(default_factory=dict)
+    rows: dict[int, dict[str, int]] = Field(default_factory=dict)
+
+    def add(self, source: str, matches: Sequence[Match]) -> None:
+        """Count one row."""
+        for benchmark, item in matches:
+            self.items.setdefault(benchmark, set()).add(item)
+        for benchmark in {benchmark for benchmark, _ in matches}:
+            rows = self.rows.setdefault(benchmark, {})
+            rows[source] = rows.get(source, 0) + 1
+
+
+class Screen:
+    def __init__(self, benchmarks: Sequence[Reading], treatment: Literal["left out", "masked"]) -> None:
+        listings = [_listing(benchmark) for benchmark in benchmarks]
+        self.benchmarks: list[BenchmarkCounts] = []
+        hashes, owners = [np.empty(0, np.uint64)], [np.empty((0, 2), np.int32)]
+        for number, (benchmark, name) in enumerate(zip(benchmarks, distinct_names(benchmarks), strict=True)):
+            items = list(_items(listings[number]))
+            self.benchmarks.append(_census(name, items, treatment))
+            hashes += items
+            pairs = np.array([(number, item) for item in range(len(items))], np.int32)
+            owners.append(pairs.repeat([len(item) for item in items], axis=0))
+        unsorted = np.concatenate(hashes)
+        order = unsorted.argsort()
+        self._hashes, self._owners = unsorted[order], np.concatenate(owners)[order]
+
+    def matches(self, text: str, lead_in: str = "") -> list[Match]:
+        """`lead_in` is what comes before, where `text` continues a document."""
+        hashes = ngrams(np.concatenate([words_of(lead_in)[1 - NGRAM :], words_of(text)]), NGRAM)
+        nearest = self._hashes.take(self._hashes.searchsorted(hashes), mode="clip")
+        shared = np.unique(hashes[nearest == hashes])
+        spans = zip(self._hashes.searchsorted(shared), self._hashes.searchsorted(shared, side="right"), strict=True)
+        return sorted({(number, item) for start, stop in spans for number, item in self._owners[start:stop].tolist()})
+
+    def counts(self, findings: Findings) -> list[BenchmarkCounts]:
+        return [
+            benchmark.model_copy(
+                update={"items_found": len(findings.items.get(n, ())), "rows_by_source": findings.rows.get(n, {})}
+            )
+            for n, benchmark in enumerate(self.benchmarks)
+        ]
+
+
+def _listing(benchmark: Reading) -> Listing:
+    """A test split is refused by its name, before a row of it is read."""
+    _refuse_test_split(benchmark, benchmark.split, benchmark.config, _last_parts(benchmark.data))
+    listing = _validation_split(benchmark.source)
+    _refuse_test_split(benchmark, *(_last_parts(file.name) for file in listing.files))
+    return listing
+
+
+def _validation_split(source: Source) -> Listing:
+    if source.split is None and source.may_have_splits:
+        try:
+            return Listing.of(replace(source, split="validation"))
+        except InputError:
+            # A folder need not be divided into splits.
+            if is_hub_name(source.name):
+                raise
+    return Listing.of(source)
+
+
+def _items(listing: Listing) -> Iterator[Hashes]:
+    broken = BrokenRows(listing.source.skip_broken)
+    for origin, example in listing.examples(broken):
+        if isinstance(example, TokenIds):
+            raise InputError(f"{origin} has token ids, and an audit compares words.", "Give the benchmark's text.")
+        yield np.unique(ngrams(words_of(example.plain_text), NGRAM))
+    if broken.count:
+        log.warning("%s: %d broken rows are skipped, such as %s.", listing.source.name, broken.count, broken.first)
+
+
+def _census(name: str, items: Sequence[Hashes], treatment: Literal["left out", "masked"]) -> BenchmarkCounts:
+    too_short = sum(not len(item) for item in items)
+    if too_short == len(items):
+        raise InputError(
+            f"None of the {len(items):,} items of {name} has {NGRAM} words, so no overlap with it could be found.",
+            "Check that it is the right file, and name the fields that hold its questions and answers.",
+        )
+    return BenchmarkCounts(
+        name=name,
+        sha256=hashlib.sha256(np.concatenate(items).astype("<u8").tobytes()).hexdigest(),
+        treatment=treatment,
+        items=len(items),
+        items_too_short=too_short,
+        items_found=0,
+        rows_by_source={},
+    )
+
+
+def _last_parts(path: str) -> str:
+    """A file's name, with its folder's if that can only be a split's."""
+    file = Path(path)
+    return f"{file.parent.name}/{file.name}" if file.parent.name.lower() == "test" else file.name
+
+
+def _refuse_test_split(benchmark: Reading, *names: str | None) -> None:
+    for name in filter(None, names):
+        if _TEST.search(name):
+            raise InputError(
+                f"The benchmark {benchmark.data} is or has a test split ({name}). Filtering a corpus by a test split "
+                "lets the test shape the model.",
+                "Give its validation or dev split.",
+            )

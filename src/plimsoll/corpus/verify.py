@@ -1,0 +1,59 @@
+"""`plimsoll verify`: hashing a mix or a synced folder again, where it lies or as a stranger would download it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from plimsoll.data.mix import read_manifest
+from plimsoll.data.mix_manifest import MixManifest
+from plimsoll.errors import CheckpointError, InputError
+from plimsoll.store.contents import Contents, Progress, damage_in, silently
+from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.retries import HubError, MovedError, RepoMissingError
+from plimsoll.store.hub.sync import damage_in_repo, read_contents
+from plimsoll.store.hub.workspace import Workspace
+from plimsoll.store.records import DamageError
+
+_MOST_PROBLEMS_SHOWN = 20
+
+
+def verify_folder(folder: Path, progress: Progress = silently) -> Contents:
+    is_workspace = (folder / Workspace.FILE).exists() and not (folder / MixManifest.FILE).exists()
+    try:
+        contents = Workspace.read(folder / Workspace.FILE) if is_workspace else read_manifest(folder)
+    except DamageError as error:
+        raise _failed(folder, {Workspace.FILE: str(error)}) from None
+    if damage := damage_in(folder, contents.files, progress):
+        raise _failed(folder, damage)
+    return contents
+
+
+def verify_repo(name: str, revision: str = "main", with_token: bool = False, progress: Progress = silently) -> Contents:
+    repo = Repo(name, "dataset", revision, anonymous=not with_token)
+    try:
+        head = repo.head()
+        contents = read_contents(repo, MixManifest, head) or read_contents(repo, Workspace, head)
+    except RepoMissingError:
+        fix = "Check the name and HF_TOKEN." if with_token else "Check the name. A private repo needs --with-token."
+        raise HubError(f"{name} is neither a folder here nor a data set that can be seen on the Hub.", fix) from None
+    except MovedError:
+        raise InputError(f"{name} has no revision called {revision}.", "Check --revision.") from None
+    except DamageError as error:
+        raise _failed(name, {"": str(error)}) from None
+    if contents is None:
+        raise CheckpointError(
+            f"{name} has no {MixManifest.FILE}: it is not a mix, or its upload has not finished.",
+            "If it is yours, run `plimsoll publish` again.",
+        )
+    if damage := damage_in_repo(repo, head, contents.files, progress):
+        raise _failed(name, damage)
+    return contents
+
+
+def _failed(place: object, damage: Mapping[str, str]) -> CheckpointError:
+    problems = list(damage.values())
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        problems[_MOST_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more"]
+    return CheckpointError(
+        "\n  ".join([f"{place} fails verification:", *problems]),
+        "Copy it again from an intact one. On the Hub, the same `plimsoll publish` or `sync push` mends it.",
+    )

@@ -1,0 +1,91 @@
+"""Appending rows to a part's shards, from exactly where an earlier build last synced them."""
+
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from plimsoll.corpus.prepare import Prepared
+from plimsoll.data.mix_manifest import MixShard, PartName
+from plimsoll.store.files import sync
+from plimsoll.store.records import DamageError
+
+SHARD_TOKENS = 1 << 26
+_INDEX_LINE = struct.Struct("<iii")
+
+
+class PartWriter:
+    def __init__(self, folder: Path, part: PartName, shards: Sequence[MixShard]) -> None:
+        self._folder, self._part, self._shards = folder, part, list(shards)
+        self._rows, self._tokens = (shards[-1].rows, shards[-1].tokens) if shards else (0, 0)
+        self._open_files = ExitStack()
+        self._files: list[BinaryIO] = []
+        self._drop_unsynced()
+        if shards:
+            self._open_last()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open_files.close()
+
+    def add(self, source: str, row: Prepared) -> None:
+        shard, sample = self._shard_for(source, row), row.sample
+        self._files[0].write(_INDEX_LINE.pack(self._tokens, len(sample), row.targets))
+        self._files[1].write(sample.tokens.astype(shard.token_type).tobytes())
+        if shard.labelled:
+            self._files[2].write(sample.labels.astype("<i4").tobytes())
+        self._rows += 1
+        self._tokens += len(sample)
+
+    def sync(self) -> list[MixShard]:
+        """The shards so far, all of whose bytes will now survive a power cut."""
+        for file in self._files:
+            file.flush()
+            os.fsync(file.fileno())
+        sync(self._folder / self._part)
+        if self._shards:
+            self._shards[-1] = self._shards[-1].model_copy(update={"rows": self._rows, "tokens": self._tokens})
+        return list(self._shards)
+
+    def _shard_for(self, source: str, row: Prepared) -> MixShard:
+        """A source's shards are as compact as its rows so far allow: no labels, and two bytes for a token."""
+        labelled, wide = row.sample.labels is not row.sample.tokens, row.highest_id > np.iinfo(np.uint16).max
+        if self._shards and (last := self._shards[-1]).source == source:
+            layout = (last.labelled, last.token_type == "<i4")
+            labelled, wide = labelled or layout[0], wide or layout[1]
+            if (labelled, wide) == layout and self._tokens < SHARD_TOKENS:
+                return last
+        self.sync()
+        name = f"{self._part}/shard-{len(self._shards):05d}"
+        self._shards.append(
+            MixShard(name=name, rows=0, tokens=0, source=source, labelled=labelled, token_type="<i4" if wide else "<u2")
+        )
+        self._rows = self._tokens = 0
+        self._open_last()
+        return self._shards[-1]
+
+    def _open_last(self) -> None:
+        self._open_files.close()
+        paths = (self._folder / name for name in self._shards[-1].files)
+        self._files = [self._open_files.enter_context(path.open("ab")) for path in paths]
+
+    def _drop_unsynced(self) -> None:
+        sizes = {self._folder / name: size for shard in self._shards for name, size in _sizes(shard).items()}
+        (self._folder / self._part).mkdir(exist_ok=True)
+        for path in set((self._folder / self._part).glob("shard-*")) - sizes.keys():
+            path.unlink()
+        for path, size in sizes.items():
+            if not path.exists() or path.stat().st_size < size:
+                raise DamageError(f"{path} is missing or cut short")
+            os.truncate(path, size)
+
+
+def _sizes(shard: MixShard) -> dict[str, int]:
+    sizes = (_INDEX_LINE.size * shard.rows, np.dtype(shard.token_type).itemsize * shard.tokens, 4 * shard.tokens)
+    return dict(zip(shard.files, sizes, strict=False))
