@@ -1,0 +1,54 @@
+"""`plimsoll generate MODEL --prompt TEXT`. Standard output gets the continuation, and nothing else."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from plimsoll.cli.model_flags import add_model, add_options, read_options
+from plimsoll.cli.parser import Parser
+from plimsoll.config.aliases import ALIASES
+from plimsoll.errors import InputError
+from plimsoll.release.options import GenerationOptions
+from plimsoll.training.console import printing_notes
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if (args.model is None) == (args.ckpt is None):
+        parser.error("name one model, as MODEL or with --ckpt")
+    options, prompt, output = read_options(args, GenerationOptions), _read_prompt(args.prompt), sys.stdout
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from plimsoll.release.generate import generate
+
+    def write(text: str) -> None:
+        print(text, end="", file=output, flush=True)
+
+    try:
+        with redirect_stdout(sys.stderr), printing_notes():
+            generate(args.model or args.ckpt, prompt, options, write, args.trust_remote_code)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at the exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+        return 128 + signal.SIGPIPE
+    if output.isatty():
+        write("\n")
+    return 0
+
+
+def _read_prompt(given: str) -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig") if given == "-" else given.encode().decode()
+    except UnicodeError:
+        raise InputError("The prompt is not UTF-8.", "Convert it, for example with iconv.") from None
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="plimsoll generate", description="Continue a prompt, which is formatted as in training.")
+    add_model(parser, optional=True)
+    parser.add_argument("--ckpt", metavar="MODEL", help="Another way to name the model.")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="`-` reads it from standard input.")
+    add_options(parser, GenerationOptions, ALIASES["generate"])
+    return parser

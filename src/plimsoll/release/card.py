@@ -1,0 +1,124 @@
+"""A model's card. Every figure in it is read from the run's records, the model's config or a saved result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from transformers import PreTrainedConfig
+
+from plimsoll.checkpoint.summary import RunSummary
+from plimsoll.config.units import format_duration
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.source import is_hub_name
+from plimsoll.data.steps import Cursor
+from plimsoll.release.contents import Release
+from plimsoll.release.evaluation.results import Result, as_table
+from plimsoll.store.layout import SUMMARY
+
+_SHAPE = {
+    "Layers": "num_hidden_layers",
+    "Width": "hidden_size",
+    "Heads": "num_attention_heads",
+    "Key/value heads": "num_key_value_heads",
+    "Vocabulary": "vocab_size",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    repo: str
+    summary: RunSummary
+    cursor: Cursor
+    config: PreTrainedConfig
+    parameters: int
+    prompts: PromptFormat
+    results: Sequence[Result]
+    is_adapter: bool
+    has_code: bool
+
+    def __str__(self) -> str:
+        sections = {
+            "Use": f"```python\n{self._example()}\n```",
+            "Model": _table(self._model()),
+            "Training": f"{_table(self._training())}\n\n`{SUMMARY}` has every setting.",
+            "Evaluation": as_table(self.results) if self.results else "No benchmark has been run on this model.",
+            "Checking this copy": (
+                f"`{Release.FILE}` has each file's SHA-256, and logits of the run's weights. To check both:\n\n"
+                f"```\nplimsoll publish --repo {self.repo} --verify-only{' --trust-remote-code' * self.has_code}\n```"
+            ),
+        }
+        head = f"---\n{yaml.safe_dump(self._metadata(), sort_keys=False)}---\n\n# {self.repo.partition('/')[2]}"
+        return "\n\n".join([head, self._lead(), *(f"## {title}\n\n{text}" for title, text in sections.items())]) + "\n"
+
+    def _metadata(self) -> dict[str, object]:
+        base, data = self.summary.settings.get("model"), self.summary.settings.get("data")
+        return {
+            "library_name": "peft" if self.is_adapter else "transformers",
+            "pipeline_tag": "text-generation",
+            "tags": ["plimsoll"],
+            **({"base_model": base} if base and is_hub_name(base) else {}),
+            **({"datasets": [data]} if data and is_hub_name(data) else {}),
+        }
+
+    def _lead(self) -> str:
+        settings = self.summary.settings
+        if not settings.get("model"):
+            return f"A language model of {self.parameters:,} parameters, trained with Plimsoll."
+        base, rank = _public(settings["model"]), settings.get("lora_rank")
+        if self.is_adapter:
+            return f"A LoRA adapter of rank {rank} for {base}, trained with Plimsoll. Loading it needs peft."
+        return f"{base}, fine-tuned with Plimsoll" + (
+            f" through LoRA of rank {rank}, which is merged in." if rank else "."
+        )
+
+    def _example(self) -> str:
+        source = f'"{self.repo}"' + ", trust_remote_code=True" * self.has_code
+        is_text = self.prompts.kind in ("text", "ids")
+        prompt = repr(
+            self.prompts.template.format(prompt="Once upon a time" if is_text else "What is a Plimsoll line?")
+        )
+        inputs = f'inputs = tokenizer({prompt}, return_tensors="pt", return_token_type_ids=False)'
+        if self.prompts.kind == "chat":
+            inputs = (
+                f'messages = [{{"role": "user", "content": {prompt}}}]\n'
+                'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+            )
+        return (
+            "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+            f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+            f"model = AutoModelForCausalLM.from_pretrained({source})\n"
+            f"{inputs}\n"
+            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))"
+        )
+
+    def _model(self) -> dict[str, object]:
+        shape = {label: getattr(self.config.get_text_config(), field, None) for label, field in _SHAPE.items()}
+        return {"Architecture": self.config.model_type, "Parameters": self.parameters, **shape}
+
+    def _training(self) -> dict[str, object]:
+        summary, settings = self.summary, self.summary.settings
+        return {
+            "Data": _public(settings["data"]) if settings.get("data") else "Python's docstrings",
+            "Tokens": summary.tokens,
+            "Samples": summary.samples,
+            "Longest sample": self.cursor.seq_len,
+            "Steps": summary.steps,
+            "Skipped steps": summary.skipped_steps or None,
+            "Optimizer": settings.get("optim"),
+            "Peak learning rate": settings.get("lr"),
+            "Schedule": settings.get("schedule"),
+            "Time in training": format_duration(summary.seconds),
+            "Loss of the last step": None if summary.loss is None else f"{summary.loss:.4f}",
+            "Last validation loss": None if summary.val_loss is None else f"{summary.val_loss:.4f}",
+        }
+
+
+def _public(source: str) -> str:
+    """A local path says nothing to a reader, and may say too much about its owner."""
+    return source if is_hub_name(source) else f"`{Path(source).name}`"
+
+
+def _table(facts: dict[str, object]) -> str:
+    shown = {label: f"{fact:,}" if isinstance(fact, int) else fact for label, fact in facts.items() if fact is not None}
+    return "\n".join(["| | |", "|---|---|", *(f"| {label} | {fact} |" for label, fact in shown.items())])

@@ -1,0 +1,94 @@
+"""Proof that a published model works for other people: a new process, with an empty cache, reproduces its logits."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+
+from plimsoll.errors import CheckpointError, InputError
+from plimsoll.release.contents import Release
+from plimsoll.store.contents import described
+from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.sync import read_contents
+from plimsoll.store.records import DamageError
+
+log = logging.getLogger(__name__)
+
+# Of the largest logit. Another processor or attention kernel moves fp32 far less, and one wrong tensor far more.
+_TOLERANCE = 2e-4
+_PATIENCE_SECONDS = 60.0
+_WAYS_TO_OLD_FILES = (
+    "HF_HUB_CACHE",
+    "HUGGINGFACE_HUB_CACHE",
+    "HF_XET_CACHE",
+    "HF_MODULES_CACHE",
+    "HF_HUB_OFFLINE",
+    "TRANSFORMERS_OFFLINE",
+)
+_REPUBLISH = "Publish the model again: that sends only what is wrong."
+
+
+def verify_published(name: str, trust_remote_code: bool = False, manifest_sha256: str | None = None) -> None:
+    """With `manifest_sha256`, the model also has to come from that checkpoint."""
+    repo = Repo(name, patience=_PATIENCE_SECONDS)
+    revision = repo.head()
+    try:
+        release = read_contents(repo, Release, revision)
+    except DamageError as error:
+        raise CheckpointError(f"In {name}, {error}.", _REPUBLISH) from None
+    if release is None:
+        raise InputError(f"{name} has no {Release.FILE}, so no model was published there.", "Publish one first.")
+    if manifest_sha256 not in (None, release.manifest_sha256):
+        raise CheckpointError(f"{name} holds another model than this one.", "Publish this one, or check the names.")
+    if missing := sorted(release.files.keys() - repo.find(release.files.keys(), revision).keys()):
+        raise CheckpointError(f"{name} lacks {', '.join(missing)}.", _REPUBLISH)
+    log.info("The clean room downloads %s from %s, and loads the model.", described(release.files), name)
+    request = {"repo": name, "revision": revision, "trust_remote_code": trust_remote_code}
+    difference = _judge(name, release, _ask_a_stranger(request | {"release": release.model_dump()}))
+    log.info("%s at %s passes: every hash matches, and the logits differ by %.1g.", name, revision[:12], difference)
+
+
+def _ask_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="plimsoll-clean-room-") as room:
+        environment = {name: value for name, value in os.environ.items() if name not in _WAYS_TO_OLD_FILES}
+        environment |= {"HF_HOME": room, "CUDA_VISIBLE_DEVICES": ""}
+        environment |= {"HF_TOKEN": token} if (token := huggingface_hub.get_token()) else {}
+        question, answer = Path(room, "request.json"), Path(room, "answer.json")
+        question.write_text(json.dumps(request))
+        # -P keeps the script's neighbours, which are Plimsoll's, off its import path.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("stranger.py")), str(question), str(answer)]
+        ended = subprocess.run(command, cwd=room, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+        if not answer.exists():
+            last_words = "".join(ended.stderr.decode(errors="replace").splitlines()[-1:])
+            return {"error": f"its process ended with status {ended.returncode}. {last_words}"}
+        return dict(json.loads(answer.read_bytes()))
+
+
+def _judge(name: str, release: Release, findings: dict[str, Any]) -> float:
+    """The largest difference of a logit."""
+    if "problem" in findings:
+        raise CheckpointError(f"In {name}, {findings['problem']}.", _REPUBLISH)
+    if "trust_remote_code" in findings.get("error", ""):
+        raise InputError(f"{name} comes with its own Python code.", "Read that code, then give --trust-remote-code.")
+    if "error" in findings:
+        raise CheckpointError(
+            f"The clean room cannot load {name}: {findings['error'].splitlines()[0]}",
+            "If the network, the disk or the memory was the cause, try again with --verify-only.",
+        )
+    unlisted = (
+        f"Look in the repo for files that {Release.FILE} does not list, and compare the versions of transformers."
+    )
+    if findings["tokens"] != [position.token for position in release.positions]:
+        raise CheckpointError(f"The tokenizer of {name} does not give the recorded tokens.", unlisted)
+    recorded = np.array([position.logits for position in release.positions])
+    difference = float(np.abs(np.array(findings["logits"]) - recorded).max())
+    if not difference <= _TOLERANCE * max(1.0, np.abs(recorded).max()):
+        raise CheckpointError(f"The logits of {name} differ from the recorded ones by {difference:.2g}.", unlisted)
+    return difference

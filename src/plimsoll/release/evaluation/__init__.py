@@ -1,0 +1,1 @@
+"""`plimsoll eval`. Start reading at job.py."""

@@ -1,0 +1,104 @@
+"""Perplexity on any data that the trainer reads. It is cut and scored as validation data is, so the figures agree."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from plimsoll.data.batch import collate
+from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
+from plimsoll.data.corpus import Corpus, fingerprint_of, open_corpus
+from plimsoll.data.cut import cut
+from plimsoll.data.fitting import Findings, require_embeddings
+from plimsoll.data.mix import Mix, find_mix
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.rows import FieldNames
+from plimsoll.data.sample import Sample
+from plimsoll.data.shards import Shards
+from plimsoll.data.source import Listing, Source, is_hub_name, pinned
+from plimsoll.data.tokenizer import tokenizer_sha
+from plimsoll.errors import InputError
+from plimsoll.model.objective import Objective
+from plimsoll.release.evaluation.results import Score
+from plimsoll.release.loading import require_finite
+from plimsoll.release.options import EvaluationOptions
+
+log = logging.getLogger(__name__)
+
+_LARGEST_EXPONENT = 700
+
+
+class Perplexity:
+    def __init__(self, data: str, seq_len: int, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions) -> None:
+        self._seq_len, self._tokenizer, self._pack = seq_len, tokenizer, options.pack
+        parts = [data if is_hub_name(data) else Path(data).absolute().name, options.data_config, options.data_split]
+        self.name = " ".join(filter(None, parts))
+        self._content = _find(data, options)
+        if isinstance(self._content, Mix):
+            content = self._corpus.fingerprint
+        else:
+            is_text = PromptFormat.of(self._content.first()).kind == "text"
+            self._pack = is_text if options.pack is None else options.pack
+            self._content = self._content.packed(self._pack)
+            content = fingerprint_of(self._content.fingerprint(), self._pack)
+        self.conditions = {"content_sha": content, "seq_len": seq_len}
+
+    @torch.no_grad()
+    def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]:
+        objective = Objective(model).eval()
+        # Where there is a fused loss, a batch's logits never exist at once.
+        objective.route = replace(objective.route, fused_loss=objective.fused_head is not None)
+        loss, examples, targets, text_bytes = 0.0, 0, 0, 0
+        for samples in self._batches(batch_size, limit):
+            highest_id = max(int(max(sample.tokens.max(), sample.labels.max())) for sample in samples)
+            require_embeddings(self.name, highest_id, model.get_input_embeddings().weight.shape[0])
+            batch_loss = objective(collate(samples, "pad", model.device))
+            require_finite(batch_loss)
+            loss, examples = loss + batch_loss.item(), examples + len(samples)
+            for sample in samples:
+                targets += len(sample.targets)
+                text_bytes += len(self._tokenizer.decode(sample.targets.tolist(), skip_special_tokens=True).encode())
+        if not targets:
+            raise InputError(f"No token of {self.name} that was read is a target.", "Raise --limit, or use --no-pack.")
+        figures = {
+            "loss": loss / targets,
+            "perplexity": math.exp(loss / targets) if loss / targets < _LARGEST_EXPONENT else None,
+            "bits_per_byte": loss / math.log(2) / text_bytes if text_bytes else None,
+        }
+        return [Score(task=self.name, metric=name, value=value, examples=examples) for name, value in figures.items()]
+
+    def _batches(self, batch_size: int, limit: int | None) -> Iterator[list[Sample]]:
+        corpus = self._corpus
+        entries = itertools.islice((entry for slab in corpus.slabs() for entry in slab if entry.targets), limit)
+        while slab := list(itertools.islice(entries, 32 * batch_size)):
+            for piece in cut(slab, batch_size * corpus.longest, "pad"):
+                yield [corpus.read(entry) for entry in piece]
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        content, seq_len = self._content, self._seq_len
+        if isinstance(content, Listing):
+            folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
+            for warning in Findings.read(folder / FINDINGS).warnings(seq_len, bool(self._pack)):
+                log.warning("%s: %s", self.name, warning)
+            if (shards := Shards(folder)).tokens < 2:
+                raise InputError(f"{self.name} has only one token.", "Check that it is the right file.")
+            return open_corpus(shards, seq_len)
+        content.require_tokenizer(tokenizer_sha(self._tokenizer), "the model")
+        if (held_out := content.validation(seq_len, self._pack)) is None:
+            raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")
+        return held_out
+
+
+def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
+    fields = FieldNames(options.text_field, options.prompt_field, options.response_field)
+    source = pinned(Source(data, options.data_config, options.data_split, None, fields, options.skip_broken_rows))
+    if source.config is None and source.split is None and (mix := find_mix(data, cache_folder(None), source.revision)):
+        return Mix(mix)
+    return Listing.of(source)

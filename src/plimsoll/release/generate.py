@@ -1,0 +1,111 @@
+"""`plimsoll generate`: a prompt, formatted as in training, and its continuation as it comes."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import asdict
+
+import torch
+from transformers import LogitsProcessorList, PreTrainedConfig, PreTrainedTokenizerBase
+
+from plimsoll.config.presets import PRESETS
+from plimsoll.data.encode import Encoder
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.errors import InputError
+from plimsoll.model.alibi import ALIBI
+from plimsoll.model.blueprint import position_limit
+from plimsoll.release.loading import Compute, last_position, prompts_of, stop_ids, tokenizer_of, using
+from plimsoll.release.options import GenerationOptions
+from plimsoll.release.sampling import Penalties, generation_config
+
+log = logging.getLogger(__name__)
+
+_CONFIG_NAMES = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "ffn": "intermediate_size",
+}
+
+
+def generate(
+    where: str, prompt: str, options: GenerationOptions, write: Callable[[str], None], trust_remote_code: bool = False
+) -> None:
+    compute = Compute.choose(options.precision, options.fp8_fallback)
+    with using(where, trust_remote_code) as saved:
+        if options.preset is not None:
+            _require_preset(options.preset, saved.blueprint.config, where)
+        tokenizer = tokenizer_of(saved)
+        prompts = PromptFormat() if options.raw else prompts_of(saved, tokenizer)
+        # With nothing to continue, a new text begins: in training, each came after the EOS of the one before.
+        ids = Encoder(tokenizer).prompt_ids(prompts, prompt) or [tokenizer.eos_token_id]
+        length = _room_for(options.max_new_tokens, len(ids), saved.blueprint.config)
+        model = compute.load(saved)
+        stops = stop_ids(model, tokenizer, prompts)
+        # Not an argument of `generate`, which would fill what that leaves unset from the model's own.
+        model.generation_config = generation_config(options, length, stops)
+        torch.manual_seed(torch.seed() if options.seed is None else options.seed)
+        inputs = torch.tensor([ids], device=compute.device)
+        model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            logits_processor=LogitsProcessorList([Penalties(options)]),
+            streamer=Streamer(tokenizer, stops, write),
+        )
+
+
+class Streamer:
+    """Unlike transformers' own, it keeps a space that opens the continuation, and holds back only half characters."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], write: Callable[[str], None]):
+        self._tokenizer, self._stops, self._write = tokenizer, stops, write
+        self._before: list[int] = []
+        """How a token is spelt depends on what precedes it, so the tokens last written are decoded again."""
+        self._waiting: list[int] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if not self._before:
+            self._before = tokens.flatten().tolist()
+            return
+        self._waiting += [token for token in tokens.tolist() if token not in self._stops]
+        text = self._new_text()
+        if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            self._write(text)
+            self._before, self._waiting = self._waiting, []
+
+    def end(self) -> None:
+        if text := self._new_text():
+            self._write(text)
+
+    def _new_text(self) -> str:
+        return self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _room_for(wanted: int, prompt_length: int, config: PreTrainedConfig) -> int:
+    end, made_for = last_position(config), position_limit(config)
+    if prompt_length >= end:
+        raise InputError(
+            f"The prompt has {prompt_length:,} tokens, and the model has {end:,} positions.", "Shorten the prompt."
+        )
+    if prompt_length + wanted > end:
+        log.warning("The model has %d positions, which leaves room for %d new tokens.", end, end - prompt_length)
+    elif made_for and prompt_length + wanted > made_for and config.model_type != ALIBI:
+        log.warning("The model is made for %d tokens in all, and what it writes past those will be poor.", made_for)
+    return min(wanted, end - prompt_length)
+
+
+def _require_preset(name: str, config: PreTrainedConfig, where: str) -> None:
+    if name not in PRESETS:
+        raise InputError(f"There is no preset called {name!r}.", f"The presets are {', '.join(PRESETS)}.")
+    rank = PRESETS[name].head_rank
+    expected = {_CONFIG_NAMES[size]: value for size, value in asdict(PRESETS[name].geometry).items()}
+    expected |= {"model_type": "llama"} if rank is None else {"model_type": ALIBI, "head_dim": rank}
+    for field, value in expected.items():
+        if (actual := getattr(config, field, None)) != value:
+            raise InputError(
+                f"{where} is not the preset {name}: its {field} is {actual}, not {value}.",
+                "Check that it is the right model, or drop --preset: a saved model knows its own shape.",
+            )

@@ -1,0 +1,112 @@
+"""A Llama-style model as a GGUF file. What llama.cpp would compute differently is refused, not approximated."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.errors import InputError
+from plimsoll.release.gguf_vocabulary import Vocabulary
+from plimsoll.release.loading import prompts_of, stop_ids, tokenizer_of
+from plimsoll.release.options import GgufType
+
+log = logging.getLogger(__name__)
+
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+# These only divide each frequency by a constant, which llama.cpp's llama reads from a tensor.
+_RESCALED_ROPES = ("llama3", "linear")
+_Type = gguf.GGMLQuantizationType
+
+
+def write_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType) -> None:
+    architecture = _architecture(saved.blueprint.config)
+    tokenizer = tokenizer_of(saved)
+    vocabulary = Vocabulary(tokenizer)
+    model = saved.load(torch.float32)
+    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _add_shape(writer, model.config)
+        vocabulary.add_to(writer, model.config.vocab_size, stop_ids(model, tokenizer, prompts_of(saved, tokenizer)))
+        _add_tensors(writer, _tensors(model, architecture), _Type[kind.upper()])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _architecture(config: PreTrainedConfig) -> gguf.MODEL_ARCH:
+    fix = "Export a transformers folder. llama.cpp's own convert_hf_to_gguf.py knows more kinds of model."
+    if config.model_type not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise InputError(f"GGUF is written for the model types {known}, and this is {config.model_type}.", fix)
+    architecture, rope = _ARCHITECTURES[config.model_type], config.rope_parameters["rope_type"]
+    is_llama = architecture == gguf.MODEL_ARCH.LLAMA
+    obstacles = {
+        f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
+        f"{rope} rotary scaling": rope != "default" and not (is_llama and rope in _RESCALED_ROPES),
+        "biases in its attention": config.model_type == "qwen3" and config.attention_bias,
+    }
+    if obstacle := next((what for what, is_there in obstacles.items() if is_there), None):
+        raise InputError(f"A {config.model_type} model with {obstacle} cannot be written as GGUF.", fix)
+    return architecture
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+    # llama.cpp gives these architectures no sliding window, so it is the same model only as far as one reaches.
+    window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    writer.add_context_length(min(window, config.max_position_embeddings))
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(_head_width(config))
+    writer.add_value_length(_head_width(config))
+    writer.add_rope_dimension_count(_head_width(config))
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _head_width(config: PreTrainedConfig) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def _tensors(model: PreTrainedModel, architecture: gguf.MODEL_ARCH) -> Iterator[tuple[str, Tensor]]:
+    """A tied head is left out, and llama.cpp then uses the embeddings."""
+    config, width = model.config, _head_width(model.config)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        tensor = parameter.detach()
+        if architecture == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("q_proj", "k_proj"):
+            # transformers rotates channel i of a head with channel i + width / 2, and llama.cpp's llama with i + 1.
+            tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+    if config.rope_parameters["rope_type"] in _RESCALED_ROPES:
+        unscaled = config.rope_parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
+        yield "rope_freqs.weight", unscaled / model.base_model.rotary_emb.inv_freq
+
+
+def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor]], wanted: _Type) -> None:
+    block, misfits = gguf.GGML_QUANT_SIZES[wanted][0], 0
+    for name, tensor in tensors:
+        stored = _Type.F32 if tensor.dim() == 1 else _Type.F16 if tensor.shape[-1] % block else wanted
+        misfits += tensor.dim() > 1 and stored != wanted
+        if stored == _Type.F16 and tensor.abs().max() > np.finfo(np.float16).max:
+            raise InputError(f"{name} has values beyond the range of f16.", "Use --gguf-type bf16.")
+        writer.add_tensor(name, gguf.quantize(tensor.numpy(), stored), raw_dtype=stored)
+    if misfits:
+        log.warning("%d matrices are stored in f16, because their rows are no multiple of %d long.", misfits, block)

@@ -1,0 +1,110 @@
+"""A saved model made ready to use: its tokenizer, the way it is prompted, its device and its precision."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from json import JSONDecodeError
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging as transformers_logging
+
+from plimsoll.checkpoint.finding import open_model
+from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.data.encode import Encoder
+from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
+from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
+from plimsoll.memory.oom import is_oom
+from plimsoll.model.alibi import ALIBI
+from plimsoll.model.blueprint import position_limit
+from plimsoll.model.fp8 import convert_to_fp8
+from plimsoll.release.contents import Release
+from plimsoll.store.records import DamageError
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+    fp8: bool
+
+    @classmethod
+    def choose(cls, precision: str, fp8_fallback: bool) -> "Compute":
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        fp8 = use_fp8(precision, fp8_fallback, device)
+        return cls(device, DTYPES[choose_precision(precision, device)], fp8)
+
+    def load(self, saved: SavedModel) -> PreTrainedModel:
+        model = saved.load(self.dtype).to(self.device)
+        if self.fp8:
+            convert_to_fp8(model, emulate=False)
+        model.register_forward_hook(lambda _model, _inputs, output: require_finite(output.logits))
+        return model
+
+    def __str__(self) -> str:
+        return "fp8" if self.fp8 else next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+
+
+def require_finite(values: torch.Tensor) -> None:
+    """An overflow would otherwise pass for token 0 over and over, or for a benchmark's chance level."""
+    if not values.amax().isfinite():
+        raise DivergedError(
+            "The model's logits are not finite.",
+            "Use --precision fp32. If that does not help, the weights have diverged: use an earlier checkpoint.",
+        )
+
+
+def last_position(config: PreTrainedConfig) -> int:
+    """The most tokens that it can take at all. A table of positions ends, while rotary ones and ALiBi go on."""
+    goes_on = config.model_type == ALIBI or getattr(config.get_text_config(), "rope_parameters", None)
+    return sys.maxsize if goes_on else position_limit(config) or sys.maxsize
+
+
+def tokenizer_of(saved: SavedModel) -> PreTrainedTokenizerBase:
+    return load_tokenizer(str(saved.folder), saved.trust_remote_code)
+
+
+def prompts_of(saved: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PromptFormat:
+    """A model from elsewhere has no record, and is taken for a chat model if it has a chat template."""
+    return PromptFormat.in_folder(saved.folder) or PromptFormat(kind="chat" if tokenizer.chat_template else "text")
+
+
+def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: PromptFormat) -> list[int]:
+    """The tokenizer's EOS comes first."""
+    own = model.generation_config.eos_token_id
+    return list(dict.fromkeys([*Encoder(tokenizer).stop_ids(prompts), *([own] if isinstance(own, int) else own or [])]))
+
+
+@contextmanager
+def using(where: str, trust_remote_code: bool) -> Iterator[SavedModel]:
+    """Opens a model, keeps transformers' progress bars away, and explains what any use of one can run into."""
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        saved = open_model(where, trust_remote_code)
+        _check_published_weights(saved.folder)
+        yield saved
+    except (DamageError, SafetensorError, JSONDecodeError) as error:
+        fix = "Export or download it again. `hf cache rm` drops a copy that came from the Hub."
+        raise CheckpointError(f"{where} is damaged: {first_line(error)}.", fix) from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        fix = "Use a machine with more memory, or a smaller --precision where there is that flag."
+        raise DoesNotFitError(f"{where} does not fit in memory: {first_line(error)}", fix) from None
+    finally:
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+
+
+def _check_published_weights(folder: Path) -> None:
+    """The Hub's client checks only sizes. The small files are left out, since an owner may edit those on the Hub."""
+    if (folder / Release.FILE).exists():
+        for name, entry in Release.read(folder / Release.FILE).files.items():
+            if name.endswith(".safetensors") and (folder / name).exists():
+                entry.check(folder / name)

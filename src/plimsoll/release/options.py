@@ -1,0 +1,86 @@
+"""The options of generation and evaluation. They load no torch, so that `--help` and a typo are answered at once."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from plimsoll.config.settings import Count, NonNegative, Positive, RepoName, Seed, Share, Text
+
+DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
+EVALS = "evals"
+"""Where results are kept: in the working folder unless --out says otherwise, and in a repo."""
+
+GgufType = Literal["f16", "bf16", "f32", "q8_0"]
+_Whole = Annotated[int, Field(ge=0)]
+
+
+def _split_at_commas(words: list[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, (name.strip() for word in words for name in word.split(",")))))
+
+
+class Options(BaseModel):
+    """Each field is a flag, and its title stands for the value in `--help`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = Field(
+        "auto", description="auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."
+    )
+    fp8_fallback: bool = Field(False, description="Where the GPU has no FP8, go on in the best precision there is.")
+
+
+class GenerationOptions(Options):
+    raw: bool = Field(False, description="Continue the prompt as plain text, whatever the model was trained on.")
+    max_new_tokens: Count = Field(256, title="N", description="Stop after so many tokens, if no EOS comes first.")
+    greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
+    temperature: NonNegative = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
+    top_k: _Whole = Field(0, title="K", description="Sample from the K likeliest tokens. 0 is all.")
+    top_p: Share = Field(1.0, title="P", description="Sample from the fewest tokens whose probabilities add up to P.")
+    min_p: Share = Field(0.0, title="P", description="Leave out tokens less than P times as likely as the likeliest.")
+    repetition_penalty: Positive = Field(1.0, title="R", description="Scales down the logit of a token seen before.")
+    presence_penalty: float = Field(0.0, title="X", description="Is taken once from the logit of a token seen before.")
+    frequency_penalty: float = Field(0.0, title="X", description="Is taken from a token's logit for each occurrence.")
+    penalty_last_n: _Whole = Field(
+        0, title="N", description="The three penalties see the last N tokens, the prompt's included. 0 is all."
+    )
+    no_repeat_ngram_size: _Whole = Field(0, title="N", description="No run of N tokens may occur twice. 0 allows any.")
+    seed: Seed | None = Field(None, title="N", description="Makes sampling repeatable. Default: new every time.")
+    preset: Text | None = Field(None, title="NAME", description="Refuse a model that has another shape than this.")
+    mode: Literal["ar"] = Field("ar", description="Autoregressive decoding, which is the only kind.")
+
+
+class EvaluationOptions(Options):
+    tasks: Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)] = Field(
+        (),
+        title="NAME_OR_YAML",
+        description=f"lm-eval's tasks, groups or tags, or files that define one. Without --data, the default is "
+        f"{', '.join(DEFAULT_TASKS)}.",
+    )
+    include_path: Text | None = Field(None, title="DIR", description="A folder of further tasks for lm-eval.")
+    num_fewshot: _Whole | None = Field(None, title="N", description="Solved examples first. Default: the task's own.")
+    chat: bool = Field(False, description="Put each task's questions through the model's chat template.")
+    data: tuple[Text, ...] = Field(
+        (), title="PATH_OR_ID", description="Measure perplexity on this, read as `plimsoll train` reads its data."
+    )
+    data_config: Text | None = Field(None, title="NAME", description="The config of a data set.")
+    data_split: Text | None = Field(None, title="NAME", description="The split of a data set or a folder.")
+    text_field: Text | None = Field(None, title="NAME", description="The field that holds the text.")
+    prompt_field: Text | None = Field(None, title="NAME", description="The field that holds the prompt.")
+    response_field: Text | None = Field(None, title="NAME", description="The field that holds the reply.")
+    skip_broken_rows: bool = Field(False, description="Leave out and count the rows that cannot be read.")
+    pack: bool | None = Field(None, description="Join documents and cut them into windows. Default: for plain text.")
+    seq_len: Annotated[Count, Field(ge=2)] | None = Field(
+        None, title="N", description="The longest context. Default: the run's for perplexity, the model's for tasks."
+    )
+    limit: Count | None = Field(None, title="N", description="Use only the first N examples of each.")
+    batch_size: Count | None = Field(
+        None, title="N", description="Is halved after an OOM. Default: 32 on a GPU, and 4 on a CPU."
+    )
+    out: Text = Field(EVALS, title="DIR", description="Where results are saved, and found again.")
+    hub_repo: RepoName | None = Field(
+        None, title="OWNER/NAME", description="Push each result there as it ends, and skip what is there already."
+    )
+
+    @property
+    def chosen_tasks(self) -> tuple[str, ...]:
+        return self.tasks if self.tasks or self.data else DEFAULT_TASKS

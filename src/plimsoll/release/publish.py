@@ -1,0 +1,153 @@
+"""`plimsoll publish` for a model: export it, record its logits, upload it verified, and have the clean room try it."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.summary import RunSummary
+from plimsoll.config.units import format_size
+from plimsoll.data.source import is_hub_name
+from plimsoll.data.steps import Cursor
+from plimsoll.errors import InputError
+from plimsoll.model.alibi import ALIBI
+from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.release.card import Card
+from plimsoll.release.clean_room import verify_published
+from plimsoll.release.contents import Position, Release
+from plimsoll.release.evaluation.results import Result, Shelf
+from plimsoll.release.export import writing
+from plimsoll.release.identity import Identity
+from plimsoll.release.loading import Compute, last_position, prompts_of, tokenizer_of, using
+from plimsoll.release.options import EVALS
+from plimsoll.store.contents import Progress, described, silently
+from plimsoll.store.files import files_under
+from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.sync import Upload, open_for_writing
+from plimsoll.store.layout import SUMMARY
+from plimsoll.store.records import FileEntry
+
+log = logging.getLogger(__name__)
+
+_CARD = "README.md"
+_TRIAL_TEXT = "A ship may carry 1,876 tons: that's café cargo.\nNo more!"
+_CANDIDATES = 5
+_WEIGHTS = (".safetensors", ".bin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publication:
+    repo: str
+    private: bool = False
+    merge: bool = False
+    evals: str | None = None
+    """A folder or a repo of results. Default: `evals/` here, and the model's own repo if it is given as one."""
+    dry_run: bool = False
+    trust_remote_code: bool = False
+
+
+def publish_model(where: str, wish: Publication, progress: Progress = silently) -> None:
+    with using(where, wish.trust_remote_code) as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
+        folder = Path(scratch, "model")
+        _require_publishable(saved, where, wish.merge)
+        repo = Repo(wish.repo)
+        if not wish.dry_run:
+            open_for_writing(repo, wish.private)
+        with writing(folder):
+            saved.export(folder, wish.merge)
+        release, card = _describe(saved, folder, wish, _results(where, saved, wish.evals, Path(scratch)))
+        if wish.dry_run:
+            return _show(release, card, wish.repo)
+        upload = Upload.plan(repo, folder, release)
+        _refuse_to_replace_a_stranger(upload)
+        upload.run("Publish a model", {_CARD: card}, progress)
+        log.info("%s holds %s, verified.", wish.repo, described(release.files))
+        # The ALiBi model's code is Plimsoll's own, and its hash is checked before it runs.
+        is_trusted = wish.trust_remote_code or saved.blueprint.config.model_type == ALIBI
+    return verify_published(wish.repo, is_trusted, release.manifest_sha256)
+
+
+def origin_of(where: str, trust_remote_code: bool) -> str:
+    with using(where, trust_remote_code) as saved:
+        return Identity.of(saved).origin
+
+
+def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
+    if not saved.settings:
+        raise InputError(
+            f"{where} has no {SUMMARY}, so it is not from a run of Plimsoll, and there is nothing to make a card of.",
+            "Give a run, a checkpoint or an export. `plimsoll sync push` copies any other folder.",
+        )
+    if saved.is_adapter and not merge and Path(base := str(saved.blueprint.pretrained)).is_dir():
+        raise InputError(
+            f"This is an adapter for the model in {base}, which nobody else can load.",
+            "Give --merge, to publish the two as one model.",
+        )
+
+
+def _refuse_to_replace_a_stranger(upload: Upload) -> None:
+    """Weights that equal ours, with no table, are what an interrupted publication leaves."""
+    repo, ours = upload.repo, upload.contents.files.keys() - upload.to_send.keys()
+    names = repo.at_head(repo.files).keys() - ours
+    if upload.previous_table is None and any("/" not in name and name.endswith(_WEIGHTS) for name in names):
+        raise InputError(f"{repo.name} holds a model that Plimsoll did not publish.", "Name another --repo.")
+
+
+def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) -> list[Result]:
+    origin = Identity.of(saved).origin
+    results = []
+    for source in [evals] if evals else [EVALS, *[where] * (not Path(where).expanduser().exists())]:
+        if is_hub_name(source):
+            shelf = Shelf(scratch / EVALS, origin)
+            shelf.pull(Repo(source))
+        else:
+            shelf = Shelf(Path(source).expanduser(), origin)
+        results += shelf.results()
+    if evals and not results:
+        raise InputError(f"{evals} has no results of this model.", "Give the --out or --hub-repo of `plimsoll eval`.")
+    return results
+
+
+def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[Result]) -> tuple[Release, bytes]:
+    """A README.md that lies with the model is its card."""
+    summary, tokenizer = RunSummary.read(folder / SUMMARY), tokenizer_of(saved)
+    model = Compute(torch.device("cpu"), torch.float32, fp8=False).load(saved)
+    names = {path.relative_to(folder).as_posix() for path in files_under(folder)} - {_CARD, Release.FILE}
+    release = Release(
+        files={name: FileEntry.of(folder / name) for name in sorted(names) if "/." not in f"/{name}"},
+        manifest_sha256=summary.manifest_sha256,
+        text=_TRIAL_TEXT,
+        positions=_record_logits(model, tokenizer),
+    )
+    if (saved.folder / _CARD).is_file():
+        return release, (saved.folder / _CARD).read_bytes()
+    card = Card(
+        repo=wish.repo,
+        summary=summary,
+        cursor=Cursor.read(folder / "cursor.json"),
+        config=model.config,
+        parameters=model.num_parameters(),
+        prompts=prompts_of(saved, tokenizer),
+        results=results,
+        is_adapter=ADAPTER_CONFIG in names,
+        has_code=bool(getattr(model.config, "auto_map", None)) or model.config.model_type == ALIBI,
+    )
+    return release, str(card).encode()
+
+
+@torch.no_grad()
+def _record_logits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Position]:
+    tokens = tokenizer(_TRIAL_TEXT).input_ids[: last_position(model.config)]
+    logits, candidates = model(torch.tensor([tokens])).logits[0].topk(_CANDIDATES)
+    rows = zip(tokens, candidates.tolist(), logits.tolist(), strict=True)
+    return [Position(token=token, candidates=likeliest, logits=values) for token, likeliest, values in rows]
+
+
+def _show(release: Release, card: bytes, repo: str) -> None:
+    log.info("%s", card.decode(errors="replace"))
+    log.info("\n".join(f"{format_size(entry.size):>12}  {name}" for name, entry in release.files.items()))
+    log.info("%s would get that card, %s and %s. Nothing was sent.", repo, Release.FILE, described(release.files))
