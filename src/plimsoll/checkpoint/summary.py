@@ -34,7 +34,7 @@ def summarise(checkpoint: Path, n_params: int) -> RunSummary:
         manifest_sha256=sha256_of(checkpoint / MANIFEST),
         parameters=n_params,
         steps=records.cursor.step,
-        samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.events),
+        samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.skips),
         tokens=records.cursor.tokens_consumed,
         settings=records.settings.settings,
         **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),

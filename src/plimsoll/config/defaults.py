@@ -1,5 +1,6 @@
 """Defaults that suit the job: the demo, a new model, or a fine-tune."""
 
+import glob
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ _LORA = {"lr": 2e-4}
 _DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
 _DEMO_BATCH_SIZE = 16
 _DEMO_STEPS = 500
+_SIXTEENTHS_OF_THE_LENGTH = (9, 10, 12, 14, 16)
 # Not checked with the flags, because a resume may give the first of a pair and inherit the second.
 _DEPENDENT = (
     ("lora_rank", "model"),
@@ -34,7 +36,8 @@ def run_folder(given: Settings) -> Path:
         model = Path(given.model).name + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
-    data = "demo" if given.data is None else _short_name(given.data)
+    source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
+    data = "demo" if source is None else _short_name(source)
     return Path("runs") / f"{model or DEFAULT_PRESET}-{data}"
 
 
@@ -76,6 +79,9 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
         if not any(getattr(given, name) for name in LENGTHS):
             values["max_steps"] = _DEMO_STEPS
     settings = Settings.model_validate(values | given.given())
+    if settings.auto_grow:
+        plan = _grow_plan(settings, given)
+        settings = Settings.model_validate(settings.given() | {"grow_plan": plan, "seq_len": plan[-1]})
     _check(settings)
     return settings
 
@@ -94,9 +100,29 @@ def _new_model_defaults(given: Settings) -> dict[str, Any]:
         "preset": preset,
         "head_rank": PRESETS[preset].head_rank if preset else None,
         "data": PRESETS[preset].data if preset else None,
+        "streaming": _streams(given),
         "tokenizer": os.environ.get("TOKENIZER_ID") or tokenizer,
         "lr": float(f"{lr:.2g}"),
     }
+
+
+def _streams(given: Settings) -> bool:
+    """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
+    if given.preset is None or PRESETS[given.preset].data is None or given.epochs:
+        return False
+    return given.data is None or not glob.glob(os.path.expanduser(given.data), recursive=True)  # noqa: PTH111, PTH207
+
+
+def _grow_plan(settings: Settings, given: Settings) -> list[int]:
+    """A --seq-len below the plan's end is where it begins, as in the trainers that call it --block."""
+    plan = list(settings.grow_plan) or sorted({max(2, settings.seq_len * n // 16) for n in _SIXTEENTHS_OF_THE_LENGTH})
+    if plan != sorted(set(plan)):
+        raise InputError("The lengths of --grow-plan do not rise.", "Give them in order, such as 512,768,1024.")
+    if "seq_len" not in given.model_fields_set or given.seq_len == plan[-1]:
+        return plan
+    if given.seq_len > plan[-1]:
+        raise InputError(f"--seq-len {given.seq_len} is beyond the end of --grow-plan.", "Drop --seq-len.")
+    return [given.seq_len, *(length for length in plan if length > given.seq_len)]
 
 
 def _default_batch_size(given: Settings, world_size: int) -> int:

@@ -35,7 +35,7 @@ class InMemory(Corpus):
         self.fingerprint = batch_sha(sample.digest() for sample in samples)
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
-        return [Entry(n, len(self.samples[n]), len(self.samples[n].targets)) for n in positions]
+        return [self.samples[n].entry(n) for n in positions]
 
     def read(self, entry: Entry) -> Sample:
         return self.samples[entry.number]

@@ -31,6 +31,9 @@ class Sample:
         tokens = self.tokens[start:stop].copy()
         return Sample(tokens, tokens if self.labels is self.tokens else self.labels[start:stop].copy())
 
+    def entry(self, number: int) -> "Entry":
+        return Entry(number, len(self), len(self.targets))
+
     def digest(self) -> bytes:
         return hashlib.sha256(self.tokens.astype("<i4").tobytes() + self.labels[1:].astype("<i4").tobytes()).digest()
 

@@ -25,6 +25,14 @@ class Skip(Frozen):
     stop: int
 
 
+class Resize(Frozen):
+    """From `step` on the windows have another length: by the run's plan, or because memory ran out."""
+
+    kind: Literal["grow", "halve"]
+    step: int
+    seq_len: int
+
+
 class Cursor(Record):
     """A position in the endless sequence of shuffled epochs, and what that position is relative to."""
 
@@ -36,15 +44,25 @@ class Cursor(Record):
     samples_consumed: int = 0
     tokens_consumed: int = 0
     epoch: int = 0
-    events: tuple[Skip, ...] = ()
+    events: tuple[Skip | Resize, ...] = ()
+    block_offset: int = 0
+    """Where windows change in length, the position counts blocks, and this many tokens of the next one are used."""
     state: StreamState | None = None
     """Where a stream is. A fixed corpus needs no more than the position."""
+
+    @property
+    def skips(self) -> list[Skip]:
+        return [event for event in self.events if isinstance(event, Skip)]
+
+    def allowed_length(self, wanted: int) -> int:
+        """A halving holds for the rest of the run."""
+        return min([wanted, *(event.seq_len for event in self.events if event.kind == "halve")])
 
     @property
     def next_position(self) -> int:
         """Of the next sample to train on."""
         position = self.samples_consumed
-        for skip in sorted(self.events, key=lambda event: event.start):
+        for skip in sorted(self.skips, key=lambda event: event.start):
             position = skip.stop if skip.start <= position < skip.stop else position
         return position
 
@@ -63,6 +81,7 @@ class Step:
     after: Cursor
     corpus: Corpus
     """Where the entries are read from."""
+    first_position: int
 
     @property
     def number(self) -> int:
@@ -101,6 +120,15 @@ class Feed(ABC):
     @abstractmethod
     def count_for_tokens(self, tokens: int) -> int: ...
 
+    @property
+    def epoch_tokens(self) -> int | None:
+        """`None` for a stream, which cannot be measured in epochs."""
+        return None
+
+    def count_for_epochs(self, epochs: float) -> int:
+        assert self.epoch_tokens is not None
+        return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
+
     def most_tokens_per_rank(self, world_size: int) -> int:
         """A micro-batch budget above this would buy nothing."""
         return math.ceil(self._most_samples() / world_size) * self.longest
@@ -131,7 +159,11 @@ class Steps(Feed):
     def after(self, cursor: Cursor) -> Step:
         entries = self._entries_at(cursor.next_position)
         epoch = (cursor.next_position + len(entries)) // self.corpus.size
-        return Step(entries, cursor.past(entries, epoch), self.corpus)
+        return Step(entries, cursor.past(entries, epoch), self.corpus, cursor.next_position)
+
+    @property
+    def epoch_tokens(self) -> int:
+        return self.corpus.tokens
 
     def count_for_epochs(self, epochs: float) -> int:
         samples = max(1, round(epochs * self.corpus.size))

@@ -52,7 +52,7 @@ class Stream(Feed):
             room, epoch, state = room - len(sample), its_epoch, moved
         corpus = InMemory(samples, self.packed)
         entries = corpus.entries(range(corpus.size))
-        return Step(entries, cursor.past(entries, state.bookmark.epoch, state), corpus)
+        return Step(entries, cursor.past(entries, state.bookmark.epoch, state), corpus, cursor.next_position)
 
     def count_for_tokens(self, tokens: int) -> int:
         """Rows differ in length, so for them this is an estimate, from the first pool. Only the lead calls it."""

@@ -39,6 +39,9 @@ def announce_plan(inputs: Inputs, schedule: Schedule) -> None:
     if data.prompts.kind == "chat":
         is_default = inputs.tokenizer.chat_template == default_template(inputs.tokenizer)
         announce("Chats", "in the default template, saved with the model" if is_default else "in the model's template")
+    if settings.auto_grow:
+        lengths = ", ".join(f"{length:,}" for length in settings.grow_plan)
+        announce("Growth", f"windows of {lengths} tokens, for {counted(settings.grow_every_steps or 0, 'step')} each")
     size = counted(steps.batch_size, "sample") if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
     announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
     announce_optimizer(settings, schedule)

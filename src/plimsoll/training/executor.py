@@ -28,6 +28,8 @@ Work = Callable[[Batch, int, bool], torch.Tensor]
 class SampleTooLongError(DoesNotFitError):
     """Raised on all ranks, with the weights and the optimizer as the last whole step left them."""
 
+    length: int
+
 
 @dataclass
 class Tally:
@@ -112,9 +114,11 @@ class Executor:
 
     def _too_long(self, length: int, phase: str, agreed: bool = True) -> DoesNotFitError:
         advice = remedies(self._rig.settings, self._ranks.world_size, self._ranks.device.type == "cuda")
-        return (SampleTooLongError if agreed else DoesNotFitError)(
+        error = SampleTooLongError(
             f"Out of memory in {phase}, on a single sample of {length:,} tokens"
             + (", even with activation checkpointing." if self._rig.may_checkpoint else "."),
             f"Continue the run with {' or '.join([*advice, 'more free memory'])}. "
             f"A new run would need less with --seq-len {max(2, length // 2)}.",
         )
+        error.length = length
+        return error if agreed else DoesNotFitError(error.cause, error.fix)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
 from plimsoll.data.corpus import Corpus, hold_out, open_corpus
 from plimsoll.data.encode import Encoder
 from plimsoll.data.fitting import Findings, require_embeddings
+from plimsoll.data.growth import WINDOWS_PER_BLOCK, Blocks, Growing, Growth, Pieces
 from plimsoll.data.mix import Mix, find_mix
 from plimsoll.data.pools import Pools, Recipe
 from plimsoll.data.prompts import PromptFormat
@@ -126,12 +128,28 @@ class Loader:
 
     def _fixed(self, corpus: Corpus, validation: Corpus | None, prompts: PromptFormat, origin: str) -> Data:
         settings = self.settings
+        growth = self._growth(corpus.packed)
+        whole = corpus if growth is None else Blocks(corpus)
         if settings.val_frac:
-            corpus, validation = hold_out(corpus, settings.val_frac)
-        steps = Steps(corpus, settings.data_seed or 0, settings.batch_size, settings.batch_tokens)
-        samples = counted(corpus.size, "window" if corpus.packed else "row")
+            whole, validation = hold_out(whole, settings.val_frac)
+            validation = validation if growth is None else Pieces(validation, corpus.longest)
+        steps = self._feed(partial(Steps, whole, settings.data_seed or 0), growth)
+        samples = counted(whole.size, "window" if corpus.packed else "row") if growth is None else "windows"
         summary = f"{settings.data or _DEMO_TEXT}: {samples} of up to {corpus.longest:,} tokens"
         return Data(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
+
+    def _growth(self, packed: bool) -> Growth | None:
+        growth = Growth.of(self.settings)
+        if growth is not None and not packed:
+            asked = flag("auto_grow" if self.settings.auto_grow else "halve_on_oom")
+            raise InputError(
+                f"{asked} cuts packed text anew, and this data is in rows.", f"Add --pack, or drop {asked}."
+            )
+        return growth
+
+    def _feed(self, of_size: Callable[[int | None, int | None], Feed], growth: Growth | None) -> Feed:
+        size = self.settings.batch_size, self.settings.batch_tokens
+        return of_size(*size) if growth is None else Growing(of_size(1, None), growth, *size)
 
     def _tokenized(self, listing: Listing, packed: bool) -> tuple[Corpus, str, PromptFormat]:
         """The corpus, where its longest sample comes from, and how its prompts are formatted."""
@@ -152,8 +170,9 @@ class Loader:
         recipe = Recipe(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
         validation = self._first_pool(listing, replace(recipe, seed=0, side="validate")) if settings.val_frac else None
         fingerprint = self.ranks.once_per_node(partial(listing.fingerprint, quickly=True))
-        pools = self._pools(listing, recipe)
-        steps = Stream(pools, fingerprint, self.ranks.on_lead, settings.batch_size, settings.batch_tokens)
+        growth = self._growth(packed)
+        pools = self._pools(listing, replace(recipe, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
+        steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)
         size = f"{counted(len(listing.files), 'file')}, {format_size(sum(file.size for file in listing.files))}"
         summary = f"{name}: {size}, streamed as {'windows' if packed else 'rows'} of up to {settings.seq_len:,} tokens"
         return Data(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)

@@ -14,7 +14,7 @@ _PATIENCE_AT_THE_END = 5
 
 
 def observe(health: Health, step: Step, loss: float, applied: bool) -> Health:
-    start = step.after.samples_consumed - len(step.entries)
+    start = step.first_position
     level = health.loss_level
     spiked = level is not None and loss > max(_SPIKE_RATIO * level, level + _SPIKE_GAP)
     if applied and math.isfinite(loss) and not spiked:

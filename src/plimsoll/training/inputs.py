@@ -56,6 +56,9 @@ def describe_model(
 def load_inputs(settings: Settings, given: Settings, ranks: Ranks) -> Inputs:
     # First the data, so that a typo does not cost the download of a model.
     training, validation = find_data(settings, ranks)
+    if isinstance(training.content, Mix) and not given.streaming:
+        # A preset's habit of streaming is not meant for a mix.
+        settings = settings.model_copy(update={"streaming": False})
     settings, tokenizer, blueprint = ranks.each(lambda: load_model_files(settings, given, training))
     data = Loader(settings, tokenizer, blueprint.embedding_rows, ranks).load(training, validation)
     # The commit is stored, so that a resume reads the same files however the data set has grown.

@@ -1,9 +1,11 @@
 """The training loop: take the step's samples, run them, agree, write the metrics, and perhaps save or stop."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from plimsoll.data.steps import Feed, Step
+from plimsoll.data.steps import Feed
 from plimsoll.errors import PlimsollError
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
@@ -14,6 +16,8 @@ from plimsoll.training.stepper import Outcome, Stepper
 from plimsoll.training.stopping import Stopper
 from plimsoll.training.validation import Validation, Validator
 from plimsoll.training.watch import Watch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,11 @@ class Loop:
 
     def _iterate(self) -> str | None:
         run, started = self.run, time.monotonic()
-        step = self._next_step()
-        outcome = self.stepper.take(step, self.schedule.rate(step.number), run.progress.ladder.now)
+        outcome = self._halving(self._take_step)
         run.advance(outcome)
         step_seconds, validation = time.monotonic() - started, None
         try:
-            validation = self._validate()
+            validation = self._halving(self._validate)
         except SampleTooLongError:
             # The step itself is whole, and the checkpoint that follows must have its line.
             self._conclude(outcome, None, step_seconds)
@@ -73,19 +76,28 @@ class Loop:
             run.save(in_background=True)
         return report.stop_reason
 
-    def _next_step(self) -> Step:
+    def _halving(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except SampleTooLongError as error:
+                if not self.run.halve(error.length):
+                    raise
+
+    def _take_step(self) -> Outcome:
         try:
-            return self.steps.after(self.run.cursor)
+            step = self.steps.after(self.run.cursor)
         except PlimsollError:
             # A stream has met a broken row or an outage. The steps before that are worth keeping.
             if self.run.cursor.step:
                 self._end_on_checkpoint()
             raise
+        return self.stepper.take(step, self.schedule.rate(step.number), self.run.progress.ladder.now)
 
     def _validate(self) -> Validation | None:
         if self.validator is None or not self.validator.is_due(self.run.cursor.step):
             return None
-        validation = self.validator.run(self.run.progress.ladder.now)
+        validation = self.validator.run(self.run.progress.ladder.now, self.run.cursor)
         self.run.record_validation(validation)
         announce("Validation", f"step {self.run.cursor.step:,}: {validation}")
         return validation

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from plimsoll.checkpoint.state import Progress, Records, Scaler, StoredSettings
 from plimsoll.config.changes import storable
 from plimsoll.config.units import counted
-from plimsoll.data.steps import Cursor, Skip
+from plimsoll.data.steps import Cursor, Resize, Skip
 from plimsoll.errors import DivergedError
 from plimsoll.store.events import record_event
 from plimsoll.training import health, ladder
@@ -21,6 +21,7 @@ from plimsoll.training.validation import Validation
 log = logging.getLogger(__name__)
 
 _MAX_ROLLBACKS = 3
+_SHORTEST_WINDOW = 128
 
 
 @dataclass
@@ -74,6 +75,15 @@ class Run:
     def record_time(self, seconds: float) -> None:
         self._update(seconds=self.progress.seconds + seconds)
 
+    def halve(self, length: int) -> bool:
+        """A window of `length` does not fit. Returns whether the run may go on with shorter ones."""
+        if not self.rig.settings.halve_on_oom or length <= _SHORTEST_WINDOW:
+            return False
+        event = Resize(kind="halve", step=self.cursor.step + 1, seq_len=max(_SHORTEST_WINDOW, length // 2))
+        log.warning("A window of %d tokens does not fit, so from now on they have at most %d.", length, event.seq_len)
+        self.cursor = self.cursor.model_copy(update={"events": (*self.cursor.events, event)})
+        return True
+
     def save(self, in_background: bool) -> None:
         records = Records(
             StoredSettings(settings=storable(self.rig.settings)),
@@ -95,10 +105,11 @@ class Run:
         )
         if settings.on_divergence == "stop" or good is None:
             raise error
-        recent = [event for event in self.cursor.events if event.step >= good.manifest.step]
+        recent = [event for event in self.cursor.skips if event.step >= good.manifest.step]
         if len(recent) >= _MAX_ROLLBACKS:
             raise DivergedError(f"{error.cause} {counted(len(recent), 'rollback')} did not help.", error.fix)
-        skip = Skip(step=trouble.first_step, start=trouble.skip_from, stop=self.cursor.samples_consumed)
+        stop = self.cursor.samples_consumed + bool(self.cursor.block_offset)
+        skip = Skip(step=trouble.first_step, start=trouble.skip_from, stop=stop)
         log.warning("%s Going back to it, and leaving out %d samples.", error.cause, skip.stop - skip.start)
         self._roll_back(Origin(good, ranks.on_lead(lambda: Records.read(good.folder))), skip)
 

@@ -122,7 +122,8 @@ class Start:
     def _probe(self, rig: Rig, state: ModelState) -> Execution:
         data, origin = self._plan.inputs.data, self._plan.origin
         ragged = not data.steps.packed
-        demand = Demand(data.longest, data.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
+        longest = origin.records.cursor.allowed_length(data.longest) if origin else data.longest
+        demand = Demand(longest, data.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
         noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
         imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
         execution, verdict = probe(rig, demand, state, origin.records.progress.ladder.top if origin else None, imposed)

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.data.corpus import Corpus
-from plimsoll.data.steps import Step
+from plimsoll.data.growth import Pieces
+from plimsoll.data.steps import Cursor, Step
 from plimsoll.training.executor import Executor
 from plimsoll.training.rig import Rig
 
@@ -59,13 +60,15 @@ class Validator:
     def expected_seconds(self, step: Step, step_seconds: float) -> float:
         return self._measured_seconds or _FORWARD_SHARE_OF_A_STEP * step_seconds * self._corpus.tokens / step.tokens
 
-    def run(self, execution: Execution) -> Validation:
+    def run(self, execution: Execution, cursor: Cursor) -> Validation:
         """An OOM here shrinks the budget for this validation only: training may well still fit."""
         started = time.monotonic()
         loss, targets, retries = 0.0, 0, 0
-        for entries in self._corpus.slabs():
+        length = cursor.allowed_length(self._corpus.longest)
+        corpus = self._corpus if length == self._corpus.longest else Pieces(self._corpus, length)
+        for entries in corpus.slabs():
             tally = self._executor.run(
-                self._corpus, entries, execution, lambda batch, *_: self._rig.engine.evaluate(batch), "validation"
+                corpus, entries, execution, lambda batch, *_: self._rig.engine.evaluate(batch), "validation"
             )
             execution, retries = tally.execution, retries + tally.oom_retries
             loss, targets = loss + tally.loss, targets + sum(entry.targets for entry in entries)
