@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
 
     _, blueprint, assumption = outline(settings)
     if assumption:
-        print(f"{assumption}.")
+        print(f"The tokenizer {assumption}.")
     counts: Counter[str] = Counter()
     for name, parameter in blueprint.skeleton.named_parameters():
         counts[".".join("*" if part.isdigit() else part for part in name.split("."))] += parameter.numel()

@@ -35,6 +35,7 @@ def test_the_worked_example(capsys):
 
 
 def test_flags_override_the_file(ask):
+    assert ask(f"{ROOT}/config/olmo3-32b.yaml --target-tokens 8388608 --amp")["steps"] == 1
     assert ask(f"{ROOT}/config/olmo3-32b.yaml --segments 56x1024")["cost_usd"] == 2_752_512
 
 

@@ -73,6 +73,12 @@ def test_a_models_folder_needs_no_weights(family, ask, tmp_path):
     assert 0 < recomputed["activations_bytes"] < stored["activations_bytes"]
 
 
+def test_lora_trains_little_and_keeps_its_base_in_half_precision(ask):
+    full, lora = (ask(f"--model {save_model('model')} --gpu L4 {flag}") for flag in ("", "--lora-rank 1"))
+    assert lora["gradients_bytes"] < full["gradients_bytes"] / 10
+    assert lora["weights_bytes"] < 0.6 * full["weights_bytes"]
+
+
 def test_param_count_proves_a_range(capsys):
     count = runpy.run_path(str(ROOT / "config" / "param_count.py"))["main"]
     assert count(["--model", str(ROOT / "config" / "olmo3-32b.json"), "--min", "32B", "--max", "33B"]) == 0

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from plimsoll.cli.flags import build_parser
 from plimsoll.cli.parser import Parser
-from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag, parse_settings
+from plimsoll.config.aliases import ALIASES
+from plimsoll.config.files import load_settings
+from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag
 from plimsoll.errors import InputError
 from plimsoll.plan.documents import plain_name, read_document
 from plimsoll.plan.question import Question, parse_question
@@ -19,6 +21,7 @@ _DESCRIPTION = """Work out a run with no GPU and no weights, from its config or 
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
 --batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
 --lr and --schedule. CONFIG may hold any of them."""
+_MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", *GEOMETRY)
 # What an answer takes beside the figure that asks for it.
 _NEEDS = {
     "price": ("cost_usd", "--segments, or a length and --tokens-per-sec"),
@@ -31,7 +34,7 @@ _NEEDS = {
 
 def run(argv: Sequence[str]) -> int:
     question, settings, as_json = _parse(argv)
-    if question.params is None and any(getattr(settings, name) for name in ("model", "preset", *GEOMETRY)):
+    if question.params is None and any(getattr(settings, name) for name in _MODEL_SETTINGS):
         # Imported late: bare numbers need no torch.
         from plimsoll.training.sizing import size_real_model
 
@@ -56,17 +59,18 @@ def _parse(argv: Sequence[str]) -> tuple[Question, Settings, bool]:
         if rest[0].startswith("-"):
             _name(rest[0].partition("=")[0].lstrip("-"))
         raise InputError(f"{rest[0]!r} is not a flag, nor the value of one.", "`plimsoll plan --help` lists the flags.")
-    values = {_name(name): value for name, value in read_document(Path(config)).items()} if config else {}
-    values |= given
-    question = parse_question({name: value for name, value in values.items() if name in Question.model_fields})
-    return question, parse_settings({name: value for name, value in values.items() if name in ABOUT}), as_json
+    overridden = {_name(name) for name in given}
+    from_file = read_document(Path(config)) if config else {}
+    values = {name: value for name, value in from_file.items() if _name(name) not in overridden} | given
+    numbers = {_name(name): values.pop(name) for name in list(values) if _name(name) in Question.model_fields}
+    return parse_question(numbers), load_settings(None, values), as_json
 
 
 def _name(written: str) -> str:
     name = plain_name(written)
     if name in Question.model_fields:
         return name
-    close = get_close_matches(name, [*Question.model_fields, *ABOUT], n=1)
+    close = get_close_matches(name, [*Question.model_fields, *ABOUT, *ALIASES["train"]], n=1)
     if close and close[0] in Question.model_fields:
         raise InputError(f"There is no setting called {written!r}.", f"Did you mean {flag(close[0])}?")
     return canonical_name(written)

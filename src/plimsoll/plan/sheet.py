@@ -145,8 +145,6 @@ class Sheet:
 
     def _storage(self) -> Iterator[Row]:
         question, size, ranks = self._question, self._sizing.checkpoint_bytes, self._data_ranks
-        if size:
-            yield size_row("checkpoint_bytes", size)
         if size and question.disk:
             yield count_row("checkpoints_that_fit", how_many_fit(question.disk, size), f"in {question.disk / GB:,g} GB")
         if question.examples:

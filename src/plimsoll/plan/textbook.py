@@ -31,7 +31,9 @@ def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
             size_row(f"state_under_{name}_bytes", share * size, f"{size:.4g} bytes each") for name, size in each.items()
         ]
     largest, verdict = _fit(question, settings, share * own)
-    return Sizing(question.params, CHECKPOINT_BYTES_PER_PARAMETER * question.params, largest, [*rows, *verdict])
+    stored = CHECKPOINT_BYTES_PER_PARAMETER * question.params
+    rows += [*verdict, size_row("checkpoint_bytes", stored, f"{CHECKPOINT_BYTES_PER_PARAMETER} bytes a parameter")]
+    return Sizing(question.params, stored, largest, rows)
 
 
 def _fit(question: Question, settings: Settings, state: float) -> tuple[int | None, list[Row]]:

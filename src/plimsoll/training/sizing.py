@@ -3,53 +3,38 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 
 from plimsoll.config.defaults import with_defaults
-from plimsoll.config.settings import EngineName, Precision, Settings
+from plimsoll.config.settings import EngineName, Settings
 from plimsoll.config.units import counted, format_size
-from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.engine.footprint import measure_footprint
-from plimsoll.engine.optimizers import ELEMENTWISE, OptimizerRecipe
+from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
-from plimsoll.memory.meter import CpuMeter
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.loss import default_chunk
 from plimsoll.plan.arithmetic import FP32_BYTES
-from plimsoll.plan.gpus import Gpu, find_gpu
+from plimsoll.plan.gpus import Gpu
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
 from plimsoll.training.dry_run import outline
 from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
-from plimsoll.training.probe.search import AMPLE_BUDGET as AMPLE_BUDGET
+from plimsoll.training.probe.machine import describe_machine
+from plimsoll.training.probe.search import AMPLE_BUDGET
 from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank
 from plimsoll.training.probe.verdict import Parts
+from plimsoll.training.warmstart import shaped_by_earlier_model
 
-# What CUDA's context and the libraries' workspaces take of a card before the first tensor.
-_CUDA_CONTEXT_BYTES = 500 << 20
 _ENGINES: tuple[tuple[EngineName, bool], ...] = (
     *((engine, False) for engine in ("ddp", "zero1", "zero2", "zero3")),
     *((engine, True) for engine in ("zero2", "zero3")),
 )
-
-
-@dataclass(frozen=True)
-class _Machine:
-    name: str
-    device: torch.device
-    ranks: int
-    precision: Precision
-    limit: int
-    runtime: int
 
 
 @dataclass(frozen=True)
@@ -70,45 +55,33 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     # transformers imports DeepSpeed wherever it is installed, and DeepSpeed talks if it has to find the device itself.
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     ranks = ranks_of(question, given)[0]
-    settings = with_defaults(Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False}), ranks)
+    given = Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False})
+    settings = with_defaults(shaped_by_earlier_model(given), ranks)
     check_combination(settings)
     settings, blueprint, assumption = outline(settings)
-    sizer = _Sizer(settings, blueprint, question.gpu or _gpu_here(), ranks)
+    sizer = _Sizer(settings, blueprint, question.gpu, ranks)
     way, parts = sizer.choose()
-    rows = [*sizer.rows(way, parts), *([Row("assumption", assumption, "", assumption)] if assumption else [])]
     stored = checkpoint_bytes(blueprint, sizer.optimizer.state)
+    assumptions = [f"the tokenizer {assumption}"] if assumption else []
+    if settings.load_in_4bit or settings.precision == "fp8":
+        assumptions.append("4-bit and FP8 layers are taken to have the activations of plain ones")
+    rows = [*sizer.rows(way, parts), _size_row("checkpoint", stored)]
+    if assumptions:
+        rows.append(Row("assumptions", assumptions, "", "; ".join(assumptions)))
     return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(parts) else None, rows)
 
 
-def _gpu_here() -> Gpu | None:
-    if not torch.cuda.is_available():
-        return None
-    card = torch.cuda.get_device_properties(0)
-    known = find_gpu(card.name) or Gpu(card.name, 0, 0, has_bf16=card.major >= 8)
-    return replace(known, memory_gb=card.total_memory / 1e9)
+def _size_row(name: str, n_bytes: int, how: str = "") -> Row:
+    """In the probe's units."""
+    return Row(f"{name}_bytes", n_bytes, format_size(n_bytes), how)
 
 
-def _machine(settings: Settings, gpu: Gpu | None, ranks: int) -> _Machine:
-    asked = next((precision for precision in DTYPES if precision == settings.precision), None)
-    if gpu is None:
-        runtime, available = _measure_this_process(settings, ranks)
-        limit = settings.memory_limit or available
-        return _Machine("this machine's CPU", torch.device("cpu"), ranks, asked or "fp32", limit, runtime)
-    if asked == "bf16" and not gpu.has_bf16:
-        raise InputError(f"A {gpu.name} has no bf16 hardware.", "Use --precision fp16.")
-    limit = min(settings.memory_limit or gpu.memory_bytes, gpu.memory_bytes - _CUDA_CONTEXT_BYTES)
-    return _Machine(gpu.name, torch.device("cuda"), ranks, asked or ("bf16" if gpu.has_bf16 else "fp16"), limit, 0)
-
-
-def _measure_this_process(settings: Settings, ranks: int) -> tuple[int, int]:
-    """What it holds, and what it may. On a CPU the limit counts all of a process, so this loads what a rank would."""
-    loaded: list[object] = []
-    with suppress(InputError):
-        loaded.append(load_tokenizer(settings.tokenizer or "", settings.trust_remote_code, download=False))
-    if settings.engine != "ddp" and find_spec("deepspeed"):
-        loaded.append(import_module("plimsoll.engine.zero"))
-    meter = CpuMeter(None, ranks)
-    return meter.used(), meter.limit
+def _is_allowed(settings: Settings) -> bool:
+    try:
+        check_combination(settings)
+    except InputError:
+        return False
+    return True
 
 
 class _Sizer:
@@ -118,11 +91,11 @@ class _Sizer:
         self.optimizer = measure_footprint(
             OptimizerRecipe(settings, blueprint.embedding_names), shapes, torch.device("cpu")
         )
-        self._machine = _machine(settings, gpu, ranks)
+        self._machine = describe_machine(settings, gpu, ranks)
         self._activations = cache(partial(estimate_activations, blueprint))
-        self._explicit_tokens = settings.micro_tokens or (settings.micro_batch or 0) * settings.seq_len
+        explicit = settings.micro_tokens or (settings.micro_batch or 0) * settings.seq_len
         step = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
-        budget = self._explicit_tokens or AMPLE_BUDGET[self._machine.device.type]
+        budget = explicit or AMPLE_BUDGET[self._machine.device.type]
         samples = max(1, min(budget // settings.seq_len, math.ceil(step / ranks)))
         self._asked = _Way(settings.engine, settings.offload, bool(settings.grad_ckpt), samples)
 
@@ -146,12 +119,10 @@ class _Sizer:
         """The settings as they are, and then each engine from the simplest on."""
         settings, machine = self._settings, self._machine
         engines = [(settings.engine, settings.offload)]
-        if settings.optim in ELEMENTWISE:
-            engines += [
-                (engine, offload)
-                for engine, offload in _ENGINES
-                if (machine.device.type == "cuda" if offload else machine.ranks > 1 or engine == "ddp")
-            ]
+        for engine, offload in _ENGINES:
+            can_help = machine.device.type == "cuda" if offload else machine.ranks > 1 or engine == "ddp"
+            if can_help and _is_allowed(settings.model_copy(update={"engine": engine, "offload": offload})):
+                engines.append((engine, offload))
         may_checkpoint = self._blueprint.skeleton.supports_gradient_checkpointing
         for engine, offload in dict.fromkeys(engines):
             for grad_ckpt in dict.fromkeys([self._asked.grad_ckpt, may_checkpoint]):
@@ -196,17 +167,15 @@ class _Sizer:
         yield Row("precision", machine.precision, machine.precision)
         yield switch_row("grad_ckpt", way.grad_ckpt, "activation checkpointing")
         yield count_row(
-            "micro_tokens", way.samples * settings.seq_len, f"{counted(way.samples, 'full sample')} at a time"
+            "micro_tokens", way.samples * settings.seq_len, f"{way.samples} x {settings.seq_len:,} at a time"
         )
         for name, size in parts.model_dump().items():
             if size:
-                yield Row(f"{name}_bytes", size, format_size(size), "on fake tensors" * (name == "activations"))
-        yield Row("estimate_bytes", parts.total, format_size(parts.total), "per rank")
-        yield Row(
-            "limit_bytes", machine.limit, format_size(machine.limit), f"with {settings.headroom:.0%} of it kept free"
-        )
+                yield _size_row(name, size, "on fake tensors" * (name == "activations"))
+        yield _size_row("estimate", parts.total, "per rank")
+        yield _size_row("limit", machine.limit, f"with {settings.headroom:.0%} of it kept free")
         if not fits:
-            yield switch_row("fits", False, "in no way: use more or larger GPUs, shorter samples or a smaller model")
+            yield switch_row("fits", False, "in no way: try more or larger GPUs, a lower --seq-len, or --lora-rank")
         elif flags := " ".join(self._flags(way)):
             yield switch_row("fits", True, "with the flags below")
             yield Row("recommended_flags", flags, "", flags)
@@ -222,10 +191,9 @@ class _Sizer:
             yield "--offload" if way.offload else "--no-offload"
         if way.grad_ckpt and settings.grad_ckpt is False:
             yield "--grad-ckpt"
-        if self._explicit_tokens and way.samples < self._asked.samples:
-            if settings.micro_batch is None:
-                yield f"--micro-tokens {way.samples * settings.seq_len}"
-            else:
-                yield f"--micro-batch {way.samples}" + f" --batch-size {settings.batch_size}" * bool(
-                    settings.batch_size
-                )
+        if way.samples < self._asked.samples and settings.micro_tokens:
+            yield f"--micro-tokens {way.samples * settings.seq_len}"
+        if way.samples < self._asked.samples and settings.micro_batch:
+            yield f"--micro-batch {way.samples}"
+            # Or the step would shrink with the micro-batch.
+            yield from [f"--batch-size {settings.batch_size}"] if settings.batch_size else []

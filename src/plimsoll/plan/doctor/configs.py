@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from plimsoll.config.aliases import ALIASES
 from plimsoll.config.defaults import with_defaults
-from plimsoll.config.settings import ABOUT, parse_settings
+from plimsoll.config.files import load_settings
+from plimsoll.config.settings import ABOUT
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.dialects import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Spelling
 from plimsoll.plan.doctor.facts import Facts
@@ -70,7 +71,7 @@ def read_config(path: Path, further: Document) -> Config:
     document = read_document(path)
     names = {plain_name(name) for name in document}
     if _is_plimsolls(names):
-        given = parse_settings(document | {"dry_run": True, "probe_only": False})
+        given = load_settings(path, {"dry_run": True, "probe_only": False})
         return config_of_run(with_defaults(given, given.nproc or 1).model_dump(mode="json"), further)
     if not any(name.removeprefix(_NESTED) in _READ for name in names):
         raise InputError(f"No field of {path} is one that the doctor knows.", "`plimsoll doctor --help` lists them.")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from plimsoll.config.settings import Precision
 from plimsoll.data.batch import collate, synthetic_samples
@@ -33,9 +35,15 @@ class Pass:
 
 def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
     """The peak above the weights and their gradients, which is what the probe measures."""
+    # A frozen base needs no master weights.
+    dtype = torch.float32 if plan.autocast and blueprint.lora is None else DTYPES[plan.precision]
+    # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
+    with torch.device("meta"):
+        model = blueprint.build_empty(dtype, "eager" if plan.eager else None)
     try:
         with fake_tensors():
-            return _peak(_build(blueprint, plan), blueprint.embedding_rows, plan)
+            _fill_with_fakes(model)
+            return _peak(_objective(model, plan), blueprint.embedding_rows, plan)
     except PlimsollError:
         raise
     except Exception as error:  # A model that branches on its values, as a router does, fails in its own way.
@@ -45,16 +53,26 @@ def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
         ) from None
 
 
-def _build(blueprint: Blueprint, plan: Pass) -> Objective:
-    dtype = torch.float32 if plan.autocast else DTYPES[plan.precision]
-    objective = Objective(blueprint.build_empty(dtype, "eager" if plan.eager else None)).train()
+def _fill_with_fakes(model: nn.Module) -> None:
+    """Tied parameters stay tied, and each has its gradient from the start, as in the engines."""
+    fakes = {}
+    for parameter in model.parameters():
+        fake = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
+        fake.grad = torch.empty_like(fake) if fake.requires_grad else None
+        fakes[parameter] = fake
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, fakes[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _objective(model: PreTrainedModel, plan: Pass) -> Objective:
+    objective = Objective(model).train()
     if why_not_fast(objective.model) is None:
         objective.take(Route(fused_loss=True, own_attention=True, kernel="eager" if plan.eager else "sdpa"))
     objective.checkpoint_activations(plan.grad_ckpt)
     objective.loss_chunk = plan.loss_chunk
-    for parameter in objective.parameters():
-        if parameter.requires_grad:
-            parameter.grad = torch.empty_like(parameter)
     return objective
 
 
