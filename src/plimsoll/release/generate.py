@@ -33,13 +33,14 @@ def generate(
 ) -> None:
     compute = Compute.choose(options.precision, options.fp8_fallback)
     with using(where, trust_remote_code) as saved:
+        config = saved.blueprint.config
         if options.preset is not None:
-            _require_preset(options.preset, saved.blueprint.config, where)
+            _require_preset(options.preset, config, where)
         tokenizer = tokenizer_of(saved)
         prompts = PromptFormat() if options.raw else prompts_of(saved, tokenizer)
         # With nothing to continue, a new text begins: in training, each came after the EOS of the one before.
         ids = Encoder(tokenizer).prompt_ids(prompts, prompt) or [tokenizer.eos_token_id]
-        length = _room_for(options.max_new_tokens, len(ids), saved.blueprint.config)
+        length = _room_for(options.max_new_tokens, len(ids), config)
         model = compute.load(saved)
         stops = stop_ids(model, tokenizer, prompts)
         # Not an argument of `generate`, which would fill what that leaves unset from the model's own.

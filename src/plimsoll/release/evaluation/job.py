@@ -55,11 +55,11 @@ def evaluate(where: str, options: EvaluationOptions, trust_remote_code: bool = F
 class Evaluation:
     def __init__(self, saved: SavedModel, compute: Compute, options: EvaluationOptions) -> None:
         self._saved, self._compute, self._options = saved, compute, options
+        if (options.seq_len or 0) > (limit := last_position(saved.blueprint.config)):
+            raise InputError(f"The model has only {limit:,} positions.", "Lower --seq-len.")
         self._identity, self._tokenizer = Identity.of(saved), tokenizer_of(saved)
         if options.chat and not self._tokenizer.chat_template:
             raise InputError("The model has no chat template.", "Drop --chat.")
-        if (options.seq_len or 0) > (limit := last_position(saved.blueprint.config)):
-            raise InputError(f"The model has only {limit:,} positions.", "Lower --seq-len.")
         self._shelf = Shelf(Path(options.out).expanduser(), self._identity.origin)
         self._repo = Repo(options.hub_repo, patience=_PATIENCE_SECONDS) if options.hub_repo else None
         self._results: dict[Conditions, Result] = {}
