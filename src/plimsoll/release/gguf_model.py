@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -27,7 +28,6 @@ _ARCHITECTURES = {
 }
 # These only divide each frequency by a constant, which llama.cpp's llama reads from a tensor.
 _RESCALED_ROPES = ("llama3", "linear")
-_Type = gguf.GGMLQuantizationType
 
 
 def write_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType) -> None:
@@ -41,7 +41,7 @@ def write_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType) -> None
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, model.config)
         vocabulary.add_to(writer, model.config.vocab_size, stop_ids(model, tokenizer, prompts_of(saved, tokenizer)))
-        _add_tensors(writer, _tensors(model, architecture), _Type[kind.upper()])
+        _add_tensors(writer, _tensors(model, architecture), Storage[kind.upper()])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -90,22 +90,23 @@ def _tensors(model: PreTrainedModel, architecture: gguf.MODEL_ARCH) -> Iterator[
     config, width = model.config, _head_width(model.config)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
+        layer, _, role = name.rpartition(".")
         tensor = parameter.detach()
-        if architecture == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture == gguf.MODEL_ARCH.LLAMA and layer.endswith((".q_proj", ".k_proj")):
             # transformers rotates channel i of a head with channel i + width / 2, and llama.cpp's llama with i + 1.
             tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
-        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+        yield f"{names[layer]}.{role}", tensor
     if config.rope_parameters["rope_type"] in _RESCALED_ROPES:
         unscaled = config.rope_parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
         yield "rope_freqs.weight", unscaled / model.base_model.rotary_emb.inv_freq
 
 
-def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor]], wanted: _Type) -> None:
+def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor]], wanted: Storage) -> None:
     block, misfits = gguf.GGML_QUANT_SIZES[wanted][0], 0
     for name, tensor in tensors:
-        stored = _Type.F32 if tensor.dim() == 1 else _Type.F16 if tensor.shape[-1] % block else wanted
+        stored = Storage.F32 if tensor.dim() == 1 else Storage.F16 if tensor.shape[-1] % block else wanted
         misfits += tensor.dim() > 1 and stored != wanted
-        if stored == _Type.F16 and tensor.abs().max() > np.finfo(np.float16).max:
+        if stored == Storage.F16 and tensor.abs().max() > np.finfo(np.float16).max:
             raise InputError(f"{name} has values beyond the range of f16.", "Use --gguf-type bf16.")
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), stored), raw_dtype=stored)
     if misfits:

@@ -91,10 +91,9 @@ def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
 
 def _refuse_to_replace_a_stranger(upload: Upload) -> None:
     """Weights that equal ours, with no table, are what an interrupted publication leaves."""
-    repo, ours = upload.repo, upload.contents.files.keys() - upload.to_send.keys()
-    names = repo.at_head(repo.files).keys() - ours
-    if upload.previous_table is None and any("/" not in name and name.endswith(_WEIGHTS) for name in names):
-        raise InputError(f"{repo.name} holds a model that Plimsoll did not publish.", "Name another --repo.")
+    others = upload.listed.keys() - (upload.contents.files.keys() - upload.to_send.keys())
+    if Release.FILE not in others and any("/" not in name and name.endswith(_WEIGHTS) for name in others):
+        raise InputError(f"{upload.repo.name} holds a model that Plimsoll did not publish.", "Name another --repo.")
 
 
 def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) -> list[Result]:
