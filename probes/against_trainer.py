@@ -1,9 +1,15 @@
-"""Plimsoll with no tuning flags against the transformers Trainer, in turns, on the same tokens, on the CPU.
+"""Plimsoll with no tuning flags against other trainers, in turns, on the same tokens, on the CPU.
 
-Both train for one pass over the same rows of an Alpaca file: loss on the reply only, 32 samples a step, a ceiling of
-1,024 tokens, fused AdamW, fp32. The clock covers the steps, and not loading, probing or saving.
+All train for one pass over the same rows: 32 samples a step, fused AdamW, fp32. The clock covers the steps, and not
+loading, probing or saving. The workloads:
 
-    python probes/against_trainer.py alpaca.json
+    A  a new Llama of 4 layers and width 256; 4 steps of Alpaca rows of up to 1,024 tokens, with the loss on the reply
+    B  SmolLM2-135M; 2 such steps
+    P  the model of A; 2 steps of the same text, packed into windows of 256
+
+A peer is KIND:MICRO_BATCH, with the kinds of peer.py.
+
+    python probes/against_trainer.py alpaca.json --workload A
 """
 
 import argparse
@@ -12,21 +18,30 @@ import os
 import statistics
 import sys
 import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from measuring import print_table, run, tokens_per_second, train
+from measuring import median_and_range, print_table, run, tokens_per_second, train
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-BATCH_SIZE, CEILING = 32, 1024
-STEPS = {"A": 4, "B": 2}
-DEFAULT_PEER = "random:8"
+BATCH_SIZE, CEILING, WINDOW = 32, 1024, 256
+STEPS = {"A": 4, "B": 2, "P": 2}
+PEERS = ["random:8", "random:1", "group_by_length:4", "batch_rebalance:2", "batch_rebalance:4", "trl:1", "trl:8"]
+# What Plimsoll sets for itself under a limit: freed tensors go straight back to the kernel.
+FRUGAL_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": "65536",
+    "MALLOC_TRIM_THRESHOLD_": "131072",
+    "MALLOC_MMAP_MAX_": "1048576",
+}
+MATMULS = "The matrix products alone"
 
 
 def prepare_model(workload: str, folder: Path) -> str:
-    """A is a new Llama of 4 layers and width 256, and B is SmolLM2-135M."""
     if workload == "B":
         return SMOLLM2
     shape = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
@@ -37,22 +52,59 @@ def prepare_model(workload: str, folder: Path) -> str:
     return str(folder)
 
 
-def prepare_rows(alpaca: Path, count: int, path: Path) -> Path:
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-    with path.open("w") as file:
-        for row in json.loads(alpaca.read_text())[:count]:
-            prompt = tokenizer(f"{row['instruction']}\n{row['input']}\n").input_ids
-            reply = [*tokenizer(row["output"]).input_ids, tokenizer.eos_token_id]
-            ids, labels = prompt + reply, [-100] * len(prompt) + reply
-            print(json.dumps({"input_ids": ids[:CEILING], "labels": labels[:CEILING]}), file=file)
-    return path
+def prepare_rows(alpaca: Path, workload: str) -> list[dict]:
+    tokenizer, rows = AutoTokenizer.from_pretrained(SMOLLM2), []
+    for row in json.loads(alpaca.read_text()):
+        prompt = tokenizer(f"{row['instruction']}\n{row['input']}\n").input_ids
+        reply = [*tokenizer(row["output"]).input_ids, tokenizer.eos_token_id]
+        rows.append({"input_ids": (prompt + reply)[:CEILING], "labels": ([-100] * len(prompt) + reply)[:CEILING]})
+    if workload == "P":
+        ids = [token for row in rows for token in row["input_ids"]]
+        rows = [dict.fromkeys(("input_ids", "labels"), ids[at : at + WINDOW]) for at in range(0, len(ids), WINDOW)]
+    return rows[: BATCH_SIZE * STEPS[workload]]
 
 
-def measure(contender: str, model: str, rows: Path, out: Path) -> float:
-    if contender == "Plimsoll":
-        return tokens_per_second(train(out, model=model, data=rows, batch_size=BATCH_SIZE, seq_len=CEILING))
-    script = Path(__file__).with_name("peer_trainer.py")
-    return float(run([sys.executable, script, model, rows, *contender.split(":"), BATCH_SIZE]).split()[-1])
+def flops_per_token(model: str, rows: list[dict]) -> float:
+    """The least that any trainer must multiply: no padding, logits for targets only, and causal attention."""
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        layers = AutoModelForCausalLM.from_config(config).model.layers
+    per_token = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
+    lengths = [len(row["input_ids"]) for row in rows]
+    targets = sum(label != -100 for row in rows for label in row["labels"][1:])
+    attention = config.num_hidden_layers * config.hidden_size * sum(length**2 for length in lengths)
+    return 6 * (per_token * sum(lengths) + config.vocab_size * config.hidden_size * targets + attention) / sum(lengths)
+
+
+def best_flops_per_second() -> float:
+    rates = []
+    for size in (512, 1024, 2048):
+        left, right, out = torch.randn(3, size, size)
+        for _ in range(5):
+            started = time.perf_counter()
+            torch.mm(left, right, out=out)
+            rates.append(2 * size**3 / (time.perf_counter() - started))
+    return max(rates)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    rows: Path
+    nproc: int | None
+
+    def plimsoll(self, **settings: object) -> dict:
+        with tempfile.TemporaryDirectory() as scratch:
+            job = {"model": self.model, "data": self.rows, "batch_size": BATCH_SIZE, "nproc": self.nproc}
+            metrics = train(Path(scratch, "run"), **job | settings)
+        return {"speed": tokens_per_second(metrics), "peak": max(row["peak_bytes"] for row in metrics)}
+
+    def peer(self, name: str, environment: dict[str, str] | None = None) -> dict:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [sys.executable, *([*torchrun, f"--nproc-per-node={self.nproc}"] if self.nproc else [])]
+        script = Path(__file__).with_name("peer.py")
+        printed = run([*launcher, script, self.model, self.rows, *name.split(":"), BATCH_SIZE], environment)
+        return json.loads(next(line for line in printed.splitlines() if line.startswith('{"speed"')))
 
 
 def main() -> None:
@@ -60,27 +112,49 @@ def main() -> None:
     parser.add_argument("alpaca", type=Path, help="a JSON array with instruction, input and output")
     parser.add_argument("--workload", choices=STEPS, default="A")
     parser.add_argument("--rounds", type=int, default=3)
-    tuned = ["random:1", "group_by_length:4", "batch_rebalance:2", "batch_rebalance:4"]
-    parser.add_argument("--peers", nargs="+", default=[DEFAULT_PEER, *tuned], metavar="SAMPLER:MICRO_BATCH")
+    parser.add_argument("--nproc", type=int, help="ranks, for all")
+    parser.add_argument("--peers", nargs="*", default=PEERS, metavar="PEER")
+    parser.add_argument(
+        "--frugal", metavar="PEER", help="also this one with a frugal allocator, and Plimsoll at its peak"
+    )
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-    speeds: dict[str, list[float]] = {contender: [] for contender in ("Plimsoll", *args.peers)}
+    results: dict[str, list[dict]] = defaultdict(list)
+
+    def note(name: str, result: dict) -> dict:
+        print(f"{name}: {result['speed']:.0f} tokens/s", flush=True)
+        results[name].append(result)
+        return result
+
     with tempfile.TemporaryDirectory() as scratch:
-        model = prepare_model(args.workload, Path(scratch, "model"))
-        rows = prepare_rows(args.alpaca, BATCH_SIZE * STEPS[args.workload], Path(scratch, "rows.jsonl"))
-        for turn in range(args.rounds):
-            for contender, measured in speeds.items():
-                measured.append(measure(contender, model, rows, Path(scratch, f"run-{turn}")))
-                print(f"round {turn + 1}, {contender}: {measured[-1]:.0f} tokens/s", flush=True)
+        job = Job(prepare_model(args.workload, Path(scratch, "model")), Path(scratch, "rows.jsonl"), args.nproc)
+        rows = prepare_rows(args.alpaca, args.workload)
+        job.rows.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        for _ in range(args.rounds):
+            note("Plimsoll", job.plimsoll())
+            note(MATMULS, {"speed": best_flops_per_second() / flops_per_token(job.model, rows), "peak": 0})
+            for name in args.peers:
+                note(name, job.peer(name))
+            if args.frugal:
+                limit = note(f"{args.frugal}, frugal", job.peer(args.frugal, FRUGAL_ALLOCATOR))["peak"]
+                note("Plimsoll, limited to that peak", job.plimsoll(memory_limit=limit))
+    print_table(["", "Tokens/s, median", "Range", "Plimsoll over it", "Peak, MiB"], table(results))
+
+
+def table(results: dict[str, list[dict]]) -> list[list[str]]:
+    speeds = {name: [each["speed"] for each in runs] for name, runs in results.items()}
+    peaks = {name: statistics.median(each["peak"] for each in runs) for name, runs in results.items()}
     ours = statistics.median(speeds["Plimsoll"])
-    print_table(
-        ["Trainer (sampler:micro-batch)", "Tokens/s, median", "Range", "Plimsoll is faster by"],
-        (
-            [name, f"{(median := statistics.median(s)):,.0f}", f"{min(s):,.0f}-{max(s):,.0f}", f"{ours / median:.2f}x"]
-            for name, s in speeds.items()
-        ),
-    )
+    return [
+        [
+            name,
+            *median_and_range(s),
+            f"{ours / statistics.median(s):.2f}",
+            f"{peaks[name] / 2**20:,.0f}" * bool(peaks[name]),
+        ]
+        for name, s in speeds.items()
+    ]
 
 
 if __name__ == "__main__":

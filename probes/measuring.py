@@ -3,17 +3,19 @@
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 
-def run(command: Sequence[object]) -> str:
-    finished = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+def run(command: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
+    words = [str(word) for word in command]
+    finished = subprocess.run(words, capture_output=True, text=True, env=os.environ | dict(environment or {}))
     if finished.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{finished.stdout}{finished.stderr}")
+        sys.exit(f"{' '.join(words)} failed:\n{finished.stdout}{finished.stderr}")
     return finished.stdout
 
 
@@ -22,11 +24,19 @@ def train(out: Path, **settings: object) -> list[dict]:
     config = out.with_name(f"{out.name}.json")
     config.write_text(json.dumps(settings | {"out": out, "cache_dir": out.parent / "cache"}, default=str))
     run([sys.executable, "-m", "plimsoll", "train", "--config", config])
+    return read_metrics(out)
+
+
+def read_metrics(out: Path) -> list[dict]:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
 def tokens_per_second(metrics: Sequence[dict]) -> float:
     return sum(row["tokens"] for row in metrics) / sum(row["seconds"] for row in metrics)
+
+
+def median_and_range(values: Sequence[float], style: str = ",.0f") -> list[str]:
+    return [f"{statistics.median(values):{style}}", f"{min(values):{style}}-{max(values):{style}}"]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -36,4 +46,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     print(f"\n{len(os.sched_getaffinity(0))} cores of {processor}; {libraries}\n")
     for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, cells))} |")
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def use_test_support() -> None:
+    """Make `support` importable: the loopback Hub and the injected faults are the tests' own."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -19,7 +19,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from measuring import print_table
-
 from plimsoll.config.presets import DEFAULT_TOKENIZER
 from plimsoll.data.source import Source, read_examples
 

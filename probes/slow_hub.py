@@ -9,15 +9,14 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from measuring import print_table, train
+from measuring import median_and_range, print_table, train, use_test_support
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.hub import Hub
+use_test_support()
+from support.hub import Hub  # noqa: E402
 
 MODEL = {"preset": "tiny", "seq_len": 256, "batch_size": 32}
 
@@ -54,10 +53,7 @@ def main() -> None:
     plain = statistics.median(seconds["No Hub"])
     print_table(
         ["", "Seconds per step, median", "Range", "Ratio"],
-        (
-            [name, f"{(median := statistics.median(s)):.3f}", f"{min(s):.3f}-{max(s):.3f}", f"{median / plain:.3f}"]
-            for name, s in seconds.items()
-        ),
+        ([name, *median_and_range(s, ".3f"), f"{statistics.median(s) / plain:.3f}"] for name, s in seconds.items()),
     )
     print(f"\nSaves that were pushed: {', '.join(pushes)}. The others were overtaken while they waited.")
 

@@ -4,9 +4,12 @@ import copy
 import itertools
 import shutil
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from plimsoll import CheckpointError
 from plimsoll.store.hub import retries
@@ -127,6 +130,30 @@ def test_a_fault_at_every_request_is_survived(hub, fault, monkeypatch):
         session.push(3)
         assert (hub_pointer(hub)["step"], hub_folders(hub)) == (3, ["step-00000002", "step-00000003"])
         assert hub.repo(REPO).stored_bytes == 2 * WEIGHT_BYTES
+
+
+FAULTS = st.sampled_from([refuse(500), refuse(418), drop, land_then(drop), land_then(refuse(418)), corrupt])
+
+
+@settings(max_examples=15, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.booleans(), st.dictionaries(st.integers(0, 45), FAULTS, max_size=4)), max_size=4))
+def test_under_any_faults_the_pointer_verifies_and_never_goes_back(hub, monkeypatch, pushes):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    hub.routes.repos.clear()
+    session = Session().push(1)
+    for step, (is_cold, faults) in enumerate(pushes, start=2):
+        session, before = Session() if is_cold else session, hub_pointer(hub)
+        for offset, fault in faults.items():
+            number = len(hub.requests) + offset
+            hub.fail(lambda request, number=number: request.number == number, fault)
+        with suppress(HubError):
+            session.push(step)
+            assert hub_pointer(hub)["step"] == step
+        hub.heal()
+        assert (after := hub_pointer(hub)) == before or after["generation"] > before["generation"]
+        assert after["step"] in (before["step"], step)
+    Session().push(10, 11)
+    assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([10, 11], 2 * WEIGHT_BYTES)
 
 
 def test_a_commit_that_lands_and_then_times_out(hub, monkeypatch):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,11 @@ from plimsoll.training.stepper import Stepper
 
 def out_of_memory():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def fill_the_disk():
+    """From now on the kernel refuses this process any file of a checkpoint's size."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
 def rank():

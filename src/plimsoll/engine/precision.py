@@ -31,10 +31,12 @@ def use_fp8(requested: str, fallback: bool, device: torch.device) -> bool:
     return False
 
 
-def allow_tf32(device: torch.device) -> None:
-    """For the products that stay in fp32. A GPU before Ampere ignores it."""
+def choose_kernels(device: torch.device) -> None:
     if device.type == "cuda":
+        # For the products that stay in fp32. A GPU before Ampere ignores it.
         torch.backends.cuda.matmul.allow_tf32 = True
+        # cuDNN's attention builds a plan for every new shape, and hardly two micro-batches have the same.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def choose_precision(requested: str, device: torch.device) -> Precision:

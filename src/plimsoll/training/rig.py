@@ -14,7 +14,7 @@ from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.data.cut import Cost
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
-from plimsoll.engine.precision import DTYPES, allow_tf32, use_fp8
+from plimsoll.engine.precision import DTYPES, choose_kernels, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.select import open_engine
 from plimsoll.errors import InputError
@@ -61,7 +61,7 @@ def assemble(
     if settings.grad_ckpt and not can_checkpoint:
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
     weights = stored_weights or _first_weights(blueprint, settings.seed)
-    allow_tf32(ranks.device)
+    choose_kernels(ranks.device)
     fp8 = ranks.each(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
 
     def build(dtype: torch.dtype) -> Objective:
