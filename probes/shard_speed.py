@@ -1,8 +1,8 @@
 """Building a mix beside the tokenizer's own batch encoding, on the same cores, for a corpus and for ten times it.
 
-    python probes/shard_speed.py --data FILE [--megabytes 5] [--tokenizer ID]
+    python probes/shard_speed.py --data FILE [--megabytes 5] [--sentences 16] [--tokenizer ID]
 
-The corpus is made of FILE's sentences, drawn at random into documents that all differ. Times leave out Python's
+The corpus is made of FILE's sentences, drawn at random into documents. Times leave out Python's
 imports. The build's includes loading the tokenizer, reading, deduplicating, writing and hashing; the tokenizer's own
 has its texts in memory. Memory is the peak of the proportional set sizes of the build and its workers, summed.
 """
@@ -25,13 +25,13 @@ from plimsoll.data.source import Source, read_examples
 BATCH_ROWS = 1000
 
 
-def write_corpus(data: str, path: Path, megabytes: float) -> None:
+def write_corpus(data: str, path: Path, megabytes: float, length: int) -> None:
     texts = (example.plain_text for _, example in read_examples(Source(data)))
     sentences = [sentence for text in texts for sentence in re.split(r"(?<=[.?!]) ", text)]
     generator = random.Random(0)
     with path.open("w") as file:
         while file.tell() < megabytes * 1e6:
-            text = " ".join(generator.choices(sentences, k=generator.randint(3, 30)))
+            text = " ".join(generator.choices(sentences, k=generator.randint(2, 2 * length - 2)))
             file.write(json.dumps({"text": text}) + "\n")
 
 
@@ -99,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
     parser.add_argument("--megabytes", type=float, default=5)
+    parser.add_argument("--sentences", type=int, default=16, help="in a document, on average")
     parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
     parser.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -107,8 +108,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
-        write_corpus(args.data, small, args.megabytes)
-        write_corpus(args.data, large, 10 * args.megabytes)
+        write_corpus(args.data, small, args.megabytes, args.sentences)
+        write_corpus(args.data, large, 10 * args.megabytes, args.sentences)
         (little_time, little_peak), (seconds, peak) = (measure("build", c, args.tokenizer) for c in (small, large))
         own, fastest = (measure(job, large, args.tokenizer)[0] for job in ("transformers", "backend"))
     rows = [

@@ -52,7 +52,7 @@ def test_every_row_is_stored_once_or_counted():
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in tree("mix").items()}
     assert hashes.pop("mix-manifest.json")
     assert {name: entry["sha256"] for name, entry in manifest["files"].items()} == hashes
-    assert not any(os.getcwd().encode() in content for content in tree("mix").values())
+    assert not any(bytes(Path.cwd()) in content for content in tree("mix").values())
 
 
 def test_near_duplicates_go_only_on_request_and_rows_that_merely_overlap_stay():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import rich.console
 import rich.progress
 
 from plimsoll.config.units import format_duration
@@ -19,7 +20,9 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 def showing_progress() -> Iterator[Progress]:
     columns = (rich.progress.BarColumn(), rich.progress.TextColumn("{task.description}", markup=False))
     # It has no thread to refresh it, since workers are forked while it shows.
-    bar = rich.progress.Progress(*columns, auto_refresh=False, transient=True)
+    bar = rich.progress.Progress(
+        *columns, console=rich.console.Console(soft_wrap=True), auto_refresh=False, transient=True
+    )
     with printing_notes():
         if sys.stdout.isatty():
             with bar:

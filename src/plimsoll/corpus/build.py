@@ -88,7 +88,10 @@ class _Build:
         with Workers(preparer, worker_count) as workers, ExitStack() as stack:
             try:
                 journal, bookmark = self._open_journal(stack)
-                writers = {p: stack.enter_context(PartWriter(self._folder, p, bookmark.shards[p])) for p in PARTS}
+                writers = {
+                    part: stack.enter_context(PartWriter(self._folder, part, bookmark.shards.get(part, [])))
+                    for part in PARTS
+                }
             except DamageError as error:
                 raise self._taken_by(f"an unfinished build that cannot be continued ({error})") from None
             filler = Filler(workers, writers, journal, bookmark, self._minhasher, progress)

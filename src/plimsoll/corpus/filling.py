@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from plimsoll.corpus.journal import Bookmark, Journal, Tally
 from plimsoll.corpus.minhash import MinHasher
-from plimsoll.corpus.prepare import Batch, Prepared, Row, batches
+from plimsoll.corpus.prepare import Batch, Prepared, batches
 from plimsoll.corpus.recipe import Ingredient
 from plimsoll.corpus.workers import Workers
 from plimsoll.corpus.writer import PartWriter
 from plimsoll.data.mix_manifest import PARTS, Amount, PartName, SourceCounts
 from plimsoll.data.origin import BrokenRows, RowError
 from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.rows import Example
 from plimsoll.data.source import Listing
 from plimsoll.errors import InputError
 from plimsoll.store.contents import Progress
@@ -48,6 +49,7 @@ class Filler:
         self._workers, self._writers, self._journal, self._bookmark = workers, writers, journal, bookmark
         self._minhasher, self._progress = minhasher, progress
         self._committed_at = time.monotonic()
+        self._kinds_seen: set[tuple[str, type]] = set()
 
     def add_source(self, supply: Supply) -> None:
         """Read on from the bookmark, until the source has given its quota or has ended."""
@@ -92,22 +94,22 @@ class Filler:
     def _place_all(self, supply: Supply, batch: Batch, outcomes: list[Outcome], broken: BrokenRows) -> bool:
         """Tells whether the quota is met."""
         tally = self._bookmark.tally
-        for row, outcome in zip(batch.rows, outcomes, strict=True):
+        for origin, example, outcome in zip(batch.origins, batch.examples, outcomes, strict=True):
             tally.read += 1
             if outcome is None:
                 tally.rows["empty"] += 1
             elif isinstance(outcome, RowError):
-                broken.add(row.origin, outcome)
+                broken.add(origin, outcome)
                 tally.rows["broken"] += 1
             else:
-                fate = self._place(supply.name, row, outcome)
+                fate = self._place(supply.name, example, outcome)
                 tally.rows[fate] += 1
-                tally.tokens[fate] += len(outcome.sample)
+                tally.tokens[fate] += outcome.length
                 if supply.quota is not None and tally.tokens["train"] >= supply.quota:
                     return True
         return False
 
-    def _place(self, name: str, row: Row, prepared: Prepared) -> str:
+    def _place(self, name: str, example: Example, prepared: Prepared) -> str:
         journal, bookmark = self._journal, self._bookmark
         if not journal.is_new(prepared.key):
             return "duplicates"
@@ -120,8 +122,9 @@ class Filler:
         self._writers[part].add(name, prepared)
         if prepared.highest_id > bookmark.highest_id:
             bookmark.highest_id = prepared.highest_id
-        if (prompts := PromptFormat.of(row.example)) not in bookmark.formats:
-            bookmark.formats.append(prompts)
+        if (name, type(example)) not in self._kinds_seen:
+            self._kinds_seen.add((name, type(example)))
+            bookmark.formats.append(PromptFormat.of(example))
         return part
 
     def _commit_if_due(self) -> None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from plimsoll.corpus.minhash import MinHasher
 from plimsoll.corpus.screen import Findings
-from plimsoll.data.mix_manifest import PARTS, MixShard, PartName, SourceCounts
+from plimsoll.data.mix_manifest import MixShard, PartName, SourceCounts
 from plimsoll.data.prompts import PromptFormat
 from plimsoll.store.records import DamageError
 
@@ -33,11 +33,11 @@ class Tally(BaseModel):
 class Bookmark(BaseModel):
     finished: list[SourceCounts] = Field(default_factory=list)
     tally: Tally = Field(default_factory=Tally)
-    shards: dict[PartName, list[MixShard]] = Field(default_factory=lambda: {part: [] for part in PARTS})
+    shards: dict[PartName, list[MixShard]] = Field(default_factory=dict)
     findings: Findings = Field(default_factory=Findings)
     highest_id: int = 0
     formats: list[PromptFormat] = Field(default_factory=list)
-    """Of the rows that are kept, each once."""
+    """Of the first rows of their kind that were kept."""
 
 
 class Journal:

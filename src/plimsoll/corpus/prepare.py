@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from plimsoll.corpus.screen import Match, Screen
 from plimsoll.data.encode import Encoder
 from plimsoll.data.origin import BrokenRows, Origin, RowError
 from plimsoll.data.rows import Example, Text
-from plimsoll.data.sample import Sample
+from plimsoll.data.sample import Ids, Sample
 from plimsoll.data.source import Listing
 
 _BATCH_CHARACTERS = 1 << 18
@@ -21,24 +21,25 @@ _ROW_OVERHEAD_CHARACTERS = 64
 _LEAD_IN_CHARACTERS = 1024
 
 
-class Row(NamedTuple):
-    origin: Origin
-    example: Example
-    lead_in: str
-    """The end of the piece before, if this row continues a long document."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Batch:
-    rows: list[Row]
-    broken_so_far: int
+    """In columns, since every further object for a row slows the way to the workers."""
+
+    origins: list[Origin] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    lead_ins: list[str] = field(default_factory=list)
+    """For a row that continues a long document, the end of the piece before."""
+    broken_so_far: int = 0
 
 
 class Prepared(NamedTuple):
-    sample: Sample
-    """Its labels are the very array of its tokens, if the two are equal."""
+    length: int
     targets: int
     highest_id: int
+    tokens: bytes
+    """Little-endian int32, as are the labels."""
+    labels: bytes | None
+    """`None` if they equal the tokens."""
     key: bytes
     """Equal for exact duplicates."""
     held_out: bool
@@ -48,19 +49,19 @@ class Prepared(NamedTuple):
 
 def batches(listing: Listing, broken: BrokenRows, skip: int) -> Iterator[Batch]:
     """The rows after the first `skip`. If those made whole batches, these are the batches that would have followed."""
-    rows: list[Row] = []
-    size, text = 0, ""
+    batch, size, text = Batch(), 0, ""
     for number, (origin, example) in enumerate(listing.examples(broken)):
         before, text = text, example.plain_text
         if number < skip:
             continue
-        continues = isinstance(example, Text) and not example.opens
-        rows.append(Row(origin, example, before[-_LEAD_IN_CHARACTERS:] if continues else ""))
+        batch.origins.append(origin)
+        batch.examples.append(example)
+        batch.lead_ins.append(before[-_LEAD_IN_CHARACTERS:] if isinstance(example, Text) and not example.opens else "")
         size += len(text) + _ROW_OVERHEAD_CHARACTERS
         if size >= _BATCH_CHARACTERS:
-            yield Batch(rows, broken.count)
-            rows, size = [], 0
-    yield Batch(rows, broken.count)
+            yield replace(batch, broken_so_far=broken.count)
+            batch, size = Batch(), 0
+    yield replace(batch, broken_so_far=broken.count)
 
 
 class Preparer:
@@ -72,32 +73,36 @@ class Preparer:
 
     def __call__(self, batch: Batch) -> list[Prepared | RowError | None]:
         """`None` for a row with nothing to learn from."""
-        samples = self._encoder.encode_batch([row.example for row in batch.rows])
+        samples = self._encoder.encode_batch(batch.examples)
         return [
-            sample if isinstance(sample, RowError) else self._prepare(row, sample)
-            for row, sample in zip(batch.rows, samples, strict=True)
+            sample if isinstance(sample, RowError) else self._prepare(example, sample, lead_in)
+            for example, sample, lead_in in zip(batch.examples, samples, batch.lead_ins, strict=True)
         ]
 
-    def _prepare(self, row: Row, sample: Sample) -> Prepared | None:
-        tokens, text = sample.tokens, row.example.plain_text
-        if sample.labels is tokens or np.array_equal(sample.labels, tokens):
-            sample, targets, arrays = Sample(tokens, tokens), len(tokens) - 1, [tokens]
-        else:
-            targets, arrays = len(sample.targets), [tokens, sample.labels]
+    def _prepare(self, example: Example, sample: Sample, lead_in: str) -> Prepared | None:
+        tokens, labels = _as_bytes(sample.tokens), _as_bytes(sample.labels)
+        is_plain, text = labels == tokens, example.plain_text
+        targets = len(sample) - 1 if is_plain else len(sample.targets)
         # In a packed stream, even a text's only token has something before it to be predicted from.
-        if targets < (0 if isinstance(row.example, Text) else 1):
+        if targets < (0 if isinstance(example, Text) else 1):
             return None
         return Prepared(
-            sample,
-            targets,
-            highest_id=max(int(array.max()) for array in arrays),
-            key=hashlib.sha256(bytes([len(arrays)]) + b"".join(array.tobytes() for array in arrays)).digest()[:16],
+            length=len(sample),
+            targets=targets,
+            highest_id=int((sample.tokens if is_plain else np.maximum(sample.tokens, sample.labels)).max()),
+            tokens=tokens,
+            labels=None if is_plain else labels,
+            key=hashlib.sha256(tokens + labels).digest()[:16],
             # By the text, so that a document is held out in every mix, whatever the tokenizer.
             held_out=int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) < self._val_frac * 2**64,
             signature=self._minhasher.signature(text) if self._minhasher else None,
             # By the tokens, which is how a later audit sees the row.
-            matches=self._screen.matches(self._decode(sample), row.lead_in) if self._screen.benchmarks else [],
+            matches=self._screen.matches(self._decode(sample), lead_in) if self._screen.benchmarks else [],
         )
 
     def _decode(self, sample: Sample) -> str:
         return str(self._tokenizer.decode(sample.tokens.tolist()))
+
+
+def _as_bytes(ids: Ids) -> bytes:
+    return ids.astype("<i4", copy=False).tobytes()

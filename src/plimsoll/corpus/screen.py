@@ -47,8 +47,8 @@ class Screen:
         listings = [_listing(benchmark) for benchmark in benchmarks]
         self.benchmarks: list[BenchmarkCounts] = []
         hashes, owners = [np.empty(0, np.uint64)], [np.empty((0, 2), np.int32)]
-        for number, (benchmark, name) in enumerate(zip(benchmarks, distinct_names(benchmarks), strict=True)):
-            items = list(_items(listings[number]))
+        for number, (listing, name) in enumerate(zip(listings, distinct_names(benchmarks), strict=True)):
+            items = list(_items(listing))
             self.benchmarks.append(_census(name, items, treatment))
             hashes += items
             pairs = np.array([(number, item) for item in range(len(items))], np.int32)

@@ -1,5 +1,6 @@
 """A job run on every core, whose results come back in order however long each takes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -63,6 +64,8 @@ class Workers(Generic[Task, Result]):
 def _become_worker(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
+    # A collection would walk all that was inherited, and so make a private copy of it.
+    gc.freeze()
     # The tokenizer's own threads did not survive the fork, and the other cores have workers of their own.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -35,13 +35,13 @@ class PartWriter:
         self._open_files.close()
 
     def add(self, source: str, row: Prepared) -> None:
-        shard, sample = self._shard_for(source, row), row.sample
-        self._files[0].write(_INDEX_LINE.pack(self._tokens, len(sample), row.targets))
-        self._files[1].write(sample.tokens.astype(shard.token_type).tobytes())
+        shard = self._shard_for(source, row)
+        self._files[0].write(_INDEX_LINE.pack(self._tokens, row.length, row.targets))
+        self._files[1].write(np.frombuffer(row.tokens, "<i4").astype(shard.token_type).data)
         if shard.labelled:
-            self._files[2].write(sample.labels.astype("<i4").tobytes())
+            self._files[2].write(row.labels or row.tokens)
         self._rows += 1
-        self._tokens += len(sample)
+        self._tokens += row.length
 
     def sync(self) -> list[MixShard]:
         """The shards so far, all of whose bytes will now survive a power cut."""
@@ -55,7 +55,7 @@ class PartWriter:
 
     def _shard_for(self, source: str, row: Prepared) -> MixShard:
         """A source's shards are as compact as its rows so far allow: no labels, and two bytes for a token."""
-        labelled, wide = row.sample.labels is not row.sample.tokens, row.highest_id > np.iinfo(np.uint16).max
+        labelled, wide = row.labels is not None, row.highest_id >= 1 << 16
         if self._shards and (last := self._shards[-1]).source == source:
             layout = (last.labelled, last.token_type == "<i4")
             labelled, wide = labelled or layout[0], wide or layout[1]
