@@ -1,34 +1,28 @@
 """`plimsoll publish DIR --repo OWNER/NAME`. What the folder is decides how it is published."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from itertools import pairwise
 
-from plimsoll.cli import arguments
+from plimsoll.cli import arguments, publish_model
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
 from plimsoll.corpus.publish import publish_mix
 from plimsoll.data.mix import is_mix
-from plimsoll.errors import InputError
-from plimsoll.store.contents import Progress
-
-Publisher = Callable[[Path, str, bool, bool, Progress], None]
-"""Takes the folder, the repo, --private and --dry-run."""
 
 
 def run(argv: Sequence[str]) -> int:
+    if not _names_a_mix(argv):
+        return publish_model.run(argv)
     args = _parser().parse_args(argv)
-    publish = _publisher_of(args.folder)
     with showing_progress() as progress:
-        publish(args.folder, args.repo, args.private, args.dry_run, progress)
+        publish_mix(args.folder, args.repo, args.private, args.dry_run, progress)
     return 0
 
 
-def _publisher_of(folder: Path) -> Publisher:
-    if is_mix(folder):
-        return publish_mix
-    raise InputError(
-        f"{folder} is not a mix.", "Give the --out of `plimsoll mix`. `plimsoll sync push` copies any other folder."
-    )
+def _names_a_mix(argv: Sequence[str]) -> bool:
+    """Asked before parsing, since a model has other flags."""
+    words = (word for before, word in pairwise(["", *argv]) if before != "--repo" and not word.startswith("-"))
+    return any(is_mix(arguments.path(word)) for word in words)
 
 
 def _parser() -> Parser:
