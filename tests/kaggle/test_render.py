@@ -9,9 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import plimsoll
-from plimsoll.kaggle import cargo
+from plimsoll.kaggle import cargo, code
 from plimsoll.kaggle.branches import FILES_BRANCH
 from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.heartbeat import Beat
@@ -20,7 +21,7 @@ from plimsoll.store.hub.repo import Repo
 from support.hub import TOKEN, corrupt
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
 from support.processes import ROOT
-from support.runs import ragged_file, read_json
+from support.runs import TINY, ragged_file, read_json
 
 
 def pins():
@@ -40,8 +41,8 @@ def test_a_run_is_rendered_with_its_code_and_data_pinned_and_no_token(cli, hub):
     assert list(repo.tree()) == [".gitattributes"]
     for name in ("code", "job"):
         assert hashlib.sha256(shipped(hub, pinned[name])).hexdigest() == pinned[name]
-    code = zipfile.ZipFile(io.BytesIO(shipped(hub, pinned["code"])))
-    assert code.read("plimsoll/api.py") == Path(plimsoll.api.__file__).read_bytes()
+    archive = zipfile.ZipFile(io.BytesIO(shipped(hub, pinned["code"])))
+    assert archive.read("plimsoll/api.py") == Path(plimsoll.api.__file__).read_bytes()
     assert any(each.startswith("transformers") for each in pinned["requirements"])
     assert not any(each.startswith(("deepspeed", "pytest")) for each in pinned["requirements"])
 
@@ -155,6 +156,14 @@ def test_code_comes_from_the_named_commit(cli, hub):
     assert any(each.startswith("deepspeed") for each in pins()["requirements"])
 
 
+def test_an_installation_without_a_clone_gives_its_recorded_requirements(monkeypatch):
+    (module := Path("site-packages/plimsoll/kaggle/code.py").absolute()).parent.mkdir(parents=True)
+    monkeypatch.setattr(code, "__file__", str(module))
+    requirements = [Requirement(text) for text in code.installed_code(["zero"]).requirements]
+    assert {each.name for each in requirements} & {"torch", "deepspeed", "pytest"} == {"torch", "deepspeed"}
+    assert not any(each.marker for each in requirements)
+
+
 def test_a_script_takes_its_own_modules_along_and_asks_for_no_gpu(cli):
     Path("helper.py").write_text("")
     Path("private.py").write_text("")
@@ -163,6 +172,14 @@ def test_a_script_takes_its_own_modules_along_and_asks_for_no_gpu(cli):
     assert sorted(job.inputs) == ["script/helper.py", "script/task.py"]
     assert job.task.commands == [["script/task.py", "--my_flag", "--cpu"]]
     assert (metadata["enable_gpu"], metadata.get("machine_shape"), metadata["dataset_sources"]) == (False, None, [])
+
+
+def test_lora_brings_its_library_and_a_local_model(cli):
+    Path("base").mkdir()
+    Path("base/config.json").write_text("{}")
+    render_run(cli, **dict.fromkeys(TINY), model="base", lora_rank=4)
+    assert any(each.startswith("peft") for each in pins()["requirements"])
+    assert read_json(unpacked() / "rehearsal.json")["tokenizer"] == "inputs/model/base"
 
 
 def test_format_1_is_still_read():

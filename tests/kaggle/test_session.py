@@ -108,12 +108,12 @@ def test_work_that_is_stopped_by_the_deadline_is_not_complete(cli):
     assert not FOLDER.job().progress(beat(), patience=1).is_complete
 
 
-def test_commands_that_have_succeeded_run_again_only_if_the_job_changes(cli):
+def test_commands_that_have_succeeded_run_again_only_after_a_new_render(cli):
     source = f"open({str(Path('runs.txt').absolute())!r}, 'a').write('x')"
     render_script(cli, source)
     assert session_here("first").run() == session_here("second").run() == 0
     assert Path("runs.txt").read_text() == "x"
-    render_script(cli, f"{source}  # changed")
+    render_script(cli, source)
     session_here("third").run()
     assert Path("runs.txt").read_text() == "xx"
 

@@ -3,13 +3,13 @@
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
-from plimsoll.config.settings import Count, RepoName, Seconds
+from plimsoll.config.settings import Count, Seconds
 from plimsoll.kaggle.folder import JobFolder
 
 
@@ -24,7 +24,7 @@ def _like_a_setting(annotation: Any) -> Callable[[str], Any]:
     return parse
 
 
-count, duration, repo = _like_a_setting(Count), _like_a_setting(Seconds), _like_a_setting(RepoName)
+count, duration = _like_a_setting(Count), _like_a_setting(Seconds)
 
 
 def counts(text: str) -> list[int]:
@@ -51,7 +51,7 @@ def kernel(text: str) -> str:
 def add_job(parser: Parser) -> None:
     parser.add_argument(
         "--job",
-        type=lambda text: JobFolder(Path(text).expanduser()),
+        type=lambda text: JobFolder(arguments.path(text)),
         default="kaggle-job",
         metavar="DIR",
         help="The rendered job's folder. Default: kaggle-job.",

@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
+from plimsoll.cli import arguments
 from plimsoll.cli import kaggle_flags as flags
 from plimsoll.cli.flags import parse_flags
+from plimsoll.cli.kaggle_eval import draft_eval
 from plimsoll.cli.parser import Parser
+from plimsoll.corpus.recipe import load_recipe
 from plimsoll.errors import InputError
 from plimsoll.kaggle import kinds
 from plimsoll.kaggle import render as rendering
@@ -56,15 +58,38 @@ def _train(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
     return args, kinds.training(parse_flags(words), args.session_steps, uses_gpus=not args.cpu)
 
 
+def _mix(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
+    add = parser.add_argument
+    add("recipe", type=arguments.path, metavar="RECIPE", help="As for `plimsoll mix`.")
+    add("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="The data set to publish it as.")
+    arguments.add_private(parser, default=False)
+    text = "The repo for the job's files and its heartbeat. Default: --repo, followed by -job."
+    add("--hub-repo", type=arguments.repo, metavar="OWNER/NAME", help=text)
+    args = parser.parse_args(argv)
+    return args, kinds.mix(load_recipe(args.recipe, {}), args.repo, args.private, args.hub_repo or f"{args.repo}-job")
+
+
+def _eval(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
+    _add_cpu(parser)
+    return draft_eval(parser, argv)
+
+
 def _script(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
     parser.epilog = "Whatever follows `--` goes to the script."
-    parser.add_argument("file", type=Path, help="A Python script. Modules that it imports from its folder go with it.")
+    parser.add_argument(
+        "file", type=arguments.path, help="A Python script. Modules that it imports from its folder go with it."
+    )
     text = "The repo for the script's files and its heartbeat."
-    parser.add_argument("--hub-repo", type=flags.repo, required=True, metavar="OWNER/NAME", help=text)
+    parser.add_argument("--hub-repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help=text)
     _add_cpu(parser)
     end = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:end])
     return args, kinds.script(args.file, argv[end + 1 :], args.hub_repo, uses_gpus=not args.cpu)
 
 
-_KINDS: dict[str, Callable[[Parser, list[str]], tuple[Namespace, kinds.Draft]]] = {"train": _train, "script": _script}
+_KINDS: dict[str, Callable[[Parser, list[str]], tuple[Namespace, kinds.Draft]]] = {
+    "train": _train,
+    "mix": _mix,
+    "eval": _eval,
+    "script": _script,
+}

@@ -2,8 +2,10 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
+from plimsoll.data.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.kaggle.branches import claim
 from plimsoll.store.contents import entry_of
@@ -29,16 +31,21 @@ class Cargo:
             self.inputs[at] = entry
         return entry
 
-    def add_local(self, name: str, label: str) -> str | None:
-        """Take along a file, a folder or what a glob matches. Gives its name in a session, if there is any."""
+    def carry(self, source: str, label: str) -> str:
+        """Take along a file, a folder or what a glob matches, and give its name in a session. A Hub name stays."""
         # Not resolved, because a link's own name is what tells its format.
-        path = Path(os.path.normpath(Path(name).expanduser().absolute()))
+        path = Path(os.path.normpath(Path(source).expanduser().absolute()))
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = glob.escape(path.name) if path.exists() else str(path.relative_to(root))
         files = [*_matches(root, pattern), *_matches(root, f"{pattern}/**")]
         for file in sorted(files):
             self.add(root / file, f"inputs/{label}/{file}")
-        return f"inputs/{label}/{path.relative_to(root)}" if files else None
+        if files:
+            return f"inputs/{label}/{path.relative_to(root)}"
+        # `bytes` and `gpt2` have no owner.
+        if not path.exists() and (is_hub_name(source) or re.fullmatch(r"[\w-]+", source)):
+            return source
+        raise InputError(f"There is no file at {source} to take along.", "Give a local path, or a name on the Hub.")
 
     @property
     def size(self) -> int:

@@ -17,6 +17,7 @@ from plimsoll.store.files import files_under
 from plimsoll.version import __version__
 
 _DISTRIBUTION = "plimsoll-trainer"
+_PROJECT = "pyproject.toml"
 _GIT_FIX = "Give --code a URL that `git clone` takes, and after a # a commit, a tag or a branch."
 
 
@@ -28,12 +29,11 @@ class Code:
 
 
 def installed_code(extras: Collection[str]) -> Code:
-    requirements = []
-    for requirement in map(Requirement, metadata.requires(_DISTRIBUTION) or ()):
-        if requirement.marker is None or any(requirement.marker.evaluate({"extra": extra}) for extra in extras):
-            requirement.marker = None
-            requirements.append(str(requirement))
-    return Code(_archive(Path(__file__).parents[1]), requirements, f"Plimsoll {__version__} as installed")
+    package = Path(__file__).parents[1]
+    # An editable installation's metadata is as old as the installation, and its code is as new as the clone.
+    is_clone = package.parent.name == "src" and (package.parents[1] / _PROJECT).is_file()
+    requirements = _declared(package.parents[1], extras) if is_clone else _recorded(extras)
+    return Code(_archive(package), requirements, f"Plimsoll {__version__} as installed")
 
 
 def code_from_git(source: str, extras: Collection[str]) -> Code:
@@ -47,10 +47,24 @@ def code_from_git(source: str, extras: Collection[str]) -> Code:
         package = clone / "src" / "plimsoll"
         if not (package / "kaggle" / "session.py").is_file():
             raise InputError(f"Commit {commit} is not a Plimsoll that can run a Kaggle session.", _GIT_FIX)
-        project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
-        optional = [each for extra in extras for each in project["optional-dependencies"].get(extra, ())]
         # The URL may hold a password, so it is not recorded.
-        return Code(_archive(package), [*project["dependencies"], *optional], f"Plimsoll at commit {commit}")
+        return Code(_archive(package), _declared(clone, extras), f"Plimsoll at commit {commit}")
+
+
+def _declared(clone: Path, extras: Collection[str]) -> list[str]:
+    project = tomllib.loads((clone / _PROJECT).read_text())["project"]
+    if unknown := set(extras) - project["optional-dependencies"].keys():
+        raise InputError(f"The job needs the extra `{min(unknown)}`, which this code lacks.", "Use a newer Plimsoll.")
+    return [*project["dependencies"], *(each for extra in extras for each in project["optional-dependencies"][extra])]
+
+
+def _recorded(extras: Collection[str]) -> list[str]:
+    requirements = []
+    for requirement in map(Requirement, metadata.requires(_DISTRIBUTION) or ()):
+        if requirement.marker is None or any(requirement.marker.evaluate({"extra": extra}) for extra in extras):
+            requirement.marker = None
+            requirements.append(str(requirement))
+    return requirements
 
 
 def _archive(package: Path) -> bytes:

@@ -6,8 +6,8 @@ from pathlib import Path
 from plimsoll.config.settings import flag
 from plimsoll.errors import InputError
 from plimsoll.kaggle.cargo import Cargo
-from plimsoll.kaggle.job import Command, Commands
-from plimsoll.kaggle.kinds import _PLIMSOLL, Draft, _carried
+from plimsoll.kaggle.job import PLIMSOLL, Command, Commands
+from plimsoll.kaggle.kinds import Draft
 from plimsoll.release.evaluation.task_files import files_of, is_task_file
 from plimsoll.release.options import EvaluationOptions
 from plimsoll.store.pointer import POINTER
@@ -24,11 +24,11 @@ def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, 
         )
     cargo = Cargo()
     values = options.model_dump(exclude_defaults=True, exclude={"out"})
-    values["data"] = [_carried(data, f"data-{number}", cargo) for number, data in enumerate(options.data)]
+    values["data"] = [cargo.carry(data, f"data-{number}") for number, data in enumerate(options.data)]
     values["tasks"] = [_carried_task(Path(task), cargo) if is_task_file(task) else task for task in options.tasks]
     if options.include_path is not None:
         values["include_path"] = _carried_folder(Path(options.include_path), cargo)
-    command = [*_PLIMSOLL, "eval", _carried(model, "model", cargo), *["--trust-remote-code"] * trust_remote_code]
+    command = [*PLIMSOLL, "eval", cargo.carry(model, "model"), *["--trust-remote-code"] * trust_remote_code]
     return Draft(
         name=f"{options.hub_repo.partition('/')[2]} eval",
         repo=options.hub_repo,

@@ -1,5 +1,6 @@
 """`job.json`: all that a session needs to know, besides the token."""
 
+import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ REHEARSAL_VARIABLE = "PLIMSOLL_REHEARSAL"
 
 Command = list[str]
 """What follows `python`. It runs in the folder that holds the job's inputs."""
+PLIMSOLL: Command = ["-m", "plimsoll"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Commands(Frozen):
 
     kind: Literal["commands"] = "commands"
     commands: list[Command]
+    rendered: float = Field(default_factory=time.time)
+    """Each render is a new job, since what the same commands read on the Hub may have changed."""
 
     def progress(self, repo: str, has_succeeded: bool, patience: float) -> Progress:
         return Progress(is_complete=has_succeeded)

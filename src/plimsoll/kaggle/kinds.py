@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass, field
 from modulefinder import ModuleFinder
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any
 
 from plimsoll.config.defaults import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
+from plimsoll.corpus.recipe import Recipe
 from plimsoll.errors import InputError, first_line
 from plimsoll.kaggle.cargo import Cargo
-from plimsoll.kaggle.job import GPUS, Command, Commands, Training
+from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
 from plimsoll.kaggle.progress import before_first_step
 from plimsoll.plan.sessions import require_whole_cadences
 
-_PLIMSOLL = ["-m", "plimsoll"]
-_PATH_SETTINGS = ("data", "val_data", "model", "tokenizer")
+_PATH_SETTINGS = ("data", "val_data", "model", "tokenizer", "warmstart_from")
 # They are about this machine, and a session has folders of its own.
 _LOCAL_SETTINGS = ("out", "cache_dir")
 _NOT_FOR_SESSIONS = {
@@ -28,8 +27,7 @@ _NOT_FOR_SESSIONS = {
     "probe_only": "Every session probes before it trains.",
 }
 _TINY = {"layers": 1, "hidden": 32, "heads": 2, "kv_heads": 2, "ffn": 64}
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_NAME = re.compile(r".*\.(jsonl?|[ct]sv|parquet|arrow|txt|md|gz|zst)", re.IGNORECASE)
+_REHEARSED_TOKENS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
     values = _for_a_session(with_step_size(given, ranks), cargo)
     cargo.add(json.dumps(values).encode(), "run.json")
     cargo.add(json.dumps(_for_a_rehearsal(values, settled) | {"nproc": ranks}).encode(), "rehearsal.json")
-    command = [*_PLIMSOLL, "train", "--config", "run.json", "--out", "run"]
+    command = [*PLIMSOLL, "train", "--config", "run.json", "--out", "run"]
     return Draft(
         name=given.hub_repo.partition("/")[2],
         repo=given.hub_repo,
@@ -67,17 +65,40 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
         task=Training(command=command, settings=values),
         rehearsal=[
             [*command, "--dry-run", "--nproc", str(ranks)],
-            [*_PLIMSOLL, "train", "--config", "rehearsal.json", "--out", "run"],
+            [*PLIMSOLL, "train", "--config", "rehearsal.json", "--out", "run"],
         ],
         cargo=cargo,
-        extras=[*["zero"] * (given.engine != "ddp"), *["8bit"] * (given.optim == "adamw_8bit"), *given.report_to],
+        extras=_extras(given),
         session_steps=session_steps,
+    )
+
+
+def mix(recipe: Recipe, dataset: str, private: bool, repo: str) -> Draft:
+    """Build a mix in a CPU session, and publish it as `dataset`."""
+    if not recipe.sources:
+        raise InputError("The recipe has no sources.", "Add a [[sources]] table with `data` in it.")
+    cargo, values = Cargo(), recipe.model_dump(mode="json")
+    values["tokenizer"] = cargo.carry(recipe.tokenizer, "tokenizer")
+    for table in ("sources", "benchmarks"):
+        for number, entry in enumerate(values[table], start=1):
+            entry["data"] = cargo.carry(entry["data"], f"{table}-{number}")
+    cargo.add(json.dumps(values).encode(), "recipe.json")
+    build = [*PLIMSOLL, "mix", "recipe.json", "--out", "mix"]
+    publish = [*PLIMSOLL, "publish", "mix", "--repo", dataset, "--private" if private else "--no-private"]
+    return Draft(
+        name=f"{dataset.partition('/')[2]} mix",
+        repo=repo,
+        uses_gpus=False,
+        task=Commands(commands=[build, publish]),
+        rehearsal=[[*build, "--budget-tokens", str(_REHEARSED_TOKENS)], [*publish, "--dry-run"]],
+        cargo=cargo,
+        extras=["minhash"] if recipe.near_duplicates else [],
     )
 
 
 def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> Draft:
     """A Python file, with the modules beside it that it imports."""
-    path = path.expanduser().absolute()
+    path = path.absolute()
     finder = ModuleFinder([str(path.parent)])
     try:
         finder.run_script(str(path))
@@ -99,11 +120,22 @@ def with_step_size(given: Settings, ranks: int) -> Settings:
     return given.model_copy(update={"batch_size": given.micro_batch * (given.accum or 1) * ranks})
 
 
+def _extras(given: Settings) -> list[str]:
+    needs = {
+        "zero": given.engine != "ddp",
+        "8bit": given.optim == "adamw_8bit",
+        "lora": given.lora_rank,
+        "qlora": given.load_in_4bit,
+        "fp8": given.precision == "fp8",
+    }
+    return [*(extra for extra, is_needed in needs.items() if is_needed), *given.report_to]
+
+
 def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
-    if given.model is None and (tokenizer := os.environ.get("TOKENIZER_ID")):
+    if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
-    return values | {name: _carried(values[name], name, cargo) for name in _PATH_SETTINGS if name in values}
+    return values | {name: cargo.carry(values[name], name) for name in _PATH_SETTINGS if name in values}
 
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:
@@ -112,12 +144,3 @@ def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any
     model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
     model |= {} if is_demo(settled) else _TINY
     return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}
-
-
-def _carried(source: str, label: str, cargo: Cargo) -> str:
-    """What a session calls a local source. A name on the Hub stays as it is."""
-    if (there := cargo.add_local(source, label)) is not None:
-        return there
-    if Path(source).exists() or _FILE_NAME.fullmatch(source) or not _HUB_NAME.fullmatch(source):
-        raise InputError(f"There is no file at {source} to take along.", "Give a local path, or a name on the Hub.")
-    return source

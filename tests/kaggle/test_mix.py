@@ -1,0 +1,38 @@
+"""A mix, built and published by a CPU session."""
+
+from pathlib import Path
+
+from plimsoll.cli.main import main
+from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
+from support.runs import write_jsonl
+
+RECIPE = """
+tokenizer = "bytes"
+val_frac = 0.1
+sources = [{ data = "texts/part-*.jsonl" }]
+benchmarks = [{ data = "quiz-validation.jsonl" }]
+"""
+
+
+def test_a_session_publishes_the_mix_that_this_machine_would_build(cli, kaggle, hub):
+    rows = [{"text": " ".join(f"word{row}x{word}" for word in range(20))} for row in range(40)]
+    Path("texts").mkdir()
+    for part in (0, 1):
+        write_jsonl(f"texts/part-{part}.jsonl", rows[part::2])
+    write_jsonl("quiz-validation.jsonl", rows[:3])
+    Path("recipe.toml").write_text(RECIPE)
+    cli("token")
+    cli("render", "mix", "recipe.toml", "--repo", "owner/mix", "--private")
+    cli("push")
+    finished = kaggle.run_session("disk")
+    assert finished.status == 0, finished.output
+
+    assert main(["mix", "recipe.toml", "--out", "here", "--workers", "1"]) == 0
+    published, here = hub.repo("owner/mix", "dataset"), Path("here")
+    files = [path.relative_to(here).as_posix() for path in here.rglob("*") if path.is_file() and path.name[0] != "."]
+    assert "audit.json" in files
+    assert {name: published.read(name) for name in files} == {name: (here / name).read_bytes() for name in files}
+    assert (published.private, list(published.refs)) == (True, ["main"])
+    assert HEARTBEAT_BRANCH in hub.repo("owner/mix-job").refs
+    assert not kaggle.pushes[0].request.get("enableGpu")
+    assert "nothing is pushed" in cli("push")
