@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,12 @@ def _private_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_collections():
+    """Every run ends with a search for cycles, which need not go through all that has been imported."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -27,7 +34,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def gpu_environment(_private_cache):
-    environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    environment = os.environ.copy()
     del environment["CUDA_VISIBLE_DEVICES"]
     return environment if VISIBLE_GPUS is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
 

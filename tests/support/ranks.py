@@ -3,6 +3,7 @@
 A test module lists its cases in a `Cases`. Each is a function that every rank calls, in a folder that they share.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -34,6 +35,7 @@ def _run_cases(module_file, variable):
     die_with_parent()
     outcomes = {}
     for name, function in runpy.run_path(module_file)[variable].functions.items():
+        gc.freeze()
         print(f"--- {name}", flush=True)
         try:
             outcomes[name] = function()

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 import transformers
 
 from plimsoll.config.changes import resumed_settings
@@ -39,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def run_training(given: Settings, notes: Notes) -> TrainResult:
-    _quieten_libraries()
+    _hide_loading_bars()
     with printing_notes(), ExitStack() as stack:
         if given.dry_run:
             return TrainResult(out=run_folder(given), total_steps=dry_run(given))
@@ -58,11 +57,9 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         return ranks.on_lead(lambda: conclude(plan, folder, checkpoint))
 
 
-def _quieten_libraries() -> None:
+def _hide_loading_bars() -> None:
     if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
         transformers.utils.logging.disable_progress_bar()
-    # transformers imports DeepSpeed wherever it is installed, and DeepSpeed warns if it has to find the device itself.
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -> Plan:

@@ -1,7 +1,6 @@
 """`plimsoll plan` for a real model: the simplest way to run it that fits, found as the probe would find it."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -52,8 +51,6 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
             "--tensor-parallel, --pipeline-parallel and --activations are not for a model that Plimsoll trains.",
             "Give --params in place of the model, or drop them.",
         )
-    # transformers imports DeepSpeed wherever it is installed, and DeepSpeed talks if it has to find the device itself.
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     ranks = ranks_of(question, given)[0]
     given = Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False})
     settings = with_defaults(shaped_by_earlier_model(given), ranks)
