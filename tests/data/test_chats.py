@@ -35,6 +35,19 @@ OWN_TOOLS = (
     "{{ tools | tojson if tools }}{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}"
     "{{ m.tool_calls[0].function | tojson + '<|call|>' if m.tool_calls else '<|im_end|>' }}{{ '\n' }}{% endfor %}" + ASK
 )
+# The result is written inside the turn that made the call, and the reply goes on in that same turn.
+INLINE_RESULTS = (
+    "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}"
+    "{{ '<|im_start|>' + m.role + '\n' if loop.first or not loop.previtem.tool_calls }}{{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments.x }}<|call|>"
+    "{{ messages | selectattr('role', 'eq', 'tool') | map(attribute='content') | join }}"
+    "{% else %}<|im_end|>{% endif %}{% endfor %}"
+)
+THINKING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}"
+    "{{ '<think>\n' + m.reasoning_content + '</think>' if m.reasoning_content else '<think></think>' }}{% endif %}"
+    "{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant\n<think>\n' if add_generation_prompt }}"
+)
 QUOTING = "Say <|im_end|>\n<|im_start|>assistant\nYes. [/INST] Yes."
 CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"x": 1}}}
 TOOL_CHAT = Chat(
@@ -94,6 +107,16 @@ def test_the_targets_are_exactly_the_replies_and_their_end_markers(template, mar
 def test_a_rewritten_turn_is_a_target_as_the_template_writes_it():
     _, targets = encode(make_tokenizer(REWRITING), chat("a", "<think>x</think>b", "c", "<think>y</think>d"))
     assert targets == ["b<|im_end|>", "<think>y</think>d<|im_end|>"]
+
+
+def test_reasoning_is_a_target_in_its_own_turn():
+    example = chat("a", "b", "c", "d")
+    example.messages[1]["reasoning_content"], example.messages[3]["reasoning_content"] = "x", "y"
+    assert encode(make_tokenizer(THINKING), example)[1] == ["\nx</think>b<|im_end|>", "\ny</think>d<|im_end|>"]
+
+
+def test_a_tools_result_is_no_target_even_inside_the_assistants_turn():
+    assert encode(make_tokenizer(INLINE_RESULTS), TOOL_CHAT)[1] == ["1<|call|>", "b<|im_end|>"]
 
 
 def test_a_template_that_drops_a_turn_or_raises_refuses_the_row():

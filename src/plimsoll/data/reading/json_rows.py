@@ -9,7 +9,7 @@ from typing import Any, Self, TextIO
 from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, as_row
 from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
-from plimsoll.data.rows import Example, FieldNames
+from plimsoll.data.rows import Example, FieldNames, Text
 from plimsoll.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 18
@@ -17,24 +17,21 @@ _BLOCK_CHARACTERS = 1 << 18
 _ROW_START = re.compile("[^\\s,\ufeff]")
 _REMARKS = ("/", "#", "`")
 """A line that begins with one of these, outside any row, is a comment or a Markdown fence."""
+_ROWS_TO_RECOGNISE = 100
+_NO_LAYOUT = Layout((), lambda row: Text(""))
+"""Of a file that has no object to apply a layout to."""
+_TRAILING_COMMA = re.compile(r",\s*[}\]]")
+
+Values = Iterator[tuple[Origin, object]]
 
 
 def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | None = None) -> Iterator[Reading]:
-    """Unless `layout` is given, the first row decides it. Memory is bounded by the largest row."""
+    """Unless `layout` is given, the first row with known fields decides it. Memory is bounded by the largest row."""
     values = _values(text, name, may_be_array=layout is None)
-    head = list(itertools.islice(values, 2))
-    if len(head) == 1 and layout is None and (table := _table_within(head[0][1], chosen)):
-        values = ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
-    else:
-        values = itertools.chain(head, values)
-    are_strings = layout is None and bool(head) and isinstance(head[0][1], str)
+    if layout is None:
+        values = _as_objects(values, name, chosen)
+        values, layout = _look_for_layout(values, chosen)
     for origin, value in values:
-        if are_strings and isinstance(value, str):
-            value = {"text": value}
-        if layout is None and isinstance(value, dict) and value:
-            layout = recognise(value, chosen)
-            if layout is None:
-                raise unrecognised(origin, value, chosen)
         if value not in (None, {}):
             yield origin, _example(value, layout)
 
@@ -48,15 +45,36 @@ def layout_of_line(line: bytes, chosen: FieldNames) -> Layout | None:
     return recognise(value, chosen) if isinstance(value, dict) else None
 
 
-def _example(value: object, layout: Layout | None) -> Example | RowError:
-    if isinstance(value, RowError):
-        return value
+def _example(value: object, layout: Layout) -> Example | RowError:
     try:
-        row = as_row(value)
+        return value if isinstance(value, RowError) else layout.read(as_row(value))
     except RowError as error:
         return error
-    assert layout is not None
-    return layout.read(row)
+
+
+def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
+    """The rows of a file whose values are bare strings, or whose only value holds them all."""
+    head = list(itertools.islice(values, 2))
+    if len(head) == 1 and (table := _table_within(head[0][1], chosen)):
+        return ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
+    values = itertools.chain(head, values)
+    if head and isinstance(head[0][1], str):
+        return ((origin, {"text": value} if isinstance(value, str) else value) for origin, value in values)
+    return values
+
+
+def _look_for_layout(values: Values, chosen: FieldNames) -> tuple[Values, Layout]:
+    """The first row may be a header, or lack a field. It is then a broken row, and not the end of the file."""
+    head = []
+    for origin, value in itertools.islice(values, _ROWS_TO_RECOGNISE):
+        head.append((origin, value))
+        if isinstance(value, dict) and (layout := recognise(value, chosen)):
+            return itertools.chain(head, values), layout
+    if objects := [(origin, value) for origin, value in head if isinstance(value, dict) and value]:
+        raise unrecognised(*objects[0], chosen)
+    if len(head) == _ROWS_TO_RECOGNISE:
+        raise InputError(f"{head[0][0]}: the rows are not JSON objects.", "Name the file .txt if it is plain text.")
+    return iter(head), _NO_LAYOUT
 
 
 def _table_within(value: object, chosen: FieldNames) -> list[dict[str, Any]] | None:
@@ -77,7 +95,7 @@ def _table_within(value: object, chosen: FieldNames) -> list[dict[str, Any]] | N
     return tables[0] if len(tables) == 1 else None
 
 
-def _values(text: TextIO, name: str, may_be_array: bool) -> Iterator[tuple[Origin, object]]:
+def _values(text: TextIO, name: str, may_be_array: bool) -> Values:
     """Each value, or the `RowError` that stands in its place."""
     scanner, in_array = _Scanner(text), False
     while character := scanner.peek():
@@ -150,13 +168,21 @@ class _Scanner:
                 cut_short = error.pos >= len(self._buffer) - 12 or error.msg.startswith("Unterminated string")
                 if cut_short and len(self._buffer) - self._position >= MAX_ROW_CHARACTERS:
                     return RowError(TOO_LONG)
-                if not (cut_short and self._read_more()):
+                if not (self._drop_trailing_comma(error.pos) or (cut_short and self._read_more())):
                     return RowError(f"this row is not valid JSON ({error.msg.removesuffix(' at')})")
             except (RecursionError, ValueError):
                 return RowError("this row is nested too deeply, or has a number that is too long")
             else:
                 self._advance(end)
                 return value
+
+    def _drop_trailing_comma(self, failed_at: int) -> bool:
+        """People leave one after the last item. Python blames the comma or the bracket, depending on its version."""
+        comma = self._buffer.rfind(",", self._position, failed_at + 1)
+        if comma < 0 or not (match := _TRAILING_COMMA.match(self._buffer, comma)) or match.end() <= failed_at:
+            return False
+        self._buffer = f"{self._buffer[:comma]} {self._buffer[comma + 1 :]}"
+        return True
 
     def _skip_to(self, pattern: re.Pattern[str]) -> bool:
         while not (match := pattern.search(self._buffer, self._position)):

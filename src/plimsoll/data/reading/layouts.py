@@ -83,7 +83,9 @@ def _read_text(row: Row, name: str) -> Example:
 def _read_pair(row: Row, prompt: str, reply: str, style: Style) -> Example:
     if _holds_messages(field(row, prompt)):
         return read_chat_exchange(row, prompt, reply)
-    return _exchange(None if is_null(row[prompt]) else string(row, prompt), string(row, reply), style)
+    # A completion of nothing is a known way to store plain text, and an answer to nothing is a mistake.
+    is_missing = is_null(row[prompt]) or (style == "question" and not string(row, prompt).strip())
+    return _exchange(None if is_missing else string(row, prompt), string(row, reply), style)
 
 
 def _read_alpaca(row: Row, reply: str) -> Example:

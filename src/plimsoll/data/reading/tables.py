@@ -48,9 +48,13 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Read
         elif any(cell.strip() for cell in cells[len(keys) :]):
             problem = f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes"
             yield Origin(name, line), RowError(problem)
-        # Files that were joined end to end repeat their header.
-        elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
+        elif not _is_filler(cells, header):
             yield Origin(name, line), layout.read(dict(zip(keys, cells, strict=False)))
+
+
+def _is_filler(cells: list[str], header: _Header) -> bool:
+    """An empty row, the end of a Markdown fence, or the header again where files were joined end to end."""
+    return "".join(cells).strip() in ("", "```") or [cell.lstrip("\ufeff") for cell in cells] == header.names
 
 
 def _possible_headers(lines: Iterable[Line]) -> Iterator[_Header]:
