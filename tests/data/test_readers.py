@@ -124,6 +124,9 @@ def test_every_layout_of_a_table_reads_the_same(content):
         ("a.arrow", columnar(write_arrow_stream)),
         ("a.feather", columnar(pa.feather.write_feather)),
         ("a.jsonl.zst", zstandard.compress(LINES.encode())),
+        ("a.csv.txt", table().encode()),
+        ("from-excel.txt", table(delimiter="\t").encode("utf-16")),
+        ("rows.txt", LINES.encode()),
         ("no-extension.gz", gzip.compress(LINES.encode())),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -327,8 +330,8 @@ def test_reading_takes_bounded_memory(name, head, row):
 @pytest.mark.parametrize("part_bytes", [4, 7, 16, 17, 100])
 def test_the_parts_of_a_file_hold_each_row_once(part_bytes, monkeypatch):
     monkeypatch.setattr(reader, "PART_BYTES", part_bytes)
-    content = "".join(json.dumps({"text": "é" * (n % 9 + 1)}, ensure_ascii=False) + "\r\n" for n in range(30))
-    for name in ("a.jsonl", "a.txt"):
+    rows = "".join(json.dumps({"text": "é" * (n % 9 + 1)}, ensure_ascii=False) + "\r\n" for n in range(30))
+    for name, content in (("a.jsonl", rows), ("a.txt", rows.replace("{", "("))):
         listing = Listing.of(Source(save(content.encode("utf-8-sig"), name), by_line=True))
         opened = listing.open(listing.files[0])
         parts = [example for part in range(opened.parts) for _, example in opened.part(part)]

@@ -77,8 +77,9 @@ def test_a_folder_that_datasets_saved():
 
 
 def test_a_folder_of_notes_is_read_whole_and_says_what_it_passes_over(caplog):
-    lay_out(["a.md", "b.txt", "c/d.md", "training.md", "README.md", "photo.png"], "notes [old]")
-    assert texts("notes [old]") == ["a.md", "b.txt", "c/d.md", "training.md"]
+    lay_out(["a.md", "b.txt", "c/d.md", "testing.md", "README.md", "photo.png"], "notes [old]")
+    assert texts("notes [old]") == ["a.md", "b.txt", "c/d.md", "testing.md"]
+    assert "all its files are read, also testing.md" in caplog.text
     assert "1 file of no known kind, such as photo.png" in caplog.text
 
 

@@ -42,7 +42,7 @@ _QUESTION, _REPLY = {"role": "user", "content": "Hello"}, {"role": "assistant", 
 
 def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """For a model that has none. It begins with a BOS if the tokenizer puts one before a text."""
-    adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+    adds_bos: bool = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
     return "{{ bos_token }}" * adds_bos + _DEFAULT_TEMPLATE
 
 
@@ -89,7 +89,8 @@ class ChatTemplate:
             so_far = self._render(Chat(chat.messages[: index + 1], chat.tools)).rstrip()
             if text.startswith(so_far):
                 before, _ = self._around_stand_in(Chat([*earlier, _REPLY], chat.tools), index)
-                return self._start(before, text, index), len(so_far)
+                marker = "" if self.end_marker.strip() else self._marker_at_start_of(text[len(so_far) :])
+                return self._start(before, text, index), len(so_far + marker)
         before, after = self._around_stand_in(Chat([*earlier, _REPLY, *later], chat.tools), index)
         after = after.removeprefix(self._marker_at_start_of(after))
         start, stop = self._start(before, text, index), len(text) - len(after)

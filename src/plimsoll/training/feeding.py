@@ -72,7 +72,8 @@ def find_data(settings: Settings, ranks: Ranks) -> tuple[Found, Found | None]:
 
 
 def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> Found:
-    source, cache = ranks.on_lead(lambda: pinned(unpinned)), cache_folder(settings.cache_dir)
+    source = replace(unpinned, revision=ranks.on_lead(lambda: pinned(unpinned).revision))
+    cache = cache_folder(settings.cache_dir)
     if source.config is None and source.split is None:
         folder = ranks.once_per_node(lambda: find_mix(source.name, cache, source.revision, source.patience))
         if folder is not None:
@@ -156,7 +157,8 @@ class Loader:
         seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
         shards, findings = Shards(folder), Findings.read(folder / FINDINGS)
-        name = _DEMO_TEXT if listing.files[0].name.startswith(str(cache)) else listing.source.name
+        is_the_users = listing.source.name in (self.settings.data, self.settings.val_data)
+        name = listing.source.name if is_the_users else _DEMO_TEXT
         for warning in findings.warnings(seq_len, packed):
             log.warning("%s: %s", name, warning)
         require_embeddings(name, findings.highest_id, self.embedding_rows)
@@ -169,7 +171,7 @@ class Loader:
         settings, name = self.settings, listing.source.name
         recipe = Recipe(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
         validation = self._first_pool(listing, replace(recipe, seed=0, side="validate")) if settings.val_frac else None
-        fingerprint = self.ranks.once_per_node(partial(listing.fingerprint, quickly=True))
+        fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(quickly=True))
         growth = self._growth(packed)
         pools = self._pools(listing, replace(recipe, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
         steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)

@@ -27,6 +27,8 @@ from plimsoll.training.inputs import load_model_files
 
 log = logging.getLogger(__name__)
 
+_MOST_TOKENS = 4_000_000
+
 
 @dataclass(frozen=True)
 class Shown:
@@ -55,7 +57,12 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     fitter = Fitter(settings.seq_len, packed, settings.skip_broken_rows)
     shown: list[Shown] = []
     lengths: list[int] = []
-    for origin, example, whole in itertools.islice(_rows(found, Encoder(tokenizer), packed, fitter), most_rows):
+    tokens, is_all = 0, True
+    for origin, example, whole in _rows(found, Encoder(tokenizer), packed, fitter):
+        if len(lengths) == most_rows or tokens >= _MOST_TOKENS:
+            is_all = False
+            break
+        tokens += len(whole)
         if lengths and isinstance(example, Text) and not example.opens:
             lengths[-1] += len(whole)
         else:
@@ -67,8 +74,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
         log.warning("%s", warning)
     if not fitter.findings().longest:
         raise losses.nothing_to_learn(found.source.name, settings.seq_len)
-    extent = f"{'the first ' * (losses.rows_read == most_rows)}{counted(len(lengths), 'row')}"
-    sizes = f"{sum(lengths):,} tokens; median {statistics.median_low(lengths):,}, longest {max(lengths):,}"
+    extent = f"{'the first ' * (not is_all)}{counted(len(lengths), 'row')}"
+    sizes = f"{tokens:,} tokens; median {statistics.median_low(lengths):,}, longest {max(lengths):,}"
     facts = [
         ("Data", f"{found.source.name}: {extent}, {sizes}"),
         ("Read as", _describe(prompts, tokenizer)),
@@ -89,7 +96,6 @@ def _rows(found: Found, encoder: Encoder, packed: bool, fitter: Fitter) -> Itera
 
 def _shown(origin: Origin, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Shown:
     ids = sample.tokens.tolist()
-    # Nothing comes before the first token to predict it from, but in text it would only confuse to show that.
     is_target = [label != IGNORE for label in sample.labels.tolist()]
     stretches, stop, done = [], 0, 0
     for kind, run in itertools.groupby(is_target):
@@ -108,7 +114,7 @@ def _describe(prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase) -> str:
         "completion": "prompts and completions",
         "question": "questions and answers",
         "alpaca": "Alpaca instructions",
-        "chat": f"chats, in the {'model' if tokenizer.chat_template else 'default'} template",
+        "chat": "chats, in the model's template" if tokenizer.chat_template else "chats, in the default template",
     }[prompts.kind]
 
 

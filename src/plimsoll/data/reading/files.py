@@ -8,6 +8,7 @@ from typing import BinaryIO, Literal
 
 from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES
 from plimsoll.errors import InputError
+from plimsoll.store.files import sha256_of
 
 Format = Literal["json", "table", "parquet", "arrow", "text"]
 
@@ -24,9 +25,10 @@ _SAMPLED_BYTES = 1 << 14
 
 
 def suffix_of(path: str) -> str:
-    """What is left of the file's extension once it is decompressed."""
+    """The file's extension, less that of a compression, and less the `.txt` that Notepad adds to any name."""
     name = PurePosixPath(path.lower())
-    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+    inner = PurePosixPath(name.stem).suffix
+    return inner if name.suffix in COMPRESSED_SUFFIXES or (name.suffix == ".txt" and inner in _FORMATS) else name.suffix
 
 
 def format_of(path: str) -> Format | None:
@@ -65,7 +67,7 @@ class LocalFile(DataFile):
     def digest(self, quickly: bool) -> str:
         with self.open() as file:
             if not quickly:
-                return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                return sha256_of(self.path)
             head = file.read(_SAMPLED_BYTES)
             file.seek(max(0, self.size - _SAMPLED_BYTES))
             return hashlib.sha256(b"%d %b%b" % (self.size, head, file.read(_SAMPLED_BYTES))).hexdigest()

@@ -44,7 +44,7 @@ def hub_files(
     listing = _listings[name, commit]
     with _explaining_damage(name):
         card = repo.read(CARD, commit, listing[CARD]) if CARD in listing else None
-    paths = choose_files(name, listing, (card or b"").decode("utf-8-sig", errors="replace"), config, split)
+    paths = choose_files(name, listing, (card or b"").decode("utf-8-sig", errors="replace"), config, split or "train")
     # As on the Hub itself, a data set has one format, and a stray requirements.txt is no part of it.
     [(commonest, _)] = Counter(map(format_of, paths)).most_common(1)
     return [HubFile(name, commit, path, listing[path], patience) for path in paths if format_of(path) == commonest]
@@ -119,9 +119,9 @@ class _Ranges(io.RawIOBase):
         count = min(max(needed, self._in_order // 2, _LEAST_FETCH_BYTES), _MOST_FETCH_BYTES)
         self._block = self._file.fetch(self._position, min(self._position + count, self._file.size))
         self._start = self._position
-        if self._start == self._hashed:
-            self._digest.update(self._block)
-            self._hashed += len(self._block)
+        if self._start <= self._hashed < self._start + len(self._block):
+            self._digest.update(self._block[self._hashed - self._start :])
+            self._hashed = self._start + len(self._block)
             if self._hashed == self._file.size and self._digest.hexdigest() != self._sha256:
                 raise HubError(f"{self._file.name} does not match its SHA-256.", "Run the same command again.")
 

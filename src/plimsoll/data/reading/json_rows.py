@@ -36,7 +36,7 @@ def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | 
             yield origin, _example(value, layout)
 
 
-def layout_of_line(line: bytes, chosen: FieldNames) -> Layout | None:
+def layout_of_line(line: str | bytes, chosen: FieldNames) -> Layout | None:
     """Of a line that is one whole row, as in a file that can be cut at any line end."""
     try:
         value = json.loads(line)

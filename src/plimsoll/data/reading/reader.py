@@ -12,7 +12,7 @@ from plimsoll.config.text import BLOCK_BYTES, decoded, wide_encoding
 from plimsoll.data.origin import Reading
 from plimsoll.data.reading.files import DataFile, Format, format_of
 from plimsoll.data.reading.json_rows import json_examples, layout_of_line
-from plimsoll.data.reading.layouts import Layout
+from plimsoll.data.reading.layouts import Layout, recognise
 from plimsoll.data.reading.plain import document_examples, line_examples
 from plimsoll.data.reading.tables import table_examples
 from plimsoll.data.reading.unpack import is_compressed, unpacked
@@ -86,12 +86,17 @@ class Reader:
 
     @cached_property
     def _format(self) -> Format:
-        """Only a file with no extension is judged by its content."""
-        if named := format_of(self._name):
+        """The name decides, unless it says nothing or `.txt`, which is also how Excel saves a table with tabs."""
+        named = format_of(self._name)
+        if named is not None and named != "text":
             return named
         if self._head.startswith(b"PAR1"):
             return "parquet"
-        return "json" if _JSON_START.match(decoded(unpacked(self._bytes, self._name), self._name).read(256)) else "text"
+        start = decoded(unpacked(self._bytes, self._name), self._name).read(_HEAD_BYTES)
+        line = start.partition("\n")[0]
+        if layout_of_line(line, self._chosen) or (named is None and _JSON_START.match(start)):
+            return "json"
+        return "table" if "\t" in line and recognise(line.split("\t"), self._chosen) else "text"
 
     @cached_property
     def _json_layout(self) -> Layout | None:

@@ -40,6 +40,8 @@ def choose_files(name: str, paths: Collection[str], card: str, config: str | Non
     splits = splits_of(name, data, metadata, config)
     # Among a hundred notes, one that is called training.md is no split.
     if is_a_guess and 2 * sum(map(len, splits.values())) <= len(data):
+        if held_out := [path for each, files in splits.items() if each != "train" for path in files]:
+            log.warning("%s: all its files are read, also %s. A glob can leave some out.", name, held_out[0])
         return data
     wanted = [split, *_VALIDATION] if split in _VALIDATION else [split or "train"]
     chosen = next((splits[each] for each in wanted if splits.get(each)), None)

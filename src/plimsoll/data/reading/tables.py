@@ -85,12 +85,13 @@ class _Records:
         self._returned: deque[Line] = deque()
 
     def __iter__(self) -> Iterator[tuple[int, list[str] | RowError]]:
-        options = {"delimiter": self._header.separator, "skipinitialspace": self._header.is_padded, "strict": True}
+        separator, is_padded = self._header.separator, self._header.is_padded
         while True:
             self._taken = []
             cells: list[str] | RowError | None
             try:
-                cells = next(csv.reader(self._feed(), **options), None)
+                reader = csv.reader(self._feed(), delimiter=separator, skipinitialspace=is_padded, strict=True)
+                cells = next(reader, None)
             except (csv.Error, RowError) as error:
                 self._returned.extendleft(reversed(self._taken[1:]))
                 cells = self._without_quoting(self._taken[0][1], error)
