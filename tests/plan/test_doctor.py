@@ -268,6 +268,9 @@ def test_what_only_looks_like_a_fault(config, log, doctor):
             None,
             {"planned_total_steps": 954},
         ),
+        ({"output_dir": "out", "max_grad_norm": None}, SPIKE, {"max_grad_norm": 1}),
+        ({"output_dir": "out", "warmup_steps": 0}, CLIMB, {"learning_rate": 2e-5, "warmup_steps": 0.03}),
+        ({"gradient_clipping": 1, "optimizer": {"params": {"lr": 1e-3}}}, CLIMB, {"optimizer.params.lr": 2e-5}),
         ({"mixed_precision": "fp16"}, steps((2.2, 1e-3), (2.1, 2e-8)), {"use_grad_scaler": True}),
         (
             {"model_device": "cuda", "loss_device": "cuda:1"},

@@ -1,4 +1,3 @@
-import json
 import sys
 
 import pytest
@@ -7,15 +6,6 @@ from plimsoll import plan
 from plimsoll.cli.main import main
 from plimsoll.plan.gpus import find_gpu
 from support.processes import ROOT, run
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(flags):
-        assert main(["plan", *flags.split(), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return ask
 
 
 def test_the_public_functions_give_olmo_3s_figures():

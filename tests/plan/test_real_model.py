@@ -1,10 +1,8 @@
-import json
 import runpy
 import sys
 
 import pytest
 
-from plimsoll.cli.main import main
 from support.models import save_model
 from support.processes import ROOT, run
 from support.runs import id_rows, read_json, write_jsonl
@@ -12,15 +10,6 @@ from support.runs import id_rows, read_json, write_jsonl
 SMALL = "--layers 2 --hidden 256 --tokenizer bytes --seq-len 512 --batch-size 4"
 # 0.4B parameters in few layers, so that the fake passes are short.
 LARGE = "--layers 2 --hidden 4096 --ffn 12288 --tokenizer bytes --seq-len 2048 --batch-size 64"
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(flags):
-        assert main(["plan", *flags.split(), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return ask
 
 
 def test_the_estimate_is_what_the_probe_then_measures():

@@ -22,7 +22,7 @@ def run(argv: Sequence[str]) -> int:
     diagnosis = _diagnose(args.config, _further_facts(args.fact), args.log)
     if args.json:
         print(json.dumps(diagnosis.as_json()))
-        print(*_remarks(diagnosis), sep="\n", file=sys.stderr)
+        sys.stderr.writelines(f"{line}\n" for line in _remarks(diagnosis))
     else:
         print(*_findings(diagnosis), *_remarks(diagnosis), sep="\n")
     return 1 if diagnosis.findings else 0

@@ -64,8 +64,8 @@ class Status:
     seconds: float
     peak_bytes: int
     saved_step: int | None
-    pushed_step: int | None = None
-    seconds_at_peak: float | None = None
+    pushed_step: int | None
+    seconds_at_peak: float | None
     """What the step's FLOPs would take at the GPUs' peak, where that is known."""
 
 

@@ -108,6 +108,8 @@ def _with_deepspeed_file(document: Document, folder: Path) -> tuple[Document, li
 def _interpret(document: Document, further: Document, dialect: Dialect, remarks: list[str]) -> Config:
     if unknown := [name for name in further if plain_name(name) not in _READ]:
         raise InputError(f"No rule uses a fact called {unknown[0]!r}.", "`plimsoll doctor --help` lists the facts.")
+    # Trainers take no limit on the norm for no clipping, and not for their default.
+    document = {name: 0 if name == "max_grad_norm" and value is None else value for name, value in document.items()}
     sources: dict[str, list[_Source]] = {}
     for source in _sources(document):
         agreeing = sources.setdefault(source.spelling.fact, [])

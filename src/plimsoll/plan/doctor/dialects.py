@@ -82,7 +82,12 @@ SPELLINGS = (
     *(Spelling(name, fact) for fact, names in _OTHER_NAMES.items() for name in names.split()),
     Spelling("max_steps", "total_steps", lambda steps: None if str(steps) in ("-1", "0") else steps),
     Spelling("use_peft", "method", lambda value: "lora" if _is_on(value) else None),
-    Spelling("fp16.loss_scale", "use_grad_scaler", lambda scale: float(scale) != 1, lambda _: {"fp16.loss_scale": 0}),
+    Spelling(
+        "fp16.loss_scale",
+        "use_grad_scaler",
+        lambda scale: float(scale) != 1,
+        lambda on: {"fp16.loss_scale": int(not on)},
+    ),
     Spelling("zero_optimization.offload_optimizer.device", "offload", _offloads),
     Spelling("zero_optimization.offload_param.device", "offload", _offloads),
     Spelling(

@@ -44,7 +44,7 @@ def _finding(case: Case, budget: Budget, fix: Mapping[str, object], advice: str 
 def _when_one_fits(case: Case, budget: Budget) -> Finding | None:
     facts, target = case.facts, case.facts.target_effective_batch
     batch = case.need("per_device_batch_size", *["activation_gb_per_sample"] * (not budget.per_sample))[0]
-    largest = min(batch, budget.largest_batch)
+    largest = min(batch, budget.largest_batch or 0)
     split = split_batch(target, case.data_ranks(), largest) if target and facts.world_size else None
     if split is None or facts.grad_accum_steps is None:
         advice = "More accumulation keeps the effective batch."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from plimsoll.plan.doctor.case import Case, Finding, Note, UnknownFactsError
 from plimsoll.plan.doctor.curve import SPIKING_NORM, Divergence
+from plimsoll.plan.doctor.dialects import DEEPSPEED, TRANSFORMERS
 from plimsoll.plan.doctor.logs import Sign
 from plimsoll.plan.gpus import find_gpu
 
@@ -54,9 +55,13 @@ def _warmup(case: Case) -> dict[str, object]:
     share = facts.warmup_ratio or (steps if steps < 1 else steps / total if total else math.inf)
     if share >= _WARMUP_SHARE:
         return {}
-    if not has_field("warmup_steps") or (has_field("warmup_ratio") and not steps):
-        return {"warmup_ratio": _WARMUP_SHARE}
-    return {"warmup_steps": math.ceil(round(_WARMUP_SHARE * total, 6)) if total else _WARMUP_SHARE}
+    in_steps = has_field("warmup_steps") and (steps or not has_field("warmup_ratio"))
+    if in_steps and total:
+        return {"warmup_steps": math.ceil(round(_WARMUP_SHARE * total, 6))}
+    if in_steps and case.config.dialect is TRANSFORMERS:
+        return {"warmup_steps": _WARMUP_SHARE}
+    # DeepSpeed takes only a number of steps, and that needs the run's length.
+    return {} if case.config.dialect is DEEPSPEED else {"warmup_ratio": _WARMUP_SHARE}
 
 
 def clipping(case: Case) -> Iterator[Finding | Note]:
