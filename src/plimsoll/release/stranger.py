@@ -22,8 +22,11 @@ def examine(repo: str, revision: str, release: dict[str, Any], trust_remote_code
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # By the repo's name, so that a stray file which changes what users get is noticed too.
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(repo, **options)
+    if "adapter_config.json" in release["files"]:
+        # transformers would look for this revision in the base's repo too.
+        options["adapter_kwargs"] = {"revision": options.pop("revision")}
     model = AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32, **options)
     positions = release["positions"]
     with torch.no_grad():

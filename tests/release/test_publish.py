@@ -1,0 +1,175 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from huggingface_hub import constants
+
+from plimsoll.release import clean_room, publish, stranger
+from plimsoll.release.contents import Release
+from plimsoll.store.contents import entry_of
+from support.hub import refuse
+from support.models import save_model
+from support.runs import metrics, read_json, train, write_jsonl
+
+REPO = "owner/model"
+
+
+@pytest.fixture
+def quick_room(monkeypatch, tmp_path_factory):
+    """The clean room's code with an empty cache, but in this process, which saves importing torch."""
+
+    def ask(request):
+        room = tmp_path_factory.mktemp("room")
+        (room / "request").write_text(json.dumps(request))
+        with monkeypatch.context() as patch:
+            patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(room))
+            stranger.main(room / "request", room / "answer")
+        return read_json(room / "answer")
+
+    monkeypatch.setattr(clean_room, "_ask_a_stranger", ask)
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setattr(publish, "verify_published", lambda *_: None)
+
+
+def card_of(hub):
+    return hub.repo(REPO).read("README.md").decode()
+
+
+def run_the_example(card):
+    exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1], {})
+
+
+def test_the_repo_holds_the_model_its_records_and_a_card_of_real_figures(cli, hub, trained, texts, quick_room, capsys):
+    cli("eval", trained, "--data", texts)
+    cli("eval", trained / "checkpoints" / "step-00000030", "--data", texts, "--limit", 1)
+    assert "passes" in cli("publish", trained / "final", "--repo", REPO).out
+    repo, card, rows = hub.repo(REPO), card_of(hub), metrics(trained)
+    for name in ("model.safetensors", "tokenizer.json", "cursor.json", "run_summary.json"):
+        assert repo.read(name) == (trained / "final" / name).read_bytes()
+    assert not repo.private
+    assert yaml.safe_load(card.split("---\n")[1])["library_name"] == "transformers"
+    assert f"| Tokens | {sum(row['tokens'] for row in rows):,} |" in card
+    assert f"| Loss of the last step | {rows[-1]['loss']:.4f} |" in card
+    assert re.findall(r"perplexity +\| (\S+)", card) == [f"{rows[-1]['val_perplexity']:.4f}"]
+    assert str(texts.parent) not in card
+    run_the_example(card)
+    assert capsys.readouterr().out.startswith("Once upon a time")
+
+
+def test_the_clean_room_trusts_no_cache(cli, hub, trained, no_room, monkeypatch):
+    cli("publish", trained, "--repo", REPO, "--private")
+    cli("generate", REPO, "--prompt", "a", "--max_new=1")
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+    hub.repo(REPO).flip_a_byte("model.safetensors")
+    assert "model.safetensors does not match" in cli("publish", "--repo", REPO, "--verify-only", status=4).err
+
+
+def test_damaged_weights_are_not_used_and_publishing_again_mends_them(cli, hub, trained, quick_room):
+    cli("publish", trained, "--repo", REPO)
+    hub.repo(REPO).flip_a_byte("model.safetensors")
+    assert "does not match its SHA-256" in cli("generate", REPO, "--prompt", "a", status=4).err
+    assert "passes" in cli("publish", trained, "--repo", REPO).out
+
+
+def republish_with(hub, name, change):
+    """As if the export itself had been wrong: the hashes match."""
+    repo = hub.repo(REPO)
+    release = Release.parse(repo.read(Release.FILE), Release.FILE)
+    content = change(repo.read(name))
+    assert content != repo.read(name)
+    repo.write(name, content)
+    repo.write(Release.FILE, release.model_copy(update={"files": release.files | {name: entry_of(content)}}).to_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "said"),
+    [
+        ("config.json", b'"rope_theta": 10000.0', b'"rope_theta": 9000.0', "differ from the recorded"),
+        ("config.json", b'"model_type": "llama"', b'"model_type": "alpaca"', "cannot load"),
+        ("tokenizer.json", b'"normalizer": null', b'"normalizer": {"type": "Lowercase"}', "the recorded tokens"),
+    ],
+)
+def test_the_clean_room_finds_what_hashes_cannot(cli, hub, trained, no_room, quick_room, name, old, new, said):
+    cli("publish", trained, "--repo", REPO)
+    republish_with(hub, name, lambda content: content.replace(old, new))
+    assert said in cli("publish", "--repo", REPO, "--verify-only", status=4).err
+
+
+def test_verifying_names_what_is_absent_or_is_another_model(cli, hub, trained, no_room):
+    verify = ("--repo", REPO, "--verify-only")
+    cli("publish", *verify, status=4)
+    repo = hub.create(REPO)
+    assert "no model was published" in cli("publish", *verify, status=2).err
+    cli("publish", trained / "checkpoints" / "step-00000030", "--repo", REPO)
+    assert "another model" in cli("publish", trained, *verify, status=4).err
+    repo.write("tokenizer.json", None)
+    assert "lacks tokenizer.json" in cli("publish", *verify, status=4).err
+    repo.flip_a_byte(Release.FILE)
+    assert Release.FILE in cli("publish", *verify, status=4).err
+
+
+def test_an_interrupted_upload_continues_and_anothers_model_is_left_alone(cli, hub, trained, no_room):
+    hub.fail(lambda request: request.route == "commit" and b"release.json" in request.body, refuse(400))
+    cli("publish", trained, "--repo", REPO, status=4)
+    sent = hub.count("put")
+    cli("publish", trained, "--repo", REPO)
+    assert hub.count("put") == sent > 0
+    hub.create("owner/theirs").write("model.safetensors", b"theirs", large=True)
+    assert "did not publish" in cli("publish", trained, "--repo", "owner/theirs", status=2).err
+    assert hub.repo("owner/theirs").read("model.safetensors") == b"theirs"
+    assert "is public" in cli("publish", trained, "--repo", REPO, "--private", status=2).err
+
+
+def test_a_dry_run_sends_nothing_and_a_folders_own_card_is_kept(cli, hub, trained, no_room):
+    assert "| Steps | 60 |" in cli("publish", trained, "--repo", REPO, "--dry-run").out
+    assert "no run_summary.json" in cli("publish", save_model("foreign"), "--repo", REPO, status=2).err
+    assert "no results" in cli("publish", trained, "--repo", REPO, "--dry-run", "--evals", "evals", status=2).err
+    assert not hub.requests
+    shutil.copytree(trained / "final", "model")
+    Path("model/README.md").write_text("Mine.")
+    Path("model/.env").write_text("SECRET=1")
+    cli("publish", "model", "--repo", REPO)
+    assert card_of(hub) == "Mine."
+    assert ".env" not in hub.repo(REPO).tree()
+
+
+def test_results_on_the_hub_reach_the_card(cli, hub, texts, no_room):
+    train("run", data=texts, max_steps=2, hub_repo="owner/run")
+    cli("eval", "run", "--data", texts, "--hub-repo", "owner/run", "--out", "elsewhere")
+    cli("publish", "owner/run", "--repo", REPO)
+    assert "bits_per_byte" in card_of(hub)
+
+
+def test_an_adapter_is_published_if_others_can_get_its_base(cli, hub, trained, quick_room, capsys):
+    pytest.importorskip("peft")
+    turns = [{"role": "user", "content": "Deep?"}, {"role": "assistant", "content": "Yes."}]
+    tuning = {"data": write_jsonl("chats.jsonl", [{"messages": turns}] * 8), "lora_rank": 2, "lr": 1e-2, "max_steps": 3}
+    train("on-a-folder", model=trained / "final", **tuning)
+    assert "--merge" in cli("publish", "on-a-folder", "--repo", REPO, status=2).err
+    cli("publish", trained, "--repo", "owner/base")
+    train("on-the-hub", model="owner/base", **tuning)
+    cli("publish", "on-the-hub", "--repo", REPO)
+    assert "base_model: owner/base" in card_of(hub)
+    run_the_example(card_of(hub))
+    assert "### Assistant:" in capsys.readouterr().out
+    cli("publish", "on-the-hub", "--repo", REPO, "--merge")
+    assert not [name for name in hub.repo(REPO).tree() if name.startswith("adapter")]
+
+
+def test_the_alibi_models_code_goes_along_and_runs_only_when_trusted(cli, hub, texts):
+    train("run", data=texts, preset="small", max_steps=2, kv_heads=4)
+    assert "passes" in cli("publish", "run", "--repo", REPO).out
+    assert "trust_remote_code=True" in card_of(hub)
+    assert "give --trust-remote-code" in cli("publish", "--repo", REPO, "--verify-only", status=2).err
+
+
+def test_a_table_of_format_1_is_read():
+    release = Release.read(Path(__file__).parents[1] / "fixtures" / "release-1" / Release.FILE)
+    assert "model.safetensors" in release.files
+    assert release.positions[0].token == ord(release.text[0])
