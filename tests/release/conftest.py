@@ -20,14 +20,6 @@ def trained(_private_cache, tmp_path_factory, texts):
 
 
 @pytest.fixture
-def hub(hub, monkeypatch):
-    """transformers and the Hub's library each keep a client, which stays with the address that it first had."""
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-    return hub
-
-
-@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, checks its exit status, and gives what it printed."""
 

@@ -9,6 +9,7 @@ A fault is `fault(request, serve)`: it may change the request, call `serve()` or
 
 import json
 import os
+import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -106,6 +107,10 @@ class Hub:
             stack.enter_context(mock.patch.dict(os.environ, self.environment() | {"HF_HOME": str(home)}))
             settings = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": f"{home}/hub"}
             stack.enter_context(mock.patch.multiple(constants, HF_TOKEN_PATH=f"{home}/token", **settings))
+            # Each library keeps a client, which stays with the address that it first had.
+            stack.enter_context(mock.patch("huggingface_hub.hf_api.api.endpoint", self.url))
+            if "transformers.utils.hub" in sys.modules:
+                stack.enter_context(mock.patch("transformers.utils.hub._hf_api", None, create=True))
             stack.enter_context(mock.patch.object(retries, "FIRST_WAIT_SECONDS", 0.01))
             yield
 
