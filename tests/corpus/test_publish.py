@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import DatasetCard, constants
+from huggingface_hub import DatasetCard
 
 from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
@@ -95,7 +95,7 @@ def test_a_private_mix_stays_private(hub, capsys):
     assert list(public.tree()) == [".gitattributes"]
 
 
-def test_a_mix_is_fetched_once_verified_and_by_its_revision(hub, monkeypatch):
+def test_a_mix_is_fetched_once_verified_and_by_its_revision(hub):
     assert main(PUBLISH) == 0
     repo, cache = hub.repo(REPO, "dataset"), Path("cache")
     audited, fingerprint = repo.resolve("main"), Mix(Path("mix")).training(64).fingerprint
@@ -106,10 +106,8 @@ def test_a_mix_is_fetched_once_verified_and_by_its_revision(hub, monkeypatch):
     folder = find_mix(REPO, cache, audited)
     assert Mix(folder).training(64).fingerprint == fingerprint
     assert not any("shard" in request.path for request in hub.requests)
+    assert main(["verify", str(folder)]) == 0
 
-    with monkeypatch.context() as patch:
-        patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert find_mix(REPO, cache, audited) == folder
     hub.create("owner/plain", "dataset")
     assert [find_mix(name, cache) for name in ("owner/plain", "owner/none", "cache", "a.jsonl")] == [None] * 4
     repo.flip_a_byte("train/shard-00000.tokens")

@@ -30,12 +30,15 @@ class Workers(Generic[Task, Result]):
         self._pool = ProcessPoolExecutor(self._count, multiprocessing.get_context("fork"), _become_worker, (job,))
 
     def __enter__(self) -> Self:
+        # A collection, here or in a worker, would walk all that they share, and so make a private copy of it.
+        gc.freeze()
         # The first task forks them all, which should happen before a reader starts threads of its own.
         self._pool.submit(int).result()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        gc.unfreeze()
 
     def map(self, tasks: Iterable[Task]) -> Generator[tuple[Task, Result]]:
         try:
@@ -64,8 +67,6 @@ class Workers(Generic[Task, Result]):
 def _become_worker(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
-    # A collection would walk all that was inherited, and so make a private copy of it.
-    gc.freeze()
     # The tokenizer's own threads did not survive the fork, and the other cores have workers of their own.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)

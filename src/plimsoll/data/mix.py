@@ -125,15 +125,10 @@ def _verified(folder: Path) -> Path | None:
 
 def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | None:
     # Imported here, since a mix in a folder has no need of the Hub's client.
-    from huggingface_hub import is_offline_mode
-
     from plimsoll.store.hub import sync
     from plimsoll.store.hub.repo import Repo
     from plimsoll.store.hub.retries import MovedError, RepoMissingError
 
-    bookmark = home / f"{fingerprint_of(revision)[:16]}.txt"
-    if is_offline_mode():
-        return _verified(home / bookmark.read_text()) if bookmark.exists() else None
     repo = Repo(name, "dataset", revision, patience=patience)
     try:
         head = repo.head()
@@ -144,14 +139,13 @@ def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | N
     manifest = sync.read_contents(repo, MixManifest, head)
     if manifest is None:
         return None
-    files = training_files(manifest)
     # Other shards get another folder, so that none changes under a run. Masks are named by their content.
     masks = {part.mask for part in manifest.parts.values()}
-    folder = home / fingerprint_of({name: entry.sha256 for name, entry in files.items() if name not in masks})[:32]
+    hashes = {file: entry.sha256 for file, entry in training_files(manifest).items() if file not in masks}
+    folder = home / fingerprint_of(hashes)[:32]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
-        log.info("Fetching the mix %s, %s, into %s", name, described(files), folder)
-        sync.download(repo, head, files, folder)
+        log.info("Fetching the mix %s, %s, into %s", name, described(manifest.files), folder)
+        sync.download(repo, head, manifest.files, folder)
         write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
-        write_atomically(bookmark, folder.name.encode())
     return folder
