@@ -63,6 +63,7 @@ def test_bad_settings_name_the_cause_and_the_fix(values, message):
         ("a.toml", 'lr = 6e-4\r\nmax-steps = 10\r\nbetas = [0.8, 0.9]\r\npack = false\r\ntext_field = "no"\r\n'),
         ("a.yaml", "lr: 6e-4\nMax Steps: 010\nbetas: [0.8, 0.9]\npack: no\ntext_field: no\ntokens: ~\n"),
         ("a.yml", "```yaml\nlr:\xa06e-4\nmax_steps: 10\nbetas: 0.8, 0.9\npack: false\ntext_field: 'no'\n```\n"),
+        ("b.json", '// mine\n{"lr": 6e-4, "max_steps": 10, "betas": [0.8, 0.9], "pack": false, "text_field": "no",\n}'),
         ("a.json", json.dumps({"lr": 6e-4, "max_steps": 10, "betas": [0.8, 0.9], "pack": False, "text_field": "no"})),
     ],
 )

@@ -61,6 +61,8 @@ def _parse_toml(text: str) -> Pairs:
 
 
 def _parse_json(text: str) -> Pairs:
+    """Lines of comment and a comma after the last setting are allowed, as editors allow them in their own settings."""
+    text = re.sub(r",(?=\s*}\s*\Z)", "", re.sub(r"(?m)^[ \t]*//.*", "", text))
     if not text.lstrip().startswith("{"):
         raise ValueError("expected an object of settings")
     pairs: Pairs = json.loads(text, object_pairs_hook=list)
