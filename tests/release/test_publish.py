@@ -139,6 +139,14 @@ def test_a_dry_run_sends_nothing_and_a_folders_own_card_is_kept(cli, hub, traine
     assert ".env" not in hub.repo(REPO).tree()
 
 
+def test_a_folder_that_is_gone_is_not_taken_for_a_repo(cli, hub, texts):
+    train("run", model=save_model("models/base"), data=texts, max_steps=1)
+    shutil.rmtree("models")
+    card = cli("publish", "run", "--repo", REPO, "--dry-run").out
+    assert "`base`, fine-tuned" in card
+    assert "base_model" not in card
+
+
 def test_results_on_the_hub_reach_the_card(cli, hub, texts, no_room):
     train("run", data=texts, max_steps=2, hub_repo="owner/run")
     cli("eval", "run", "--data", texts, "--hub-repo", "owner/run", "--out", "elsewhere")
@@ -166,6 +174,8 @@ def test_the_alibi_models_code_goes_along_and_runs_only_when_trusted(cli, hub, t
     train("run", data=texts, preset="small", max_steps=2, kv_heads=4)
     assert "passes" in cli("publish", "run", "--repo", REPO).out
     assert "trust_remote_code=True" in card_of(hub)
+    past_its_length = ("--prompt", "The ship " * 10, "--max_new=20", "--seed=0")
+    assert cli("generate", REPO, *past_its_length).out == cli("generate", "run", *past_its_length).out != ""
     assert "give --trust-remote-code" in cli("publish", "--repo", REPO, "--verify-only", status=2).err
 
 

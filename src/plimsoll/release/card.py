@@ -1,6 +1,6 @@
 """A model's card. Every figure in it is read from the run's records, the model's config or a saved result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig
 from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.units import format_duration
 from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.source import is_hub_name
 from plimsoll.data.steps import Cursor
 from plimsoll.release.contents import Release
 from plimsoll.release.evaluation.results import Result, as_table
@@ -34,6 +33,8 @@ class Card:
     parameters: int
     prompts: PromptFormat
     results: Sequence[Result]
+    on_hub: Collection[str]
+    """Which of the settings `model` and `data` name a repo."""
     is_adapter: bool
     has_code: bool
 
@@ -57,15 +58,15 @@ class Card:
             "library_name": "peft" if self.is_adapter else "transformers",
             "pipeline_tag": "text-generation",
             "tags": ["plimsoll"],
-            **({"base_model": base} if base and is_hub_name(base) else {}),
-            **({"datasets": [data]} if data and is_hub_name(data) else {}),
+            **({"base_model": base} if "model" in self.on_hub else {}),
+            **({"datasets": [data]} if "data" in self.on_hub else {}),
         }
 
     def _lead(self) -> str:
         settings = self.summary.settings
         if not settings.get("model"):
             return f"A language model of {self.parameters:,} parameters, trained with Plimsoll."
-        base, rank = _public(settings["model"]), settings.get("lora_rank")
+        base, rank = self._source("model"), settings.get("lora_rank")
         if self.is_adapter:
             return f"A LoRA adapter of rank {rank} for {base}, trained with Plimsoll. Loading it needs peft."
         return f"{base}, fine-tuned with Plimsoll" + (
@@ -99,7 +100,7 @@ class Card:
     def _training(self) -> dict[str, object]:
         summary, settings = self.summary, self.summary.settings
         return {
-            "Data": _public(settings["data"]) if settings.get("data") else "Python's docstrings",
+            "Data": self._source("data") if settings.get("data") else "Python's docstrings",
             "Tokens": summary.tokens,
             "Samples": summary.samples,
             "Longest sample": self.cursor.seq_len,
@@ -113,10 +114,10 @@ class Card:
             "Last validation loss": None if summary.val_loss is None else f"{summary.val_loss:.4f}",
         }
 
-
-def _public(source: str) -> str:
-    """A local path says nothing to a reader, and may say too much about its owner."""
-    return source if is_hub_name(source) else f"`{Path(source).name}`"
+    def _source(self, setting: str) -> str:
+        """A local path says nothing to a reader, and may say too much about its owner."""
+        source = self.summary.settings[setting]
+        return f"`{source if setting in self.on_hub else Path(source).name}`"
 
 
 def _table(facts: dict[str, object]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 
 import torch
-from transformers import LogitsProcessorList, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.config.presets import PRESETS
 from plimsoll.data.encode import Encoder
@@ -13,7 +13,7 @@ from plimsoll.data.prompts import PromptFormat
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
-from plimsoll.release.loading import Compute, last_position, prompts_of, stop_ids, tokenizer_of, using
+from plimsoll.release.loading import Compute, last_position, muting, prompts_of, stop_ids, tokenizer_of, using
 from plimsoll.release.options import GenerationOptions
 from plimsoll.release.sampling import Penalties, generation_config
 
@@ -47,12 +47,14 @@ def generate(
         model.generation_config = generation_config(options, length, stops)
         torch.manual_seed(torch.seed() if options.seed is None else options.seed)
         inputs = torch.tensor([ids], device=compute.device)
-        model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            logits_processor=LogitsProcessorList([Penalties(options)]),
-            streamer=Streamer(tokenizer, stops, write),
-        )
+        # It would warn of the length in mid-text, and also where ALiBi makes that harmless.
+        with muting(MaxLengthCriteria.__module__):
+            model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                logits_processor=LogitsProcessorList([Penalties(options)]),
+                streamer=Streamer(tokenizer, stops, write),
+            )
 
 
 class Streamer:

@@ -1,5 +1,6 @@
 """A saved model made ready to use: its tokenizer, the way it is prompted, its device and its precision."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,6 +101,17 @@ def using(where: str, trust_remote_code: bool) -> Iterator[SavedModel]:
     finally:
         if had_bars:
             transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def muting(module: str) -> Iterator[None]:
+    """For a library's warning that does not apply."""
+    logger = logging.getLogger(module)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _check_published_weights(folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from plimsoll.release.options import EVALS
 from plimsoll.store.contents import Progress, described, silently
 from plimsoll.store.files import files_under
 from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.retries import RepoMissingError
 from plimsoll.store.hub.sync import Upload, open_for_writing
 from plimsoll.store.layout import SUMMARY
 from plimsoll.store.records import FileEntry
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 _CARD = "README.md"
 _TRIAL_TEXT = "A ship may carry 1,876 tons: that's café cargo.\nNo more!"
 _CANDIDATES = 5
+_PATIENCE_SECONDS = 30.0
 _WEIGHTS = (".safetensors", ".bin")
 
 
@@ -102,7 +106,7 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
     for source in [evals] if evals else [EVALS, *[where] * (not Path(where).expanduser().exists())]:
         if is_hub_name(source):
             shelf = Shelf(scratch / EVALS, origin)
-            shelf.pull(Repo(source))
+            shelf.pull(Repo(source, patience=_PATIENCE_SECONDS))
         else:
             shelf = Shelf(Path(source).expanduser(), origin)
         results += shelf.results()
@@ -132,10 +136,20 @@ def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[
         parameters=model.num_parameters(),
         prompts=prompts_of(saved, tokenizer),
         results=results,
+        on_hub=list(_named_repos(summary)),
         is_adapter=ADAPTER_CONFIG in names,
         has_code=bool(getattr(model.config, "auto_map", None)) or model.config.model_type == ALIBI,
     )
     return release, str(card).encode()
+
+
+def _named_repos(summary: RunSummary) -> Iterator[str]:
+    """`runs/base` looks like a repo's name from any other folder than the run's, so the Hub is asked."""
+    for setting in ("model", "data"):
+        if is_hub_name(name := summary.settings.get(setting) or ""):
+            with suppress(RepoMissingError):
+                Repo(name, "model" if setting == "model" else "dataset", patience=_PATIENCE_SECONDS).head()
+                yield setting
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """lm-eval's tasks, run one at a time on a model that is loaded once."""
 
-import logging
 import math
 import random
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from plimsoll.data.corpus import fingerprint_of
 from plimsoll.errors import InputError
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.evaluation.task_files import declaration, files_of, is_task_file
+from plimsoll.release.loading import muting
 from plimsoll.release.options import EvaluationOptions
 from plimsoll.store.files import sha256_of
 
@@ -95,13 +95,9 @@ class Task:
 
     def _wrapped(self, model: PreTrainedModel, batch_size: int) -> HFLM:
         # It warns twice of being given a model and not a name.
-        logger = logging.getLogger(HFLM.__module__)
-        logger.disabled = True
-        try:
+        with muting(HFLM.__module__):
             length = self._options.seq_len
             return HFLM(model, backend="causal", tokenizer=self._tokenizer, batch_size=batch_size, max_length=length)
-        finally:
-            logger.disabled = False
 
 
 def _scores(report: dict[str, Any], task: str) -> Iterator[Score]:
