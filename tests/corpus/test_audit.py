@@ -95,6 +95,7 @@ def test_an_item_that_lies_across_two_pieces_of_a_long_text_is_found(while_build
         ["test.jsonl"],
         ["quiz_Test-00001.jsonl"],
         ["quiz/test/part.jsonl"],
+        ["quiz/test/algebra"],
         ["*.jsonl"],
         ["quiz", "--data-split", "test"],
         ["owner/quiz", "--data-split", "validation+test[:10]"],
@@ -102,12 +103,19 @@ def test_an_item_that_lies_across_two_pieces_of_a_long_text_is_found(while_build
 )
 def test_a_test_split_is_refused(flags, capsys, hub):
     mix(text_file("latest.jsonl", prose(3)))
-    Path("quiz/test").mkdir(parents=True)
-    for name in ("test.jsonl", "quiz_Test-00001.jsonl", "quiz/test/part.jsonl"):
+    Path("quiz/test/algebra").mkdir(parents=True)
+    for name in ("test.jsonl", "quiz_Test-00001.jsonl", "quiz/test/part.jsonl", "quiz/test/algebra/1.jsonl"):
         text_file(name, ITEMS)
     assert "a test split" in refusal(capsys, 2, "audit", "mix", "--benchmark", *flags)
     assert not hub.requests
     assert not Path("mix/audit.json").exists()
+
+
+def test_a_working_folder_called_test_is_no_split(monkeypatch):
+    Path("test").mkdir()
+    monkeypatch.chdir("test")
+    mix(text_file("a.jsonl", ITEMS))
+    assert audit("--benchmark", text_file("dev.jsonl", ITEMS[:1]))["benchmarks"][0]["items_found"] == 1
 
 
 def test_a_folder_gives_its_dev_split_or_else_all_of_it():

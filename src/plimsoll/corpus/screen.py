@@ -122,9 +122,12 @@ def _census(name: str, items: Sequence[Hashes], treatment: Literal["left out", "
 
 
 def _last_parts(path: str) -> str:
-    """A file's name, with its folder's if that can only be a split's."""
-    file = Path(path)
-    return f"{file.parent.name}/{file.name}" if file.parent.name.lower() == "test" else file.name
+    """A file's name, with the way to it from a folder called `test`. One that the user works in is no split."""
+    file, here = Path(path).expanduser().absolute(), (Path.cwd(), Path.home())
+    for folder in file.parents:
+        if folder.name.lower() == "test" and not any(place.is_relative_to(folder) for place in here):
+            return str(file.relative_to(folder.parent))
+    return file.name
 
 
 def _refuse_test_split(benchmark: Reading, *names: str | None) -> None:
