@@ -13,6 +13,10 @@ HEALTHY = {"diagnosis": [], "fix": {}, "work": {}}
 NOISE = """\
 [rank0]: logits have shape [4, 512]
 [rank1]: logits have shape [4, 512]
+rank 0: device_ids=[0, 1]
+rank 1: device_ids=[0, 1]
+[rank0] input_ids: [4, 512]
+[rank1] input_ids: [4, 512]
 hint: lower the batch size if you run out of memory; retry on OOM is off
 Non-trainable params: 0
 trainable params: 0.42M || all params: 135M
@@ -235,6 +239,8 @@ def test_many_faults_at_once_get_fixes_that_hold_together(doctor):
         (LENGTH | {"grad_accum_steps": 6, "dataset_examples": 9050, "planned_total_steps": 300}, None),
         (DECAY | {"total_steps": 200, "warmup_steps": 100, "current_learning_rate": 6e-4}, None),
         (TIME | {"planned_time_hours": 2.49}, None),
+        ({"output_dir": "out", "num_train_epochs": -1, "max_steps": 100}, None),
+        ({"output_dir": "out", "train_batch_size": 8, "eval_batch_size": 8, "world_size": 2}, None),
     ],
 )
 def test_what_only_looks_like_a_fault(config, log, doctor):
@@ -282,6 +288,46 @@ def test_what_only_looks_like_a_fault(config, log, doctor):
 def test_the_smallest_fix_when_the_usual_one_cannot_work(config, log, fix, doctor):
     answer = doctor(config, log)
     assert (len(answer["diagnosis"]), answer["fix"]) == (1, fix)
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "***** train metrics *****\n  epoch = 3.0\n  train_loss   =   1.5833\n",
+        "wandb: Run summary:\nwandb:   train/loss 1.5\n",
+        "Done. Best loss 1.5 at step 2\n",
+    ],
+)
+def test_a_closing_summary_is_no_recovery(summary, doctor):
+    config = {"learning_rate": 8e-4, "per_device_batch_size": 8}
+    assert doctor(config, CLIMB + summary)["diagnosis"] == ["LR_TOO_HIGH_NO_WARMUP"]
+    assert doctor(config, steps(2, 1.9) + "CUDA out of memory.\n" + summary)["diagnosis"] == ["OOM_BATCH_TOO_LARGE"]
+
+
+@pytest.mark.parametrize(
+    ("config", "log", "code"),
+    [
+        ({"per_device_batch_size": 8}, "4/9 [00:03, loss=2.0]RuntimeError: CUDA out of memory.", "OOM_BATCH_TOO_LARGE"),
+        ({"lora_r": 8}, "step 1 loss=2.3 trainable params: 0", "ADAPTERS_FROZEN_ZERO_TRAINABLE"),
+        (
+            {"learning_rate": 8e-4},
+            "epoch 1 step 10 loss=2.3\nepoch 1 step 20 loss=9\nepoch 2 step 10 loss=nan",
+            "LR_TOO_HIGH_NO_WARMUP",
+        ),
+        (
+            {"per_device_batch_size": 1, "gpu_memory_gb": 48},
+            "CUDA out of memory.\nactivations: 34 GB (85% of allocated)\nactivation checkpointing saves 75%",
+            "ACTIVATION_MEMORY_NO_CHECKPOINTING",
+        ),
+    ],
+)
+def test_symptoms_among_other_figures(config, log, code, doctor):
+    assert doctor(config, log)["diagnosis"] == [code]
+
+
+def test_a_divergence_that_no_rule_explains_is_a_warning_with_advice(doctor):
+    status, text = doctor({"learning_rate": 8e-3, "method": "pretrain"}, CLIMB, as_json=False)
+    assert (status, "Warning: The run diverged" in text, "with a lower rate" in text) == (0, True, True)
 
 
 def test_the_text_has_evidence_arithmetic_fix_and_what_was_not_checked(doctor):
@@ -359,8 +405,9 @@ def test_a_plimsoll_config_and_what_plimsoll_prints(doctor):
         b"\xff\x00 stray bytes\n" + SPIKE.replace("\n", "\r").encode(),
         SPIKE.replace("loss=", "\x1b[1mLoss:\x1b[0m ").replace("grad_norm=", "| Grad norm: ").encode(),
         SPIKE.replace("loss=", "val_loss=1.0 train/loss=").encode(),
+        SPIKE.replace("loss=", "| loss: ").replace("grad_norm=", "| norm: ").encode(),
     ],
-    ids=["utf-16", "gzip", "stray", "coloured", "prefixed"],
+    ids=["utf-16", "gzip", "stray", "coloured", "prefixed", "bars"],
 )
 def test_logs_as_they_come(log, doctor):
     assert doctor({"max_grad_norm": 0}, log)["diagnosis"] == ["NO_GRADIENT_CLIPPING"]

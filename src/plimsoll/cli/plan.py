@@ -26,6 +26,7 @@ _MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", *GEOMETRY)
 _NEEDS = {
     "price": ("cost_usd", "--segments, or a length and --tokens-per-sec"),
     "tokens_per_sec": ("hours", "a length: --tokens, or --examples"),
+    "avg_len": ("examples_per_rank", "--examples"),
     "at_step": ("lr_at_step", "--max-steps, or a length and a batch"),
     "disk": ("checkpoints_that_fit", "--params or a model"),
     "activations": ("largest_batch", "--params, and --gpu or --memory-limit"),

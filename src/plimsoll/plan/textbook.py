@@ -2,8 +2,9 @@
 
 from typing import get_args
 
-from plimsoll.config.settings import EngineName, Settings
+from plimsoll.config.settings import EngineName, Settings, flag
 from plimsoll.config.units import counted
+from plimsoll.errors import InputError
 from plimsoll.plan.arithmetic import (
     CHECKPOINT_BYTES_PER_PARAMETER,
     CHECKPOINTED_SHARE,
@@ -20,6 +21,11 @@ _STAGES = {engine: stage for stage, engine in enumerate(get_args(EngineName))}
 def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
     if question.params is None:
         return Sizing()
+    if beyond := [name for name in ("lora_rank", "offload") if getattr(settings, name)]:
+        raise InputError(
+            f"{flag(beyond[0])} changes the memory in ways that --params alone does not tell.",
+            "Give the --model in place of --params.",
+        )
     ranks, share = ranks_of(question, settings)[1], question.params / question.model_split
     each = {engine: textbook_bytes_per_parameter(settings.optim, stage, ranks) for engine, stage in _STAGES.items()}
     own = each.pop(settings.engine)

@@ -76,6 +76,9 @@ def read_config(path: Path, further: Document) -> Config:
     if not any(name.removeprefix(_NESTED) in _READ for name in names):
         raise InputError(f"No field of {path} is one that the doctor knows.", "`plimsoll doctor --help` lists them.")
     dialect = next((each for each in (TRANSFORMERS, DEEPSPEED) if each.signs & names), FLAT)
+    if dialect is TRANSFORMERS and "eval_batch_size" in names:
+        # The Trainer adds these two when it reports its arguments. Unlike DeepSpeed's, they are of one process.
+        document.pop("train_batch_size", None)
     document, remarks = _with_deepspeed_file(document, path.parent)
     if dialect is FLAT and (unread := [name for name in document if plain_name(name) not in _READ]):
         remarks.append(f"No rule uses {', '.join(unread[:8])}{' and others' * (len(unread) > 8)}.")

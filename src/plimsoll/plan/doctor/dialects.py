@@ -43,6 +43,11 @@ def _named_precision(value: object) -> object:
     return None if str(value).lower() in ("no", "true", "false") else value
 
 
+def _length(value: object) -> object:
+    """Of steps and epochs, the one that does not count is written -1 or 0."""
+    return None if str(value).removesuffix(".0") in ("-1", "0") else value
+
+
 def _offloads(device: object) -> bool | None:
     return str(device).lower() in ("cpu", "nvme") or None
 
@@ -62,7 +67,6 @@ _OTHER_NAMES = {
     "warmup_ratio": "warmup_frac",
     "warmup_steps": "scheduler.params.warmup_num_steps",
     "total_steps": "scheduler.params.total_num_steps",
-    "epochs": "num_train_epochs",
     "seq_len": "max_length max_seq_length",
     "packing": "pack",
     "zero_stage": "zero_optimization.stage",
@@ -80,7 +84,8 @@ SPELLINGS = (
     *_precision_switches(".enabled"),
     *(Spelling(fact, fact) for fact in Facts.model_fields),
     *(Spelling(name, fact) for fact, names in _OTHER_NAMES.items() for name in names.split()),
-    Spelling("max_steps", "total_steps", lambda steps: None if str(steps) in ("-1", "0") else steps),
+    Spelling("max_steps", "total_steps", _length),
+    Spelling("num_train_epochs", "epochs", _length),
     Spelling("use_peft", "method", lambda value: "lora" if _is_on(value) else None),
     Spelling(
         "fp16.loss_scale",

@@ -22,16 +22,21 @@ _MOST_LINES_OF_AN_OBJECT = 32
 # Lines are lowered before they are matched.
 _VALUE = r"""['"]?\s*[:= ]\s*['"]?(?:tensor\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|-?nan\b|-?inf|null\b)"""
 _LOSS = re.compile(rf"(?<![\w/])(?:train(?:ing)?[_/])?loss{_VALUE}")
-_NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm){_VALUE}")
+_NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm|\| norm){_VALUE}")
 _RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
 _STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
+_EPOCH = re.compile(rf"epoch{_VALUE}")
 _RETRIES = re.compile(r'"oom_retries": ([1-9]\d{0,8})')
-_EVALUATION = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\btest $")
+_EVALUATION = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\b(?:test|best|lowest) $")
+# The ids of devices are the same on every rank, and so are the shape and the first tokens of a batch.
 _EXAMPLES = re.compile(
-    r"rank[ =:]*(\d+)\W*(?:[a-z0-9_ ]*(?:ids|indices|idx|samples|examples)\W*)?(?:tensor\()?\[(\d+(?:, *\d+)+)"
+    r"rank[ =:]*(\d+)\W*(?:(?![a-z0-9_ ]*(?:device|gpu|cpu|token|input_ids))"
+    r"[a-z0-9_ ]*(?:ids|indices|idx|samples|examples)\W*)?(?:tensor\()?\[(\d+(?:, *\d+)+)"
 )
+# Where a size is followed by its share, the share counts.
 _ACTIVATIONS = re.compile(
-    r"activations?\b[^\d,;]{0,30}(\d+\.?\d*) ?(%|gi?b)|(\d+\.?\d*) ?(%|gi?b)[a-z ]{0,30}activations"
+    r"activations?\b(?! checkpoint)[^\d,;]{0,30}(?:\d+\.?\d* ?gi?b\W{1,3}(?=[\d.]+ ?%))?(\d+\.?\d*) ?(%|gi?b)"
+    r"|(\d+\.?\d*) ?(%|gi?b)[a-z ]{0,30}activations"
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -118,7 +123,8 @@ class _Reader:
     def __init__(self, audit_step: int | None) -> None:
         self.symptoms = Symptoms()
         self._audit_step = audit_step
-        self._step = 0
+        self._step, self._step_line = 0, ""
+        self._has_detailed_steps = False
         self._examples: dict[str, int] = {}
 
     def read(self, number: int, line: str) -> None:
@@ -126,21 +132,26 @@ class _Reader:
         if self._audit_step is not None and (rate := _RATE.search(lowered)) and _step(lowered) == self._audit_step:
             self.symptoms.audited_rate = _number(rate[1])
         loss = _LOSS.search(lowered) if "loss" in lowered else None
-        if loss is None:
-            self._look_for_signs(lowered, line)
-        elif _is_a_training_step(lowered, loss.start()):
+        if loss and _is_a_training_step(lowered, loss.start()):
             self._add_reading(number, lowered, _number(loss[1]))
+        # A progress bar leaves its line open for the error that ends it. To search every step's line would be slow.
+        if loss is None or "error" in lowered or "trainable" in lowered:
+            self._look_for_signs(lowered, line)
 
     def _add_reading(self, number: int, line: str, loss: float) -> None:
         symptoms, step, found = self.symptoms, _step(line), _NORM.search(line)
         norm = _number(found[1]) if found else None
         if loss == 0 and norm is not None and math.isnan(norm):
             loss = math.nan  # The Trainer leaves NaN losses out of its mean, and prints the mean of none as 0.
+        if step is not None or norm is not None or _RATE.search(line):
+            self._has_detailed_steps = True
+        elif self._has_detailed_steps and math.isfinite(loss):
+            return  # A summary, such as the Trainer's or wandb's, which would pass for a recovery.
         if step is not None:
-            # The lines of several ranks may cross by a step.
-            if step < self._step - 1:
+            # The lines of several ranks may cross by a step, and some trainers count the steps of each epoch anew.
+            if step < self._step - 1 and not _epoch(line) > _epoch(self._step_line):
                 symptoms.curve.restart()
-            self._step = step
+            self._step, self._step_line = step, line
         symptoms.curve.add(Reading(f"line {number}" if step is None else f"step {step}", loss, norm))
         if symptoms.signs.pop(Sign.OUT_OF_MEMORY, None):
             symptoms.recovered_ooms += 1
@@ -175,6 +186,11 @@ def _is_a_training_step(line: str, loss_at: int) -> bool:
 def _step(line: str) -> int | None:
     found = _STEP.search(line)
     return int(found[1].replace(",", "")) if found else None
+
+
+def _epoch(line: str) -> float:
+    found = _EPOCH.search(line)
+    return _number(found[1]) if found else math.nan
 
 
 def _number(text: str) -> float:

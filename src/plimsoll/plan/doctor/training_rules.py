@@ -29,7 +29,8 @@ def learning_rate(case: Case) -> Iterator[Finding | Note]:
         )
     elif divergence:
         spike = f", after a gradient norm of {divergence.spike.grad_norm:g}" if divergence.spike else ""
-        yield Note(f"The run diverged: {_describe(divergence)}{spike}.", is_warning=True)
+        advice = "Go on from an earlier checkpoint, with a lower rate or a longer warm-up."
+        yield Note(f"The run diverged: {_describe(divergence)}{spike}. {advice}", is_warning=True)
     # Other optimizers take rates on other scales.
     elif is_high and curve.last is None and facts.method == "full" and (facts.optimizer or "adamw").startswith("adamw"):
         advice = f"If the loss climbs, go down to {_FINE_TUNING_RATE:g}, with {_WARMUP_SHARE:.0%} of warm-up."
