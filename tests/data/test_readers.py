@@ -18,7 +18,7 @@ import zstandard
 
 from plimsoll import InputError
 from plimsoll.data.origin import BrokenRows
-from plimsoll.data.reading import json_rows, plain, reader
+from plimsoll.data.reading import json_rows, layouts, plain, reader
 from plimsoll.data.rows import Chat, Exchange, FieldNames, Text, TokenIds
 from plimsoll.data.source import Listing, Source, read_examples
 from support.processes import run
@@ -349,3 +349,21 @@ def test_a_plain_source_loads_no_heavy_library():
     )
     finished = run([sys.executable, "-c", program])
     assert finished.status == 0, finished.output
+
+
+def test_messages_in_any_cell_of_a_table_are_a_chat_and_other_json_is_text():
+    question, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    pair = table([{"prompt": json.dumps([question]), "completion": str([reply])}])
+    assert read(pair, "pair.csv") == [Chat([question, reply])]
+    column = table([{"talk": json.dumps([question, reply])}, {"talk": '[{"role": "admin"}]'}])
+    assert read(column, "talk.csv", text="talk") == [Chat([question, reply]), Text('[{"role": "admin"}]')]
+
+
+def test_a_field_that_a_pair_has_no_place_for_is_mentioned(caplog):
+    layouts._warn_once.cache_clear()
+    alpaca = {"instruction": "i", "input": "", "context": "c", "output": "o", "system": "", "history": []}
+    assert "### Input:\nc" in read(json.dumps(alpaca))[0].prompt
+    assert not caplog.messages
+    read(columnar(pq.write_table, [{"context": "c", "question": "q", "answer": "a"}] * 2), "squad.parquet")
+    read(json.dumps(alpaca | {"history": [["q", "a"]]}))
+    assert [message.split("`")[1] for message in caplog.messages] == ["context", "history"]

@@ -1,8 +1,9 @@
 """Telling from the names of a file's fields what its rows mean."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from plimsoll.data.origin import RowError
 from plimsoll.data.reading.fields import Row, field, integers, is_null, key, string
@@ -10,8 +11,11 @@ from plimsoll.data.reading.messages import read_chat, read_chat_exchange
 from plimsoll.data.rows import IGNORE, PROMPT_TEMPLATES, Example, Exchange, FieldNames, Style, Text, TokenIds
 from plimsoll.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _BESIDE_A_CHAT = ("system", "tools", "functions")
+_BEFORE_A_PROMPT = ("system", "system_prompt", "history", "context", "input")
 _PAIRS: tuple[tuple[str, str, Style], ...] = (
     ("prompt", "completion", "completion"),
     ("prompt", "response", "completion"),
@@ -63,7 +67,7 @@ def _candidates(chosen: FieldNames) -> Iterator[Layout]:
         yield Layout(("input_ids",), _read_token_ids, ("labels", "attention_mask"))
         yield from (Layout((name,), partial(read_chat, name=name), _BESIDE_A_CHAT) for name in _CHAT_FIELDS)
         for reply in ("output", "response"):
-            yield Layout(("instruction", reply), partial(_read_alpaca, reply=reply), ("input", "context"))
+            yield Layout(("instruction", reply), partial(_read_alpaca, reply=reply), _BEFORE_A_PROMPT)
         yield from (_pair(*pair) for pair in _PAIRS)
         yield from map(_text, ("text", "content"))
 
@@ -73,7 +77,8 @@ def _text(name: str) -> Layout:
 
 
 def _pair(prompt: str, reply: str, style: Style) -> Layout:
-    return Layout((prompt, reply), partial(_read_pair, prompt=prompt, reply=reply, style=style), _BESIDE_A_CHAT)
+    reader = partial(_read_pair, prompt=prompt, reply=reply, style=style)
+    return Layout((prompt, reply), reader, _BESIDE_A_CHAT + _BEFORE_A_PROMPT)
 
 
 def _read_text(row: Row, name: str) -> Example:
@@ -83,15 +88,29 @@ def _read_text(row: Row, name: str) -> Example:
 def _read_pair(row: Row, prompt: str, reply: str, style: Style) -> Example:
     if _holds_messages(field(row, prompt)):
         return read_chat_exchange(row, prompt, reply)
+    _mention_unused(row, prompt, reply)
     # A completion of nothing is a known way to store plain text, and an answer to nothing is a mistake.
     is_missing = is_null(row[prompt]) or (style == "question" and not string(row, prompt).strip())
     return _exchange(None if is_missing else string(row, prompt), string(row, reply), style)
 
 
 def _read_alpaca(row: Row, reply: str) -> Example:
-    context = next((string(row, name) for name in ("input", "context") if name in row), "")
-    prompt = string(row, "instruction") + (f"\n\n### Input:\n{context}" if context.strip() else "")
+    name = next((name for name in ("input", "context") if name in row and string(row, name).strip()), None)
+    _mention_unused(row, name)
+    prompt = string(row, "instruction") + (f"\n\n### Input:\n{string(row, name)}" if name else "")
     return _exchange(prompt or None, string(row, reply), "alpaca")
+
+
+def _mention_unused(row: Row, *used: str | None) -> None:
+    """A reply may make no sense without these, and a pair has no place for them."""
+    for name in _BEFORE_A_PROMPT:
+        if name not in used and not is_null(row.get(name)) and row[name] not in ("", [], "[]"):
+            _warn_once(name)
+
+
+@cache
+def _warn_once(name: str) -> None:
+    log.warning("The field `%s` is not trained on. To keep it, put it into the prompt, or write `messages`.", name)
 
 
 def _exchange(prompt: str | None, reply: str, style: Style) -> Exchange:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from plimsoll.data.origin import Origin, Reading, RowError
-from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key
+from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key, structure
 from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
 from plimsoll.data.reading.plain import lines_of
 from plimsoll.data.rows import FieldNames
@@ -49,7 +49,15 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Read
             problem = f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes"
             yield Origin(name, line), RowError(problem)
         elif not _is_filler(cells, header):
-            yield Origin(name, line), layout.read(dict(zip(keys, cells, strict=False)))
+            yield Origin(name, line), layout.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
+
+
+def _messages_or_text(cell: str) -> object:
+    """A table has no other way to hold a chat. Any other cell that happens to be JSON stays text."""
+    turns = structure(cell) if cell.startswith("[") else None
+    if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
+        return cell
+    return turns if turns[0].keys() >= {"role", "content"} or turns[0].keys() >= {"from", "value"} else cell
 
 
 def _is_filler(cells: list[str], header: _Header) -> bool:
