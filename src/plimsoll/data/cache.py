@@ -92,6 +92,6 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
         findings = fitter.findings()
         if not findings.longest:
             raise findings.nothing_to_learn(listing.source.name, seq_len)
-        writer.finish(Census(packed=packed, longest_line=fitter.longest_origin.line, **findings.model_dump()))
+        writer.finish(Census(packed=packed, **findings.model_dump()))
     (folder / FINDINGS).write_bytes(findings.to_bytes())
     return True

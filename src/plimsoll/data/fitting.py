@@ -51,7 +51,7 @@ class Fitter:
         self._counts = before.model_dump(include={"rows_read", "rows_without_targets", "rows_truncated"})
         self.broken = BrokenRows(skip_broken, before.rows_broken, before.first_broken)
         self._longest = self._highest_id = 0
-        self.longest_origin = Origin("", 0)
+        self._longest_origin = Origin("", 0)
         self._one_of_each_kind: dict[object, Example] = {}
 
     def fit(self, origin: Origin, example: Example, whole: Sample) -> Sample | None:
@@ -65,7 +65,7 @@ class Fitter:
         self._counts["rows_truncated"] += len(sample) < len(whole)
         self._highest_id = max(self._highest_id, int(sample.tokens.max()), int(sample.labels.max()))
         if len(sample) > self._longest:
-            self._longest, self.longest_origin = len(sample), origin
+            self._longest, self._longest_origin = len(sample), origin
         self._one_of_each_kind.setdefault(example.style if isinstance(example, Exchange) else type(example), example)
         return sample
 
@@ -76,7 +76,7 @@ class Fitter:
         return Findings(
             **self.losses().model_dump(),
             longest=self._longest,
-            longest_origin=str(self.longest_origin),
+            longest_origin=str(self._longest_origin),
             highest_id=self._highest_id,
             prompts=PromptFormat.leading(map(PromptFormat.of, self._one_of_each_kind.values())),
         )

@@ -49,7 +49,6 @@ class Census(Frozen):
     rows_without_targets: int
     rows_truncated: int
     longest: int
-    longest_line: int
     highest_id: int
 
 
