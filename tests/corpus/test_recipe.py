@@ -13,6 +13,7 @@ PLAIN = {"budget_tokens": 2_000_000, "val_frac": 0.0006, "sources": [{"data": "c
 SPELLINGS = {
     "a.toml": 'Budget-Tokens = "2M"\nval_frac = 6e-4\n[[sources]]\ndata = "café.csv"\nconfig = "no"\nweight = 2\n',
     "a.yaml": "budget tokens: 2e6\nval_frac: 6e-4\nlicense:\nsources:\n- {Data: café.csv, config: no, weight: 2}\n",
+    "pasted.yml": "```\nbudget_tokens:\xa02M\nval_frac: 6e-4\nsources: [{data: café.csv, config: no, weight: 2}]\n```",
     "a.JSON": json.dumps(PLAIN, ensure_ascii=False),
 }
 

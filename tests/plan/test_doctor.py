@@ -448,3 +448,8 @@ def test_a_log_is_read_in_memory_that_does_not_grow_with_it():
             tracemalloc.stop()
 
     assert peak(10_000) < 1.5 * peak(1_000)
+
+
+def test_a_config_that_was_pasted_from_a_web_page(doctor):
+    config = "```yaml\nmodel_device:\xa0cuda\nloss_device: cpu\n```\n"
+    assert doctor(config, name="pasted.yaml")["fix"] == {"loss_device": "cuda"}

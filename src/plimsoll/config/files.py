@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from plimsoll.config.settings import Settings, flag, meaning_of, parse_settings
-from plimsoll.config.text import open_text
+from plimsoll.config.text import config_text
 from plimsoll.errors import InputError
 
 Pairs = list[tuple[Any, Any]]
@@ -27,16 +27,10 @@ def _read_config(path: Path) -> dict[str, object]:
     if parse is None:
         raise InputError(f"Cannot tell the format of {path}.", "Name a config file .toml, .yaml or .json.")
     try:
-        pairs = parse(_as_typed(open_text(path).read()))
+        pairs = parse(config_text(path))
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}", "Correct the file.") from None
     return _by_name(pairs, str(path))
-
-
-def _as_typed(text: str) -> str:
-    """Without what copying from a web page adds: a Markdown fence, and no-break spaces before a value."""
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
-    return re.sub(r'(?m)^[\w\- \xa0"]*[:=][ \xa0]*', lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _by_name(pairs: Iterable[tuple[Any, Any]], origin: str) -> dict[str, object]:

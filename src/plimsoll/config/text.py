@@ -39,6 +39,12 @@ def open_text(path: Path) -> TextIO:
     return io.StringIO(text)
 
 
+def config_text(path: Path) -> str:
+    """Without what copying from a web page adds: a Markdown fence, and no-break spaces before a value."""
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", open_text(path).read())
+    return re.sub(r'(?m)^[\w\- \xa0"]*[:=][ \xa0]*', lambda start: start[0].replace("\xa0", " "), text)
+
+
 def decoded(blocks: Iterable[bytes], name: str) -> TextIO:
     """UTF-8, UTF-16, UTF-32 or Windows-1252, with line ends read as `\\n`.
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from plimsoll.config.presets import DEFAULT_TOKENIZER
 from plimsoll.config.settings import BelowOne, Count, Positive, Text
-from plimsoll.config.text import open_text
+from plimsoll.config.text import config_text
 from plimsoll.data.rows import FieldNames
 from plimsoll.data.source import Source, is_hub_name
 from plimsoll.errors import InputError
@@ -145,8 +145,7 @@ def in_recipe_terms() -> Iterator[None]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with open_text(path) as file:
-        text = file.read()
+    text = config_text(path)
     try:
         values = _parse(text, path.suffix.lower())
     except (ValueError, RecursionError, yaml.YAMLError) as error:

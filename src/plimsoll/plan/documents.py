@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from plimsoll.config.text import open_text
+from plimsoll.config.text import config_text
 from plimsoll.errors import InputError
 
 Document = dict[str, Any]
@@ -24,8 +24,7 @@ def read_document(path: Path) -> Document:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"Cannot tell the format of {path}.", "Name a config file .json, .yaml or .toml.")
-    with open_text(path) as file:
-        text = file.read()
+    text = config_text(path)
     document: Document = {}
     try:
         root = parse(text)
