@@ -210,6 +210,7 @@ def test_no_folder_is_written_over(capsys):
     assert "is not a mix" in refusal(capsys, 2, "mix", "recipe.json", "--out", "mix/train")
     assert "a.jsonl" in refusal(capsys, 2, "mix", "recipe.json", "--out", "a.jsonl")
     assert "inside the source" in refusal(capsys, 2, "mix", write_recipe("."), "--out", "new")
+    assert "is a mix already" in refusal(capsys, 2, "mix", write_recipe("mix"), "--out", "new")
     assert tree("mix") == built
 
 

@@ -135,6 +135,7 @@ def test_an_oom_halves_the_batch_and_changes_no_figure(cli, trained, texts):
         (["--chat"], "no chat template"),
         (["--out", "bad.yaml/evals"], "Cannot save a result"),
         (["--hub-repo", "results"], "expected OWNER/NAME"),
+        (["--data", "a.jsonl", "--prompt-field", "question"], "neither a text nor a pair"),
         (["--limit", "0"], "greater than 0"),
     ],
 )

@@ -115,6 +115,7 @@ def test_from_a_hub_repo(hub, capsys):
         (["report", "absent"], "neither a folder nor"),
         (["report", "."], "no metrics to draw"),
         (["report", "run", "--out", "run/metrics.jsonl/page.html"], "Cannot write"),
+        (["report", "run", "--out", "run/metrics.jsonl"], "not a page to replace"),
         (["doctor", "."], "holds no run"),
     ],
 )

@@ -51,6 +51,8 @@ def _check(recipe: Recipe, folder: Path) -> None:
     for source in recipe.sources:
         if folder.resolve().is_relative_to(Path(source.data).expanduser().resolve()):
             raise InputError(f"{folder} lies inside the source {source.data}.", "Give an --out outside it.")
+        if is_mix(Path(source.data).expanduser()):
+            raise InputError(f"The source {source.data} is a mix already.", "Name the sources that it was built from.")
     names = {path.name for path in folder.iterdir()} - {LOCK} if folder.is_dir() else set()
     if names and not is_mix(folder):
         raise InputError(f"{folder} has files in it, and is not a mix.", "Give --out a new or an empty folder.")

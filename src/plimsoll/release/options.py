@@ -1,10 +1,11 @@
 """The options of generation and evaluation. They load no torch, so that `--help` and a typo are answered at once."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from plimsoll.config.settings import Count, NonNegative, Positive, RepoName, Seed, Share, Text
+from plimsoll.errors import InputError
 
 DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
 EVALS = "evals"
@@ -80,6 +81,13 @@ class EvaluationOptions(Options):
     hub_repo: RepoName | None = Field(
         None, title="OWNER/NAME", description="Push each result there as it ends, and skip what is there already."
     )
+
+    @model_validator(mode="after")
+    def _refuse_fields_that_would_be_ignored(self) -> Self:
+        if (self.prompt_field is None) != (self.response_field is None) or (self.text_field and self.prompt_field):
+            fix = "Give --text-field alone, or --prompt-field with --response-field."
+            raise InputError("The field flags name neither a text nor a pair.", fix)
+        return self
 
     @property
     def chosen_tasks(self) -> tuple[str, ...]:

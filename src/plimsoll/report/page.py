@@ -26,6 +26,8 @@ def write_report(runs: Sequence[str | Path], out: Path | None = None) -> Path:
         out = folder / REPORT if len(runs) == 1 and folder.is_dir() else Path(REPORT)
     if out.is_dir():
         out /= REPORT
+    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{out} exists, and is not a page to replace.", "Give an --out that ends in .html.")
     page = _render([_read(where, colour) for where, colour in zip(runs, itertools.cycle(COLOURS))])
     try:
         # A folder's name need not be valid Unicode.
