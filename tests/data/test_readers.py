@@ -232,7 +232,7 @@ def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
         ("a.jsonl", "Some prose.\n" * 200, "line 1: the rows are not JSON objects"),
         ("a.jsonl", '{"text": "a"}\n[1]', "line 2: expected an object"),
         ("a.jsonl", '{"title": "a", "body": "b"}', "among the fields title, body.*\n.*--text-field"),
-        ("a.jsonl", json.dumps([USER, ASSISTANT]), "among the fields role, content"),
+        ("a.jsonl", f"{json.dumps(USER)}\n{json.dumps(ASSISTANT)}", "among the fields role, content"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "as long as `input_ids`"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "list of token ids"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: .* the role 'narrator'"),
@@ -367,3 +367,14 @@ def test_a_field_that_a_pair_has_no_place_for_is_mentioned(caplog):
     read(columnar(pq.write_table, [{"context": "c", "question": "q", "answer": "a"}] * 2), "squad.parquet")
     read(json.dumps(alpaca | {"history": [["q", "a"]]}))
     assert [message.split("`")[1] for message in caplog.messages] == ["context", "history"]
+
+
+def test_bare_lists_of_messages_are_chats():
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    line = json.dumps(turns) + "\n"
+    assert read(line * 2) == read(json.dumps([turns] * 2, indent=2), "data.json") == [Chat(turns)] * 2
+    assert read(line, text="content") == [Text("q"), Text("a")]
+
+
+def test_a_title_that_is_a_known_name_is_no_header():
+    assert read("Content\n\n" + table(), "data.csv") == EXPECTED

@@ -20,6 +20,7 @@ _REMARKS = ("/", "#", "`")
 _ROWS_TO_RECOGNISE = 100
 _NO_LAYOUT = Layout((), lambda row: Text(""))
 """Of a file that has no object to apply a layout to."""
+_CHAT_START = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"\s*,\s*"(?:content|value)"')
 _TRAILING_COMMA = re.compile(r",\s*[}\]]")
 
 Values = Iterator[tuple[Origin, object]]
@@ -27,7 +28,7 @@ Values = Iterator[tuple[Origin, object]]
 
 def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | None = None) -> Iterator[Reading]:
     """Unless `layout` is given, the first row with known fields decides it. Memory is bounded by the largest row."""
-    values = _values(text, name, may_be_array=layout is None)
+    values = _values(text, name, may_be_array=layout is None, may_be_chats=chosen == FieldNames())
     if layout is None:
         values = _as_objects(values, name, chosen)
         values, layout = _look_for_layout(values, chosen)
@@ -53,13 +54,15 @@ def _example(value: object, layout: Layout) -> Example | RowError:
 
 
 def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
-    """The rows of a file whose values are bare strings, or whose only value holds them all."""
+    """The rows of a file whose values are bare strings or lists of messages, or whose only value holds them all."""
     head = list(itertools.islice(values, 2))
     if len(head) == 1 and (table := _table_within(head[0][1], chosen)):
         return ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
     values = itertools.chain(head, values)
     if head and isinstance(head[0][1], str):
         return ((origin, {"text": value} if isinstance(value, str) else value) for origin, value in values)
+    if head and isinstance(first := head[0][1], list) and _CHAT_START.match(json.dumps(first[:1])):
+        return ((origin, {"messages": value} if isinstance(value, list) else value) for origin, value in values)
     return values
 
 
@@ -95,11 +98,14 @@ def _table_within(value: object, chosen: FieldNames) -> list[dict[str, Any]] | N
     return tables[0] if len(tables) == 1 else None
 
 
-def _values(text: TextIO, name: str, may_be_array: bool) -> Values:
+def _values(text: TextIO, name: str, may_be_array: bool, may_be_chats: bool) -> Values:
     """Each value, or the `RowError` that stands in its place."""
     scanner, in_array = _Scanner(text), False
     while character := scanner.peek():
         origin = Origin(name, scanner.line)
+        # A list of messages is one row, and no array of rows.
+        if character == "[" and not in_array and may_be_chats and scanner.is_at(_CHAT_START):
+            may_be_array = False
         if character == ("]" if in_array else "[") and may_be_array:
             in_array = not in_array
             scanner.skip_character()
@@ -148,6 +154,9 @@ class _Scanner:
             self._indent = match.start() - line_end - 1
         self._advance(match.start())
         return match[0]
+
+    def is_at(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.match(self._buffer, self._position) is not None
 
     def skip_character(self) -> None:
         self._advance(self._position + 1)

@@ -81,6 +81,9 @@ def _choose(candidates: list[_Header], name: str, chosen: FieldNames) -> tuple[_
     if not known:
         likeliest = max(candidates[:5], key=lambda header: sum(0 < len(each) < 30 for each in header.names))
         raise unrecognised(Origin(name, likeliest.line), likeliest.names, chosen)
+    # A title can be a known name too, as `Content` is. The very next line then names a pair.
+    if len(known) > 1 and len(known[0][0].names) == 1 and [known[0][0], known[1][0]] == candidates[:2]:
+        return known[1] if len(known[1][1].needs) > 1 else known[0]
     return known[0]
 
 
