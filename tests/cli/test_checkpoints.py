@@ -46,6 +46,8 @@ def test_pull_takes_the_newest_that_is_intact(where, hub):
     assert main(["checkpoints", "pull", where, "--out", "copy"]) == 0
     assert LocalStore(Path("copy")).newest().manifest.step == 3
     assert main(["checkpoints", "pull", where, "--out", "copy", "--step", "4"]) == 4
+    assert main(["checkpoints", "pull", where, "--out", "copy", "--step", "2"]) == 4
+    assert LocalStore(Path("copy")).newest().manifest.step == 3
     commit(LocalStore(Path("theirs")), 1, run_id="theirs")
     assert main(["checkpoints", "pull", where, "--out", "theirs"]) == 4
 

@@ -94,6 +94,13 @@ def test_folders_and_globs_travel_without_hidden_files(cli, data, there, files):
     assert [name for name in FOLDER.job().inputs if "/" in name] == [f"inputs/data/{name}" for name in files]
 
 
+def test_a_run_that_has_begun_takes_a_smaller_micro_batch(cli):
+    sizes = {"batch_size": None, "micro_batch": 4, "accum": 1}
+    plimsoll.train(**run_settings(out="run", stop_after_steps=1) | {"nproc": None, "batch_size": 8})
+    render_run(cli, **sizes | {"micro_batch": 2})
+    assert "batch_size" not in read_json(unpacked() / "run.json")
+
+
 def test_what_depends_on_this_machine_is_settled_here(cli, monkeypatch):
     monkeypatch.setenv("TOKENIZER_ID", "someone/tokenizer-1.5")
     render_run(cli, data="someone/corpus", tokenizer=None, batch_size=None, micro_batch=4, accum=32, engine="zero2")
@@ -107,6 +114,7 @@ def test_what_depends_on_this_machine_is_settled_here(cli, monkeypatch):
     ("words", "settings", "message"),
     [
         ([], {"hub_repo": None}, "--hub-repo"),
+        ([], {"precision": "bf16"}, "T4s have no bf16"),
         ([], {"resume": "never"}, "name a new --hub-repo"),
         ([], {"max_time": "11h"}, "--session-time"),
         ([], {"data": "data/corpsu.jsonl"}, "no file at data/corpsu.jsonl"),

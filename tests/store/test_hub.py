@@ -346,6 +346,12 @@ def test_two_runs_are_never_mixed(hub):
         session.keeper.admit(None)
 
 
+@pytest.mark.parametrize("disk", ["disk", None])
+def test_a_later_start_does_not_keep_what_a_retreat_left_behind(hub, disk):
+    Session("disk").push(4, 6).keeper.retreat("ours", 5)
+    assert Session(disk).push(12).steps() == hub_steps(hub) == [4, 12]
+
+
 def test_a_retreat_finds_its_checkpoint_on_the_hub_and_moves_the_pointer_there(hub):
     session = Session(hand_over=True).push(2, 4)
     before = hub_pointer(hub)["generation"]

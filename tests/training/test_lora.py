@@ -69,6 +69,15 @@ def test_a_resume_is_exact_and_only_on_the_same_base():
     assert_identical("run", "unbroken")
 
 
+def test_an_exported_adapter_starts_another_run_and_is_no_model():
+    train("earlier", **RUN)
+    train("warm", warmstart_from="earlier/final", **RUN | {"lr": 0})
+    torch.testing.assert_close(tensors("warm/final"), tensors("earlier/final"))
+    for model, message in (("earlier/final", "--merge"), ("earlier", "earlier/final")):
+        with pytest.raises(InputError, match=message):
+            train("run", **RUN | {"model": model})
+
+
 def test_a_base_on_the_hub_stays_at_its_commit(hub):
     repo = hub.create(REPO)
     for path in Path("base").iterdir():

@@ -26,6 +26,7 @@ from support.runs import (
     ragged_file,
     read_json,
     saved_steps,
+    settings_for,
     train,
     write_jsonl,
 )
@@ -189,6 +190,45 @@ def test_resume_never_starts_afresh_and_loses_nothing():
     (refuge,) = Path("run").glob("replaced-*")
     assert metrics(refuge) == old
     assert plimsoll.train(out=refuge).step == 6
+
+
+def test_another_model_or_a_warm_start_is_never_taken_for_a_resume():
+    run = RUN | {"out": None, "max_steps": 1}
+    outs = {plimsoll.train(**settings_for(model=save_model(f"{name}/final"), **run)).out for name in "ab"}
+    assert outs == {Path("runs/a-ragged"), Path("runs/b-ragged")}
+    for change in ({"model": "b/final"}, {"model": "someone/a"}, {"warmstart_from": "b/final"}):
+        with pytest.raises(InputError, match="would be another run"):
+            plimsoll.train(out="runs/a-ragged", **change)
+    Path("elsewhere").mkdir()
+    assert plimsoll.train(out="runs/a-ragged", model=Path("a").rename("elsewhere/a") / "final").step == 1
+    assert plimsoll.train(warmstart_from="b/final", **run).out == Path("runs/tiny-warm-ragged")
+
+
+def test_a_users_files_in_the_folder_are_never_lost():
+    Path("mine").mkdir()
+    data = ragged_file("mine/events.jsonl")
+    with pytest.raises(InputError, match=r"has events\.jsonl, which a run would overwrite"):
+        train("mine", data=data)
+    assert data.read_text() == Path("ragged.jsonl").read_text()
+    train("run", max_steps=1, **RUN)
+    Path("run/final/model.gguf").write_text("mine")
+    train("run", max_steps=2, **RUN)
+    assert [path.name for path in Path("run").glob("replaced-*/final/*")] == ["model.gguf"]
+
+
+def test_checkpoints_may_lie_on_another_disk():
+    for name in ("run", "disk"):
+        Path(name).mkdir()
+    Path("run/checkpoints").symlink_to(Path("disk").absolute())
+    train("run", stop_after_steps=2, **RUN)
+    assert len(train("run", **RUN)) == 6
+
+
+def test_the_best_is_of_the_current_validation_data():
+    run = RUN | {"val_every": 1, "keep": 1, "keep_best": True, "lr": 1e-2, "max_steps": 12}
+    train("run", val_data="ragged.jsonl", stop_after_steps=6, **run)
+    rows = train("run", val_data=ragged_file("hard.jsonl", seed=1), **run)
+    assert saved_steps("run") == [min(rows[6:], key=lambda row: row["val_loss"])["step"], 12]
 
 
 def test_the_clocks_cadence_survives_a_resume(monkeypatch):

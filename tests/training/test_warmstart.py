@@ -56,6 +56,11 @@ def test_a_runs_repo_gives_its_weights_and_not_its_optimizer(hub):
     assert not any("optimizer" in request.path for request in hub.requests[first:])
 
 
+def test_what_the_weights_do_not_carry_is_named(capsys):
+    train("run", warmstart_from=save_model("llama", rms_norm_eps=0.1), **FROZEN)
+    assert "differs in rms_norm_eps, tie_word_embeddings" in capsys.readouterr().err
+
+
 def test_nothing_in_common_is_an_error():
     with pytest.raises(InputError, match="No tensor of gpt2"):
         train("run", warmstart_from=save_model("gpt2", "gpt2"), **FROZEN)

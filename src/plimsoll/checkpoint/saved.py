@@ -107,8 +107,9 @@ class SavedModel:
             return PeftModel.from_pretrained(base, adapter).merge_and_unload()
 
     def weights(self) -> dict[str, Tensor]:
-        """Mapped from the checkpoint's files, so this needs neither a GPU nor the run's engine."""
-        assert self.manifest is not None
+        """Of a checkpoint or an adapter. They are mapped from its files, so this needs no GPU and no engine."""
+        if self.manifest is None:
+            return lora.as_the_model_names_them(load_file(self.folder / ADAPTER_WEIGHTS))
         return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
 
     def _copy_companions(self, to: Path, skip: set[str]) -> None:

@@ -72,7 +72,7 @@ def _verify(store: Store[Any], args: argparse.Namespace) -> None:
     if damaged or not candidates or store.catalogue().pointer is None:
         raise CheckpointError(
             f"{store.name} is damaged: {len(candidates) - damaged} of {counted(len(candidates), 'checkpoint')} intact.",
-            "A resume takes the newest that is intact, from the folder or from the Hub.",
+            "A resume takes the newest intact one, from the folder or the Hub. After --prune only the Hub has any.",
         )
 
 
@@ -80,6 +80,8 @@ def _pull(store: Store[Any], args: argparse.Namespace) -> None:
     """Copy a checkpoint into a folder, verified, so that the run resumes there."""
     pulled = maintenance.pull(store, args.out.expanduser(), args.step)
     print(f"Step {pulled.manifest.step:,} is verified in {pulled.folder}.")
+    if args.step is not None:
+        print(f"With --hub-repo a run takes the newest checkpoint there, unless it gets --resume {pulled.folder}.")
 
 
 def _prune(store: Store[Any], args: argparse.Namespace) -> None:

@@ -52,7 +52,7 @@ def _plan(parser: Parser, argv: Sequence[str]) -> None:
     progress = find_progress(settings, args.step_seconds)
     overhead = assumed_overhead(args.session_time)
     limits = Limits(args.session_time, overhead, args.session_steps, args.weekly_quota, args.quota_left)
-    if stop := print_plan(progress, limits, settings.save_every_sec):
+    if stop := print_plan(progress, limits):
         launcher = ["torchrun", "--standalone", "--nproc-per-node", str(settings.nproc or GPUS), "train/train.py"]
         announce("Next", shlex.join([*launcher, *words, *stop]))
     if args.sweep and progress.work:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
-from plimsoll.config.defaults import with_defaults
+from plimsoll.config.defaults import model_name, with_defaults
 from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
 from plimsoll.errors import InputError
 
@@ -34,9 +34,15 @@ class Change:
     @property
     def refused(self) -> bool:
         if self.name == "model" and self.old and self.new:
-            # The weights come from the checkpoint, so a model's folder may move with the machine.
-            return PurePath(str(self.old)).name != PurePath(str(self.new)).name
+            return not _has_moved(str(self.old), str(self.new))
         return ABOUT[self.name].on_resume is OnResume.FIXED
+
+
+def _has_moved(old: str, new: str) -> bool:
+    """The weights come from the checkpoint, so a model's folder may move with the machine, but not become another."""
+    if not Path(new).is_dir():
+        return False
+    return Path(old).samefile(new) if Path(old).is_dir() else model_name(old) == model_name(new)
 
 
 def storable(settings: Settings) -> dict[str, Any]:
@@ -52,6 +58,8 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
     if stored.get("warmstart_from"):
         # The shape may have come from the earlier model, which a resume does not need.
         replaced -= set(_SHAPE)
+    if "model" in values and stored.get("tokenizer") == stored.get("model"):
+        replaced.add("tokenizer")
     if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
         replaced.add("save_every_steps")
     if values.get("data", stored["data"]) != stored["data"]:

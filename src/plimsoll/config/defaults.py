@@ -33,12 +33,18 @@ def run_folder(given: Settings) -> Path:
     if given.out is not None:
         return Path(given.out).expanduser()
     if given.model is not None:
-        model = Path(given.model).name + "-lora" * bool(given.lora_rank)
+        model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
     data = "demo" if source is None else _short_name(source)
-    return Path("runs") / f"{model or DEFAULT_PRESET}-{data}"
+    return Path("runs") / f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}-{data}"
+
+
+def model_name(model: str) -> str:
+    """Every run's export is called `final`, so that goes by its run's name."""
+    path = Path(model)
+    return path.absolute().parent.name if path.name == "final" else path.name
 
 
 def _short_name(data: str) -> str:

@@ -102,9 +102,9 @@ class Settings(BaseModel):
     ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its feed-forward width.")] = None
     head_rank: Annotated[Count | None, About("Model", _FIXED, "N",
         "Make it a low-rank ALiBi decoder, whose heads work at this rank.")] = None
-    warmstart_from: Annotated[Text | None, About("Model", _ADJUSTABLE, "RUN_OR_MODEL",
+    warmstart_from: Annotated[Text | None, About("Model", _FIXED, "RUN_OR_MODEL",
         "Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.")] = None
-    x2: Annotated[bool, About("Model", _START, "", "With --warmstart-from: twice the earlier model's layers.")] = False
+    x2: Annotated[bool, About("Model", _FIXED, "", "With --warmstart-from: twice the earlier model's layers.")] = False
     tokenizer: Annotated[Text | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
     attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from modulefinder import ModuleFinder
 from pathlib import Path
@@ -15,6 +16,8 @@ from plimsoll.kaggle.cargo import Cargo
 from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
 from plimsoll.kaggle.progress import before_first_step
 from plimsoll.plan.sessions import require_whole_cadences
+from plimsoll.store.hub.retries import RepoMissingError
+from plimsoll.store.hub.store import HubStore
 
 _PATH_SETTINGS = ("data", "val_data", "model", "tokenizer", "warmstart_from")
 # They are about this machine, and a session has folders of its own.
@@ -26,6 +29,7 @@ _NOT_FOR_SESSIONS = {
     "dry_run": "`plimsoll kaggle rehearse` includes a dry run.",
     "probe_only": "Every session probes before it trains.",
 }
+_PATIENCE_SECONDS = 60.0
 _TINY = {"layers": 1, "hidden": 32, "heads": 2, "kv_heads": 2, "ffn": 64}
 _REHEARSED_TOKENS = 20_000
 
@@ -53,8 +57,11 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
     ranks = given.nproc or (GPUS if uses_gpus else 1)
     settled = with_defaults(given, ranks)
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
-    cargo = Cargo()
-    values = _for_a_session(with_step_size(given, ranks), cargo)
+    if uses_gpus and (given.precision == "bf16" or (given.precision == "fp8" and not given.fp8_fallback)):
+        raise InputError(f"Kaggle's T4s have no {given.precision} hardware.", "Use --precision auto.")
+    cargo, sized = Cargo(), with_step_size(given, ranks)
+    # A run that has begun keeps its step, and --micro-batch is then only its budget.
+    values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, cargo)
     cargo.add(json.dumps(values).encode(), "run.json")
     cargo.add(json.dumps(_for_a_rehearsal(values, settled) | {"nproc": ranks}).encode(), "rehearsal.json")
     command = [*PLIMSOLL, "train", "--config", "run.json", "--out", "run"]
@@ -120,6 +127,12 @@ def with_step_size(given: Settings, ranks: int) -> Settings:
     return given.model_copy(update={"batch_size": given.micro_batch * (given.accum or 1) * ranks})
 
 
+def _has_begun(repo: str) -> bool:
+    with suppress(RepoMissingError):
+        return HubStore(repo, _PATIENCE_SECONDS).catalogue().holds_a_run
+    return False
+
+
 def _extras(given: Settings) -> list[str]:
     needs = {
         "zero": given.engine != "ddp",
@@ -140,7 +153,8 @@ def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:
     """The run's own data, tokenizer and optimizer, for two small steps of a tiny model that goes nowhere."""
-    kept = {name: value for name, value in values.items() if ABOUT[name].group in ("Data", "Optimizer")}
+    kept = {name: value for name, value in values.items() if ABOUT[name].group in ("Data", "Growth", "Optimizer")}
+    kept |= {"keep_best": settled.keep_best}
     model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
     model |= {} if is_demo(settled) else _TINY
     return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}

@@ -37,7 +37,7 @@ def find_progress(given: Settings, step_seconds: float | None) -> Progress:
     return progress
 
 
-def print_plan(progress: Progress, limits: Limits, clock_cadence: float) -> list[str] | None:
+def print_plan(progress: Progress, limits: Limits) -> list[str] | None:
     """Returns the flags that end the next session, if there is one."""
     announce("Run", progress)
     if (work := progress.work) is None or not (sessions := list(lay_out(work, limits))):
@@ -46,9 +46,10 @@ def print_plan(progress: Progress, limits: Limits, clock_cadence: float) -> list
     total, weeks = format_duration(sum(each.seconds for each in sessions)), counted(sessions[-1].week + 1, "week")
     overhead = f"with {format_duration(limits.overhead_seconds)} allowed for each one's start and end"
     announce("Plan", f"{counted(len(sessions), 'session')}: {total} of quota in {weeks}, {overhead}")
-    at_risk = work.seconds_at_risk if progress.cadence else clock_cadence
-    every = counted(progress.cadence, "step") if progress.cadence else format_duration(clock_cadence)
-    announce("At risk", f"{at_risk / 60:.0f} minutes of training, with a push every {every}")
+    at_risk, every = work.seconds_at_risk, counted(work.cadence, "step")
+    if progress.cadence is None or progress.clock_seconds < at_risk:
+        at_risk, every = progress.clock_seconds, format_duration(progress.clock_seconds)
+    announce("At risk", f"{counted(round(at_risk / 60), 'minute')} of training, with a push every {every}")
     quota = limits.weekly_seconds if sessions[0].week or limits.seconds_left is None else limits.seconds_left
     first = replace(limits, session_seconds=min(limits.session_seconds, quota))
     return stop_flags(progress, first, first.session_seconds - first.margin_seconds)

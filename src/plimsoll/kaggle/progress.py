@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import statistics
 import tempfile
 from contextlib import suppress
@@ -34,6 +35,8 @@ class Progress:
     step_seconds: float | None = None
     cadence: int | None = None
     """Steps between pushes. `None` where they go by the clock."""
+    clock_seconds: float = math.inf
+    """Between the pushes that go by the clock, as all saves are pushed unless there is --push-every-steps."""
 
     @property
     def work(self) -> Work | None:
@@ -52,7 +55,8 @@ class Progress:
 
 
 def before_first_step(settings: Settings) -> Progress:
-    return Progress(total_steps=_estimated_steps(settings), cadence=_cadence(settings))
+    clock = math.inf if settings.push_every_steps else settings.save_every_sec
+    return Progress(total_steps=_estimated_steps(settings), cadence=_cadence(settings), clock_seconds=clock)
 
 
 def read_progress(store: Store[Any], given: Settings) -> Progress:

@@ -13,7 +13,7 @@ from plimsoll.kaggle.code import code_from_git, installed_code
 from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.job import Job
 from plimsoll.kaggle.kinds import Draft
-from plimsoll.store.hub.repo import Repo
+from plimsoll.store.hub.repo import Repo, without_progress_bars
 from plimsoll.training.console import announce
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,8 @@ def render(draft: Draft, options: Options, folder: JobFolder) -> Job:
     announce("Job", f"{job.repo}: {job.progress(None, _PATIENCE_SECONDS)}")
     announce("Code", job.code)
     announce("Files", f"the code and {counted(len(job.inputs), 'input')}, {format_size(draft.cargo.size)} in all")
-    draft.cargo.upload(repo)
+    with without_progress_bars():
+        draft.cargo.upload(repo)
     pins = {"repo": job.repo, "branch": FILES_BRANCH, "job": pinned.sha256, "code": archive.sha256}
     folder.write(job, pins | {"token_dataset": job.token_dataset, "requirements": code.requirements})
     announce("Rendered", f"{folder.path}, for the kernel {kernel}")

@@ -24,8 +24,9 @@ from plimsoll.config.geometry import Geometry
 from plimsoll.data.cut import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
-from plimsoll.model.lora import Lora, adapter_config
+from plimsoll.model.lora import ADAPTER_CONFIG, Lora, adapter_config
 from plimsoll.model.tensors import named_state
+from plimsoll.store.pointer import POINTER
 
 log = logging.getLogger(__name__)
 
@@ -190,6 +191,14 @@ class Blueprint:
 def _unloadable(source: str | Path, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
         return InputError(f"{source} comes with its own Python code.", "Read that code, then give --trust-remote-code.")
+    if Path(source, ADAPTER_CONFIG).exists():
+        return InputError(
+            f"{source} is a LoRA adapter.", f"Merge it first: plimsoll export {source} --merge --out DIR."
+        )
+    if Path(source, POINTER).exists():
+        return InputError(
+            f"{source} is a run, not a model.", f"Give {source}/final, or what `plimsoll export` makes of it."
+        )
     if "attention" in first_line(error).lower():
         return InputError(f"{source} cannot use this attention kernel: {first_line(error)}", "Leave --attn at auto.")
     return InputError(

@@ -1,6 +1,7 @@
 """LoRA through peft. The adapters go into the model in place, so it stays the transformers model that it was."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -119,6 +120,13 @@ def adapter_config(model: PreTrainedModel, base: str, revision: str | None) -> d
 
 def as_peft_stores_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"base_model.model.{name.replace('.default', '')}": tensor for name, tensor in weights.items()}
+
+
+def as_the_model_names_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        re.sub(r"\.lora_\w+", r"\g<0>.default", name.removeprefix("base_model.model.")): tensor
+        for name, tensor in weights.items()
+    }
 
 
 def base_revision(base: str, earlier: str | None) -> str:

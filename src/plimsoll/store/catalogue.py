@@ -86,6 +86,14 @@ class Catalogue:
     def of_run(self, run_id: str | None) -> list[Stored]:
         return [each for each in self.checkpoints if each.manifest.run_id == run_id]
 
+    def abandoned(self) -> list[str]:
+        """Those that the pointer has gone back behind, after a divergence or by --resume, but for milestones."""
+        if self.pointer is None:
+            return []
+        step, generation = self.pointer.step, self.pointer.generation
+        older = [each for each in self.checkpoints if each.manifest.generation < generation]
+        return [each.path for each in older if each.manifest.step > step and not each.manifest.milestone]
+
     def candidates(self) -> list[Candidate]:
         """Best first. Nothing beyond the pointer's step is one: it was never verified, or was given up."""
         own, pointer = self.of_run(self.run_id()), self.pointer

@@ -15,3 +15,10 @@ def record_event(
     with suppress(OSError), (root / EVENTS).open("a") as file:
         line = {"format": 1, "event": event, "step": step, "time": round(time.time(), 3), **facts}
         file.write(json.dumps(line) + "\n")
+
+
+def has_events(root: Path) -> bool:
+    """Whether a run has started in this folder, even if it died before its first checkpoint."""
+    with suppress(OSError, ValueError, LookupError, TypeError), (root / EVENTS).open("rb") as file:
+        return {"format", "event", "step"} <= set(json.loads(file.readline(1 << 20)))
+    return False

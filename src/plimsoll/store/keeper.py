@@ -45,6 +45,7 @@ class Keeper:
 
     def begin(self, policy: Policy, origin: Verified | None) -> None:
         self._policy = policy
+        self.local.give_up(self.local.catalogue().abandoned())
 
     def proven(self, checkpoint: Verified) -> None:
         """A healthy step has followed the newest checkpoint, so older ones may go."""

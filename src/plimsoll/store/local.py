@@ -11,7 +11,9 @@ from filelock import FileLock, Timeout
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import CHECKPOINT_PATH, CHECKPOINTS, Catalogue, Stored, first_intact, unused_path
+from plimsoll.store.events import EVENTS, has_events
 from plimsoll.store.files import aside, discard, files_under, move_into_place, sweep, write_atomically
+from plimsoll.store.layout import FINAL, REPORT
 from plimsoll.store.manifest import MANIFEST, Manifest, Verified, VerifiedOnHub, verify
 from plimsoll.store.metrics import METRICS, SEGMENTS, drop_segments
 from plimsoll.store.pointer import POINTER, Pointer, Reference
@@ -47,6 +49,17 @@ class LocalStore(Store[Verified]):
             yield
         finally:
             lock.release()
+
+    def require_no_foreign_files(self) -> None:
+        """A run would overwrite them, and one may even be its data."""
+        if self.catalogue().holds_a_run or has_events(self.root):
+            return
+        paths = (self.root / name for name in (METRICS, EVENTS, REPORT, FINAL))
+        if taken := [path.name for path in paths if path.exists() and path.stat().st_size]:
+            raise InputError(
+                f"{self.root} holds no run, but has {' and '.join(taken)}, which a run would overwrite.",
+                "Give another --out.",
+            )
 
     def catalogue(self) -> Catalogue:
         paths = [self._path_of(manifest.parent) for manifest in self.root.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]

@@ -40,9 +40,20 @@ def pull(source: Store[Any], out: Path, step: int | None) -> Verified:
     """Copy the newest intact checkpoint, or that of `step`, so that `out` resumes from it."""
     candidates, local = candidates_at(source, step), LocalStore(out)
     with local.claimed(), _explaining_faults(out):
-        if local.catalogue().run_id() not in (None, source.catalogue().run_id()):
+        local.require_no_foreign_files()
+        here = local.catalogue()
+        if here.run_id() not in (None, source.catalogue().run_id()):
             raise CheckpointError(f"{out} holds another run than {source.name} does.", "Give a new --out.")
-        pulled = first_intact(candidates, lambda c: local.adopt(source, c.reference, c.generation), source.name)
+
+        def adopt(candidate: Candidate) -> Verified:
+            if here.pointer and here.pointer.step > candidate.reference.step:
+                raise CheckpointError(
+                    f"{out} is at step {here.pointer.step:,}, beyond the step {candidate.reference.step:,} to pull.",
+                    "Give a new --out, so that the later work is not given up.",
+                )
+            return local.adopt(source, candidate.reference, candidate.generation)
+
+        pulled = first_intact(candidates, adopt, source.name)
         MetricsLog(out).rewind(pulled.manifest.step, pulled.manifest.metrics, out)
         return pulled
 
@@ -58,8 +69,8 @@ def prune(store: Store[Any], keep: int | None) -> list[Stored]:
             proof = store.verify(catalogue.pointer.reference)
         except DamageError as error:
             raise CheckpointError(
-                f"Nothing was pruned, because the newest checkpoint of {store.name} is damaged: {error}.",
-                "Resume the run: it goes back to an intact checkpoint, and prunes after its next save.",
+                f"Nothing was pruned, because the newest checkpoint of {store.name} is gone or damaged: {error}.",
+                "Resume the run, with its --hub-repo if it has one: it finds an intact checkpoint, and prunes later.",
             ) from None
         own = _own_retention(store, catalogue.pointer.path)
         retention = Retention(keep or own.keep, own.keep_best)
@@ -69,10 +80,7 @@ def prune(store: Store[Any], keep: int | None) -> list[Stored]:
 
 def _give_up_the_unusable(store: Store[Any], catalogue: Catalogue, keep: int) -> None:
     """So that neither a damaged checkpoint, nor one that a rollback left behind, takes the place of a good one."""
-    assert catalogue.pointer is not None
-    step, generation = catalogue.pointer.step, catalogue.pointer.generation
-    behind = [each for each in catalogue.checkpoints if each.manifest.generation < generation]
-    store.give_up(each.path for each in behind if each.manifest.step > step and not each.manifest.milestone)
+    store.give_up(catalogue.abandoned())
     intact = 1
     for candidate in catalogue.candidates()[1:]:
         if intact < keep:

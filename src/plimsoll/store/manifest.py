@@ -18,6 +18,8 @@ class Manifest(Record):
     generation: int = Field(default=0, ge=0)
     """That of the pointer which first named this checkpoint. It orders checkpoints where file times cannot."""
     val_loss: float | None = None
+    validation_sha: str | None = None
+    """Of the held-out samples. Losses on different ones cannot be compared."""
     milestone: bool = False
     """It is never pruned."""
     files: dict[RelativePath, FileEntry] = Field(default_factory=dict)

@@ -20,7 +20,8 @@ class Retention:
         last_of_step = {manifests[key].step: key for key in oldest_first}
         current = [key for key in reversed(oldest_first) if last_of_step[manifests[key].step] == key]
         kept = set(current[: self.keep]) | {key for key in current if manifests[key].milestone}
-        losses = {key: loss for key in reversed(current) if (loss := manifests[key].val_loss) is not None}
+        comparable = [key for key in current if manifests[key].validation_sha == manifests[current[0]].validation_sha]
+        losses = {key: loss for key in reversed(comparable) if (loss := manifests[key].val_loss) is not None}
         if self.keep_best and losses:
             kept.add(min(losses, key=losses.__getitem__))
         return kept

@@ -17,6 +17,10 @@ def open_store(where: str | Path, patience: float = _PATIENCE_SECONDS) -> Store[
     folder = Path(where).expanduser()
     if folder.is_dir():
         return LocalStore(folder)
+    if folder.parent != Path() and folder.parent.is_dir():
+        raise InputError(
+            f"There is no folder {where}.", f"For the Hub repo of that name, run this outside {Path.cwd()}."
+        )
     try:
         repo_name(str(where))
     except ValueError:

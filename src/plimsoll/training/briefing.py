@@ -1,5 +1,7 @@
 """The lines that say, before step 1, what is about to run. They show every default that was chosen."""
 
+import logging
+
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
 from plimsoll.data.chat import default_template
@@ -8,6 +10,8 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
 from plimsoll.training.inputs import Inputs
 from plimsoll.training.rig import Rig
+
+log = logging.getLogger(__name__)
 
 
 def announce_model(settings: Settings, blueprint: Blueprint) -> None:
@@ -58,3 +62,5 @@ def announce_execution(rig: Rig) -> None:
     if settings.hub_repo:
         cadence = f"every {counted(settings.push_every_steps, 'step')}" if settings.push_every_steps else "every save"
         announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")
+    elif settings.push_every_steps or settings.hub_keep:
+        log.warning("Nothing is pushed, because there is no --hub-repo. A resume does not inherit it.")

@@ -9,7 +9,7 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.defaults import is_demo
-from plimsoll.store.files import aside, move_into_place
+from plimsoll.store.files import aside
 from plimsoll.store.layout import FINAL, SUMMARY
 from plimsoll.store.manifest import Verified
 from plimsoll.store.records import DamageError
@@ -55,7 +55,7 @@ def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: boo
     if _exported_from(final) != checkpoint.manifest_sha256:
         with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
             SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
-            move_into_place(partial, final)
+            folder.replace_final(partial)
     return final
 
 

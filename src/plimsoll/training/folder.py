@@ -4,7 +4,7 @@ import errno
 import logging
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +17,12 @@ from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.errors import CheckpointError
 from plimsoll.store.catalogue import CHECKPOINTS
-from plimsoll.store.events import EVENTS
+from plimsoll.store.events import EVENTS, has_events
+from plimsoll.store.files import files_under, move_into_place
 from plimsoll.store.hub.keeper import HubKeeper
 from plimsoll.store.hub.store import HubStore
 from plimsoll.store.keeper import Keeper, Policy
-from plimsoll.store.layout import FINAL, REPORT
+from plimsoll.store.layout import FINAL, REPORT, SUMMARY
 from plimsoll.store.local import LocalStore
 from plimsoll.store.manifest import MANIFEST, Verified, verify
 from plimsoll.store.metrics import METRICS, SEGMENTS, MetricsLog
@@ -52,6 +53,8 @@ class RunFolder:
 
     def find_origin(self, resume: str) -> Origin | None:
         with self.explaining_faults("read a checkpoint"):
+            if resume != "never":
+                self.store.require_no_foreign_files()
             if resume == "auto":
                 checkpoint = self.keeper.newest()
             else:
@@ -63,17 +66,28 @@ class RunFolder:
         """Make the folder show the run as it was at its origin."""
         with self.explaining_faults("prepare the folder"):
             if origin is not None:
-                manifest, home = origin.checkpoint.manifest, origin.checkpoint.folder.resolve().parent.parent
+                manifest, home = origin.checkpoint.manifest, origin.checkpoint.folder.absolute().parent.parent
                 self.metrics.rewind(manifest.step, manifest.metrics, home)
                 return
-            if self.store.catalogue().holds_a_run or (self.path / FINAL).exists():
-                self._set_aside()
-            (self.path / EVENTS).unlink(missing_ok=True)
+            if has_events(self.path) and not (self.store.catalogue().holds_a_run or (self.path / FINAL).exists()):
+                # A start that died before its first checkpoint has left nothing worth keeping.
+                for name in (METRICS, REPORT, EVENTS):
+                    (self.path / name).unlink(missing_ok=True)
+            self._set_aside(self._names_in_use())
             self.metrics.rewind(0, {}, self.path)
 
     def begin_keeping(self, settings: Settings, pointed: Origin | None) -> None:
         with self.explaining_faults("prepare the folder"):
             self.keeper.begin(Policy.of(settings), pointed.checkpoint if pointed else None)
+
+    def replace_final(self, finished: Path) -> None:
+        """What the new export does not supersede is somebody's own, and is set aside."""
+        final = self.path / FINAL
+        old = [path.relative_to(final) for path in files_under(final)]
+        if (final / SUMMARY).exists():
+            old = [name for name in old if not ((finished / name).exists() or name.match("model*.safetensors*"))]
+        self._set_aside([f"{FINAL}/{name}" for name in old])
+        move_into_place(finished, final)
 
     def require_space(self, run_id: str, checkpoint_bytes: int, checkpoints: int, final_bytes: int) -> None:
         stored = sum(each.manifest.size for each in self.store.catalogue().of_run(run_id))
@@ -107,15 +121,27 @@ class RunFolder:
             raise CheckpointError(
                 f"There is no checkpoint at {path}.", "Give --resume a checkpoint, a run's folder, `auto` or `never`."
             )
-        if self.store.catalogue().run_id() not in (None, checkpoint.manifest.run_id):
+        here = self.store.catalogue()
+        if here.run_id() not in (None, checkpoint.manifest.run_id):
             raise CheckpointError(f"{self.path} holds another run than {path} does.", "Give a new --out.")
+        if here.pointer and here.pointer.step > checkpoint.manifest.step:
+            steps = (here.pointer.step, checkpoint.manifest.step)
+            log.warning(
+                "%s is at step %d, and goes back to step %d. Without --resume it would go on.", self.path, *steps
+            )
         return checkpoint
 
-    def _set_aside(self) -> None:
-        refuge = self.path / f"replaced-{uuid.uuid4().hex[:8]}"
-        refuge.mkdir()
+    def _names_in_use(self) -> list[str]:
         # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
-        for name in (FINAL, REPORT, EVENTS, METRICS, SEGMENTS, CHECKPOINTS, POINTER):
-            if (self.path / name).exists():
-                (self.path / name).rename(refuge / name)
-        log.warning("What %s held has moved to %s. Delete that when you no longer need it.", self.path, refuge)
+        stored = (SEGMENTS, CHECKPOINTS, POINTER) if self.store.catalogue().holds_a_run else ()
+        paths = (self.path / name for name in (FINAL, REPORT, EVENTS, METRICS, *stored))
+        return [path.name for path in paths if path.exists() and (path.name != METRICS or path.stat().st_size)]
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        refuge = self.path / f"replaced-{uuid.uuid4().hex[:8]}"
+        for name in names:
+            (refuge / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).rename(refuge / name)
+        if names:
+            moved = f"{', '.join(names)} from {self.path}"
+            log.warning("Moved %s to %s. Delete that when you no longer need it.", moved, refuge)

@@ -13,7 +13,7 @@ import transformers
 from plimsoll.config.changes import resumed_settings
 from plimsoll.config.defaults import run_folder, with_defaults
 from plimsoll.config.settings import LENGTHS, Settings
-from plimsoll.engine.precision import choose_precision
+from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
@@ -70,6 +70,7 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
     settings = _settle_settings(shaped, origin, folder.path, ranks.world_size)
     check_combination(settings)
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
+    fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
     inputs = _with_base_revision(load_inputs(settings, shaped, ranks), origin, ranks)
     settings, steps = inputs.settings, inputs.data.steps
     if origin is not None:
@@ -84,6 +85,7 @@ def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -
         steps=steps,
         schedule=schedule,
         precision=precision,
+        fp8=fp8,
         companions=inputs.companions(),
     )
 

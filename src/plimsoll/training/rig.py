@@ -14,7 +14,7 @@ from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.data.cut import Cost
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
-from plimsoll.engine.precision import DTYPES, choose_kernels, use_fp8
+from plimsoll.engine.precision import DTYPES, choose_kernels
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.select import open_engine
 from plimsoll.errors import InputError
@@ -53,6 +53,7 @@ def assemble(
     settings: Settings,
     blueprint: Blueprint,
     precision: Precision,
+    fp8: bool,
     ranks: Ranks,
     meter: Meter,
     stored_weights: WeightSource | None,
@@ -62,7 +63,6 @@ def assemble(
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
     weights = stored_weights or _first_weights(blueprint, settings.seed)
     choose_kernels(ranks.device)
-    fp8 = ranks.each(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
 
     def build(dtype: torch.dtype) -> Objective:
         model = _build_model(settings, blueprint, dtype, precision, ranks.device, is_overwritten=weights is not None)

@@ -109,9 +109,14 @@ class Saver:
     ) -> None:
         with self._folder.explaining_faults("write a checkpoint"):
             segments = self._folder.metrics.seal()
-        step = records.cursor.step
-        milestone = is_multiple(step, self._rig.settings.milestone_steps)
-        draft = Manifest(run_id=self._run_id, step=step, val_loss=val_loss, milestone=milestone, metrics=segments)
+        draft = Manifest(
+            run_id=self._run_id,
+            step=records.cursor.step,
+            val_loss=val_loss,
+            validation_sha=records.progress.validation_sha,
+            milestone=is_multiple(records.cursor.step, self._rig.settings.milestone_steps),
+            metrics=segments,
+        )
         self.has_unproven_save = True
         if in_background and self._rig.meter.host_has_room(self._n_bytes):
             snapshot = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)

@@ -54,6 +54,7 @@ class Plan:
     steps: Feed
     schedule: Schedule
     precision: Precision
+    fp8: bool
     companions: Companions
 
     @property
@@ -92,7 +93,8 @@ class Start:
             return None
         run = self._begin(rig, execution, n_bytes)
         if reason := self._loop(run).train():
-            announce("Stopped", f"at step {run.cursor.step:,}, on {reason}; the same command continues the run")
+            command = "the same command" + " without --resume" * (self._settings.resume != "auto")
+            announce("Stopped", f"at step {run.cursor.step:,}, on {reason}; {command} continues the run")
         return self._ranks.on_lead(lambda: run.saver.newest)
 
     def _require_disk_space(self, n_bytes: int) -> None:
@@ -112,7 +114,9 @@ class Start:
         )
         if tensors := self._tensors:
             ranks.on_lead(lambda: tensors.stored.check_shapes(blueprint.shapes))
-        rig = assemble(settings, blueprint, precision, ranks, meter, tensors.weight if tensors else None)
+        rig = assemble(
+            settings, blueprint, precision, self._plan.fp8, ranks, meter, tensors.weight if tensors else None
+        )
         self._cleanup.callback(rig.engine.close)
         if settings.warmstart_from is not None and self._plan.origin is None:
             warm_start(rig, blueprint)

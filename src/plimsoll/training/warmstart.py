@@ -1,5 +1,6 @@
 """`--warmstart-from`: a new run that begins with what fits of an earlier model's weights."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.finding import open_model
 from plimsoll.checkpoint.saved import SavedModel
@@ -18,8 +20,11 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.training.console import announce
 from plimsoll.training.rig import Rig
 
+log = logging.getLogger(__name__)
+
 _IN_A_CONFIG = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 _WRITE_TO_THE_RESIDUAL = ("o_proj.weight", "down_proj.weight")
+_WORKINGS = ("model_type", "rope_parameters", "rms_norm_eps", "hidden_act", "head_dim", "tie_word_embeddings")
 _MOST_LISTED = 20
 
 
@@ -43,7 +48,8 @@ def warm_start(rig: Rig, blueprint: Blueprint) -> None:
 
     def read() -> dict[str, tuple[int, ...]]:
         saved = open_model(str(settings.warmstart_from), settings.trust_remote_code)
-        is_alike = saved.manifest is not None and saved.is_adapter == (blueprint.lora is not None)
+        is_alike = saved.is_adapter if blueprint.lora else saved.manifest is not None and not saved.is_adapter
+        _warn_of_other_workings(saved.blueprint.config, blueprint.config)
         earlier.update(saved.weights() if is_alike else saved.load(torch.float32).state_dict())
         return {name: tuple(tensor.shape) for name, tensor in earlier.items()}
 
@@ -75,6 +81,14 @@ def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
     rank = {"head_rank": config.head_dim} if config.model_type == ALIBI else {}
     # A checkpoint's folder is soon pruned, and the new run loads its tokenizer at every start.
     return shape | rank | {"tokenizer": earlier.settings.get("tokenizer") or name}
+
+
+def _warn_of_other_workings(earlier: PreTrainedConfig, new: PreTrainedConfig) -> None:
+    if differing := [name for name in _WORKINGS if getattr(earlier, name, None) != getattr(new, name, None)]:
+        log.warning(
+            "The earlier model differs in %s, so its weights will not work here as they did. --model keeps all of it.",
+            ", ".join(differing),
+        )
 
 
 def _list(reason: str, names: Iterable[str]) -> None:

@@ -65,6 +65,7 @@ class HubStore(Store[VerifiedOnHub]):
         """Become the run's writer. From now on, a pointer that is neither today's nor ours is a second writer's."""
         catalogue = self.catalogue()
         self._inherited = catalogue.pointer
+        self.give_up(catalogue.abandoned())
         return catalogue
 
     def push(self, checkpoint: Verified, home: Path, generation: int, extras: Mapping[str, bytes]) -> VerifiedOnHub:
@@ -134,6 +135,7 @@ class HubStore(Store[VerifiedOnHub]):
                 raise HubError(f"{self.name}/{stored.path} changed after it was verified.", "Run the command again.")
             old = snapshot.catalogue.pointer
             if old and old.reference == stored.reference:
+                self.give_up(snapshot.catalogue.abandoned())
                 return True
             previous = None
             if old:
