@@ -20,13 +20,13 @@ from pathlib import Path
 
 from measuring import print_table
 from plimsoll.config.presets import DEFAULT_TOKENIZER
-from plimsoll.data.source import Source, read_examples
+from plimsoll.data.source import Listing, Source
 
 BATCH_ROWS = 1000
 
 
 def write_corpus(data: str, path: Path, megabytes: float, length: int) -> None:
-    texts = (example.plain_text for _, example in read_examples(Source(data)))
+    texts = (example.plain_text for _, example in Listing.of(Source(data)).examples())
     sentences = [sentence for text in texts for sentence in re.split(r"(?<=[.?!]) ", text)]
     generator = random.Random(0)
     with path.open("w") as file:

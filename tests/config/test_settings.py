@@ -78,8 +78,10 @@ def test_config_files_agree_and_flags_override_them(name, text, encoding):
     ("name", "text", "message"),
     [
         ("a.yaml", "lr: 1\nlr: 2", "given twice"),
-        ("a.yaml", "optimizer:\n  lr: 1", "line 2: settings are flat"),
-        ("a.json", "[1]", "expected an object"),
+        ("a.yaml", "optimizer:\n  lr: 1", "`optimizer` is nested, and settings are flat"),
+        ("a.toml", "[lr]\npeak = 1", "`lr` is nested"),
+        ("a.yaml", "lr: &loop [*loop]", "cannot be parsed"),
+        ("a.json", "[1]", "expected names"),
         ("a.toml", "lr = ", "cannot be parsed"),
         ("a.ini", "", "Cannot tell the format"),
     ],

@@ -1,8 +1,11 @@
 """Finding benchmarks in a mix, and masking them."""
 
+import csv
 import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from plimsoll.cli.main import main
@@ -137,3 +140,45 @@ def test_an_audit_that_could_mean_nothing_changes_nothing(capsys):
     assert "no benchmark" in refusal(capsys, 2, "audit", "mix")
     assert "is not a mix" in refusal(capsys, 2, "audit", "nowhere", "--benchmark", "a.jsonl")
     assert tree("mix") == built
+
+
+def test_every_string_of_a_row_is_compared_whatever_its_layout():
+    words = ITEMS[3].split()
+    mix(text_file("a.jsonl", ITEMS))
+    rows = [
+        {"goal": ITEMS[0], "choices": {"text": ["no", "yes"]}, "label": 1},
+        {"goal": "which one?", "choices": {"text": ["no", ITEMS[1]]}, "label": 0},
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
+    objects = {
+        "array.json": rows,
+        "wrapped.json": {"version": 1, "examples": rows},
+        "index.json": dict(enumerate(rows)),
+        "columns.json": {name: {n: row[name] for n, row in enumerate(rows)} for name in rows[0]},
+    }
+    for name, value in objects.items():
+        Path(name).write_text(json.dumps(value))
+    for name, header in (("named.csv", [rows[0]]), ("bare.csv", [])):
+        with Path(name).open("w", newline="") as file:
+            csv.writer(file).writerows([*header, *(row.values() for row in rows)])
+    known = [
+        {"question": "which one?", "choices": ["no", ITEMS[2]], "answer": 1},
+        {"answer": " ".join(words[10:]), "id": "x", "question": " ".join(words[:10])},
+    ]
+    files = [write_jsonl("rows.jsonl", rows), write_jsonl("known.jsonl", known), "rows.parquet", *objects]
+    report = audit("--benchmark", *files, "named.csv", "bare.csv")
+    assert [(each["items"], each["items_found"]) for each in report["benchmarks"]] == [(2, 2)] * 9
+    assert trained_on() == ITEMS[4:]
+    audit("--reset", "--benchmark", "rows.jsonl", "--text-field", "goal")
+    assert trained_on() == ITEMS[1:]
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("train",)])
+def test_a_folder_with_no_validation_split_needs_one_named(splits, capsys):
+    mix(text_file("a.jsonl", ITEMS))
+    Path("quiz").mkdir()
+    for number, name in enumerate(splits):
+        text_file(f"quiz/{name}.jsonl", [ITEMS[number]])
+    assert "Its splits are: train" in refusal(capsys, 2, "audit", "mix", "--benchmark", "quiz")
+    audit("--benchmark", "quiz", "--data-split", "train")
+    assert trained_on() == ITEMS[1:]

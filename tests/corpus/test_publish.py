@@ -11,7 +11,10 @@ from huggingface_hub import DatasetCard
 from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
 from plimsoll.data.mix import Mix, find_mix
+from plimsoll.data.mix_manifest import MixManifest
+from plimsoll.release.contents import Release
 from plimsoll.store.hub import sync
+from plimsoll.store.hub.workspace import Workspace
 from support.hub import refuse
 from support.hub_state import flipped
 from support.mixes import mix, prose, refusal, samples_of, text_file, text_of, tree
@@ -143,3 +146,14 @@ def test_a_script_hands_over_to_its_command(script, monkeypatch, capsys):
         runpy.run_path(str(script), run_name="__main__")
     command = script.stem.split("_")[0].replace("build", "mix")
     assert capsys.readouterr().out.startswith(f"usage: plimsoll {command} ")
+
+
+def test_a_repo_holds_one_kind_of_thing(hub, capsys):
+    assert list(sync.TABLES) == [kind.FILE for kind in (Workspace, MixManifest, Release)]
+    assert main([*PUBLISH, "--private"]) == 0
+    before = dict(hub.repo(REPO, "dataset").tree())
+    assert "holds a published mix" in refusal(capsys, 2, "sync", "push", "mix", "--repo", REPO, "--force")
+    assert hub.repo(REPO, "dataset").tree() == before
+    for _ in range(2):
+        assert main(["sync", "push", "mix", "--repo", "owner/copy"]) == 0
+    assert "holds a synced folder" in refusal(capsys, 2, "publish", "mix", "--repo", "owner/copy")

@@ -14,6 +14,9 @@ SPELLINGS = {
     "a.toml": 'Budget-Tokens = "2M"\nval_frac = 6e-4\n[[sources]]\ndata = "café.csv"\nconfig = "no"\nweight = 2\n',
     "a.yaml": "budget tokens: 2e6\nval_frac: 6e-4\nlicense:\nsources:\n- {Data: café.csv, config: no, weight: 2}\n",
     "pasted.yml": "```\nbudget_tokens:\xa02M\nval_frac: 6e-4\nsources: [{data: café.csv, config: no, weight: 2}]\n```",
+    "merged.yaml": "<<: [{budget_tokens: 2M, val_frac: 0.1}]\nval_frac: 6e-4\n"
+    "sources: [{<<: {data: café.csv, config: no}, weight: 2}]",
+    "remarks.json": f"// mine\n{json.dumps(PLAIN)[:-1]},\n}}",
     "a.JSON": json.dumps(PLAIN, ensure_ascii=False),
 }
 
@@ -36,8 +39,8 @@ def test_spellings_give_one_recipe(name, encoding):
         ("a.toml", "near_duplicates = true", "`near_duplicates`"),
         ("a.toml", "sources = ", "cannot be parsed"),
         ("a.yaml", "val_frac: 0\nval-frac: 0.1", "given twice"),
-        ("a.json", "[]", "not a recipe"),
-        ("a.ini", "", "named .toml"),
+        ("a.json", "[]", "expected names"),
+        ("a.ini", "", "\n.*Name the file .toml"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(name, text, message):

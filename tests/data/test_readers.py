@@ -20,7 +20,7 @@ from plimsoll import InputError
 from plimsoll.data.origin import BrokenRows
 from plimsoll.data.reading import json_rows, layouts, plain, reader
 from plimsoll.data.rows import Chat, Exchange, FieldNames, Text, TokenIds
-from plimsoll.data.source import Listing, Source, read_examples
+from plimsoll.data.source import Listing, Source
 from support.processes import run
 
 ROWS = [{"prompt": "café “x”; y, z", "completion": "null"}, {"prompt": 'a\n"b"', "completion": "007"}]
@@ -41,7 +41,7 @@ def save(content, name):
 
 def read(content, name="data.jsonl", by_line=False, broken=None, **fields):
     source = Source(save(content, name), fields=FieldNames(**fields), by_line=by_line)
-    return [example for _, example in read_examples(source, broken)]
+    return [example for _, example in Listing.of(source).examples(broken)]
 
 
 def columnar(write, rows=ROWS):
@@ -88,6 +88,9 @@ def test_however_a_file_was_saved_it_reads_the_same(name, text, saving):
         json.dumps(ROWS, indent=2),
         json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
         json.dumps({"version": 1, "data": ROWS}),
+        json.dumps(dict(enumerate(ROWS))),
+        json.dumps(dict(zip("ab", ROWS, strict=True))),
+        json.dumps({"columns": [*ROWS[0]], "index": [0, 1], "data": [[*row.values()] for row in ROWS]}),
         json.dumps({name: {str(n): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
         json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
     ],
@@ -187,6 +190,8 @@ SHAREGPT = {"conversations": [{"from": who, "value": what} for who, what in TURN
         ({"q": "a", "r": 4}, {"prompt": "q", "response": "r"}, Exchange("a", "4")),
         ({"prompt": None, "completion": "b"}, {}, Exchange("", "")),
         ({"question": "a", "answer": "b"}, {}, Exchange("a\n", "b")),
+        ({"input": "a", "output": "b"}, {}, Exchange("a\n", "b")),
+        ({"0": {"title": "a", "body": "b"}}, {"text": "body"}, Text("b")),
         ({"instruction": "a", "input": "", "output": "c"}, {}, Exchange("### Instruction:\na\n\n### Response:\n", "c")),
         (
             {"instruction": "{a}", "input": "b", "output": "c", "text": "all"},
@@ -234,6 +239,8 @@ def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
         ("a.jsonl", '{"title": "a", "body": "b"}', "among the fields title, body.*\n.*--text-field"),
         ("a.jsonl", f"{json.dumps(USER)}\n{json.dumps(ASSISTANT)}", "among the fields role, content"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "as long as `input_ids`"),
+        ("a.json", '{"0": {"title": "a", "body": "b"}}', "among the fields title, body"),
+        ("a.json", '{"data": [{"title": "a", "body": "b"}]}', "among the fields title, body"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "list of token ids"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: .* the role 'narrator'"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "of type 'image'"),
@@ -320,7 +327,7 @@ def test_plain_text_is_one_document_or_a_row_for_each_line():
 def test_reading_takes_bounded_memory(name, head, row):
     save(gzip.compress((head + row * 12_000).encode(), 1), name)
     tracemalloc.start()
-    characters = sum(len(example.text) for _, example in read_examples(Source(name)))
+    characters = sum(len(example.text) for _, example in Listing.of(Source(name)).examples())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert characters == 12_000_000
@@ -344,7 +351,7 @@ def test_a_plain_source_loads_no_heavy_library():
     save(LINES, "a.jsonl")
     program = (
         "import sys; from plimsoll.data.source import *\n"
-        "assert len(list(read_examples(Source('.')))) == 2\n"
+        "assert len(list(Listing.of(Source('.')).examples())) == 2\n"
         "assert not {'pyarrow', 'datasets', 'huggingface_hub', 'transformers', 'torch'} & sys.modules.keys()"
     )
     finished = run([sys.executable, "-c", program])
@@ -378,3 +385,32 @@ def test_bare_lists_of_messages_are_chats():
 
 def test_a_title_that_is_a_known_name_is_no_header():
     assert read("Content\n\n" + table(), "data.csv") == EXPECTED
+
+
+def test_quotes_in_a_tsv_without_quoting_join_neither_rows_nor_cells():
+    rows = [('"Well', "a"), ("b", "c"), ('she said"', "d"), ('"e', 'f"'), ("g", '"h'), ("i", 'j"')]
+    content = "".join(f"{prompt}\t{reply}\n" for prompt, reply in [("prompt", "completion"), *rows])
+    assert read(content, "a.tsv") == [Exchange(*row) for row in rows]
+    quoted = table([{"prompt": "a\n\nb\tc", "completion": "d\te"}], delimiter="\t")
+    assert read(quoted, "a.tsv") == [Exchange("a\n\nb\tc", "d\te")]
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.jsonl", lambda rows: "".join(json.dumps(row) + "\n" for row in rows)),
+        ("a.csv", table),
+        ("a.parquet", lambda rows: columnar(pq.write_table, rows)),
+        ("a.arrow", lambda rows: columnar(write_arrow_stream, rows)),
+    ],
+)
+def test_a_field_that_is_null_throughout_decides_nothing(name, write, monkeypatch):
+    rows = [{"text": text, "messages": None, "id": 1} for text in (None, "a", "b")]
+    assert read(write(rows), name) == [Text(""), Text("a"), Text("b")]
+    monkeypatch.setattr(reader, "PART_BYTES", 20)
+    listing = Listing.of(Source(name))
+    opened = listing.open(listing.files[0])
+    assert [example.text for part in range(opened.parts) for _, example in opened.part(part)] == ["", "a", "b"]
+    opened.close()
+    rows = [{"text": "x", "prompt": "a", "completion": reply} for reply in (None, "b")]
+    assert read(write(rows), name) == [Exchange("a", ""), Exchange("a", "b")]

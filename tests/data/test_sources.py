@@ -12,7 +12,7 @@ import zstandard
 
 from plimsoll import CheckpointError, InputError
 from plimsoll.data.rows import FieldNames
-from plimsoll.data.source import Listing, Source, fingerprint, pinned, read_examples
+from plimsoll.data.source import Listing, Source, fingerprint, pinned
 from support.hub import refuse
 
 CARD = """---
@@ -49,7 +49,7 @@ def lay_out(paths, folder="set"):
 
 
 def texts(name, **options):
-    return [example.text for _, example in read_examples(Source(name, **options))]
+    return [example.text for _, example in Listing.of(Source(name, **options)).examples()]
 
 
 @pytest.mark.parametrize(
@@ -153,3 +153,11 @@ def test_a_row_group_is_fetched_without_the_rest_of_its_file_and_an_outage_is_no
     hub.fail("resolve", refuse(503), times=None)
     with pytest.raises(CheckpointError, match="HTTP 503"):
         list(opened.part(15))
+
+
+def test_files_of_a_hub_split_in_another_format_are_mentioned(hub, caplog):
+    repo = hub.create("owner/set", "dataset")
+    for name in ("a.jsonl", "b.jsonl", "c.csv"):
+        repo.write(f"train/{name}", b'{"text": "a"}')
+    assert texts("owner/set") == ["a", "a"]
+    assert "1 file not in its commonest format, such as train/c.csv" in caplog.text

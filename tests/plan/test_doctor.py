@@ -453,3 +453,20 @@ def test_a_log_is_read_in_memory_that_does_not_grow_with_it():
 def test_a_config_that_was_pasted_from_a_web_page(doctor):
     config = "```yaml\nmodel_device:\xa0cuda\nloss_device: cpu\n```\n"
     assert doctor(config, name="pasted.yaml")["fix"] == {"loss_device": "cuda"}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "step {n} loss={loss}\nstep {n} grad_norm={norm}\n",
+        "step {n} loss={loss}\nsaving\n  grad_norm: {norm}\n",
+        "step {n} grad_norm={norm}\nstep {n} loss={loss}\nstep {n} grad_norm={norm}\n",
+        "gradient norm {norm}\nstep {n} loss={loss}\n",
+    ],
+)
+def test_a_norm_on_a_line_of_its_own_belongs_to_its_step(form):
+    readings = enumerate([(1.3, 1), (1.2, 77), (6.5, 2), (6.1, 3)], start=1)
+    lines = "".join(form.format(n=n, loss=loss, norm=norm) for n, (loss, norm) in readings)
+    Path("train.log").write_text(f"max_grad_norm=100\n{lines}")
+    curve = read_log(Path("train.log")).curve
+    assert (*curve.jump, curve.last) == (("step 2", 1.2, 77), ("step 3", 6.5, 2), ("step 4", 6.1, 3))

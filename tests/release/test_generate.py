@@ -68,6 +68,18 @@ def test_each_control_samples_as_in_transformers(cli, wild, options):
     assert sampled(seed=7, **options) == expected != sampled(seed=7)
 
 
+def test_extreme_controls_do_not_overflow(cli, wild):
+    words = ("generate", wild, "--prompt", PROMPT, "--max_new=30")
+    assert cli(*words, "--temperature=1e-45").out == by_transformers(wild)
+    extremes = (
+        "--temperature=1e-6",
+        "--repetition-penalty=1e-6",
+        "--frequency-penalty=-1e6",
+        "--presence-penalty=-1e6",
+    )
+    assert len(set(cli(*words, *extremes).out)) == 1
+
+
 def test_without_a_seed_every_text_is_new(cli, wild):
     words = ("generate", wild, "--prompt", PROMPT, "--max_new=20", "--temperature=3")
     assert len({cli(*words, "--seed=1").out + cli(*words).out for _ in range(3)}) > 1
@@ -196,6 +208,9 @@ def test_a_broken_model_is_named_and_writes_nothing(cli, wild):
         (["run", "--prompt", "\udcff"], "not UTF-8"),
         (["run", "--prompt", "a", "--top-p", "1.5"], "--top-p cannot be '1.5'"),
         (["run", "--prompt", "a", "--temperature", "nan"], "--temperature cannot be"),
+        (["run", "--prompt", "a", "--temperature", "1e300"], "--temperature cannot be"),
+        (["run", "--prompt", "a", "--repetition-penalty", "1e-45"], "--repetition-penalty cannot be"),
+        (["run", "--prompt", "a", "--frequency-penalty=-1e39"], "--frequency-penalty cannot be"),
         (["run", "--prompt", "a", "--repetition-penalty", "0"], "greater than 0"),
         ([".", "--prompt", "a"], "holds no trained model"),
     ],

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 _READING = {
     "config": ("--data-config", "The data set's config."),
     "split": ("--data-split", "Its split. Default: validation, or dev."),
-    "text_field": ("--text-field", "The field that holds the text."),
-    "prompt_field": ("--prompt-field", "The field that holds the question."),
+    "text_field": ("--text-field", "Compare only this field. Default: every string in a row."),
+    "prompt_field": ("--prompt-field", "Compare only this question, with its answer."),
     "response_field": ("--response-field", "The field that holds the answer."),
     "skip_broken_rows": ("--skip-broken-rows", "Leave out and count rows that cannot be read."),
 }

@@ -11,8 +11,9 @@ from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag
+from plimsoll.config.text import plain_name
 from plimsoll.errors import InputError
-from plimsoll.plan.documents import plain_name, read_document
+from plimsoll.plan.documents import read_document
 from plimsoll.plan.question import Question, parse_question
 from plimsoll.plan.sheet import Row, Sheet
 from plimsoll.plan.textbook import size_by_the_textbook

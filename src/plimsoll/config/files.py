@@ -1,19 +1,12 @@
 """Config files: TOML, YAML or JSON, with the names of the flags."""
 
-import json
-import re
-import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.settings import Settings, flag, meaning_of, parse_settings
-from plimsoll.config.text import config_text
 from plimsoll.errors import InputError
-
-Pairs = list[tuple[Any, Any]]
 
 
 def load_settings(config: str | Path | None, overrides: Mapping[str, object]) -> Settings:
@@ -23,13 +16,10 @@ def load_settings(config: str | Path | None, overrides: Mapping[str, object]) ->
 
 
 def _read_config(path: Path) -> dict[str, object]:
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise InputError(f"Cannot tell the format of {path}.", "Name a config file .toml, .yaml or .json.")
-    try:
-        pairs = parse(config_text(path))
-    except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}", "Correct the file.") from None
+    pairs = read_sections(path)
+    for name, value in pairs:
+        if isinstance(value, Section) or (isinstance(value, list) and any(isinstance(each, list) for each in value)):
+            raise unparsable(path, f"`{name}` is nested, and settings are flat, with no sections")
     return _by_name(pairs, str(path))
 
 
@@ -48,42 +38,3 @@ def _by_name(pairs: Iterable[tuple[Any, Any]], origin: str) -> dict[str, object]
         else:
             values[name] = implied or value
     return weak | values
-
-
-def _parse_toml(text: str) -> Pairs:
-    return list(tomllib.loads(text).items())
-
-
-def _parse_json(text: str) -> Pairs:
-    """Lines of comment and a comma after the last setting are allowed, as editors allow them in their own settings."""
-    text = re.sub(r",(?=\s*}\s*\Z)", "", re.sub(r"(?m)^[ \t]*//.*", "", text))
-    if not text.lstrip().startswith("{"):
-        raise ValueError("expected an object of settings")
-    pairs: Pairs = json.loads(text, object_pairs_hook=list)
-    return pairs
-
-
-def _parse_yaml(text: str) -> Pairs:
-    """Scalars stay text, for the schema to read: YAML 1.1 itself takes `6e-4` for a string and `010` for eight."""
-    root = yaml.compose(text, Loader=yaml.SafeLoader)
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise ValueError("expected `name: value` lines")
-    return [(key.value, _yaml_value(value)) for key, value in root.value]
-
-
-def _yaml_value(node: yaml.Node) -> object:
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
-    raise ValueError(f"line {node.start_mark.line + 1}: settings are flat, with no sections")
-
-
-_PARSERS: dict[str, Callable[[str], Pairs]] = {
-    ".toml": _parse_toml,
-    ".json": _parse_json,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-}

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from plimsoll.config.aliases import ALIASES, Alias
+from plimsoll.config.text import plain_name
 from plimsoll.config.units import parse_count, parse_duration, parse_size
 from plimsoll.errors import InputError
 
@@ -304,7 +305,7 @@ def canonical_name(spelling: str) -> str:
 
 def meaning_of(spelling: str) -> Alias:
     """The schema's name for a flag or a key, however its words are joined, and the value that it stands for."""
-    name = "_".join(spelling.lower().replace("-", " ").split())
+    name = plain_name(spelling)
     if name in ABOUT or name in ALIASES["train"]:
         return ALIASES["train"].get(name, Alias(name))
     close = get_close_matches(name, ABOUT, n=1)

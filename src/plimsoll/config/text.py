@@ -39,6 +39,11 @@ def open_text(path: Path) -> TextIO:
     return io.StringIO(text)
 
 
+def plain_name(name: str) -> str:
+    """A name, whatever its case and however its words are joined."""
+    return "_".join(name.lower().replace("-", " ").split())
+
+
 def config_text(path: Path) -> str:
     """Without what copying from a web page adds: a Markdown fence, and no-break spaces before a value."""
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", open_text(path).read())

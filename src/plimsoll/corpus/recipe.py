@@ -1,22 +1,20 @@
 """A mix's recipe: its sources and their weights, and the benchmarks to keep out of it."""
 
-import json
 import math
 import os
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.presets import DEFAULT_TOKENIZER
 from plimsoll.config.settings import BelowOne, Count, Positive, Text
-from plimsoll.config.text import config_text
+from plimsoll.config.text import plain_name
 from plimsoll.data.rows import FieldNames
 from plimsoll.data.source import Source, is_hub_name
 from plimsoll.errors import InputError
@@ -120,7 +118,7 @@ def distinct_names(readings: Iterable[Reading]) -> list[str]:
 def load_recipe(path: Path | None, overrides: Mapping[str, object]) -> Recipe:
     """The recipe in `path`, if any, with those of `overrides` that are not `None` laid over it."""
     given = {key: value for key, value in overrides.items() if value is not None}
-    values = {} if path is None else _read(path)
+    values = {} if path is None else _table(read_sections(path), path)
     try:
         return Recipe.model_validate(values | given)
     except ValidationError as error:
@@ -144,47 +142,16 @@ def in_recipe_terms() -> Iterator[None]:
         raise InputError(error.cause, fix) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    text = config_text(path)
-    try:
-        values = _parse(text, path.suffix.lower())
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}.", _FIX) from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} is not a recipe: expected keys with values.", _FIX)
-    return values
-
-
-def _parse(text: str, suffix: str) -> object:
-    if suffix == ".toml":
-        return _from_toml(tomllib.loads(text))
-    if suffix == ".json":
-        return json.loads(text, object_pairs_hook=_table)
-    if suffix in (".yaml", ".yml"):
-        return _from_yaml(yaml.compose(text, Loader=yaml.SafeLoader))
-    raise ValueError("a recipe is named .toml, .yaml or .json")
-
-
-def _from_toml(value: object) -> object:
-    if isinstance(value, dict):
-        return _table((key, _from_toml(item)) for key, item in value.items())
-    return [_from_toml(item) for item in value] if isinstance(value, list) else value
-
-
-def _from_yaml(node: yaml.Node | None) -> object:
-    """Scalars stay text, for the schema to read: YAML 1.1 itself takes the language `no` for false."""
-    if isinstance(node, yaml.MappingNode):
-        return _table((key.value, _from_yaml(value)) for key, value in node.value)
-    if isinstance(node, yaml.SequenceNode):
-        return [_from_yaml(item) for item in node.value]
-    return None if node is None or node.tag.endswith(":null") else node.value
-
-
-def _table(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+def _table(section: Section, path: Path) -> dict[str, object]:
     table: dict[str, object] = {}
-    for spelling, value in pairs:
-        key = "_".join(str(spelling).lower().replace("-", " ").split())
-        if key in table:
-            raise ValueError(f"`{key}` is given twice")
-        table[key] = value
+    for spelling, value in section:
+        if (key := plain_name(spelling)) in table:
+            raise unparsable(path, f"`{key}` is given twice")
+        table[key] = _value(value, path)
     return table
+
+
+def _value(value: object, path: Path) -> object:
+    if isinstance(value, Section):
+        return _table(value, path)
+    return [_value(each, path) for each in value] if isinstance(value, list) else value

@@ -15,7 +15,8 @@ from plimsoll.corpus.recipe import Reading, distinct_names
 from plimsoll.corpus.words import NGRAM, Hashes, ngrams, words_of
 from plimsoll.data.mix_manifest import BenchmarkCounts
 from plimsoll.data.origin import BrokenRows
-from plimsoll.data.rows import TokenIds
+from plimsoll.data.reading.splits import UndividedError
+from plimsoll.data.rows import EveryField
 from plimsoll.data.source import Listing, Source, is_hub_name
 from plimsoll.errors import InputError
 
@@ -77,7 +78,8 @@ class Screen:
 def _listing(benchmark: Reading) -> Listing:
     """A test split is refused by its name, before a row of it is read."""
     _refuse_test_split(benchmark, benchmark.split, benchmark.config, _last_parts(benchmark.data))
-    listing = _validation_split(benchmark.source)
+    source = benchmark.source
+    listing = _validation_split(source if source.fields.are_given else replace(source, fields=EveryField()))
     _refuse_test_split(benchmark, *(_last_parts(file.name) for file in listing.files))
     return listing
 
@@ -86,8 +88,8 @@ def _validation_split(source: Source) -> Listing:
     if source.split is None and source.may_have_splits:
         try:
             return Listing.of(replace(source, split="validation"))
-        except InputError:
-            # A folder need not be divided into splits.
+        except UndividedError:
+            # A folder need not be divided into splits. If it is, another split than this one has to be named.
             if is_hub_name(source.name):
                 raise
     return Listing.of(source)
@@ -95,9 +97,7 @@ def _validation_split(source: Source) -> Listing:
 
 def _items(listing: Listing) -> Iterator[Hashes]:
     broken = BrokenRows(listing.source.skip_broken)
-    for origin, example in listing.examples(broken):
-        if isinstance(example, TokenIds):
-            raise InputError(f"{origin} has token ids, and an audit compares words.", "Give the benchmark's text.")
+    for _, example in listing.examples(broken):
         yield np.unique(ngrams(words_of(example.plain_text), NGRAM))
     if broken.count:
         log.warning("%s: %d broken rows are skipped, such as %s.", listing.source.name, broken.count, broken.first)
@@ -108,7 +108,7 @@ def _census(name: str, items: Sequence[Hashes], treatment: Literal["left out", "
     if too_short == len(items):
         raise InputError(
             f"None of the {len(items):,} items of {name} has {NGRAM} words, so no overlap with it could be found.",
-            "Check that it is the right file, and name the fields that hold its questions and answers.",
+            "Check that it is the right file, and the right fields if you name any. Give text, not token ids.",
         )
     return BenchmarkCounts(
         name=name,

@@ -75,3 +75,12 @@ class FieldNames:
     text: str | None = None
     prompt: str | None = None
     response: str | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return any(name is not None for name in vars(self).values())
+
+
+@dataclass(frozen=True)
+class EveryField(FieldNames):
+    """A row of any layout is read as one text, of all its strings. That is for comparing, not for training."""

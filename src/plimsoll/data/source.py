@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -94,11 +94,6 @@ class Listing:
         content = [(format_of(file.name), file.digest(quickly)) for file in self.files]
         manner = [asdict(self.source.fields), self.source.by_line]
         return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()
-
-
-def read_examples(source: Source, broken: BrokenRows | None = None) -> Iterator[tuple[Origin, Example]]:
-    """The examples in order, read lazily and in bounded memory. Pass `broken` to learn what was skipped."""
-    yield from Listing.of(source).examples(broken)
 
 
 def fingerprint(source: Source) -> str:

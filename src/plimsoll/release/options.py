@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from plimsoll.config.settings import Count, NonNegative, Positive, RepoName, Seed, Share, Text
+from plimsoll.config.settings import Count, RepoName, Seed, Share, Text
 from plimsoll.errors import InputError
 
 DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
@@ -12,7 +12,14 @@ EVALS = "evals"
 """Where results are kept: in the working folder unless --out says otherwise, and in a repo."""
 
 GgufType = Literal["f16", "bf16", "f32", "q8_0"]
-_Whole = Annotated[int, Field(ge=0)]
+_Whole = Annotated[int, Field(ge=0, lt=2**31)]
+
+COLDEST = 1e-6
+"""Below this temperature the likeliest token always wins, and dividing by it could overflow."""
+# Within these bounds, no mix of the temperature and the penalties takes a logit out of fp32's range.
+_Temperature = Annotated[float, Field(ge=0, le=1e6)]
+_Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
+_Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
 def _split_at_commas(words: list[str]) -> list[str]:
@@ -34,13 +41,15 @@ class GenerationOptions(Options):
     raw: bool = Field(False, description="Continue the prompt as plain text, whatever the model was trained on.")
     max_new_tokens: Count = Field(256, title="N", description="Stop after so many tokens, if no EOS comes first.")
     greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
-    temperature: NonNegative = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
+    temperature: _Temperature = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
     top_k: _Whole = Field(0, title="K", description="Sample from the K likeliest tokens. 0 is all.")
     top_p: Share = Field(1.0, title="P", description="Sample from the fewest tokens whose probabilities add up to P.")
     min_p: Share = Field(0.0, title="P", description="Leave out tokens less than P times as likely as the likeliest.")
-    repetition_penalty: Positive = Field(1.0, title="R", description="Scales down the logit of a token seen before.")
-    presence_penalty: float = Field(0.0, title="X", description="Is taken once from the logit of a token seen before.")
-    frequency_penalty: float = Field(0.0, title="X", description="Is taken from a token's logit for each occurrence.")
+    repetition_penalty: _Factor = Field(1.0, title="R", description="Scales down the logit of a token seen before.")
+    presence_penalty: _Offset = Field(
+        0.0, title="X", description="Is taken once from the logit of a token seen before."
+    )
+    frequency_penalty: _Offset = Field(0.0, title="X", description="Is taken from a token's logit for each occurrence.")
     penalty_last_n: _Whole = Field(
         0, title="N", description="The three penalties see the last N tokens, the prompt's included. 0 is all."
     )

@@ -4,19 +4,20 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, RepetitionPenaltyLogitsProcessor
 
-from plimsoll.release.options import GenerationOptions
+from plimsoll.release.options import COLDEST, GenerationOptions
 
 
 def generation_config(options: GenerationOptions, max_new_tokens: int, stops: list[int]) -> GenerationConfig:
     """The options alone decide, so the same flags mean the same for every model."""
     sampling = options.model_dump(include={"temperature", "top_k", "top_p", "min_p"})
+    is_greedy = options.greedy or options.temperature < COLDEST
     return GenerationConfig(
         max_new_tokens=max_new_tokens,
         eos_token_id=stops,
         pad_token_id=stops[0],
         use_cache=True,
         no_repeat_ngram_size=options.no_repeat_ngram_size,
-        **({"do_sample": False} if options.greedy or not options.temperature else {"do_sample": True, **sampling}),
+        **({"do_sample": False} if is_greedy else {"do_sample": True, **sampling}),
     )
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from plimsoll.data.origin import Origin, Reading
 from plimsoll.data.reading.fields import as_row
-from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.reading.layouts import Layout, deciding, layout_of, unrecognised
 from plimsoll.data.rows import FieldNames
 from plimsoll.errors import InputError, first_line
 
@@ -23,7 +23,8 @@ class Parquet:
         self._name = name
         with _explaining_damage(name, "Parquet"):
             self._file = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            self._layout, self._columns = _columns(self._file.schema_arrow.names, name, chosen)
+            names = self._file.schema_arrow.names
+            self._layout, self._columns = _columns(names, self._batches_of(deciding(names, chosen)), name, chosen)
         sizes = (self._file.metadata.row_group(group).num_rows for group in range(self._file.num_row_groups))
         self._rows_before = [0, *itertools.accumulate(sizes)]
         self.row_groups: int = self._file.num_row_groups
@@ -33,6 +34,10 @@ class Parquet:
             batches = self._file.iter_batches(_ROWS_AT_A_TIME, [row_group], self._columns, use_threads=False)
             yield from _examples(batches, self._layout, self._name, self._rows_before[row_group])
 
+    def _batches_of(self, columns: list[str]) -> Iterator[Any]:
+        """Nothing is fetched until one is asked for."""
+        yield from self._file.iter_batches(_ROWS_AT_A_TIME, columns=columns, use_threads=False)
+
 
 def arrow_examples(file: BinaryIO, name: str, chosen: FieldNames) -> Iterator[Reading]:
     """Both the stream that `datasets` saves, and the file format, which is also Feather's."""
@@ -41,21 +46,27 @@ def arrow_examples(file: BinaryIO, name: str, chosen: FieldNames) -> Iterator[Re
     with _explaining_damage(name, "Arrow"):
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        layout, columns = _columns(reader.schema.names, name, chosen)
+        batches = iter(batches)
+        head = list(itertools.islice(batches, 1))
+        layout, columns = _columns(reader.schema.names, head, name, chosen)
+        batches = itertools.chain(head, batches)
         yield from _examples((batch.select(columns) for batch in batches), layout, name, 0)
 
 
-def _columns(names: list[str], name: str, chosen: FieldNames) -> tuple[Layout, list[str]]:
-    layout = recognise(names, chosen)
+def _columns(names: list[str], head: Iterable[Any], name: str, chosen: FieldNames) -> tuple[Layout, list[str]]:
+    layout = layout_of(names, _rows(head), chosen)
     if layout is None:
         raise unrecognised(name, names, chosen)
     return layout, list(filter(layout.uses, names))
 
 
-def _examples(batches: Iterable[Any], layout: Layout, name: str, rows_before: int) -> Iterator[Reading]:
+def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     slices = (batch.slice(at, _ROWS_AT_A_TIME) for batch in batches for at in range(0, len(batch), _ROWS_AT_A_TIME))
-    rows = (row for each in slices for row in each.to_pylist())
-    for number, row in enumerate(rows, start=rows_before + 1):
+    return (row for each in slices for row in each.to_pylist())
+
+
+def _examples(batches: Iterable[Any], layout: Layout, name: str, rows_before: int) -> Iterator[Reading]:
+    for number, row in enumerate(_rows(batches), start=rows_before + 1):
         cells = {column: _without_absent_keys(cell) for column, cell in row.items()}
         yield Origin(name, number, "row"), layout.read(as_row(cells))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from plimsoll.config.text import first_bad_byte
+from plimsoll.config.text import first_bad_byte, plain_name
 from plimsoll.data.origin import RowError
 
 MAX_ROW_CHARACTERS = 32 << 20
@@ -17,7 +17,7 @@ Row = Mapping[str, Any]
 
 def key(name: object) -> str:
     """A field's name, with case, separators and stray spaces ignored."""
-    return "_".join(str(name).lower().replace("-", " ").replace("\ufeff", "").split())
+    return plain_name(str(name).replace("\ufeff", ""))
 
 
 def as_row(value: object) -> Row:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, BinaryIO, cast
 
+from plimsoll.config.units import counted
 from plimsoll.data.reading.files import KNOWN_FORMATS, DataFile, format_of
 from plimsoll.data.reading.splits import CARD, choose_files
 from plimsoll.errors import InputError
 from plimsoll.store.hub.repo import RemoteFile, Repo
 from plimsoll.store.hub.retries import HubError, MovedError, RepoMissingError
 from plimsoll.store.records import DamageError
+
+log = logging.getLogger(__name__)
 
 _LEAST_FETCH_BYTES = 1 << 19
 _MOST_FETCH_BYTES = 1 << 24
@@ -47,6 +51,9 @@ def hub_files(
     paths = choose_files(name, listing, (card or b"").decode("utf-8-sig", errors="replace"), config, split or "train")
     # As on the Hub itself, a data set has one format, and a stray requirements.txt is no part of it.
     [(commonest, _)] = Counter(map(format_of, paths)).most_common(1)
+    if others := [path for path in paths if format_of(path) != commonest]:
+        count = counted(len(others), "file")
+        log.warning("%s: passing over %s not in its commonest format, such as %s.", name, count, others[0])
     return [HubFile(name, commit, path, listing[path], patience) for path in paths if format_of(path) == commonest]
 
 

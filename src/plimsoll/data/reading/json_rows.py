@@ -8,7 +8,8 @@ from typing import Any, Self, TextIO
 
 from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, as_row
-from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.reading.json_tables import table_within
+from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, Layout, layout_of, recognise, unrecognised
 from plimsoll.data.rows import Example, FieldNames, Text
 from plimsoll.errors import InputError
 
@@ -17,7 +18,6 @@ _BLOCK_CHARACTERS = 1 << 18
 _ROW_START = re.compile("[^\\s,\ufeff]")
 _REMARKS = ("/", "#", "`")
 """A line that begins with one of these, outside any row, is a comment or a Markdown fence."""
-_ROWS_TO_RECOGNISE = 100
 _NO_LAYOUT = Layout((), lambda row: Text(""))
 """Of a file that has no object to apply a layout to."""
 _CHAT_START = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"\s*,\s*"(?:content|value)"')
@@ -28,7 +28,7 @@ Values = Iterator[tuple[Origin, object]]
 
 def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | None = None) -> Iterator[Reading]:
     """Unless `layout` is given, the first row with known fields decides it. Memory is bounded by the largest row."""
-    values = _values(text, name, may_be_array=layout is None, may_be_chats=chosen == FieldNames())
+    values = _values(text, name, may_be_array=layout is None, may_be_chats=not chosen.are_given)
     if layout is None:
         values = _as_objects(values, name, chosen)
         values, layout = _look_for_layout(values, chosen)
@@ -37,13 +37,18 @@ def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | 
             yield origin, _example(value, layout)
 
 
-def layout_of_line(line: str | bytes, chosen: FieldNames) -> Layout | None:
-    """Of a line that is one whole row, as in a file that can be cut at any line end."""
+def is_a_row(line: str | bytes, chosen: FieldNames) -> bool:
+    """Whether a line is one whole row with known fields, as in a file that can be cut at any line end."""
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
-        return None
-    return recognise(value, chosen) if isinstance(value, dict) else None
+        return False
+    return isinstance(value, dict) and recognise(value, chosen) is not None
+
+
+def layout_of_lines(text: TextIO, name: str, chosen: FieldNames) -> Layout:
+    """That of all the parts of such a file."""
+    return _look_for_layout(_values(text, name, may_be_array=False, may_be_chats=False), chosen)[1]
 
 
 def _example(value: object, layout: Layout) -> Example | RowError:
@@ -56,7 +61,7 @@ def _example(value: object, layout: Layout) -> Example | RowError:
 def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
     """The rows of a file whose values are bare strings or lists of messages, or whose only value holds them all."""
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and (table := _table_within(head[0][1], chosen)):
+    if len(head) == 1 and (table := table_within(head[0][1], chosen)):
         return ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
     values = itertools.chain(head, values)
     if head and isinstance(head[0][1], str):
@@ -68,34 +73,23 @@ def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
 
 def _look_for_layout(values: Values, chosen: FieldNames) -> tuple[Values, Layout]:
     """The first row may be a header, or lack a field. It is then a broken row, and not the end of the file."""
-    head = []
-    for origin, value in itertools.islice(values, _ROWS_TO_RECOGNISE):
-        head.append((origin, value))
-        if isinstance(value, dict) and (layout := recognise(value, chosen)):
+    head: list[tuple[Origin, object]] = []
+
+    def objects_ahead() -> Iterator[dict[str, Any]]:
+        for origin, value in itertools.islice(values, ROWS_TO_RECOGNISE):
+            head.append((origin, value))
+            if isinstance(value, dict):
+                yield value
+
+    ahead = objects_ahead()
+    for row in ahead:
+        if layout := layout_of(row, itertools.chain([row], ahead), chosen):
             return itertools.chain(head, values), layout
     if objects := [(origin, value) for origin, value in head if isinstance(value, dict) and value]:
         raise unrecognised(*objects[0], chosen)
-    if len(head) == _ROWS_TO_RECOGNISE:
+    if len(head) == ROWS_TO_RECOGNISE:
         raise InputError(f"{head[0][0]}: the rows are not JSON objects.", "Name the file .txt if it is plain text.")
     return iter(head), _NO_LAYOUT
-
-
-def _table_within(value: object, chosen: FieldNames) -> list[dict[str, Any]] | None:
-    """The rows of a file that is one object: `{"data": [rows]}`, or columns as pandas writes them by default."""
-    if not isinstance(value, dict):
-        return None
-    if layout := recognise(value, chosen):
-        used = {name: column for name, column in value.items() if layout.uses(name)}
-        columns = [[*each.values()] if isinstance(each, dict) else each for each in used.values()]
-        is_table = all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns)
-        if not (is_table and isinstance(_example(value, layout), RowError)):
-            return None
-        table = [dict(zip(used, cells, strict=True)) for cells in zip(*columns, strict=True)]
-        # A chat's messages are no column of chats.
-        return None if any(isinstance(cell, dict) for row in table[:1] for cell in row.values()) else table
-    lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    tables = [rows for rows in lists if recognise(rows[0], chosen)]
-    return tables[0] if len(tables) == 1 else None
 
 
 def _values(text: TextIO, name: str, may_be_array: bool, may_be_chats: bool) -> Values:

@@ -1,14 +1,26 @@
 """Telling from the names of a file's fields what its rows mean."""
 
+import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
 from plimsoll.data.origin import RowError
-from plimsoll.data.reading.fields import Row, field, integers, is_null, key, string
+from plimsoll.data.reading.fields import Row, checked, field, integers, is_null, key, string
 from plimsoll.data.reading.messages import read_chat, read_chat_exchange
-from plimsoll.data.rows import IGNORE, PROMPT_TEMPLATES, Example, Exchange, FieldNames, Style, Text, TokenIds
+from plimsoll.data.rows import (
+    IGNORE,
+    PROMPT_TEMPLATES,
+    EveryField,
+    Example,
+    Exchange,
+    FieldNames,
+    Style,
+    Text,
+    TokenIds,
+)
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,17 +33,21 @@ _PAIRS: tuple[tuple[str, str, Style], ...] = (
     ("prompt", "response", "completion"),
     ("question", "answer", "question"),
     ("question", "response", "question"),
+    ("input", "output", "question"),
 )
+_READING_ORDER = ("instruction", "prompt", "question", "input", "completion", "response", "output", "answer")
+ROWS_TO_RECOGNISE = 100
 
 
 @dataclass(frozen=True)
 class Layout:
     needs: tuple[str, ...]
+    """With none, it reads whatever fields there are."""
     reader: Callable[[Row], Example]
     may_use: tuple[str, ...] = ()
 
     def uses(self, name: str) -> bool:
-        return key(name) in self.needs + self.may_use
+        return not self.needs or key(name) in self.needs + self.may_use
 
     def read(self, row: Row) -> Example | RowError:
         try:
@@ -41,10 +57,34 @@ class Layout:
 
 
 def recognise(names: Collection[str], chosen: FieldNames) -> Layout | None:
+    """By the names alone."""
+    return next(_fitting(names, chosen), None)
+
+
+def layout_of(names: Collection[str], rows: Iterable[Row], chosen: FieldNames) -> Layout | None:
+    """Where several fit the names, the first rows are read, to pass over those whose fields hold nothing."""
+    if isinstance(chosen, EveryField):
+        return WHOLE_ROW
+    fitting = list(_fitting(names, chosen))
+    filled: set[str] = set()
+    for row in itertools.islice(rows, ROWS_TO_RECOGNISE if len(fitting) > 1 else 0):
+        filled |= {key(name) for name, value in row.items() if not is_null(value) and value not in ("", [])}
+        if filled.issuperset(fitting[0].needs):
+            break
+    return next(itertools.chain((each for each in fitting if filled.issuperset(each.needs)), fitting), None)
+
+
+def deciding(names: Collection[str], chosen: FieldNames) -> list[str]:
+    """Those of `names` that `layout_of` looks at."""
+    needed = {name for layout in _fitting(names, chosen) for name in layout.needs}
+    return [name for name in names if key(name) in needed]
+
+
+def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[Layout]:
     keys = {key(name) for name in names}
     # A lone message has a `content` too, and is no document.
-    keys -= {"content"} if "role" in keys and chosen == FieldNames() else set()
-    return next((layout for layout in _candidates(chosen) if keys.issuperset(layout.needs)), None)
+    keys -= {"content"} if "role" in keys and not chosen.are_given else set()
+    return (layout for layout in _candidates(chosen) if keys.issuperset(layout.needs))
 
 
 def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> InputError:
@@ -132,3 +172,28 @@ def _read_token_ids(row: Row) -> Example:
         raise RowError(f"`labels` and `attention_mask` must be as long as `input_ids`, which has {len(input_ids)}")
     real = [position for position, attended in enumerate(mask) if attended]
     return TokenIds([input_ids[position] for position in real], [labels[position] for position in real])
+
+
+def _read_whole_row(row: Row) -> Example:
+    """A question is followed by its answer, as in a text that quotes them, whatever order the file has them in."""
+    ordered = {name: row[name] for name in _READING_ORDER if name in row} | dict(row)
+    return Text(checked("\n".join(_strings(ordered)), "this row"))
+
+
+def _strings(value: object) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            # The speaker of a message is no part of what is said.
+            speaker = "role" if "content" in value else "from" if "value" in value else None
+            pending += reversed([each for name, each in value.items() if name != speaker])
+        elif isinstance(value, list | tuple):
+            pending += reversed(value)
+        elif isinstance(value, str):
+            yield value
+        elif isinstance(value, bytes):
+            with suppress(UnicodeDecodeError):  # A picture or a sound.
+                yield value.decode()
+
+
+WHOLE_ROW = Layout((), _read_whole_row)

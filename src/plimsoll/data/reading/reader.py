@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 from plimsoll.config.text import BLOCK_BYTES, decoded, wide_encoding
 from plimsoll.data.origin import Reading
 from plimsoll.data.reading.files import DataFile, Format, format_of
-from plimsoll.data.reading.json_rows import json_examples, layout_of_line
+from plimsoll.data.reading.json_rows import is_a_row, json_examples, layout_of_lines
 from plimsoll.data.reading.layouts import Layout, recognise
 from plimsoll.data.reading.plain import document_examples, line_examples
 from plimsoll.data.reading.tables import table_examples
@@ -51,7 +51,7 @@ class Reader:
         """Row groups, or stretches of whole lines. What is compressed, or has rows over several lines, is one part."""
         if self._format == "parquet":
             return self._parquet.row_groups
-        has_lines = self._format == "text" or (self._format == "json" and self._json_layout is not None)
+        has_lines = self._format == "text" or self._json_layout is not None
         if not has_lines or is_compressed(self._head) or wide_encoding(self._head):
             return 1
         return math.ceil(self._file.size / PART_BYTES)
@@ -71,7 +71,7 @@ class Reader:
             return json_examples(text, name, self._chosen, layout)
         if self._format == "table":
             return table_examples(text, name, self._chosen)
-        if self._chosen != FieldNames():
+        if self._chosen.are_given:
             raise InputError(f"{name} is plain text, which has no fields.", "Drop the field flags, or name it .jsonl.")
         return line_examples(text, name) if self._by_line else document_examples(text, name)
 
@@ -94,13 +94,15 @@ class Reader:
             return "parquet"
         start = decoded(unpacked(self._bytes, self._name), self._name).read(_HEAD_BYTES)
         line = start.partition("\n")[0]
-        if layout_of_line(line, self._chosen) or (named is None and _JSON_START.match(start)):
+        if is_a_row(line, self._chosen) or (named is None and _JSON_START.match(start)):
             return "json"
         return "table" if "\t" in line and recognise(line.split("\t"), self._chosen) else "text"
 
     @cached_property
     def _json_layout(self) -> Layout | None:
-        return layout_of_line(self._head.partition(b"\n")[0], self._chosen)
+        if self._format != "json" or not is_a_row(self._head.partition(b"\n")[0], self._chosen):
+            return None
+        return layout_of_lines(decoded(unpacked(self._bytes, self._name), self._name), self._name, self._chosen)
 
     @cached_property
     def _parquet(self) -> "Parquet":

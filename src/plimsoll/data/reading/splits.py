@@ -16,8 +16,13 @@ log = logging.getLogger(__name__)
 CARD = "README.md"
 _VALIDATION = ("validation", "valid", "val", "dev")
 _HINT_OF_A_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)|-of-")
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|(config|state|dataset_(info|infos|dict))\.json", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?)\n---", re.DOTALL)
+
+
+class UndividedError(InputError):
+    """A split was asked for, of files that are not divided into any."""
 
 
 def is_data(path: str) -> bool:
@@ -46,7 +51,9 @@ def choose_files(name: str, paths: Collection[str], card: str, config: str | Non
     wanted = [split, *_VALIDATION] if split in _VALIDATION else [split or "train"]
     chosen = next((splits[each] for each in wanted if splits.get(each)), None)
     if chosen is None:
-        raise InputError(
+        # `datasets` calls files that belong to no split `train`.
+        is_divided = list(splits) != ["train"] or any(map(_TRAIN.search, data))
+        raise (InputError if is_divided else UndividedError)(
             f"{name} has no files for a split called {wanted[0]!r}. Its splits are: {', '.join(splits)}.",
             "Choose one with --data-split, or name the files with a glob.",
         )

@@ -10,9 +10,9 @@ from typing import TextIO
 
 from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key, structure
-from plimsoll.data.reading.layouts import Layout, recognise, unrecognised
+from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, WHOLE_ROW, Layout, layout_of, recognise, unrecognised
 from plimsoll.data.reading.plain import lines_of
-from plimsoll.data.rows import FieldNames
+from plimsoll.data.rows import EveryField, FieldNames
 from plimsoll.errors import InputError
 
 _SEPARATORS = (",", ";", "\t", "|")
@@ -20,6 +20,7 @@ _NO_SEPARATOR = "\x1f"
 """For a single column. Which character its writer would have quoted cannot be known, and none separates anything."""
 _LINES_ABOVE_THE_HEADER = 30
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
+_NAME = re.compile(r"\s*[\w.:-]*( [\w.:-]+)?\s*")
 
 Line = tuple[int, str | None]
 
@@ -38,11 +39,18 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Read
     head = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
     if not (candidates := list(_possible_headers(head))):
         return
+    if isinstance(chosen, EveryField):
+        yield from _whole_rows(itertools.chain(head, lines), candidates, name)
+        return
     header, layout = _choose(candidates, name, chosen)
     keys = [key(each) for each in header.names]
+    records = iter(_Records(itertools.chain(head[header.line :], lines), header))
+    first = list(itertools.islice(records, ROWS_TO_RECOGNISE))
+    rows = (dict(zip(keys, cells, strict=False)) for _, cells in first if not isinstance(cells, RowError))
+    layout = layout_of(keys, rows, chosen) or layout
     if twice := next((each for each in keys if each in layout.needs and keys.count(each) > 1), None):
         raise InputError(f"{name}, line {header.line}: two columns are called `{twice}`.", "Rename one of them.")
-    for line, cells in _Records(itertools.chain(head[header.line :], lines), header):
+    for line, cells in itertools.chain(first, records):
         if isinstance(cells, RowError):
             yield Origin(name, line), cells
         elif any(cell.strip() for cell in cells[len(keys) :]):
@@ -50,6 +58,19 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Read
             yield Origin(name, line), RowError(problem)
         elif not _is_filler(cells, header):
             yield Origin(name, line), layout.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
+
+
+def _whole_rows(lines: Iterator[Line], candidates: list[_Header], name: str) -> Iterator[Reading]:
+    """There may be no header, as in MMLU's files. A first line is taken for one only if it has no text to lose."""
+    first = candidates[0]
+    has_header = all(_NAME.fullmatch(each) for each in first.names)
+    keys = [key(each) for each in first.names]
+    for line, cells in _Records(lines, first):
+        if isinstance(cells, RowError):
+            yield Origin(name, line), cells
+        elif "".join(cells).strip() and not (has_header and line == first.line):
+            names = keys if has_header and len(set(keys)) == len(cells) == len(keys) else map(str, range(len(cells)))
+            yield Origin(name, line), WHOLE_ROW.read(dict(zip(names, map(structure, cells), strict=True)))
 
 
 def _messages_or_text(cell: str) -> object:
@@ -103,6 +124,8 @@ class _Records:
             try:
                 reader = csv.reader(self._feed(), delimiter=separator, skipinitialspace=is_padded, strict=True)
                 cells = next(reader, None)
+                if cells is not None and self._joins_whole_cells(cells):
+                    raise RowError("the quotes are part of the text")
             except (csv.Error, RowError) as error:
                 self._returned.extendleft(reversed(self._taken[1:]))
                 cells = self._without_quoting(self._taken[0][1], error)
@@ -117,6 +140,13 @@ class _Records:
             if line[1] is None or (size := size + len(line[1])) > MAX_ROW_CHARACTERS:
                 raise RowError(TOO_LONG)
             yield line[1]
+
+    def _joins_whole_cells(self, cells: list[str]) -> bool:
+        """In a TSV with no quoting, a cell may begin with a quote and a later one end with one."""
+        width = len(self._header.names)
+        if self._header.separator != "\t" or (len(self._taken) == 1 and len(cells) == width):
+            return False
+        return all(line.count("\t") == width - 1 for _, line in self._taken if line and line != "\n")
 
     def _without_quoting(self, line: str | None, error: Exception) -> list[str] | RowError:
         """Tabs and single columns are often written with no quoting at all, so that a quote is just a character."""

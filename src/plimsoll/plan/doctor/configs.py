@@ -11,10 +11,11 @@ from plimsoll.config.aliases import ALIASES
 from plimsoll.config.defaults import with_defaults
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import ABOUT
+from plimsoll.config.text import plain_name
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.dialects import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Spelling
 from plimsoll.plan.doctor.facts import Facts
-from plimsoll.plan.documents import Document, plain_name, read_document
+from plimsoll.plan.documents import Document, read_document
 
 _NESTED = "deepspeed."
 _SAYS_NOTHING = ("auto", "", "none", "null")

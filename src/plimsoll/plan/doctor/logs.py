@@ -23,6 +23,8 @@ _MOST_LINES_OF_AN_OBJECT = 32
 _VALUE = r"""['"]?\s*[:= ]\s*['"]?(?:tensor\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|-?nan\b|-?inf|null\b)"""
 _LOSS = re.compile(rf"(?<![\w/])(?:train(?:ing)?[_/])?loss{_VALUE}")
 _NORM = re.compile(rf"(?:grad(?:ient)?[_ ]norm|gnorm|\| norm){_VALUE}")
+# A limit on the norm is a setting, and no measurement.
+_LIMIT = re.compile(r"(?:max|clip)\w*[-_ ]$")
 _RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
 _STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
 _EPOCH = re.compile(rf"epoch{_VALUE}")
@@ -85,6 +87,7 @@ def gather(lines: Iterable[str], audit_step: int | None = None) -> Symptoms:
     reader = _Reader(audit_step)
     for number, line in _with_objects_joined(lines):
         reader.read(number, _ESCAPES.sub("", line) if "\x1b" in line else line)
+    reader.close_reading()
     return reader.symptoms
 
 
@@ -126,6 +129,10 @@ class _Reader:
         self._step, self._step_line = 0, ""
         self._has_detailed_steps = False
         self._examples: dict[str, int] = {}
+        self._open: tuple[int | None, Reading] | None = None
+        """The last reading and its step. Its gradient norm may be yet to come, on a line of its own."""
+        self._early_norm: tuple[int | None, float] | None = None
+        """One that came before its step's loss."""
 
     def read(self, number: int, line: str) -> None:
         lowered = line.lower()
@@ -134,29 +141,48 @@ class _Reader:
         loss = _LOSS.search(lowered) if "loss" in lowered else None
         if loss and _is_a_training_step(lowered, loss.start()):
             self._add_reading(number, lowered, _number(loss[1]))
+        elif loss is None and "norm" in lowered and (norm := _norm(lowered)) is not None:
+            self._add_norm(_step(lowered), norm)
         # A progress bar leaves its line open for the error that ends it. To search every step's line would be slow.
         if loss is None or "error" in lowered or "trainable" in lowered:
             self._look_for_signs(lowered, line)
 
     def _add_reading(self, number: int, line: str, loss: float) -> None:
-        symptoms, step, found = self.symptoms, _step(line), _NORM.search(line)
-        norm = _number(found[1]) if found else None
-        if loss == 0 and norm is not None and math.isnan(norm):
-            loss = math.nan  # The Trainer leaves NaN losses out of its mean, and prints the mean of none as 0.
+        symptoms, step, norm = self.symptoms, _step(line), _norm(line)
         if step is not None or norm is not None or _RATE.search(line):
             self._has_detailed_steps = True
         elif self._has_detailed_steps and math.isfinite(loss):
             return  # A summary, such as the Trainer's or wandb's, which would pass for a recovery.
+        self.close_reading()
+        early, self._early_norm = self._early_norm, None
+        if norm is None and early and _may_be_one(step, early[0]):
+            norm = early[1]
         if step is not None:
             # The lines of several ranks may cross by a step, and some trainers count the steps of each epoch anew.
             if step < self._step - 1 and not _epoch(line) > _epoch(self._step_line):
                 symptoms.curve.restart()
             self._step, self._step_line = step, line
-        symptoms.curve.add(Reading(f"line {number}" if step is None else f"step {step}", loss, norm))
+        self._open = step, Reading(f"line {number}" if step is None else f"step {step}", loss, norm)
         if symptoms.signs.pop(Sign.OUT_OF_MEMORY, None):
             symptoms.recovered_ooms += 1
         if retries := _RETRIES.search(line):
             symptoms.recovered_ooms += int(retries[1])
+
+    def _add_norm(self, step: int | None, norm: float) -> None:
+        if self._open and self._open[1].grad_norm is None and _may_be_one(step, self._open[0]):
+            self._open = self._open[0], self._open[1]._replace(grad_norm=norm)
+        # Another rank may repeat that of a step that has its norm.
+        elif step is None or not self._open or step != self._open[0]:
+            self._early_norm = step, norm
+
+    def close_reading(self) -> None:
+        if self._open is None:
+            return
+        (_, reading), self._open = self._open, None
+        # The Trainer leaves NaN losses out of its mean, and prints the mean of none as 0.
+        if reading.loss == 0 and math.isnan(reading.grad_norm or 0):
+            reading = reading._replace(loss=math.nan)
+        self.symptoms.curve.add(reading)
 
     def _look_for_signs(self, lowered: str, line: str) -> None:
         symptoms = self.symptoms
@@ -186,6 +212,17 @@ def _is_a_training_step(line: str, loss_at: int) -> bool:
 def _step(line: str) -> int | None:
     found = _STEP.search(line)
     return int(found[1].replace(",", "")) if found else None
+
+
+def _may_be_one(step: int | None, other: int | None) -> bool:
+    return step is None or other is None or step == other
+
+
+def _norm(line: str) -> float | None:
+    found = _NORM.search(line)
+    while found and _LIMIT.search(line, max(0, found.start() - 12), found.start()):
+        found = _NORM.search(line, found.end())
+    return _number(found[1]) if found else None
 
 
 def _epoch(line: str) -> float:

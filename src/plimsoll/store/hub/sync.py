@@ -27,6 +27,13 @@ Files = Mapping[str, FileEntry]
 _COMMIT_FILES = 96
 _COMMIT_BYTES = 4 << 30
 
+TABLES = {
+    ".plimsoll-sync.json": "a synced folder",
+    "mix-manifest.json": "a published mix",
+    "release.json": "a published model",
+}
+"""What a repo holds, by the first of these that it has: a synced folder may have the others among its files."""
+
 
 def read_contents(repo: Repo, kind: type[C], revision: str) -> C | None:
     """`None` is a confirmed absence."""
@@ -89,13 +96,15 @@ class Upload:
         with suppress(RepoMissingError):
             head = repo.head()
             listed, previous = repo.files(head), _files_named(repo, type(contents), head)
+        _refuse_another_kind(repo, listed, contents)
         to_send = {name: e for name, e in contents.files.items() if not _is_listed(listed.get(name), folder / name, e)}
         to_delete = [name for name in previous if name in listed and name not in contents.files]
         return cls(repo, folder, contents, listed, previous, to_send, to_delete)
 
     def run(self, message: str, extras: Mapping[str, bytes] | None = None, progress: Progress = silently) -> None:
         """`extras`, such as a card, go up with the table, and may be edited on the Hub since it does not name them."""
-        replacing = {name: entry for name, entry in self.to_send.items() if name in self.previous}
+        # Another kind's table, sent ahead of our own, would make an interrupted upload pass for that kind.
+        replacing = {name: entry for name, entry in self.to_send.items() if name in self.previous or name in TABLES}
         adding, done = {name: entry for name, entry in self.to_send.items() if name not in replacing}, 0
         for batch in _commits(adding):
             self._commit_files(f"{message}: files", batch)
@@ -164,6 +173,12 @@ class Upload:
             f"{self.repo.name} does not hold what was sent: {'; '.join(damage.values())}.",
             "Check that the repo's .gitignore leaves out none of the files, and run the same command again.",
         )
+
+
+def _refuse_another_kind(repo: Repo, listed: Mapping[str, RemoteFile], contents: Contents) -> None:
+    table = next((name for name in TABLES if name in listed), contents.FILE)
+    if table != contents.FILE:
+        raise InputError(f"{repo.name} holds {TABLES[table]}, which this upload could spoil.", "Name another --repo.")
 
 
 def _files_named(repo: Repo, kind: type[Contents], revision: str) -> Files:
