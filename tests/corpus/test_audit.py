@@ -167,7 +167,8 @@ def test_every_string_of_a_row_is_compared_whatever_its_layout():
     ]
     files = [write_jsonl("rows.jsonl", rows), write_jsonl("known.jsonl", known), "rows.parquet", *objects]
     report = audit("--benchmark", *files, "named.csv", "bare.csv")
-    assert [(each["items"], each["items_found"]) for each in report["benchmarks"]] == [(2, 2)] * 9
+    # Benchmarks with the same words count once. Only in a CSV is the label text.
+    assert [(each["items"], each["items_found"]) for each in report["benchmarks"]] == [(2, 2)] * 3
     assert trained_on() == ITEMS[4:]
     audit("--reset", "--benchmark", "rows.jsonl", "--text-field", "goal")
     assert trained_on() == ITEMS[1:]
