@@ -38,6 +38,8 @@ IN_A_RANK = {
     "rank killed": ("backward", "lambda: signal.raise_signal(signal.SIGKILL)"),
     "disk full": ("forward", "fill_the_disk"),
 }
+# An OOM that strikes a single sample, with activation checkpointing already on, finds no rung below it.
+MAY_END_A_START = {"OOM in forward": 3, "OOM in backward": 3, "disk full": 4}
 AT_THE_HUB = {
     "Hub answers 500": faulty.refuse(500),
     "Hub answers 429": faulty.refuse(429, Retry_After=1),
@@ -64,7 +66,7 @@ class Drill:
         status = self.launch(with_fault(".", f"several({planned})"), stop_after_steps=STEPS_PER_START)
         struck = [name for name in names if Path(self.marker(name)).exists()]
         self.struck.update(struck)
-        assert status == 0 or (status == 4 and "disk full" in struck), Path("last.log").read_text()
+        assert status == 0 or status in map(MAY_END_A_START.get, struck), Path("last.log").read_text()
         self.hub.heal()
         self.require_nothing_lost()
         print(f"{self.machine}: {', '.join(self.struck - before)}; status {status}, step {self.safe_step}", flush=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import Settings
-from plimsoll.libraries import quieten_imports
+from plimsoll.libraries import quieten_libraries
 from plimsoll.training.launch import launch, ranks_to_launch
 from plimsoll.training.notes import Notes
 from plimsoll.training.result import TrainResult
@@ -24,7 +24,7 @@ def start(settings: Settings) -> TrainResult:
     started = time.monotonic()
     if nproc := ranks_to_launch(settings):
         return launch(settings, nproc, started)
-    quieten_imports()
+    quieten_libraries()
     # Imported late, so that a mistake in the settings is reported before torch has loaded.
     from plimsoll.training.job import run_training
 

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 from plimsoll.config.aliases import COMMAND_ALIASES
 from plimsoll.errors import InputError, PlimsollError
-from plimsoll.libraries import quieten_imports
+from plimsoll.libraries import quieten_libraries
 from plimsoll.version import __version__
 
 # Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so the light ones are quick.
@@ -32,7 +32,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    quieten_imports()
+    quieten_libraries()
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except PlimsollError as error:

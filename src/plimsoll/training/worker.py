@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import PlimsollError, first_line
-from plimsoll.libraries import quieten_imports
+from plimsoll.libraries import quieten_libraries
 from plimsoll.training.launch import die_with_parent
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 
@@ -21,7 +21,7 @@ def work(settings: Settings, notes: Notes) -> int:
     """Returns 0, or leaves the process at once: after a failure, tearing down a process group can hang."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
-    quieten_imports()
+    quieten_libraries()
     # The libraries' objects live as long as the process, so every search of them for cycles would be wasted.
     gc.disable()
     from plimsoll.training.job import run_training
