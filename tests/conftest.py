@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TOKENIZER_ID", None)
 # Read when huggingface_hub is imported. The loopback Hub speaks LFS, and nothing should call home.
 os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -211,7 +211,7 @@ def test_a_broken_model_is_named_and_writes_nothing(cli, wild):
         (["run", "--prompt", "a", "--temperature", "1e300"], "--temperature cannot be"),
         (["run", "--prompt", "a", "--repetition-penalty", "1e-45"], "--repetition-penalty cannot be"),
         (["run", "--prompt", "a", "--frequency-penalty=-1e39"], "--frequency-penalty cannot be"),
-        (["run", "--prompt", "a", "--repetition-penalty", "0"], "greater than 0"),
+        (["run", "--prompt", "a", "--repetition-penalty", "0"], "greater than or equal to 0.000001"),
         ([".", "--prompt", "a"], "holds no trained model"),
     ],
 )

@@ -49,7 +49,9 @@ def llama_cpp(program, *words, prompt):
 def greedy_in_llama_cpp(prompt, length):
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--temp", "0", "-t", "1", "-c", "256", "-fit", "off")
     quiet = ("-no-cnv", "--no-display-prompt", "--no-warmup")
-    text = llama_cpp("llama-completion", "-n", str(length), *exact, *quiet, prompt=prompt)
+    # It prints from a thread, and on a busy machine may exit before that has finished. A whole output ends like this.
+    outputs = (llama_cpp("llama-completion", "-n", str(length), *exact, *quiet, prompt=prompt) for _ in range(20))
+    text = next(output for output in outputs if output.endswith(b"\n\n"))
     return text.removesuffix(b"\n\n").removesuffix(b" [end of text]\n")
 
 

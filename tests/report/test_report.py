@@ -87,8 +87,9 @@ def test_thinning_keeps_a_spike_and_the_mean():
     assert sum(each.mean * each.count for each in stretches) == pytest.approx(2 * 20_000 + 48)
 
 
-def test_a_run_from_before_events_with_a_torn_last_line():
+def test_a_run_with_no_events_and_a_torn_last_line():
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1" / "run", "run")
+    Path("run/events.jsonl").unlink()
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "loss": null, "grad_norm": "x"}\n{"step": 4, "lo')
     assert main(["report", "run"]) == 0
