@@ -70,12 +70,12 @@ class Mix:
         self.tokenizer = str(folder / TOKENIZER_FOLDER)
         """What to load its tokenizer from."""
 
-    def require_tokenizer(self, sha: str, name: str) -> None:
+    def require_tokenizer(self, shas: set[str], name: str) -> None:
         """Refuse to be read as the ids of another tokenizer than its own."""
-        if sha != self.manifest.tokenizer_sha:
+        if self.manifest.tokenizer_sha not in shas:
             raise InputError(
                 f"The mix was tokenized with {self.manifest.tokenizer}, and the tokenizer of {name} differs from that.",
-                f"Build the mix with --tokenizer {name}, or train a model that has the mix's tokenizer.",
+                "Build the mix with the model's --tokenizer, or use a model that has the mix's.",
             )
 
     def stream(self, part: PartName) -> MaskedStream:

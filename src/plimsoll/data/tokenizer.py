@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from plimsoll.config.presets import BYTE_TOKENIZER
+from plimsoll.data.chat import default_template
 from plimsoll.errors import InputError, first_line
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -39,12 +40,22 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, download: bool = 
 
 def tokenizer_sha(tokenizer: PreTrainedTokenizerBase) -> str:
     """A hash of what the tokenizer does, which outlives a move, a re-save, and an upgrade of the library."""
+    return _sha(tokenizer, tokenizer.chat_template)
+
+
+def equivalent_shas(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """Its own, and the one that it had before a run on chats saved the default template with it."""
+    had_none = tokenizer.chat_template == default_template(tokenizer)
+    return {tokenizer_sha(tokenizer), _sha(tokenizer, None)} if had_none else {tokenizer_sha(tokenizer)}
+
+
+def _sha(tokenizer: PreTrainedTokenizerBase, chat_template: object) -> str:
     # The library's serialisation changes between releases, so rules are covered by their effect on the vocabulary's
     # own words and on text that exercises case, accents, digits and white space.
     vocabulary = sorted((index, token) for token, index in tokenizer.get_vocab().items())
     words = "".join(token for _, token in vocabulary[:: max(1, len(vocabulary) // 2000)])
     trial = f"It's  1234567 O'CLOCK,\tcafé ﬁn\n\n    日本語 🙂 {words}"
-    behaviour = [vocabulary, tokenizer(trial, verbose=False).input_ids, tokenizer.eos_token_id, tokenizer.chat_template]
+    behaviour = [vocabulary, tokenizer(trial, verbose=False).input_ids, tokenizer.eos_token_id, chat_template]
     return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()
 
 

@@ -24,7 +24,7 @@ from plimsoll.data.shards import Shards
 from plimsoll.data.source import Listing, Source, pinned
 from plimsoll.data.steps import Feed, Steps
 from plimsoll.data.stream import Stream
-from plimsoll.data.tokenizer import tokenizer_sha
+from plimsoll.data.tokenizer import equivalent_shas
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 
@@ -119,7 +119,7 @@ class Loader:
         return self._fixed(corpus, validation, mix.manifest.prompts, f"a sample of {name}")
 
     def _suited(self, mix: Mix, name: str) -> Mix:
-        mix.require_tokenizer(tokenizer_sha(self.tokenizer), str(self.settings.tokenizer))
+        mix.require_tokenizer(equivalent_shas(self.tokenizer), str(self.settings.tokenizer))
         require_embeddings(name, mix.manifest.highest_id, self.embedding_rows)
         return mix
 

@@ -20,7 +20,7 @@ from plimsoll.data.origin import Origin
 from plimsoll.data.prompts import PromptFormat
 from plimsoll.data.rows import IGNORE, Example, Text, TokenIds
 from plimsoll.data.sample import Sample
-from plimsoll.data.tokenizer import tokenizer_sha
+from plimsoll.data.tokenizer import equivalent_shas
 from plimsoll.engine.ranks import Ranks
 from plimsoll.training.feeding import Found, find_data
 from plimsoll.training.inputs import load_model_files
@@ -52,7 +52,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     found, _ = find_data(settings.model_copy(update={"val_data": None}), Ranks(torch.device("cpu")))
     settings, tokenizer, _ = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
-        found.content.require_tokenizer(tokenizer_sha(tokenizer), str(settings.tokenizer))
+        found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
     prompts, packed = found.manner(settings.pack)
     fitter = Fitter(settings.seq_len, packed, settings.skip_broken_rows)
     shown: list[Shown] = []

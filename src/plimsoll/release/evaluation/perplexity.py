@@ -22,7 +22,7 @@ from plimsoll.data.rows import FieldNames
 from plimsoll.data.sample import Sample
 from plimsoll.data.shards import Shards
 from plimsoll.data.source import Listing, Source, is_hub_name, pinned
-from plimsoll.data.tokenizer import tokenizer_sha
+from plimsoll.data.tokenizer import equivalent_shas
 from plimsoll.errors import InputError
 from plimsoll.model.objective import Objective
 from plimsoll.release.evaluation.results import Score
@@ -90,7 +90,7 @@ class Perplexity:
             if (shards := Shards(folder)).tokens < 2:
                 raise InputError(f"{self.name} has only one token.", "Check that it is the right file.")
             return open_corpus(shards, seq_len)
-        content.require_tokenizer(tokenizer_sha(self._tokenizer), "the model")
+        content.require_tokenizer(equivalent_shas(self._tokenizer), "the model")
         if (held_out := content.validation(seq_len, self._pack)) is None:
             raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")
         return held_out
