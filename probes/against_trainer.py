@@ -7,7 +7,7 @@ loading, probing or saving. The workloads:
     B  SmolLM2-135M; 2 such steps
     P  the model of A; 2 steps of the same text, packed into windows of 256
 
-A peer is KIND:MICRO_BATCH, with the kinds of peer.py.
+A peer is KIND:MICRO_BATCH, with the kinds of peer.py. The first round sweeps them all. The later ones keep the fastest.
 
     python probes/against_trainer.py alpaca.json --workload A
 """
@@ -37,8 +37,10 @@ FRUGAL_ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": "65536",
     "MALLOC_TRIM_THRESHOLD_": "131072",
     "MALLOC_MMAP_MAX_": "1048576",
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
-MATMULS = "The matrix products alone"
+OURS, MATMULS = "Plimsoll", "The matrix products alone"
+Results = dict[str, list[dict]]
 
 
 def prepare_model(workload: str, folder: Path) -> str:
@@ -80,7 +82,7 @@ def best_flops_per_second() -> float:
     rates = []
     for size in (512, 1024, 2048):
         left, right, out = torch.randn(3, size, size)
-        for _ in range(5):
+        for _ in range(10):
             started = time.perf_counter()
             torch.mm(left, right, out=out)
             rates.append(2 * size**3 / (time.perf_counter() - started))
@@ -107,54 +109,67 @@ class Job:
         return json.loads(next(line for line in printed.splitlines() if line.startswith('{"speed"')))
 
 
+def compete(job: Job, flops: float, args: argparse.Namespace) -> Results:
+    results: Results = defaultdict(list)
+
+    def note(name: str, result: dict) -> dict:
+        print(f"{name}: {result['speed']:.0f} tokens/s, {result['peak'] / 2**20:.0f} MiB", flush=True)
+        results[name].append(result)
+        return result
+
+    peers = args.peers
+    for _ in range(args.rounds):
+        note(OURS, job.plimsoll())
+        note(MATMULS, {"speed": best_flops_per_second() / flops, "peak": 0})
+        for name in peers:
+            note(name, job.peer(name))
+        peers = sorted(peers, key=lambda name: -median(results[name], "speed"))[: args.finalists]
+        if args.frugal:
+            limit = note(f"{peers[0]}, frugal", job.peer(peers[0], FRUGAL_ALLOCATOR))["peak"]
+            note(f"{OURS}, limited to that peak", job.plimsoll(memory_limit=limit))
+    return results
+
+
+def median(runs: list[dict], field: str) -> float:
+    return statistics.median(each[field] for each in runs)
+
+
+def table(results: Results) -> list[list[object]]:
+    ours = median(results[OURS], "speed")
+    return [
+        [
+            name,
+            len(runs),
+            *median_and_range([each["speed"] for each in runs]),
+            f"{ours / median(runs, 'speed'):.2f}",
+            f"{median(runs, 'peak') / 2**20:,.0f}" * (name != MATMULS),
+        ]
+        for name, runs in results.items()
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("alpaca", type=Path, help="a JSON array with instruction, input and output")
     parser.add_argument("--workload", choices=STEPS, default="A")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nproc", type=int, help="ranks, for all")
-    parser.add_argument("--peers", nargs="*", default=PEERS, metavar="PEER")
+    parser.add_argument("--peers", nargs="+", default=PEERS, metavar="PEER")
+    parser.add_argument("--finalists", type=int, default=1, help="how many peers stay after the first round")
     parser.add_argument(
-        "--frugal", metavar="PEER", help="also this one with a frugal allocator, and Plimsoll at its peak"
+        "--frugal", action="store_true", help="also the fastest peer with a frugal allocator, and Plimsoll at its peak"
     )
+    parser.add_argument("--json", type=Path, help="write every run's figures here, for chart.py")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-    results: dict[str, list[dict]] = defaultdict(list)
-
-    def note(name: str, result: dict) -> dict:
-        print(f"{name}: {result['speed']:.0f} tokens/s", flush=True)
-        results[name].append(result)
-        return result
-
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(prepare_model(args.workload, Path(scratch, "model")), Path(scratch, "rows.jsonl"), args.nproc)
         rows = prepare_rows(args.alpaca, args.workload)
         job.rows.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        for _ in range(args.rounds):
-            note("Plimsoll", job.plimsoll())
-            note(MATMULS, {"speed": best_flops_per_second() / flops_per_token(job.model, rows), "peak": 0})
-            for name in args.peers:
-                note(name, job.peer(name))
-            if args.frugal:
-                limit = note(f"{args.frugal}, frugal", job.peer(args.frugal, FRUGAL_ALLOCATOR))["peak"]
-                note("Plimsoll, limited to that peak", job.plimsoll(memory_limit=limit))
-    print_table(["", "Tokens/s, median", "Range", "Plimsoll over it", "Peak, MiB"], table(results))
-
-
-def table(results: dict[str, list[dict]]) -> list[list[str]]:
-    speeds = {name: [each["speed"] for each in runs] for name, runs in results.items()}
-    peaks = {name: statistics.median(each["peak"] for each in runs) for name, runs in results.items()}
-    ours = statistics.median(speeds["Plimsoll"])
-    return [
-        [
-            name,
-            *median_and_range(s),
-            f"{ours / statistics.median(s):.2f}",
-            f"{peaks[name] / 2**20:,.0f}" * bool(peaks[name]),
-        ]
-        for name, s in speeds.items()
-    ]
+        results = compete(job, flops_per_token(job.model, rows), args)
+    print_table(["", "Rounds", "Tokens/s, median", "Range", "Plimsoll over it", "Peak, MiB"], table(results))
+    if args.json:
+        args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

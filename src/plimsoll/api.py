@@ -6,6 +6,7 @@ from pathlib import Path
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import Settings
 from plimsoll.libraries import quieten_libraries
+from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.launch import launch, ranks_to_launch
 from plimsoll.training.notes import Notes
 from plimsoll.training.result import TrainResult
@@ -22,6 +23,7 @@ def train(config: str | Path | None = None, **settings: object) -> TrainResult:
 
 def start(settings: Settings) -> TrainResult:
     started = time.monotonic()
+    prefer_huge_pages()
     if nproc := ranks_to_launch(settings):
         return launch(settings, nproc, started)
     quieten_libraries()

@@ -5,6 +5,9 @@ a limit. It also makes every new tensor fault its pages in again, which costs a 
 """
 
 import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _LIBC = ctypes.CDLL(None)
@@ -17,6 +20,13 @@ def return_freed_memory() -> None:
 
 def reuse_freed_memory() -> None:
     _configure({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def prefer_huge_pages() -> None:
+    """Have torch ask for 2 MiB pages for large tensors, which saves most page faults. It reads this only once."""
+    with suppress(OSError):
+        if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def trim() -> None:

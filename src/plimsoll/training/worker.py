@@ -10,6 +10,7 @@ from typing import NoReturn
 from plimsoll.config.settings import Settings
 from plimsoll.errors import PlimsollError, first_line
 from plimsoll.libraries import quieten_libraries
+from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.launch import die_with_parent
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 
@@ -22,6 +23,7 @@ def work(settings: Settings, notes: Notes) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     quieten_libraries()
+    prefer_huge_pages()
     # The libraries' objects live as long as the process, so every search of them for cycles would be wasted.
     gc.disable()
     from plimsoll.training.job import run_training
