@@ -10,6 +10,7 @@ from plimsoll.store.keeper import Keeper
 from plimsoll.store.local import LocalStore
 from plimsoll.store.manifest import Manifest
 from plimsoll.store.metrics import MetricsLog
+from plimsoll.store.pointer import Pointer
 from plimsoll.store.records import DamageError
 from plimsoll.store.retention import Retention
 from support.stores import commit
@@ -65,7 +66,9 @@ def test_a_damaged_checkpoint_does_not_count_as_one_of_those_kept():
     assert names() == ["step-00000001", "step-00000003"]
 
 
-@pytest.mark.parametrize("content", [None, "", "{", "[]", '{"format": 1, "path": "../../etc"}'])
+@pytest.mark.parametrize(
+    "content", [None, "", "{", "[]", "[" * 100_000, '{"format": 1}'], ids=lambda text: f"{text!s:.15}"
+)
 def test_without_a_readable_pointer_the_newest_intact_checkpoint_is_used(content, caplog):
     for step in (1, 2):
         commit(LocalStore(ROOT), step)
@@ -95,6 +98,25 @@ def test_a_manifest_cannot_name_a_path_outside_its_folder(path):
     Path("manifest.json").write_text(json.dumps({"run_id": "r", "step": 1, "tensors": {"w": path}}))
     with pytest.raises(DamageError, match="leaves its folder"):
         Manifest.read(Path("manifest.json"))
+
+
+def test_a_pointer_is_not_followed_out_of_its_folder_even_to_a_whole_checkpoint(caplog):
+    commit(LocalStore(ROOT), 1)
+    commit(LocalStore(Path("elsewhere")), 2)
+    outward = json.loads(Path("elsewhere/latest.json").read_text()) | {"path": "../elsewhere/checkpoints/step-00000002"}
+    (ROOT / "latest.json").write_text(json.dumps(outward))
+    with pytest.raises(DamageError, match="leaves its folder"):
+        Pointer.read(ROOT / "latest.json")
+    assert LocalStore(ROOT).newest().manifest.step == 1
+    assert "missing or damaged" in caplog.text
+
+
+@pytest.mark.parametrize("record", [Pointer, Manifest])
+def test_a_huge_record_is_refused_unread(record):
+    Path("huge.json").touch()
+    os.truncate("huge.json", 1 << 40)
+    with pytest.raises(DamageError, match="too large"):
+        record.read(Path("huge.json"))
 
 
 def test_a_failed_write_leaves_the_old_checkpoint_and_no_partial_files():
