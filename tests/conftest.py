@@ -49,3 +49,12 @@ def hub(tmp_path_factory):
 
     with Hub() as server, server.in_use(tmp_path_factory.mktemp("hf-home")):
         yield server
+
+
+@pytest.fixture
+def kaggle(hub, tmp_path_factory):
+    """A loopback Kaggle beside the loopback Hub. The client must not be imported without it."""
+    from support.kaggle import Kaggle
+
+    with Kaggle().in_use(tmp_path_factory.mktemp("home")) as server:
+        yield server

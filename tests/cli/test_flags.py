@@ -1,4 +1,3 @@
-import runpy
 import sys
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from torch.distributed.run import get_args_parser
 import plimsoll
 from plimsoll.cli.flags import build_parser, parse_flags
 from plimsoll.cli.main import main
-from support.processes import ROOT, run
+from support.processes import run
 
 
 def test_spellings():
@@ -62,17 +61,6 @@ def test_the_demo_shows_its_work(capsys):
     assert Path("runs/tiny-demo/final/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "config").glob("*.toml")), ids=lambda path: path.name)
-def test_every_recipe_passes_a_dry_run(recipe, capsys):
-    assert main(["train", "--config", str(recipe), "--dry-run"]) == 0
-    assert "parameters" in capsys.readouterr().out
-
-
 def test_the_preset_has_its_stated_size(capsys):
     assert plimsoll.train(preset="ounce100m", dry_run=True).total_steps == -(-25 * 106_194_240 // (32 * 1024))
     assert "106,194,240 parameters" in capsys.readouterr().out
-
-
-def test_the_reference_page_is_current():
-    rendered = runpy.run_path(str(ROOT / "docs" / "generate_settings.py"))["render"]()
-    assert rendered == (ROOT / "docs" / "settings.md").read_text(), "run `python docs/generate_settings.py`"

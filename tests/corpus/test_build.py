@@ -26,7 +26,7 @@ from support.mixes import (
     tree,
     write_recipe,
 )
-from support.runs import write_jsonl
+from support.runs import train, write_jsonl
 
 
 @pytest.fixture
@@ -217,6 +217,7 @@ def test_no_folder_is_written_over(capsys):
 def test_sources_that_give_nothing_are_refused(capsys):
     assert "missing.jsonl" in refusal(capsys, 2, "mix", write_recipe("missing.jsonl"), "--out", "mix")
     assert "no sources" in refusal(capsys, 2, "mix", write_recipe(), "--out", "mix")
+    assert "no sources" in refusal(capsys, 2, "mix", write_recipe(), "--dry-run")
     assert not Path("mix").exists()
     assert "No row is left" in refusal(capsys, 2, "mix", write_recipe(text_file("a.jsonl", [" "])), "--out", "mix")
 
@@ -228,3 +229,18 @@ def test_a_data_set_on_the_hub_is_read_at_one_commit(hub):
     (source,) = mix("owner/web", benchmarks=[{"data": "owner/web"}])["sources"]
     assert (source["origin"], source["revision"]) == ("owner/web", repo.resolve("main"))
     assert stored_texts("mix") == texts[2:]
+
+
+def test_a_model_that_a_mix_of_chats_gave_the_default_template_still_reads_that_mix():
+    turns = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": "Aye."}] for text in prose(40, words=2)
+    ]
+    mix(write_jsonl("chats.jsonl", [{"messages": chat} for chat in turns]), val_frac=0.3, workers=1)
+    train("run", data="mix", max_steps=1)
+    assert Path("run/final/chat_template.jinja").exists()
+    assert len(train("run", data="mix", max_steps=2)) == 2
+    assert len(train("again", model="run/final", data="mix", max_steps=1)) == 1
+    assert main(["preview", "--model", "run/final", "--data", "mix"]) == 0
+    assert main(["eval", "run", "--data", "mix"]) == 0
+    Path("run/final/chat_template.jinja").write_text("{{ messages | map(attribute='content') | join(eos_token) }}")
+    assert main(["preview", "--model", "run/final", "--data", "mix"]) == 2

@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 
 from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES
+from plimsoll.config.aliases import ALIASES, Alias
+from plimsoll.config.settings import flag
 from plimsoll.errors import InputError
 from plimsoll.release.options import GenerationOptions
 from plimsoll.training.console import printing_notes
@@ -48,7 +49,8 @@ def _read_prompt(given: str) -> str:
 def _parser() -> Parser:
     parser = Parser(prog="plimsoll generate", description="Continue a prompt, which is formatted as in training.")
     add_model(parser, optional=True)
-    parser.add_argument("--ckpt", metavar="MODEL", help="Another way to name the model.")
+    spellings = [flag(name) for name, alias in ALIASES["generate"].items() if alias == Alias("model")]
+    parser.add_argument(*spellings, dest="ckpt", metavar="MODEL", help="Another way to name the model.")
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="`-` reads it from standard input.")
     add_options(parser, GenerationOptions, ALIASES["generate"])
     return parser

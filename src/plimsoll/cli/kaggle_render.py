@@ -1,4 +1,4 @@
-"""`plimsoll kaggle render [KIND]`. A kind is a function here, for its flags, and one in `kaggle.kinds`."""
+"""`plimsoll kaggle render [KIND]`. A kind is a function here, for its flags, and one in `plimsoll.kaggle`."""
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli import kaggle_flags as flags
 from plimsoll.cli.flags import parse_flags
-from plimsoll.cli.kaggle_eval import draft_eval
+from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
-from plimsoll.corpus.recipe import load_recipe
+from plimsoll.corpus.recipe import load_mix_recipe
 from plimsoll.errors import InputError
 from plimsoll.kaggle import kinds
 from plimsoll.kaggle import render as rendering
+from plimsoll.kaggle.evaluation import evaluation
+from plimsoll.release.options import EvaluationOptions
 
 _CAP_SECONDS = 12 * 3600
 
@@ -66,12 +68,17 @@ def _mix(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
     text = "The repo for the job's files and its heartbeat. Default: --repo, followed by -job."
     add("--hub-repo", type=arguments.repo, metavar="OWNER/NAME", help=text)
     args = parser.parse_args(argv)
-    return args, kinds.mix(load_recipe(args.recipe, {}), args.repo, args.private, args.hub_repo or f"{args.repo}-job")
+    recipe = load_mix_recipe(args.recipe, {})
+    return args, kinds.mix(recipe, args.repo, args.private, args.hub_repo or f"{args.repo}-job")
 
 
 def _eval(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
     _add_cpu(parser)
-    return draft_eval(parser, argv)
+    add_model(parser)
+    add_options(parser, EvaluationOptions, {})
+    args = parser.parse_args(argv)
+    options = read_options(args, EvaluationOptions)
+    return args, evaluation(args.model, options, args.trust_remote_code, uses_gpus=not args.cpu)
 
 
 def _script(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
-from plimsoll.corpus.recipe import in_recipe_terms, load_recipe
-from plimsoll.corpus.summary import overview, shortfalls
+from plimsoll.corpus.recipe import in_recipe_terms, load_mix_recipe
+from plimsoll.corpus.summary import outline, overview, shortfalls
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,14 @@ _OVERRIDES = {
 
 
 def run(argv: Sequence[str]) -> int:
-    args = _parser().parse_args(argv)
-    recipe = load_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES})
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.out is None and not args.dry_run:
+        parser.error("give --out DIR for the mix, or --dry-run")
+    recipe = load_mix_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES})
+    if args.dry_run:
+        print(outline(recipe))
+        return 0
     # Imported only now, so that a mistake in the recipe is answered at once.
     from plimsoll.corpus.build import build_mix
 
@@ -40,7 +46,8 @@ def _parser() -> Parser:
         description="Build a deduplicated, tokenized corpus. After an interruption, the same command continues.",
     )
     parser.add_argument("recipe", type=arguments.path, metavar="RECIPE", help="A file like those in config/mixes/.")
-    parser.add_argument("--out", type=arguments.path, required=True, metavar="DIR", help="The mix's folder.")
+    parser.add_argument("--out", type=arguments.path, metavar="DIR", help="The mix's folder.")
+    parser.add_argument("--dry-run", action="store_true", help="Check the recipe and show its quotas, reading no data.")
     arguments.add_workers(parser)
     overrides = parser.add_argument_group("overriding the recipe")
     for name, (metavar, text) in _OVERRIDES.items():

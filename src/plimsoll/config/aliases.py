@@ -21,7 +21,7 @@ ALIASES = {
         "fp8_only": Alias("precision", "fp8"),
     },
     "generate": {
-        "ckpt": Alias("run"),
+        "ckpt": Alias("model"),
         "max_new": Alias("max_new_tokens"),
         "amp": Alias("precision", "auto"),
         "fp8_only": Alias("precision", "fp8"),

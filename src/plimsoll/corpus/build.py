@@ -44,8 +44,6 @@ def build_mix(recipe: Recipe, folder: Path, workers: int | None = None, progress
 
 
 def _check(recipe: Recipe, folder: Path) -> None:
-    if not recipe.sources:
-        raise InputError("The recipe has no sources.", 'Add a [[sources]] table with `data = "FILE"` for each.')
     if recipe.budget_tokens is None and len({source.weight for source in recipe.sources}) > 1:
         log.warning("Weights divide a budget, and there is no --budget-tokens, so every source is taken whole.")
     for source in recipe.sources:

@@ -130,6 +130,14 @@ def load_recipe(path: Path | None, overrides: Mapping[str, object]) -> Recipe:
         raise InputError(f"{where}: {reason[0].lower()}{reason[1:]}.", _FIX) from None
 
 
+def load_mix_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
+    """One to build from. An audit's may have benchmarks alone."""
+    recipe = load_recipe(path, overrides)
+    if not recipe.sources:
+        raise InputError(f"{path} has no sources.", 'Add a [[sources]] table with `data = "FILE"` for each.')
+    return recipe
+
+
 @contextmanager
 def in_recipe_terms() -> Iterator[None]:
     """The reader's advice names the trainer's flags, which here are keys of a source."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import yaml
 
 from plimsoll.config.units import counted
+from plimsoll.corpus.recipe import Recipe, distinct_names
 from plimsoll.corpus.words import NGRAM
 from plimsoll.data.mix_manifest import PARTS, MixManifest, SourceCounts
 
@@ -18,6 +19,20 @@ length, counted over all the shards of its part. All are little-endian."""
 def overview(manifest: MixManifest) -> str:
     tables = [_source_table(manifest), *([_benchmark_table(manifest)] if manifest.benchmarks else [])]
     return "\n\n".join([*tables, f"The mix has {_headline(manifest)}."])
+
+
+def outline(recipe: Recipe) -> str:
+    """What a build would aim for."""
+    shares = zip(distinct_names(recipe.sources), recipe.sources, recipe.quotas(), strict=True)
+    rows = [[name, f"{source.weight:g}", quota or "all"] for name, source, quota in shares]
+    near = f", and near ones from a similarity of {recipe.near_duplicates}" if recipe.near_duplicates else ""
+    lines = [
+        f"Tokenizer: {recipe.tokenizer}",
+        f"Left out: exact duplicates{near}",
+        f"Benchmarks to keep out: {', '.join(distinct_names(recipe.benchmarks)) or 'none'}",
+        f"Held out: {100 * recipe.val_frac:g}% of the rows",
+    ]
+    return "\n".join([_table(["Source", "Weight", "Tokens"], rows), "", *lines])
 
 
 def shortfalls(manifest: MixManifest) -> list[str]:

@@ -82,8 +82,6 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
 
 def mix(recipe: Recipe, dataset: str, private: bool, repo: str) -> Draft:
     """Build a mix in a CPU session, and publish it as `dataset`."""
-    if not recipe.sources:
-        raise InputError("The recipe has no sources.", "Add a [[sources]] table with `data` in it.")
     cargo, values = Cargo(), recipe.model_dump(mode="json")
     values["tokenizer"] = cargo.carry(recipe.tokenizer, "tokenizer")
     for table in ("sources", "benchmarks"):
