@@ -17,18 +17,19 @@ import time
 from collections import Counter
 from contextlib import chdir
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from measuring import print_table, use_test_support
 
 use_test_support()
 from support import hub as faulty  # noqa: E402
 from support.processes import PLIMSOLL, run, with_fault  # noqa: E402
-from support.runs import assert_matches, flags, metrics, ragged_file, settings_for, train  # noqa: E402
+from support.runs import assert_matches, flags, metrics, settings_for, tensors, train, write_jsonl  # noqa: E402
 from support.stores import REPO, hub_pointer  # noqa: E402
 
 STEPS_PER_START = 6
-RUN = {"data": "ragged.jsonl", "micro_tokens": 100, "val_frac": 0.1, "val_every": 5, "schedule": "constant"}
-RUN |= {"warmup_frac": 0, "lr": 1e-4, "max_steps": 10_000}
+RUN = {"data": "lines.jsonl", "pack": False, "micro_tokens": 100, "val_frac": 0.1, "val_every": 5}
+RUN |= {"schedule": "constant", "warmup_frac": 0, "lr": 1e-3, "max_steps": 10_000}
 MACHINES = [("ddp", 2), ("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero3", 2), ("ddp", 1), ("ddp", 3)]
 # What a rank does, and in which phase of a step.
 IN_A_RANK = {
@@ -142,6 +143,25 @@ class Drill:
             self.safe_step = step
 
 
+def write_lines() -> None:
+    """Real text, so that the model learns, and a lost step or optimizer state would show."""
+    lines = [line.strip()[:40] for line in topics["specialnames"].splitlines() if len(line.strip()) > 3]
+    write_jsonl(RUN["data"], [{"text": line} for line in lines[:200]])
+
+
+def compare_with_an_unbroken_run(steps: int) -> str:
+    rows, unbroken = metrics("run"), train("unbroken", **RUN | {"max_steps": steps})
+    assert_matches(rows, unbroken, tolerance=1e-4)
+    loss = max(abs(ours["loss"] / its["loss"] - 1) for ours, its in zip(rows, unbroken, strict=True))
+    final = tensors("run/final")
+    weight = max((final[name] - its).abs().max().item() for name, its in tensors("unbroken/final").items())
+    assert weight < RUN["lr"] / 10, f"a final weight is off by {weight:.0e}"
+    return (
+        f"The loss went from {rows[0]['loss']:.2f} to {rows[-1]['loss']:.2f}. Each loss is within {loss:.0e} of the "
+        f"unbroken run's, and each final weight within {weight:.0e}."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100)
@@ -150,18 +170,16 @@ def main() -> None:
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch), faulty.Hub() as hub:
         os.environ |= hub.environment() | {"HF_HOME": scratch, "PLIMSOLL_CACHE": scratch, "CUDA_VISIBLE_DEVICES": ""}
-        ragged_file(rows=200)
+        write_lines()
         drill = Drill(hub, args.seed)
         while drill.struck.total() < args.faults:
             drill.start()
         steps = drill.finish()
-        rows, unbroken = metrics("run"), train("unbroken", **RUN | {"max_steps": steps})
-    assert_matches(rows, unbroken, tolerance=1e-4)
-    worst = max(abs(ours["loss"] / its["loss"] - 1) for ours, its in zip(rows, unbroken, strict=True))
+        comparison = compare_with_an_unbroken_run(steps)
     print_table(["Fault", "Times"], [*sorted((+drill.struck).items()), ("All", drill.struck.total())])
     minutes = (time.monotonic() - started) / 60
     print(f"\n{steps} steps in {drill.starts + 1} starts and {minutes:.0f} min.")
-    print(f"Each loss is within {worst:.0e} of the unbroken run's.")
+    print(comparison)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
 from plimsoll.memory import host
 from plimsoll.memory.oom import is_oom
+from support.processes import run
 
 GIB = 2**30
 
@@ -52,3 +57,18 @@ def test_a_real_allocator_failure_is_an_oom():
 )
 def test_no_other_error_is(error, expected):
     assert is_oom(error) == expected
+
+
+@pytest.mark.parametrize(("setting", "is_advised"), [(None, True), ("0", False)])
+def test_large_tensors_get_huge_pages_unless_the_user_says_no(setting, is_advised):
+    mode = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not (mode.exists() and "[madvise]" in mode.read_text()):
+        pytest.skip("this kernel does not give huge pages on request")
+    script = (
+        "from plimsoll.memory.malloc import prefer_huge_pages; prefer_huge_pages(); import torch\n"
+        "def advised(): return open('/proc/self/smaps').read().count(' hg')\n"
+        "before = advised(); tensor = torch.ones(1 << 24); print(advised() > before)"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
+    environment |= {"THP_MEM_ALLOC_ENABLE": setting} if setting else {}
+    assert run([sys.executable, "-c", script], environment=environment).output.split()[-1] == str(is_advised)
