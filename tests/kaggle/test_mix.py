@@ -36,3 +36,10 @@ def test_a_session_publishes_the_mix_that_this_machine_would_build(cli, kaggle, 
     assert HEARTBEAT_BRANCH in hub.repo("owner/mix-job").refs
     assert not kaggle.pushes[0].request.get("enableGpu")
     assert "nothing is pushed" in cli("push")
+
+
+def test_a_test_split_is_refused_while_its_folder_still_says_so(cli):
+    Path("bench/test").mkdir(parents=True)
+    write_jsonl("bench/test/questions.jsonl", [{"text": "What is the draught?"}])
+    Path("recipe.toml").write_text(RECIPE.replace("quiz-validation.jsonl", "bench/test/questions.jsonl"))
+    assert "has a test split" in cli("render", "mix", "recipe.toml", "--repo", "owner/mix", status=2)

@@ -21,7 +21,7 @@ from plimsoll.store.hub.repo import Repo
 from support.hub import TOKEN, corrupt
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
 from support.processes import ROOT
-from support.runs import TINY, ragged_file, read_json
+from support.runs import TINY, flags, ragged_file, read_json, train
 
 
 def pins():
@@ -182,11 +182,15 @@ def test_a_script_takes_its_own_modules_along_and_asks_for_no_gpu(cli):
     assert (metadata["enable_gpu"], metadata.get("machine_shape"), metadata["dataset_sources"]) == (False, None, [])
 
 
-def test_lora_brings_its_library_and_a_local_model(cli):
+def test_lora_brings_its_library(cli):
+    render_run(cli, **dict.fromkeys(TINY), model="owner/base", lora_rank=4)
+    assert any(each.startswith("peft") for each in pins()["requirements"])
+
+
+def test_a_rehearsal_takes_a_local_models_tokenizer(cli):
     Path("base").mkdir()
     Path("base/config.json").write_text("{}")
-    render_run(cli, **dict.fromkeys(TINY), model="base", lora_rank=4)
-    assert any(each.startswith("peft") for each in pins()["requirements"])
+    render_run(cli, **dict.fromkeys(TINY), model="base")
     assert read_json(unpacked() / "rehearsal.json")["tokenizer"] == "inputs/model/base"
 
 
@@ -202,3 +206,40 @@ def test_nothing_here_loads_torch_or_the_kaggle_client(kaggle):
     source = "import json, sys, plimsoll.cli.kaggle, plimsoll.kaggle.session; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", source]))
     assert not {"torch", "transformers", "kaggle"} & set(modules)
+
+
+def test_data_that_is_also_the_validation_data_keeps_one_name(cli):
+    Path("set").mkdir()
+    for seed, split in enumerate(("train", "validation")):
+        ragged_file(f"set/{split}.jsonl", seed=seed)
+    render_run(cli, data="set", val_data="set")
+    settings = read_json(unpacked() / "run.json")
+    assert settings["data"] == settings["val_data"] == "inputs/data/set"
+
+
+@pytest.mark.parametrize("setting", ["model", "warmstart_from"])
+def test_a_run_from_an_earlier_ones_export_moves_between_this_machine_and_sessions(cli, setting, monkeypatch):
+    train("earlier", data=ragged_file())
+    settings = dict.fromkeys(TINY) | {setting: "earlier/final"}
+    plimsoll.train(**run_settings(**settings, out="here", stop_after_steps=2))
+    assert "step 2 of 6" in render_run(cli, **settings)
+    with monkeypatch.context() as in_a_session:
+        in_a_session.chdir(unpacked())
+        assert plimsoll.train("run.json", out="run", stop_after_steps=2).step == 4
+    assert "step 4 of 6" in cli("plan", *flags(run_settings(**settings)))
+    assert plimsoll.train(**run_settings(**settings, out="back")).step == 6
+    shutil.copytree("earlier", "another")
+    assert "another run" in render_run(cli, **settings | {setting: "another/final"}, status=2)
+    assert "a whole run" in render_run(cli, **settings | {setting: "earlier"}, status=2)
+
+
+def test_a_run_that_is_shortened_to_its_present_step_completes(cli):
+    plimsoll.train(**run_settings(out="here", stop_after_steps=2))
+    assert "complete" not in render_run(cli, max_steps=2)
+    plimsoll.train(**run_settings(out="here", max_steps=2))
+    assert "complete, at step 2" in render_run(cli, max_steps=2)
+
+
+def test_an_adapter_on_a_local_base_is_refused_since_it_would_name_a_sessions_folder(cli):
+    Path("base").mkdir()
+    assert "plimsoll publish base" in render_run(cli, **dict.fromkeys(TINY), model="base", lora_rank=2, status=2)

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.checkpoint.state import Records
+from plimsoll.store.base import Store
 from plimsoll.store.files import sha256_of
+from plimsoll.store.layout import FINAL, SUMMARY
 from plimsoll.store.manifest import MANIFEST, Manifest
-from plimsoll.store.records import Record
+from plimsoll.store.records import DamageError, Record
 
 
 class RunSummary(Record):
@@ -39,3 +41,11 @@ def summarise(checkpoint: Path, n_params: int) -> RunSummary:
         settings=records.settings.settings,
         **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),
     )
+
+
+def exported_from(store: Store[Any]) -> str | None:
+    """The hash of the manifest of the checkpoint that the run's `final/` was made from, if it has one."""
+    try:
+        return RunSummary.parse(store.read(f"{FINAL}/{SUMMARY}") or b"", SUMMARY).manifest_sha256
+    except DamageError:
+        return None

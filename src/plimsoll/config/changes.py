@@ -9,6 +9,8 @@ from plimsoll.config.defaults import model_name, with_defaults
 from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
 from plimsoll.errors import InputError
 
+MODEL_SOURCES = ("model", "warmstart_from")
+"""The settings that are part of what a run is, and yet may name a folder, which moves with the machine."""
 _SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
@@ -35,6 +37,9 @@ class Change:
     def refused(self) -> bool:
         if self.name == "model" and self.old and self.new:
             return not _has_moved(str(self.old), str(self.new))
+        if self.name == "warmstart_from" and self.old and self.new:
+            # A resume does not read it, so it need not be anywhere.
+            return model_name(str(self.old)) != model_name(str(self.new))
         return ABOUT[self.name].on_resume is OnResume.FIXED
 
 
@@ -84,5 +89,5 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
 def another_run(difference: str) -> InputError:
     return InputError(
         f"{difference}\nThat would be another run, so this one cannot be resumed.",
-        "Undo the change to continue the run, or start a new one with another --out (or with --resume never).",
+        "Undo the change to continue the run. A new run needs its own --out and --hub-repo, or --resume never.",
     )

@@ -75,9 +75,13 @@ class Screen:
         ]
 
 
-def _listing(benchmark: Reading) -> Listing:
-    """A test split is refused by its name, before a row of it is read."""
+def refuse_test_split_by_name(benchmark: Reading) -> None:
     _refuse_test_split(benchmark, benchmark.split, benchmark.config, _last_parts(benchmark.data))
+
+
+def _listing(benchmark: Reading) -> Listing:
+    """A test split is refused before a row of it is read."""
+    refuse_test_split_by_name(benchmark)
     source = benchmark.source
     listing = _validation_split(source if source.fields.are_given else replace(source, fields=EveryField()))
     _refuse_test_split(benchmark, *(_last_parts(file.name) for file in listing.files))

@@ -5,14 +5,19 @@ import os
 import re
 from pathlib import Path
 
+from plimsoll.config.defaults import model_name
 from plimsoll.data.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.kaggle.branches import claim
 from plimsoll.store.contents import entry_of
 from plimsoll.store.hub.repo import Repo
 from plimsoll.store.hub.sync import Files, damage_in_repo
+from plimsoll.store.layout import FINAL
+from plimsoll.store.pointer import POINTER
 from plimsoll.store.records import DamageError, FileEntry
 
+INPUTS = "inputs"
+"""Where a session finds the files that the settings name."""
 _FOLDER = "files"
 _FILES_PER_COMMIT = 50
 
@@ -39,13 +44,23 @@ class Cargo:
         pattern = glob.escape(path.name) if path.exists() else str(path.relative_to(root))
         files = [*_matches(root, pattern), *_matches(root, f"{pattern}/**")]
         for file in sorted(files):
-            self.add(root / file, f"inputs/{label}/{file}")
+            self.add(root / file, f"{INPUTS}/{label}/{file}")
         if files:
-            return f"inputs/{label}/{path.relative_to(root)}"
+            return f"{INPUTS}/{label}/{path.relative_to(root)}"
         # `bytes` and `gpt2` have no owner.
         if not path.exists() and (is_hub_name(source) or re.fullmatch(r"[\w-]+", source)):
             return source
         raise InputError(f"There is no file at {source} to take along.", "Give a local path, or a name on the Hub.")
+
+    def carry_model(self, source: str, label: str) -> str:
+        folder = Path(source).expanduser()
+        if (folder / POINTER).exists():
+            raise InputError(
+                f"{source} is a whole run, and all its checkpoints would be uploaded.",
+                "Give its Hub repo, or an export.",
+            )
+        # A resume knows a model that has moved by its name, and that of a `final/` is its run's.
+        return self.carry(source, f"{label}/{model_name(str(folder))}" if folder.name == FINAL else label)
 
     @property
     def size(self) -> int:

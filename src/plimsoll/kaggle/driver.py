@@ -12,6 +12,7 @@ from plimsoll.errors import DivergedError, DoesNotFitError, InputError, Plimsoll
 from plimsoll.kaggle.client import Kaggle, KaggleError, UnreachableError
 from plimsoll.kaggle.folder import JobFolder, LastPush
 from plimsoll.kaggle.heartbeat import INTERVAL_SECONDS
+from plimsoll.kaggle.job import Training
 from plimsoll.kaggle.progress import Progress
 from plimsoll.kaggle.status import State, Status, look
 from plimsoll.training.console import announce
@@ -115,7 +116,8 @@ class Driver:
         """A session that died after some progress is what checkpoints are for. Only our own push has a `before`."""
         is_hopeless = status.state is State.CANCELLED or (status.beat and status.beat.exit_status in _HOPELESS)
         if before is not None and status.progress.step <= before.step:
-            verdict = "The session made no progress"
+            counts_steps = isinstance(self._job.task, Training)
+            verdict = "The session made no progress" if counts_steps else "The session ended before its job was done"
         elif is_hopeless or not (until_done or status.state is State.FINISHED):
             verdict = "The session did not end well"
         else:

@@ -10,7 +10,6 @@ from plimsoll.kaggle.job import PLIMSOLL, Command, Commands
 from plimsoll.kaggle.kinds import Draft
 from plimsoll.release.evaluation.task_files import files_of, is_task_file
 from plimsoll.release.options import EvaluationOptions
-from plimsoll.store.pointer import POINTER
 
 _REHEARSED_EXAMPLES = 2
 
@@ -18,17 +17,13 @@ _REHEARSED_EXAMPLES = 2
 def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, uses_gpus: bool) -> Draft:
     if options.hub_repo is None:
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep results in.")
-    if (Path(model).expanduser() / POINTER).exists():
-        raise InputError(
-            f"{model} is a whole run, and all its checkpoints would be uploaded.", "Give its Hub repo, or an export."
-        )
     cargo = Cargo()
     values = options.model_dump(exclude_defaults=True, exclude={"out"})
     values["data"] = [cargo.carry(data, f"data-{number}") for number, data in enumerate(options.data)]
     values["tasks"] = [_carried_task(Path(task), cargo) if is_task_file(task) else task for task in options.tasks]
     if options.include_path is not None:
         values["include_path"] = _carried_folder(Path(options.include_path), cargo)
-    command = [*PLIMSOLL, "eval", cargo.carry(model, "model"), *["--trust-remote-code"] * trust_remote_code]
+    command = [*PLIMSOLL, "eval", cargo.carry_model(model, "model"), *["--trust-remote-code"] * trust_remote_code]
     return Draft(
         name=f"{options.hub_repo.partition('/')[2]} eval",
         repo=options.hub_repo,

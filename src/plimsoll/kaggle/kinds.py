@@ -8,9 +8,11 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
+from plimsoll.config.changes import MODEL_SOURCES
 from plimsoll.config.defaults import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
 from plimsoll.corpus.recipe import Recipe
+from plimsoll.corpus.screen import refuse_test_split_by_name
 from plimsoll.errors import InputError, first_line
 from plimsoll.kaggle.cargo import Cargo
 from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
@@ -19,7 +21,6 @@ from plimsoll.plan.sessions import require_whole_cadences
 from plimsoll.store.hub.retries import RepoMissingError
 from plimsoll.store.hub.store import HubStore
 
-_PATH_SETTINGS = ("data", "val_data", "model", "tokenizer", "warmstart_from")
 # They are about this machine, and a session has folders of its own.
 _LOCAL_SETTINGS = ("out", "cache_dir")
 _NOT_FOR_SESSIONS = {
@@ -51,14 +52,10 @@ class Draft:
 def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Draft:
     if given.hub_repo is None:
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep the run in.")
-    for name, fix in _NOT_FOR_SESSIONS.items():
-        if getattr(given, name) != Settings.model_fields[name].default:
-            raise InputError(f"{flag(name)} does not suit a run across sessions.", fix)
+    _require_fit_for_sessions(given, uses_gpus)
     ranks = given.nproc or (GPUS if uses_gpus else 1)
     settled = with_defaults(given, ranks)
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
-    if uses_gpus and (given.precision == "bf16" or (given.precision == "fp8" and not given.fp8_fallback)):
-        raise InputError(f"Kaggle's T4s have no {given.precision} hardware.", "Use --precision auto.")
     cargo, sized = Cargo(), with_step_size(given, ranks)
     # A run that has begun keeps its step, and --micro-batch is then only its budget.
     values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, cargo)
@@ -82,6 +79,9 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
 
 def mix(recipe: Recipe, dataset: str, private: bool, repo: str) -> Draft:
     """Build a mix in a CPU session, and publish it as `dataset`."""
+    for benchmark in recipe.benchmarks:
+        # In a session its path no longer tells.
+        refuse_test_split_by_name(benchmark)
     cargo, values = Cargo(), recipe.model_dump(mode="json")
     values["tokenizer"] = cargo.carry(recipe.tokenizer, "tokenizer")
     for table in ("sources", "benchmarks"):
@@ -125,6 +125,19 @@ def with_step_size(given: Settings, ranks: int) -> Settings:
     return given.model_copy(update={"batch_size": given.micro_batch * (given.accum or 1) * ranks})
 
 
+def _require_fit_for_sessions(given: Settings, uses_gpus: bool) -> None:
+    for name, fix in _NOT_FOR_SESSIONS.items():
+        if getattr(given, name) != Settings.model_fields[name].default:
+            raise InputError(f"{flag(name)} does not suit a run across sessions.", fix)
+    if uses_gpus and (given.precision == "bf16" or (given.precision == "fp8" and not given.fp8_fallback)):
+        raise InputError(f"Kaggle's T4s have no {given.precision} hardware.", "Use --precision auto.")
+    if given.lora_rank and given.model and Path(given.model).expanduser().is_dir():
+        raise InputError(
+            "An adapter names its base model, and a folder in a session is gone when the session ends.",
+            f"Give --model a Hub repo. `plimsoll publish {given.model} --repo OWNER/NAME --private` makes one.",
+        )
+
+
 def _has_begun(repo: str) -> bool:
     with suppress(RepoMissingError):
         return HubStore(repo, _PATIENCE_SECONDS).catalogue().holds_a_run
@@ -146,7 +159,13 @@ def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
-    return values | {name: cargo.carry(values[name], name) for name in _PATH_SETTINGS if name in values}
+    carried = {name: cargo.carry_model(values[name], name) for name in MODEL_SOURCES if name in values}
+    carried |= {name: cargo.carry(values[name], name) for name in ("data", "tokenizer") if name in values}
+    if given.val_data is not None:
+        # The same name for both is how a run asks for the data's validation split.
+        is_same = given.val_data == given.data
+        carried["val_data"] = carried["data"] if is_same else cargo.carry(given.val_data, "val_data")
+    return values | carried
 
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:

@@ -5,20 +5,23 @@ import logging
 import math
 import statistics
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from plimsoll.checkpoint import state
+from plimsoll.checkpoint.summary import exported_from
 from plimsoll.config.changes import resumed_settings
+from plimsoll.config.defaults import model_name
 from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.config.units import format_duration
+from plimsoll.kaggle.cargo import INPUTS
 from plimsoll.plan.arithmetic import n_steps
 from plimsoll.plan.sessions import Work
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Stored
-from plimsoll.store.layout import FINAL, SUMMARY
 from plimsoll.store.records import DamageError
 
 log = logging.getLogger(__name__)
@@ -82,12 +85,19 @@ def _at_checkpoint(store: Store[Any], checkpoint: Stored, given: Settings) -> Pr
         progress = state.Progress.read(fetch("progress.json"))
         seconds = _recent_step_seconds(store, checkpoint, Path(folder, "segment"))
     # The number of ranks only matters to a first start.
-    settings, changes = resumed_settings(given, stored, world_size=1)
+    settings, changes = resumed_settings(_as_if_not_carried(given, stored), stored, world_size=1)
     found = replace(before_first_step(settings), step=manifest.step, step_seconds=seconds)
-    if any(change.name in LENGTHS for change in changes):
-        return found
-    is_complete = manifest.step == progress.total_steps and _exported_from(store) == checkpoint.manifest_sha256
-    return replace(found, total_steps=progress.total_steps, is_complete=is_complete)
+    total = found.total_steps if any(change.name in LENGTHS for change in changes) else progress.total_steps
+    # A session that died after its last checkpoint still owes `final/`.
+    is_complete = manifest.step == total and exported_from(store) == checkpoint.manifest_sha256
+    return replace(found, total_steps=total, is_complete=is_complete)
+
+
+def _as_if_not_carried(given: Settings, stored: Mapping[str, Any]) -> Settings:
+    """Only a session has the folder that a model is carried to. Anywhere else, its name has to do."""
+    model, earlier = given.model or "", stored.get("model") or ""
+    is_carried = model.startswith(f"{INPUTS}/") and model_name(model) == model_name(earlier)
+    return given.model_copy(update={"model": earlier}) if is_carried else given
 
 
 def _recent_step_seconds(store: Store[Any], checkpoint: Stored, scratch: Path) -> float | None:
@@ -99,13 +109,6 @@ def _recent_step_seconds(store: Store[Any], checkpoint: Stored, scratch: Path) -
                 store.copy(path, entry, scratch)
                 seconds[:0] = [json.loads(line)["seconds"] for line in scratch.read_bytes().splitlines()]
     return statistics.fmean(seconds[-_STEPS_TIMED:]) if seconds else None
-
-
-def _exported_from(store: Store[Any]) -> object:
-    """A session that died after its last checkpoint still owes `final/`."""
-    with suppress(ValueError, LookupError, TypeError, DamageError):
-        return json.loads(store.read(f"{FINAL}/{SUMMARY}") or b"")["manifest_sha256"]
-    return None
 
 
 def _estimated_steps(settings: Settings) -> int | None:

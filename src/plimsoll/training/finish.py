@@ -7,12 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
-from plimsoll.checkpoint.summary import RunSummary
+from plimsoll.checkpoint.summary import exported_from
 from plimsoll.config.defaults import is_demo
 from plimsoll.store.files import aside
-from plimsoll.store.layout import FINAL, SUMMARY
+from plimsoll.store.layout import FINAL
 from plimsoll.store.manifest import Verified
-from plimsoll.store.records import DamageError
 from plimsoll.training.console import announce
 from plimsoll.training.folder import RunFolder
 from plimsoll.training.result import TrainResult
@@ -31,7 +30,8 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
         check = "downloaded again and hashed" if settings.hub_verify == "download" else "checked by the Hub's hashes"
         announce("Hub", f"{settings.hub_repo}: step {step:,}, {check}" + "; no copy stays here" * settings.prune)
     if settings.keep_best and progress.best_step is not None:
-        announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}")
+        where = _place_of(progress.best_step, plan, folder)
+        announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}{where}")
     if step == total_steps:
         final = _write_final(folder, checkpoint, settings.trust_remote_code)
         announce("Final", f"{final}, for transformers' from_pretrained")
@@ -50,9 +50,17 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
     )
 
 
+def _place_of(step: int, plan: Plan, folder: RunFolder) -> str:
+    here = [each.path for each in folder.store.catalogue().of_run(plan.run_id) if each.manifest.step == step]
+    if here and not plan.settings.prune:
+        return f": {folder.path / here[0]}"
+    repo = plan.settings.hub_repo
+    return f": plimsoll checkpoints pull {repo} --step {step} --out DIR" if repo else ""
+
+
 def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: bool) -> Path:
     final = folder.path / FINAL
-    if _exported_from(final) != checkpoint.manifest_sha256:
+    if exported_from(folder.store) != checkpoint.manifest_sha256:
         with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
             SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
             folder.replace_final(partial)
@@ -69,10 +77,3 @@ def _sample_text(final: Path) -> str:
         ids = model.generate(**prompt, min_new_tokens=length, max_new_tokens=length, do_sample=True, temperature=0.6)
     text: str = tokenizer.decode(ids[0], skip_special_tokens=True)
     return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _exported_from(final: Path) -> str | None:
-    try:
-        return RunSummary.read(final / SUMMARY).manifest_sha256
-    except DamageError:
-        return None
