@@ -12,7 +12,7 @@ import zstandard
 
 from plimsoll import CheckpointError, InputError
 from plimsoll.data.rows import FieldNames
-from plimsoll.data.source import Listing, Source, fingerprint, pinned
+from plimsoll.data.source import Listing, Source, pinned
 from support.hub import refuse
 
 CARD = """---
@@ -39,6 +39,10 @@ LAYOUTS = {
         *("sample/a-1.jsonl", "sample/b-1.jsonl", "sample/b-2.jsonl", "sample/x/y/held.jsonl"),
     ],
 }
+
+
+def fingerprint(source):
+    return Listing.of(source).fingerprint()
 
 
 def lay_out(paths, folder="set"):

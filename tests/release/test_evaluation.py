@@ -10,7 +10,7 @@ from plimsoll.release.evaluation import job
 from plimsoll.release.evaluation.results import Result
 from support.hub import READ_ONLY_TOKEN, refuse
 from support.models import save_model
-from support.runs import metrics, write_jsonl
+from support.runs import metrics, train, write_jsonl
 from support.tasks import QUESTIONS, saved_scores, write_task
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -150,3 +150,14 @@ def test_a_result_of_format_1_is_read_and_keeps_its_name():
     result = Result.read(path)
     assert result.conditions.file == path.name
     assert next(result.rows())[:2] == ("depths", "acc")
+
+
+def test_data_of_the_runs_kind_is_packed_as_the_run_packed_it(cli, texts):
+    rows = train("run", data=texts, val_data=texts, pack=False, max_steps=1)
+    cli("eval", "run", "--data", texts)
+    assert saved_scores()["texts.jsonl", "loss"] == pytest.approx(rows[-1]["val_loss"], rel=1e-5)
+
+
+def test_a_task_that_runs_the_models_code_is_refused_with_the_way_round(cli, trained):
+    task = write_task("coding", "unsafe_code: true\n")
+    assert "run `lm-eval` itself" in cli("eval", trained, "--tasks", task, status=2).err

@@ -139,3 +139,13 @@ def test_what_cannot_train_is_refused_before_step_1(settings, message):
     tokenizer.save_pretrained("grown")
     with pytest.raises(InputError, match=message):
         train("run", **RUN | settings)
+
+
+def test_a_base_that_has_moved_is_named_and_the_advice_works():
+    train("run", **RUN | {"max_steps": 1})
+    expected = open_model("run").load(torch.float32)(IDS).logits
+    Path("base").rename("moved")
+    with pytest.raises(InputError, match=f"ln -s NEW_PLACE {Path('base').absolute()}"):
+        open_model("run").load(torch.float32)
+    Path("base").symlink_to("moved")
+    assert torch.equal(open_model("run").load(torch.float32)(IDS).logits, expected)

@@ -33,3 +33,17 @@ def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(capsys):
         train("run", data=ragged_file(), max_steps=1)
     assert "warning: The report was not written" in capsys.readouterr().err
     assert Path("run/final").exists()
+
+
+def test_the_textbooks_memory_figures_do_not_overrule_a_run_that_has_fitted():
+    train("run", data=ragged_file(), max_steps=1)
+    facts = ["gpu_name=A100", "gpu_memory_gb=40", "params_billions=7", "zero_stage=2", "world_size=8"]
+    assert main(["doctor", "run", *(f"--fact={fact}" for fact in facts)]) == 0
+
+
+def test_the_best_checkpoint_is_named_by_its_folder(capsys):
+    rows = train("run", data=ragged_file(), val_frac=0.2, val_every=1, keep_best=True, keep=1, lr=0.05)
+    best = min(rows, key=lambda row: row["val_loss"])["step"]
+    assert best < len(rows)
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Best"))
+    assert Path(line.split()[-1]).samefile(f"run/checkpoints/step-{best:08d}")

@@ -69,3 +69,10 @@ def test_nothing_in_common_is_an_error():
     with pytest.raises(InputError, match="holds no trained model"):
         train("run", warmstart_from=".", **FROZEN)
     assert metrics("run") == []
+
+
+def test_a_tokenizer_that_is_no_longer_at_its_place_comes_from_the_earlier_model():
+    train("earlier", tokenizer=save_model("gone"), **FROZEN)
+    shutil.rmtree("gone")
+    plimsoll.train(warmstart_from="earlier", out="warm", **FROZEN)
+    assert read_json("warm/final/tokenizer.json") == read_json("earlier/final/tokenizer.json")

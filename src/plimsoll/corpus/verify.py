@@ -34,6 +34,7 @@ def verify_repo(name: str, revision: str = "main", with_token: bool = False, pro
         contents = read_contents(repo, MixManifest, head) or read_contents(repo, Workspace, head)
     except RepoMissingError:
         fix = "Check the name and HF_TOKEN." if with_token else "Check the name. A private repo needs --with-token."
+        fix += " A model is verified by `plimsoll publish --verify-only`."
         raise HubError(f"{name} is neither a folder here nor a data set that can be seen on the Hub.", fix) from None
     except MovedError:
         raise InputError(f"{name} has no revision called {revision}.", "Check --revision.") from None

@@ -96,11 +96,6 @@ class Listing:
         return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()
 
 
-def fingerprint(source: Source) -> str:
-    """A hash of the content and of how it is read, but not of where it lies. Nothing is downloaded for it."""
-    return Listing.of(source).fingerprint()
-
-
 def pinned(source: Source) -> Source:
     """With a commit for its revision, if it is on the Hub, so that it cannot change while it is read."""
     if not is_hub_name(source.name) or _COMMIT.fullmatch(source.revision or ""):

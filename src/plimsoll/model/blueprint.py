@@ -203,5 +203,6 @@ def _unloadable(source: str | Path, error: Exception) -> InputError:
         return InputError(f"{source} cannot use this attention kernel: {first_line(error)}", "Leave --attn at auto.")
     return InputError(
         f"Cannot load {source} as a causal language model: {first_line(error)}",
-        "Give --model a Hub id or a folder that transformers loads. A gated model needs `hf auth login` first.",
+        "Give --model a Hub id or a folder that transformers loads. A gated model needs `hf auth login` first, and a "
+        "run's repo needs `plimsoll export`.",
     )

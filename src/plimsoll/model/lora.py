@@ -131,12 +131,16 @@ def as_the_model_names_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def base_revision(base: str, earlier: str | None) -> str:
     """The commit of a model on the Hub, which stays the `earlier` one; or the hash of a folder's weights."""
-    if not Path(base).is_dir():
-        revision = earlier if earlier and not earlier.startswith(_FOLDER_REVISION) else None
-        revision = revision or Path(cached_file(base, "config.json")).parent.name
-    else:
+    if Path(base).is_dir():
         files = sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(base).glob(pattern))
         revision = _FOLDER_REVISION + hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+    elif earlier and earlier.startswith(_FOLDER_REVISION):
+        raise InputError(
+            f"The adapter's base model was the folder {base}, which is not there.",
+            f"Put it back, or link to where it is now: ln -s NEW_PLACE {base}",
+        )
+    else:
+        revision = earlier or Path(cached_file(base, "config.json")).parent.name
     if earlier not in (None, revision):
         raise InputError(
             f"The adapter was trained on revision {earlier} of its base model, and {base} is {revision}.",

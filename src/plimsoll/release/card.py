@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import yaml
 from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.summary import RunSummary
+from plimsoll.config.defaults import model_name
 from plimsoll.config.units import format_duration
 from plimsoll.data.prompts import PromptFormat
 from plimsoll.data.steps import Cursor
@@ -103,7 +103,7 @@ class Card:
             "Data": self._source("data") if settings.get("data") else "Python's docstrings",
             "Tokens": summary.tokens,
             "Samples": summary.samples,
-            "Longest sample": self.cursor.seq_len,
+            "Sequence length": self.cursor.seq_len,
             "Steps": summary.steps,
             "Skipped steps": summary.skipped_steps or None,
             "Optimizer": settings.get("optim"),
@@ -117,7 +117,7 @@ class Card:
     def _source(self, setting: str) -> str:
         """A local path says nothing to a reader, and may say too much about its owner."""
         source = self.summary.settings[setting]
-        return f"`{source if setting in self.on_hub else Path(source).name}`"
+        return f"`{source if setting in self.on_hub else model_name(source)}`"
 
 
 def _table(facts: dict[str, object]) -> str:

@@ -78,7 +78,9 @@ class EvaluationOptions(Options):
     prompt_field: Text | None = Field(None, title="NAME", description="The field that holds the prompt.")
     response_field: Text | None = Field(None, title="NAME", description="The field that holds the reply.")
     skip_broken_rows: bool = Field(False, description="Leave out and count the rows that cannot be read.")
-    pack: bool | None = Field(None, description="Join documents and cut them into windows. Default: for plain text.")
+    pack: bool | None = Field(
+        None, description="Join documents and cut them into windows. Default: as the run did, or else for plain text."
+    )
     seq_len: Annotated[Count, Field(ge=2)] | None = Field(
         None, title="N", description="The longest context. Default: the run's for perplexity, the model's for tasks."
     )

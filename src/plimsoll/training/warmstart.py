@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.finding import open_model
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
+from plimsoll.data.source import is_hub_name
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
@@ -79,8 +82,13 @@ def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
         raise InputError(f"{name} is a {config.model_type}, which cannot be built new.", "Give it to --model instead.")
     shape = {setting: getattr(config, key) for setting, key in zip(GEOMETRY, _IN_A_CONFIG, strict=True)}
     rank = {"head_rank": config.head_dim} if config.model_type == ALIBI else {}
-    # A checkpoint's folder is soon pruned, and the new run loads its tokenizer at every start.
-    return shape | rank | {"tokenizer": earlier.settings.get("tokenizer") or name}
+    return shape | rank | {"tokenizer": _tokenizer_of(earlier, name)}
+
+
+def _tokenizer_of(earlier: SavedModel, name: str) -> str:
+    """Where the earlier run took it from, if that is still there, since a checkpoint's folder may be pruned."""
+    source: str = earlier.settings.get("tokenizer") or name
+    return source if source == BYTE_TOKENIZER or is_hub_name(source) or Path(source).is_dir() else str(earlier.folder)
 
 
 def _warn_of_other_workings(earlier: PreTrainedConfig, new: PreTrainedConfig) -> None:

@@ -10,6 +10,7 @@ from plimsoll.plan.arithmetic import (
     textbook_bytes_per_parameter,
 )
 from plimsoll.plan.doctor.case import Case
+from plimsoll.plan.doctor.dialects import PLIMSOLL
 from plimsoll.plan.doctor.facts import Facts
 from plimsoll.plan.gpus import find_gpu
 
@@ -29,6 +30,8 @@ class Budget:
         facts = case.facts
         # The textbook's bytes are those of a model that is all trained, and all on the GPU.
         is_plain = not (facts.uses_adapters or facts.offload) and (facts.optimizer or "adamw") in OPTIMIZER_STATE_BYTES
+        # Nor are they those of Plimsoll's engines, for which there are the probe and `plimsoll plan`.
+        is_plain = is_plain and case.config.dialect is not PLIMSOLL
         source = "params_billions" if facts.fixed_memory_gb is None and is_plain else "fixed_memory_gb"
         amount = case.need(source, *["gpu_memory_gb"] * (not capacity_of(facts)))[0]
         budget = cls(capacity_of(facts) or 0, per_sample_of(facts), amount)

@@ -87,6 +87,9 @@ class Task:
             raise InputError(f"lm-eval has no task called {self._spec!r}.", fix)
         loaded = manager.load([self._spec])
         for task in loaded["tasks"].values():
+            if getattr(task, "UNSAFE_CODE", False):
+                fix = "To allow that, run `lm-eval` itself on what `plimsoll export` writes."
+                raise InputError("The task would run code that the model writes.", fix)
             own, asked = task.get_config("num_fewshot"), self._options.num_fewshot
             # A task that says 0 itself cannot take examples.
             task.set_config(key="num_fewshot", value=(own or 0) if asked is None or own == 0 else asked)

@@ -100,7 +100,7 @@ class Evaluation:
     def _benchmarks(self) -> Iterator[tuple[str, Callable[[], Benchmark]]]:
         options = self._options
         for data in options.data:
-            yield data, partial(Perplexity, data, self._window, self._tokenizer, options)
+            yield data, partial(Perplexity, data, self._window, self._saved, self._tokenizer, options)
         if options.chosen_tasks:
             from plimsoll.release.evaluation.harness import Catalogue, Task
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.data.batch import collate
 from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
 from plimsoll.data.corpus import Corpus, fingerprint_of, open_corpus
@@ -35,16 +36,20 @@ _LARGEST_EXPONENT = 700
 
 
 class Perplexity:
-    def __init__(self, data: str, seq_len: int, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions) -> None:
-        self._seq_len, self._tokenizer, self._pack = seq_len, tokenizer, options.pack
+    def __init__(
+        self, data: str, seq_len: int, saved: SavedModel, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions
+    ) -> None:
+        self._seq_len, self._tokenizer = seq_len, tokenizer
         parts = [data if is_hub_name(data) else Path(data).absolute().name, options.data_config, options.data_split]
         self.name = " ".join(filter(None, parts))
         self._content = _find(data, options)
         if isinstance(self._content, Mix):
+            self._pack = _packs(self._content.manifest.prompts, saved, options)
             content = self._corpus.fingerprint
         else:
-            is_text = PromptFormat.of(self._content.first()).kind == "text"
-            self._pack = is_text if options.pack is None else options.pack
+            prompts = PromptFormat.of(self._content.first())
+            packs = _packs(prompts, saved, options)
+            self._pack = prompts.kind == "text" if packs is None else packs
             self._content = self._content.packed(self._pack)
             content = fingerprint_of(self._content.fingerprint(), self._pack)
         self.conditions = {"content_sha": content, "seq_len": seq_len}
@@ -94,6 +99,12 @@ class Perplexity:
         if (held_out := content.validation(seq_len, self._pack)) is None:
             raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")
         return held_out
+
+
+def _packs(prompts: PromptFormat, saved: SavedModel, options: EvaluationOptions) -> bool | None:
+    """As the flag says; or as the run did, if this is data of its kind."""
+    is_as_in_the_run = options.pack is None and PromptFormat.in_folder(saved.folder) == prompts
+    return saved.settings.get("pack") if is_as_in_the_run else options.pack
 
 
 def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
