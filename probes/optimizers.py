@@ -34,7 +34,7 @@ def draw(best: dict[str, list[dict]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2])
+    parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 1e-3, 2e-3, 4e-3])
     parser.add_argument("--chart", type=Path, help="of each optimizer at its best rate")
     args, rest = parser.parse_known_args()
     settings = RUN | {name.lstrip("-").replace("-", "_"): v for name, v in zip(rest[::2], rest[1::2], strict=True)}

@@ -117,3 +117,10 @@ def test_default_folder_is_named_after_the_model_and_the_data():
     assert run_folder(parse_settings({})) == Path("runs/tiny-demo")
     assert run_folder(parse_settings({"model": "org/Base-1B", "data": "x/chat.jsonl"})) == Path("runs/Base-1B-chat")
     assert run_folder(parse_settings({"data": "web/**/*.jsonl"})) == Path("runs/tiny-web")
+
+
+@pytest.mark.parametrize(
+    ("preset", "optim", "lr"), [("tiny", "adamw", 1e-3), ("tiny", "muon", 2.7e-3), ("ounce100m", "adamw", 6e-4)]
+)
+def test_a_new_models_rate_follows_its_width_and_its_optimizer(preset, optim, lr):
+    assert with_defaults(Settings(preset=preset, optim=optim, data="text.txt"), world_size=1).lr == lr

@@ -100,8 +100,9 @@ def _new_model_defaults(given: Settings) -> dict[str, Any]:
     geometry = geometry_of(given)
     preset = given.preset or (None if _given_geometry(given) else DEFAULT_PRESET)
     tokenizer = PRESETS[preset].tokenizer if preset else DEFAULT_TOKENIZER
-    # Adam's best rate falls about as 1 / width.
-    lr = min(3e-3, Settings.model_fields["lr"].default * OUNCE_100M.hidden / geometry.hidden)
+    # Adam's best rate falls about as 1 / width, but does not rise without end. docs/benchmarks.md has the curves.
+    highest = 3e-3 if given.optim == "muon" else 1e-3
+    lr = min(highest, Settings.model_fields["lr"].default * OUNCE_100M.hidden / geometry.hidden)
     return asdict(geometry) | {
         "preset": preset,
         "head_rank": PRESETS[preset].head_rank if preset else None,
