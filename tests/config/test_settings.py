@@ -123,4 +123,4 @@ def test_default_folder_is_named_after_the_model_and_the_data():
     ("preset", "optim", "lr"), [("tiny", "adamw", 1e-3), ("tiny", "muon", 2.7e-3), ("ounce100m", "adamw", 6e-4)]
 )
 def test_a_new_models_rate_follows_its_width_and_its_optimizer(preset, optim, lr):
-    assert with_defaults(Settings(preset=preset, optim=optim, data="text.txt"), world_size=1).lr == lr
+    assert with_defaults(parse_settings({"preset": preset, "optim": optim, "data": "a.txt"}), world_size=1).lr == lr
