@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -37,6 +38,8 @@ _NEEDS = {
 def run(argv: Sequence[str]) -> int:
     question, settings, as_json = _parse(argv)
     if question.params is None and any(getattr(settings, name) for name in _MODEL_SETTINGS):
+        if sys.stderr.isatty():
+            print("Estimating the model's memory on fake tensors...", file=sys.stderr)
         # Imported late: bare numbers need no torch.
         from plimsoll.training.sizing import size_real_model
 

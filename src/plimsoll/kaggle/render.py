@@ -54,7 +54,8 @@ def render(draft: Draft, options: Options, folder: JobFolder) -> Job:
     job = job.model_copy(update={"id": hashlib.sha256(job.to_bytes()).hexdigest()[:16]})
     pinned = draft.cargo.add(job.to_bytes())
     repo = _open_repo(draft)
-    announce("Job", f"{job.repo}: {job.progress(None, _PATIENCE_SECONDS)}")
+    progress = job.progress(None, _PATIENCE_SECONDS)
+    announce("Job", f"{job.repo}: {progress}")
     announce("Code", job.code)
     announce("Files", f"the code and {counted(len(job.inputs), 'input')}, {format_size(draft.cargo.size)} in all")
     with without_progress_bars():
@@ -62,6 +63,8 @@ def render(draft: Draft, options: Options, folder: JobFolder) -> Job:
     pins = {"repo": job.repo, "branch": FILES_BRANCH, "job": pinned.sha256, "code": archive.sha256}
     folder.write(job, pins | {"token_dataset": job.token_dataset, "requirements": code.requirements})
     announce("Rendered", f"{folder.path}, for the kernel {kernel}")
+    verbs = " and then ".join(f"`plimsoll kaggle {verb} --job {folder.path}`" for verb in ("rehearse", "run"))
+    announce("Next", "nothing, unless you give the run a greater length" if progress.is_complete else verbs)
     return job
 
 

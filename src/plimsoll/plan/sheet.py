@@ -81,7 +81,7 @@ class Sheet:
         if n_params:
             yield count_row("parameters", n_params)
         if n_params and not self._settings.model:
-            how = f"Chinchilla-style: {TOKENS_PER_PARAMETER} for each parameter"
+            how = f"a Chinchilla-style guide: {TOKENS_PER_PARAMETER} for each parameter"
             yield count_row("token_target", TOKENS_PER_PARAMETER * n_params, how)
         if length.tokens:
             yield count_row("tokens", round(length.tokens), length.tokens_how)

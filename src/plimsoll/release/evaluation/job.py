@@ -73,7 +73,7 @@ class Evaluation:
             self._on_hub = self._shelf.pull(self._repo)
         if pending := self._pending():
             model = self._compute.load(self._saved)
-            log.info("Trying %s on %d examples each.", counted(len(pending), "task"), _SMOKE_EXAMPLES)
+            log.info("First a trial of %s, on %d examples each.", counted(len(pending), "task"), _SMOKE_EXAMPLES)
             for conditions, benchmark in self._smoke_tested(pending, model).items():
                 self._complete(conditions, benchmark, model)
         results = list(self._results.values())

@@ -45,5 +45,5 @@ class Verdict(Record):
         checkpointing = ", activation checkpointing" if self.grad_ckpt else ""
         return (
             f"fits: {format_size(self.estimate_bytes)} of {format_size(self.limit_bytes)} per rank, with "
-            f"{self.batching} micro-batches of up to {self.micro_tokens:,} tokens{checkpointing}"
+            f"micro-batches of up to {self.micro_tokens:,} tokens, --batching {self.batching}{checkpointing}"
         )
