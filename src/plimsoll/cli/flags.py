@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES
+from plimsoll.config.aliases import ALIASES, other_names
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import ABOUT, Settings, canonical_name, flag
 from plimsoll.errors import InputError
@@ -41,7 +41,7 @@ def build_parser(
     for name, about in ABOUT.items():
         spellings = [
             flag(name),
-            *(flag(alias) for alias, meaning in ALIASES["train"].items() if meaning == (name, None)),
+            *map(flag, other_names(name, ALIASES["train"])),
         ]
         text = about.help.replace("%", "%%") if shown is None or about.group in shown else argparse.SUPPRESS
         if is_switch(name):

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 
 from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES, Alias
+from plimsoll.config.aliases import ALIASES, other_names
 from plimsoll.config.settings import flag
 from plimsoll.errors import InputError
 from plimsoll.release.options import GenerationOptions
@@ -49,7 +49,7 @@ def _read_prompt(given: str) -> str:
 def _parser() -> Parser:
     parser = Parser(prog="plimsoll generate", description="Continue a prompt, which is formatted as in training.")
     add_model(parser, optional=True)
-    spellings = [flag(name) for name, alias in ALIASES["generate"].items() if alias == Alias("model")]
+    spellings = map(flag, other_names("model", ALIASES["generate"]))
     parser.add_argument(*spellings, dest="ckpt", metavar="MODEL", help="Another way to name the model.")
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="`-` reads it from standard input.")
     add_options(parser, GenerationOptions, ALIASES["generate"])

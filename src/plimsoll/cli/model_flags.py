@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from plimsoll.config.aliases import Alias
+from plimsoll.config.aliases import Alias, other_names
 from plimsoll.config.settings import flag
 from plimsoll.errors import InputError
 from plimsoll.release.options import Options
@@ -22,7 +22,7 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
 
 def add_options(parser: argparse.ArgumentParser, schema: type[Options], aliases: Mapping[str, Alias]) -> None:
     for name, field in schema.model_fields.items():
-        spellings = [flag(name), *(flag(other) for other, alias in aliases.items() if alias == Alias(name))]
+        spellings = [flag(name), *map(flag, other_names(name, aliases))]
         origin, text = get_origin(field.annotation), field.description
         manner: dict[str, Any] = {"metavar": field.title}
         if field.annotation in (bool, bool | None):

@@ -1,5 +1,6 @@
 """Other spellings of flags, as users of single-file trainers know them. They work in config files too."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -28,3 +29,8 @@ ALIASES = {
     },
 }
 COMMAND_ALIASES = {"infer": "generate"}
+
+
+def other_names(name: str, aliases: Mapping[str, Alias]) -> list[str]:
+    """Those that take a value, as `name` does."""
+    return [other for other, alias in aliases.items() if alias == Alias(name)]

@@ -9,8 +9,6 @@ from plimsoll.config.defaults import model_name, with_defaults
 from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
 from plimsoll.errors import InputError
 
-MODEL_SOURCES = ("model", "warmstart_from")
-"""The settings that are part of what a run is, and yet may name a folder, which moves with the machine."""
 _SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (

@@ -8,7 +8,6 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
-from plimsoll.config.changes import MODEL_SOURCES
 from plimsoll.config.defaults import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
 from plimsoll.corpus.recipe import Recipe
@@ -21,6 +20,7 @@ from plimsoll.plan.sessions import require_whole_cadences
 from plimsoll.store.hub.retries import RepoMissingError
 from plimsoll.store.hub.store import HubStore
 
+_MODEL_SETTINGS: tuple[str, ...] = ("model", "warmstart_from")
 # They are about this machine, and a session has folders of its own.
 _LOCAL_SETTINGS = ("out", "cache_dir")
 _NOT_FOR_SESSIONS = {
@@ -159,7 +159,7 @@ def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
-    carried = {name: cargo.carry_model(values[name], name) for name in MODEL_SOURCES if name in values}
+    carried = {name: cargo.carry_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
     carried |= {name: cargo.carry(values[name], name) for name in ("data", "tokenizer") if name in values}
     if given.val_data is not None:
         # The same name for both is how a run asks for the data's validation split.
