@@ -79,7 +79,7 @@ def test_auxiliary_loss_is_kept():
 @pytest.mark.parametrize("family", FAST)
 def test_no_gradient_crosses_from_one_sample_to_another(family, kernel):
     objective = Objective(tiny_model(family))
-    objective.take(Route(fused_loss=True, own_attention=True, kernel=kernel))
+    objective.take(Route.fastest(kernel))
     embedded = []
     objective.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
     first, second = synthetic_samples([12, 9], 256)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from plimsoll.data.batch import Batch
 from plimsoll.model.attention import ATTENTION
 from plimsoll.model.families import FAMILIES, why_not_fast
+from plimsoll.model.layers import fused_forward
 from plimsoll.model.layout import Layout
 from plimsoll.model.loss import FusedHead
 
@@ -21,6 +22,12 @@ class Route:
     own_attention: bool
     """Plimsoll's attention function is in use, which is what makes flat batches possible."""
     kernel: str
+    fused_layers: bool = False
+
+    @classmethod
+    def fastest(cls, kernel: str, compiled: bool = False) -> "Route":
+        """A compiler is given the model's own layers, which it fuses itself."""
+        return cls(fused_loss=True, own_attention=kernel in ("sdpa", "eager"), kernel=kernel, fused_layers=not compiled)
 
     def __str__(self) -> str:
         return f"{'fused loss' if self.fused_loss else 'its own forward'}, {self.kernel} attention"
@@ -40,6 +47,14 @@ class Objective(nn.Module):
 
     def take(self, route: Route) -> None:
         self.model.set_attn_implementation(ATTENTION if route.own_attention else route.kernel)
+        for layer in self.model.modules():
+            if (fused := fused_forward(layer)) is None:
+                continue
+            # On the instance, so that no parameter is renamed and no other model of the family is touched.
+            if route.fused_layers:
+                layer.forward = fused
+            elif self.route.fused_layers:
+                del layer.forward
         self.route = route
 
     def checkpoint_activations(self, enabled: bool) -> None:

@@ -118,7 +118,7 @@ def _choose_route(rig: Rig, blueprint: Blueprint) -> None:
     reason = why_not_fast(objective.model)
     if reason is None:
         kernel = "sdpa" if rig.settings.attn == "auto" else rig.settings.attn
-        fast = Route(fused_loss=True, own_attention=kernel in ("sdpa", "eager"), kernel=kernel)
+        fast = Route.fastest(kernel, rig.settings.torch_compile)
         # Only a second guard, against a release of transformers that changes a family: the tests are the first.
         expected = _trial_loss(rig, blueprint, Route(fused_loss=False, own_attention=False, kernel="eager"))
         actual = _trial_loss(rig, blueprint, fast)

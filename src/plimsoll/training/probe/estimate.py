@@ -70,7 +70,7 @@ def _fill_with_fakes(model: nn.Module) -> None:
 def _objective(model: PreTrainedModel, plan: Pass) -> Objective:
     objective = Objective(model).train()
     if why_not_fast(objective.model) is None:
-        objective.take(Route(fused_loss=True, own_attention=True, kernel="eager" if plan.eager else "sdpa"))
+        objective.take(Route.fastest("eager" if plan.eager else "sdpa"))
     objective.checkpoint_activations(plan.grad_ckpt)
     objective.loss_chunk = plan.loss_chunk
     return objective
