@@ -7,8 +7,10 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --constraint con
 demo: .venv/installed
 	$(BIN)/plimsoll train
 
+# The tests start about a hundred processes, and with PYTHONDONTWRITEBYTECODE each would compile the package again.
 # xdist would leave the files with the fewest tests for last, and those have the longest ones.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev

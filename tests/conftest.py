@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -28,6 +29,14 @@ def _private_cache(tmp_path_factory):
 def _cheap_collections():
     """Every run ends with a search for cycles, which need not go through all that has been imported."""
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _reports_only_where_wanted(request):
+    from support.runs import without_reports
+
+    with nullcontext() if request.node.get_closest_marker("reports") else without_reports():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,29 @@
-"""Libraries' warnings that mean nothing to a run. transformers imports some of those wherever they are installed."""
+"""Loading the large libraries quickly and quietly."""
 
 import functools
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+# Warnings that mean nothing to a run. transformers imports some of these libraries wherever they are installed.
 _NOISE = {
     "DeepSpeed": "Setting accelerator to CPU",
     "huggingface_hub.hf_api": "No files have been modified",
     "torchao": "Failed to load",
     "torch.utils._pytree": "is an Enum subclass",
 }
+
+
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """For imports in a process of our own. Their objects live as long as it does, so no search for cycles sees them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @functools.cache

@@ -75,9 +75,9 @@ def test_each_epoch_uses_every_sample_once(lengths, batch_size, batch_tokens, by
 
 
 @quick
-@given(lengths, st.integers(1, 1500), st.sampled_from([(4, None), (None, 90)]))
-def test_a_length_in_tokens_takes_the_fewest_steps_that_reach_it(lengths, tokens, size):
-    steps = Steps(Listed(lengths), 1, *size)
+@given(lengths, st.data(), st.sampled_from([(4, None), (None, 90)]))
+def test_a_length_in_tokens_takes_the_fewest_steps_that_reach_it(lengths, data, size):
+    steps, tokens = Steps(Listed(lengths), 1, *size), data.draw(st.integers(1, 4 * sum(lengths)))
     last = walk(steps, steps.count_for_tokens(tokens))[-1]
     assert last.after.tokens_consumed - last.tokens < tokens <= last.after.tokens_consumed
 

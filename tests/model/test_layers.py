@@ -1,6 +1,7 @@
 """The fused norm and feed-forward layer, against the families' own."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.model import layers
 from plimsoll.model.layers import fused_forward
 from plimsoll.model.objective import Objective, Route
-from support.models import FAST, tiny_model
+from support.models import FAST, save_model, tiny_model
+from support.runs import ragged_file, train
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
@@ -76,3 +78,11 @@ def test_the_fast_route_keeps_less_and_can_be_left_again():
     # For each of 80 tokens, in fp32: the normalised input of five norms, and the activation of two blocks.
     assert before - bytes_kept_for_backward(objective, Route.fastest("sdpa")) == 80 * 4 * (5 * 32 + 2 * 48)
     assert bytes_kept_for_backward(objective, unfused) == before
+
+
+def test_a_pretrained_model_takes_no_kernels_from_the_hub_and_stays_fused_after_a_validation():
+    with mock.patch.object(Objective, "forward", autospec=True, side_effect=Objective.forward) as forward:
+        train("run", model=save_model("model"), data=ragged_file(), max_steps=2, val_frac=0.1, val_every=1)
+    model = forward.call_args.args[0].model
+    assert not model.use_kernels
+    assert model.model.norm.forward.func is fused_forward(model.model.norm).func

@@ -199,6 +199,13 @@ def test_a_broken_model_is_named_and_writes_nothing(cli, wild):
         assert "model is damaged" in cli("generate", "model", "--prompt", PROMPT, status=4).err
 
 
+def test_a_model_with_no_tokenizer_gets_advice_that_fits_the_command(cli):
+    tiny_model().save_pretrained("model")
+    said = cli("generate", "model", "--prompt", PROMPT, status=2).err
+    assert "Put the model's tokenizer files in its folder" in said
+    assert "--tokenizer" not in said
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [

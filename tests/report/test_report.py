@@ -13,6 +13,8 @@ from support.faults import injected
 from support.processes import ROOT
 from support.runs import ragged_file, train, write_jsonl
 
+pytestmark = pytest.mark.reports
+
 ATTACK = '</title><script>alert("$x^2$")</script>{{ 7 * 7 }}'
 
 

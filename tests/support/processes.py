@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 TRAIN_SCRIPT = ROOT / "train" / "train.py"
 PLIMSOLL = [sys.executable, "-m", "plimsoll"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-TIMEOUT = 300
+# Only a guard against a hang. The longest launch takes 5 minutes on two slow cores that other tests share.
+TIMEOUT = 900
 
 
 @dataclass
@@ -79,7 +80,9 @@ def with_fault(folder, expression):
     (hook / "sitecustomize.py").write_text(
         "import os, signal, time\n"
         "if 'LOCAL_RANK' in os.environ:\n"
-        "    from support.faults import *\n"
+        "    from plimsoll.libraries import loading_for_good\n"
+        "    with loading_for_good():\n"
+        "        from support.faults import *\n"
         f"    fault = {expression}\n"
         "    fault.__enter__()\n"
     )

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from plimsoll import PlimsollError
+from plimsoll.libraries import loading_for_good
 from plimsoll.training.launch import die_with_parent
 from support.processes import run, torchrun
 
@@ -34,7 +35,12 @@ class Cases:
 def _run_cases(module_file, variable):
     die_with_parent()
     outcomes = {}
-    for name, function in runpy.run_path(module_file)[variable].functions.items():
+    with loading_for_good():
+        from support.runs import without_reports
+
+        without_reports().start()
+        cases = runpy.run_path(module_file)[variable]
+    for name, function in cases.functions.items():
         gc.freeze()
         print(f"--- {name}", flush=True)
         try:

@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -54,6 +55,11 @@ def train(out, **settings):
     """Train in this process, and give the metrics."""
     plimsoll.train(**settings_for(out, **settings))
     return metrics(out)
+
+
+def without_reports():
+    """Drawing the page is a third of a tiny run. Runs that the command starts still draw it."""
+    return mock.patch("plimsoll.training.review._write_page")
 
 
 def metrics(out):

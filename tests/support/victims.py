@@ -7,7 +7,7 @@ import signal
 
 import torch
 
-from support.runs import train
+from support.runs import train, without_reports
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["plimsoll.training.job", "transformers.models.llama.modeling_llama", "torch._dynamo"])
@@ -24,4 +24,5 @@ def _train(environment, out, kill_at_sync, settings):
     torch.set_num_threads(1)
     calls, fsync = itertools.count(), os.fsync
     os.fsync = lambda file: signal.raise_signal(signal.SIGKILL) if next(calls) == kill_at_sync else fsync(file)
-    train(out, **settings)
+    with without_reports():
+        train(out, **settings)

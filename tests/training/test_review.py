@@ -9,6 +9,8 @@ from plimsoll.cli.main import main
 from support.models import save_model
 from support.runs import ragged_file, train
 
+pytestmark = pytest.mark.reports
+
 
 def test_a_high_rate_is_a_warning_and_never_a_refusal(capsys):
     settings = {"data": ragged_file(), "max_steps": 1}

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 
+from plimsoll.libraries import loading_for_good
 from plimsoll.training.launch import die_with_parent
 from plimsoll.training.signals import STOP_SIGNALS
 
@@ -15,9 +16,10 @@ def main(launcher_pid: int, argv: list[str]) -> int:
     die_with_parent()
     if os.getppid() != launcher_pid:
         return 1
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with loading_for_good():
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     wanted = {
         "--shutdown-timeout": str(_SHUTDOWN_SECONDS),

@@ -11,9 +11,12 @@ from plimsoll.data.chat import default_template
 from plimsoll.errors import InputError, first_line
 
 _END_OF_TEXT = "<|endoftext|>"
+_NAME_ANOTHER = "Give --tokenizer a Hub id, a folder with tokenizer files, or `bytes`."
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False, download: bool = True) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, download: bool = True, fix_if_missing: str = _NAME_ANOTHER
+) -> PreTrainedTokenizerBase:
     if name == BYTE_TOKENIZER:
         return _byte_tokenizer()
     try:
@@ -21,13 +24,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, download: bool = 
             name, trust_remote_code=trust_remote_code, local_files_only=not download
         )
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load a tokenizer from {name}: {first_line(error)}",
-            "Give --tokenizer a Hub id, a folder with tokenizer files, or `bytes`.",
-        ) from None
+        raise InputError(f"Cannot load a tokenizer from {name}: {first_line(error)}", fix_if_missing) from None
     # Given a model's folder with no tokenizer in it, transformers makes up one that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{name} has no tokenizer files.", "Name the model's tokenizer with --tokenizer.")
+        raise InputError(f"{name} has no tokenizer files.", fix_if_missing)
     if tokenizer.eos_token is None:
         if tokenizer.sep_token is None:
             raise InputError(

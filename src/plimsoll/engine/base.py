@@ -65,8 +65,8 @@ class Engine(ABC):
         """Sum the gradients over the ranks, unscale, clip, and update, unless they are not finite."""
 
     @abstractmethod
-    def prepare_probe(self, meter: Meter) -> Footprint:
-        """Allocate what the collectives need, and say what the optimizer needs. Called once, before any step."""
+    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
+        """Allocate what the collectives need, and say what this rank's optimizer needs. Called once, before a step."""
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -17,7 +17,7 @@ from plimsoll.checkpoint.state import Scaler
 from plimsoll.config.settings import Precision
 from plimsoll.data.batch import Batch
 from plimsoll.engine.base import SCALE_GROWTH_INTERVAL, BuildObjective, Engine, StateSource, Update, WeightSource
-from plimsoll.engine.footprint import Footprint, measure_footprint
+from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
@@ -74,14 +74,13 @@ class DdpEngine(Engine):
         self.drop_gradients()
         return Update(norm, applied=math.isfinite(norm))
 
-    def prepare_probe(self, meter: Meter) -> Footprint:
+    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
         meter.release()
         before = meter.used()
         meter.reset_peak()
         self._reduce()
         reduction = max(self._ranks.together(lambda: meter.peak() - max(before, meter.used())))
-        shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        return replace(measure_footprint(self._recipe, shapes, self._ranks.device), reduction=max(0, reduction))
+        return replace(unsharded, reduction=max(0, reduction))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor.detach()) for name, tensor in named_state(self.objective.model).items())

@@ -79,7 +79,7 @@ class ZeroEngine(Engine):
             self.load_scaler(_next_scale(self._scaler, update.applied))
         return update
 
-    def prepare_probe(self, meter: Meter) -> Footprint:
+    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
         """DeepSpeed makes the state at its first step, so this takes steps that move nothing, and measures one."""
         if not self._update(lr=0.0).applied:
             raise InputError("The model's output is not finite in this precision.", "Use --precision bf16 or fp32.")

@@ -157,6 +157,9 @@ class Blueprint:
                 self.pretrained,
                 revision=self.revision,
                 output_loading_info=True,
+                # Or transformers fetches kernels from the Hub and runs them, in a first start but not in a resume, and
+                # resets the forward of each norm whenever the model goes from training to validation or back.
+                use_kernels=False,
                 **self._options(dtype, attention) | options,
             )
         except (OSError, ValueError, ImportError) as error:

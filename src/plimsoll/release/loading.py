@@ -19,7 +19,7 @@ from plimsoll.data.encode import Encoder
 from plimsoll.data.prompts import PromptFormat
 from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
-from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, InputError, first_line
+from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
 from plimsoll.memory.oom import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
@@ -67,12 +67,8 @@ def last_position(config: PreTrainedConfig) -> int:
 
 
 def tokenizer_of(saved: SavedModel) -> PreTrainedTokenizerBase:
-    try:
-        return load_tokenizer(str(saved.folder), saved.trust_remote_code)
-    except InputError as error:
-        # Only training has that flag.
-        fix = "Put the model's tokenizer files in its folder." if "--tokenizer" in error.fix else error.fix
-        raise InputError(error.cause, fix) from None
+    fix = "Put the model's tokenizer files in its folder."
+    return load_tokenizer(str(saved.folder), saved.trust_remote_code, fix_if_missing=fix)
 
 
 def prompts_of(saved: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PromptFormat:

@@ -18,7 +18,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training.briefing import announce_model, announce_optimizer
 from plimsoll.training.console import announce
 from plimsoll.training.inputs import describe_model
-from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer_bytes
+from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer
 from plimsoll.training.review import advise
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
@@ -77,7 +77,7 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     # A precision that is asked for is taken at its word: the plan may be for another machine.
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
     precision = choose_precision(settings.precision, device)
-    optimizer = whole_optimizer_bytes(settings, blueprint, torch.device("cpu"))
+    optimizer = whole_optimizer(settings, blueprint, torch.device("cpu")).state
     state = state_per_rank(blueprint, optimizer, settings.engine, precision, world_size, settings.offload)
     parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
     announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")

@@ -69,7 +69,8 @@ def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: boo
 
 def _sample_text(final: Path) -> str:
     """Loaded as a user would load it, with nothing but transformers."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(final), AutoTokenizer.from_pretrained(final)
+    model = AutoModelForCausalLM.from_pretrained(final, use_kernels=False)
+    tokenizer = AutoTokenizer.from_pretrained(final)
     prompt = tokenizer(_DEMO_PROMPT, return_tensors="pt")
     length = max(1, min(110, model.config.max_position_embeddings - prompt.input_ids.shape[1]))
     with torch.random.fork_rng([]):

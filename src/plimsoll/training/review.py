@@ -53,9 +53,13 @@ def _look_back(out: Path, has_failed: bool) -> None:
             return
         for finding in History.read(out).diagnose().findings if has_failed else []:
             log.warning("%s: %s; %s. Try %s", finding.code, finding.evidence, finding.arithmetic, remedy(finding))
-        # Imported late, so that matplotlib takes no memory from training.
-        from plimsoll.report.page import write_report
-
-        announce("Report", write_report([out]))
+        _write_page(out)
     except Exception as error:  # The run's outcome stands, whatever becomes of its report.
         log.warning("The report was not written: %s", first_line(error))
+
+
+def _write_page(out: Path) -> None:
+    # Imported late, so that matplotlib takes no memory from training.
+    from plimsoll.report.page import write_report
+
+    announce("Report", write_report([out]))

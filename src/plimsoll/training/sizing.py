@@ -10,8 +10,6 @@ import torch
 from plimsoll.config.defaults import with_defaults
 from plimsoll.config.settings import EngineName, Settings
 from plimsoll.config.units import counted, format_size
-from plimsoll.engine.footprint import measure_footprint
-from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
@@ -26,7 +24,7 @@ from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
 from plimsoll.training.probe.machine import describe_machine
 from plimsoll.training.probe.search import AMPLE_BUDGET
-from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank
+from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer
 from plimsoll.training.probe.verdict import Parts
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
@@ -84,10 +82,7 @@ def _is_allowed(settings: Settings) -> bool:
 class _Sizer:
     def __init__(self, settings: Settings, blueprint: Blueprint, gpu: Gpu | None, ranks: int) -> None:
         self._settings, self._blueprint = settings, blueprint
-        shapes = {name: p.shape for name, p in blueprint.skeleton.named_parameters() if p.requires_grad}
-        self.optimizer = measure_footprint(
-            OptimizerRecipe(settings, blueprint.embedding_names), shapes, torch.device("cpu")
-        )
+        self.optimizer = whole_optimizer(settings, blueprint, torch.device("cpu"))
         self._machine = describe_machine(settings, gpu, ranks)
         self._activations = cache(partial(estimate_activations, blueprint))
         explicit = settings.micro_tokens or (settings.micro_batch or 0) * settings.seq_len

@@ -11,6 +11,7 @@ from plimsoll.checkpoint.state import Execution, Ladder, Progress
 from plimsoll.config.changes import storable
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.steps import Feed
+from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.meter import open_meter
 from plimsoll.memory.oom import is_oom
@@ -29,7 +30,7 @@ from plimsoll.training.ladder import lowest
 from plimsoll.training.loop import Loop
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.search import Demand, probe
-from plimsoll.training.probe.static import checkpoint_bytes, require_room_for_model, whole_optimizer_bytes
+from plimsoll.training.probe.static import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.restore import SharedTensors
 from plimsoll.training.rig import Rig, assemble
@@ -83,12 +84,12 @@ class Start:
             raise RestartNeededError("loading or saving the model") from None
 
     def _train(self) -> Verified | None:
-        optimizer_bytes = whole_optimizer_bytes(self._settings, self._blueprint, self._ranks.device)
-        n_bytes = checkpoint_bytes(self._blueprint, optimizer_bytes)
+        optimizer = whole_optimizer(self._settings, self._blueprint, self._ranks.device)
+        n_bytes = checkpoint_bytes(self._blueprint, optimizer.state)
         if not self._settings.probe_only:
             self._ranks.on_lead(lambda: self._require_disk_space(n_bytes))
-        rig, state = self._assemble(optimizer_bytes)
-        execution = self._probe(rig, state)
+        rig, state = self._assemble(optimizer.state)
+        execution = self._probe(rig, state, optimizer)
         if self._settings.probe_only:
             return None
         run = self._begin(rig, execution, n_bytes)
@@ -123,14 +124,15 @@ class Start:
         announce_execution(rig)
         return rig, state
 
-    def _probe(self, rig: Rig, state: ModelState) -> Execution:
+    def _probe(self, rig: Rig, state: ModelState, optimizer: Footprint) -> Execution:
         data, origin = self._plan.inputs.data, self._plan.origin
         ragged = not data.steps.packed
         longest = origin.records.cursor.allowed_length(data.longest) if origin else data.longest
         demand = Demand(longest, data.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
         noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
         imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
-        execution, verdict = probe(rig, demand, state, origin.records.progress.ladder.top if origin else None, imposed)
+        stored = origin.records.progress.ladder.top if origin else None
+        execution, verdict = probe(rig, demand, state, optimizer, stored, imposed)
         with self._folder.explaining_faults(f"write {PROBE}"):
             self._ranks.on_lead(lambda: write_atomically(self._folder.path / PROBE, verdict.to_bytes()))
         announce("Probe", verdict)

@@ -1,6 +1,5 @@
 """A process that torchrun started: how its end is reported, and whether that leads to a restart."""
 
-import gc
 import os
 import sys
 import traceback
@@ -9,7 +8,7 @@ from typing import NoReturn
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import PlimsollError, first_line
-from plimsoll.libraries import quieten_libraries
+from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.launch import die_with_parent
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
@@ -24,13 +23,9 @@ def work(settings: Settings, notes: Notes) -> int:
         die_with_parent()
     quieten_libraries()
     prefer_huge_pages()
-    # The libraries' objects live as long as the process, so every search of them for cycles would be wasted.
-    gc.disable()
-    from plimsoll.training.job import run_training
-    from plimsoll.training.recovery import RestartNeededError
-
-    gc.freeze()
-    gc.enable()
+    with loading_for_good():
+        from plimsoll.training.job import run_training
+        from plimsoll.training.recovery import RestartNeededError
     try:
         result = run_training(settings, notes)
     except RestartNeededError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Batching, Settings
+from plimsoll.engine.footprint import Footprint
 from plimsoll.errors import DoesNotFitError
 from plimsoll.model.loss import default_chunk
 from plimsoll.plan.arithmetic import ModelState
@@ -35,12 +36,17 @@ class Demand:
 
 
 def probe(
-    rig: Rig, demand: Demand, state: ModelState, stored: Execution | None, imposed: Execution | None
+    rig: Rig,
+    demand: Demand,
+    state: ModelState,
+    optimizer: Footprint,
+    stored: Execution | None,
+    imposed: Execution | None,
 ) -> tuple[Execution, Verdict]:
     """`stored` is kept while it fits and no flag says otherwise. `imposed`, after a restart, overrides the flags."""
     started = time.monotonic()
     limit = min(rig.ranks.together(lambda: rig.meter.limit))
-    search = _Search(rig, demand, Trials(rig, state, demand.vocabulary, limit), limit)
+    search = _Search(rig, demand, Trials(rig, state, optimizer, demand.vocabulary, limit), limit)
     execution, parts = search.run(stored, imposed)
     rig.meter.settle(parts.total)
     return execution, Verdict(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from plimsoll.config.settings import EngineName, Precision, Settings
-from plimsoll.engine.footprint import measure_footprint
+from plimsoll.engine.footprint import Footprint, measure_footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
@@ -20,9 +20,9 @@ from plimsoll.training.recovery import remedies
 _NF4_BYTES = 0.516
 
 
-def whole_optimizer_bytes(settings: Settings, blueprint: Blueprint, device: torch.device) -> int:
+def whole_optimizer(settings: Settings, blueprint: Blueprint, device: torch.device) -> Footprint:
     shapes = {name: p.shape for name, p in blueprint.skeleton.named_parameters() if p.requires_grad}
-    return measure_footprint(OptimizerRecipe(settings, blueprint.embedding_names), shapes, device).state
+    return measure_footprint(OptimizerRecipe(settings, blueprint.embedding_names), shapes, device)
 
 
 def checkpoint_bytes(blueprint: Blueprint, optimizer_bytes: int) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.data.batch import collate, synthetic_samples
+from plimsoll.engine.footprint import Footprint
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.oom import is_oom
 from plimsoll.plan.arithmetic import ModelState
@@ -31,9 +32,9 @@ class Ascent:
 
 
 class Trials:
-    def __init__(self, rig: Rig, state: ModelState, vocabulary: int, limit: int) -> None:
+    def __init__(self, rig: Rig, state: ModelState, optimizer: Footprint, vocabulary: int, limit: int) -> None:
         self._rig, self._state, self._vocabulary = rig, state, vocabulary
-        self._footprint = rig.engine.prepare_probe(rig.meter)
+        self._footprint = rig.engine.prepare_probe(rig.meter, optimizer)
         self._allowed = limit * (1 - rig.settings.headroom)
         # A trial may use half of the headroom, which leaves the other half for an error in its prediction.
         self._safe = (limit + self._allowed) / 2
