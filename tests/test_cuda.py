@@ -1,4 +1,4 @@
-"""On a real GPU, against the same run on the CPU."""
+"""On a real GPU, against the same run on the CPU and against the model's own layers."""
 
 import sys
 
@@ -27,3 +27,8 @@ def test_training_and_resuming_match_the_cpu(on_gpu, precision, tolerance):
         assert "fused loss" in finished.output
     assert_matches(metrics("run"), train("reference", **settings), tolerance)
     assert read_json("run/probe.json")["batching"] == "flat"
+
+
+def test_the_fused_layers_equal_the_models_own(on_gpu):
+    finished = run([sys.executable, "-m", "support.layers", "cuda"], environment=on_gpu)
+    assert finished.status == 0, finished.output

@@ -10,23 +10,15 @@ from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.model import layers
 from plimsoll.model.layers import fused_forward
 from plimsoll.model.objective import Objective, Route
+from support.layers import TOLERANCE, assert_fused_equals_own, output_and_gradients
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train
-
-TOLERANCE = {torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 
 @pytest.fixture(scope="module")
 def fusable():
     """One layer of each class that has a fused forward."""
     return {type(each).__name__: each for name in FAST for each in tiny_model(name).modules() if fused_forward(each)}
-
-
-def output_and_gradients(forward, layer, hidden, upstream):
-    hidden = hidden.clone().requires_grad_()
-    output = forward(hidden)
-    trainable = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    return output, *torch.autograd.grad(output, [hidden, *trainable], upstream.to(output.dtype))
 
 
 def test_every_listed_class_is_tested(fusable):
@@ -37,15 +29,7 @@ def test_every_listed_class_is_tested(fusable):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("kind", sorted(layers._NORMS | layers._GATED))
 def test_output_and_gradients_equal_the_layers_own(fusable, kind, dtype, frozen):
-    layer = copy.deepcopy(fusable[kind]).to(dtype).requires_grad_(not frozen)
-    # Neither is contiguous, and both are far from a mean of zero, which is where a layer norm would differ.
-    hidden, upstream = (torch.randn(2, 7, 3, next(layer.parameters()).shape[-1]) + 1).to(dtype).transpose(1, 2)
-
-    fused = output_and_gradients(fused_forward(layer), layer, hidden, upstream)
-
-    for actual, expected in zip(fused, output_and_gradients(layer, layer, hidden, upstream), strict=True):
-        assert actual.dtype == expected.dtype
-        assert (actual - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max()
+    assert_fused_equals_own(copy.deepcopy(fusable[kind]).to(dtype).requires_grad_(not frozen))
 
 
 @pytest.mark.parametrize("weights", [torch.float16, torch.float32])
@@ -57,6 +41,18 @@ def test_a_norm_takes_fp16_inputs_of_nothing_and_inputs_whose_squares_overflow(f
 
 def test_another_activation_keeps_its_own_forward():
     assert fused_forward(tiny_model(hidden_act="gelu").model.layers[0].mlp) is None
+
+
+@pytest.mark.parametrize("name", ["LlamaMLP", "LlamaRMSNorm"])
+def test_a_models_own_code_under_a_listed_name_keeps_its_forward(name):
+    assert fused_forward(type(name, (torch.nn.Module,), {})()) is None
+
+
+def test_a_norms_backward_is_the_same_inside_autocast(fusable):
+    norm, hidden, upstream = fusable["Qwen2RMSNorm"], torch.randn(3, 32), torch.full((3, 32), 4096.0)
+    expected = output_and_gradients(fused_forward(norm), norm, hidden, upstream)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(output_and_gradients(fused_forward(norm), norm, hidden, upstream), expected)
 
 
 def bytes_kept_for_backward(objective, route):

@@ -21,7 +21,8 @@ _GATED = {f"{family}MLP" for family in ("Cohere", "Granite", "Llama", "Mistral",
 
 def fused_forward(layer: Any) -> Forward | None:
     """What may stand in for this layer's forward, if anything."""
-    kind = type(layer).__name__
+    # A model that brings its own code may use the same names for other layers.
+    kind = type(layer).__name__ if type(layer).__module__.startswith("transformers.models.") else None
     if kind in _NORMS:
         return partial(_norm, layer)
     if kind in _GATED and layer.config.hidden_act == "silu":
@@ -59,7 +60,8 @@ class _RmsNorm(torch.autograd.Function):
         of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
             upstream, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
-        through_mean = (upstream @ weight).unsqueeze(-1) * scale / len(weight)
+        with torch.autocast(upstream.device.type, enabled=False):
+            through_mean = (upstream @ weight).unsqueeze(-1) * scale / len(weight)
         return of_hidden.add_(through_mean), of_weight, None
 
 
