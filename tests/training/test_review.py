@@ -49,3 +49,11 @@ def test_the_best_checkpoint_is_named_by_its_folder(capsys):
     assert best < len(rows)
     line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Best"))
     assert Path(line.split()[-1]).samefile(f"run/checkpoints/step-{best:08d}")
+
+
+@pytest.mark.parametrize("settings", [{}, {"hub_repo": "owner/run", "hub_keep": 1}])
+def test_a_best_step_from_before_keep_best_was_given_is_said_to_be_gone(settings, hub, capsys):
+    run = {"data": ragged_file(), "val_frac": 0.2, "val_every": 1, "keep": 1, "lr": 0.05} | settings
+    train("run", **run)
+    train("run", keep_best=True, **run)
+    assert "was not kept" in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Best"))

@@ -72,6 +72,9 @@ class Keeper:
         if is_healthy:
             self.local.prune(checkpoint, self._policy.local)
 
+    def keeps_elsewhere(self, step: int) -> bool:
+        return False
+
     def conclude(self, final: Path | None) -> None:
         """Nothing will read the last checkpoint any more."""
 

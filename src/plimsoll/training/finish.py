@@ -52,10 +52,11 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
 
 def _place_of(step: int, plan: Plan, folder: RunFolder) -> str:
     here = [each.path for each in folder.store.catalogue().of_run(plan.run_id) if each.manifest.step == step]
-    if here and not plan.settings.prune:
+    if folder.keeper.keeps_elsewhere(step) and (plan.settings.prune or not here):
+        return f": plimsoll checkpoints pull {plan.settings.hub_repo} --step {step} --out DIR"
+    if here:
         return f": {folder.path / here[0]}"
-    repo = plan.settings.hub_repo
-    return f": plimsoll checkpoints pull {repo} --step {step} --out DIR" if repo else ""
+    return ", was not kept. To have it, train again with --keep-best from the start, into a new --out"
 
 
 def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: bool) -> Path:

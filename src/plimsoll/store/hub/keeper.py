@@ -105,6 +105,9 @@ class HubKeeper(Keeper):
             raise HubError(f"{safe} {error.cause}", error.fix) from None
         super().secure(checkpoint, is_healthy)
 
+    def keeps_elsewhere(self, step: int) -> bool:
+        return step == self.pushed_step or any(each.manifest.step == step for each in self._remote.checkpoints)
+
     def conclude(self, final: Path | None) -> None:
         if final is not None:
             push_final(self._hub, final)
