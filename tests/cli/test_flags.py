@@ -31,6 +31,8 @@ def test_torchrun_passes_every_flag_through_to_the_script():
         (["train", "--lr"], "expected one argument"),
         (["train", "--config", "absent.toml"], "Cannot read absent.toml"),
         (["train", "--data", "absent.txt"], "absent.txt is not a file"),
+        (["train", "--model", "./absent", "--dry-run"], "There is no folder "),
+        (["train", "--learning-rate", "-1"], "--lr cannot be"),
         (["train", "--keep-best"], "needs data to validate on"),
     ],
 )

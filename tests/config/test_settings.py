@@ -124,3 +124,10 @@ def test_default_folder_is_named_after_the_model_and_the_data():
 )
 def test_a_new_models_rate_follows_its_width_and_its_optimizer(preset, optim, lr):
     assert with_defaults(parse_settings({"preset": preset, "optim": optim, "data": "a.txt"}), world_size=1).lr == lr
+
+
+@pytest.mark.parametrize("name", ["model", "tokenizer"])
+def test_a_tilde_is_the_home_folder_and_a_hub_id_stays_as_it_is(name, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/reader")
+    given = ("~/mine", "./mine", "owner/name")
+    assert [getattr(parse_settings({name: each}), name) for each in given] == ["/home/reader/mine", *given[1:]]

@@ -1,4 +1,4 @@
-"""Other spellings of flags, as users of single-file trainers know them. They work in config files too."""
+"""Other spellings of flags, as users of other trainers know them. They work in config files too."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,6 +15,7 @@ ALIASES = {
         "root": Alias("data"),
         "source": Alias("data"),
         "block": Alias("seq_len"),
+        "learning_rate": Alias("lr"),
         "steps": Alias("max_steps"),
         "target_tokens": Alias("tokens"),
         "save_dir": Alias("out"),

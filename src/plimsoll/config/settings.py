@@ -37,6 +37,11 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _with_home_spelled_out(value: object) -> object:
+    """transformers takes `~/model` for a Hub id, and no shell expands it in a config file or in a program."""
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
 def _auto_as_none(value: object) -> object:
     return None if value == "auto" else value
 
@@ -56,6 +61,7 @@ def _canonical_optimizer(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+IdOrFolder = Annotated[str, BeforeValidator(_with_home_spelled_out), Field(min_length=1)]
 RepoName = Annotated[str, BeforeValidator(repo_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -91,7 +97,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     # fmt: off
-    model: Annotated[Text | None, About("Model", _FIXED, "ID_OR_DIR",
+    model: Annotated[IdOrFolder | None, About("Model", _FIXED, "ID_OR_DIR",
         "A transformers causal LM to fine-tune.")] = None
     preset: Annotated[Literal["tiny", "ounce100m", "small", "smallx2", "base"] | None, About("Model", _FIXED, "",
         "A new model of a named shape. With no model flags at all: tiny.")] = None
@@ -106,7 +112,7 @@ class Settings(BaseModel):
     warmstart_from: Annotated[Text | None, About("Model", _FIXED, "RUN_OR_MODEL",
         "Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.")] = None
     x2: Annotated[bool, About("Model", _FIXED, "", "With --warmstart-from: twice the earlier model's layers.")] = False
-    tokenizer: Annotated[Text | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
+    tokenizer: Annotated[IdOrFolder | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
     attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",
         "The attention kernel.")] = "auto"

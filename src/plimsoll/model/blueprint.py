@@ -202,6 +202,8 @@ def _unloadable(source: str | Path, error: Exception) -> InputError:
         return InputError(
             f"{source} is a run, not a model.", f"Give {source}/final, or what `plimsoll export` makes of it."
         )
+    if str(source).startswith((".", "/")) and not Path(source).exists():
+        return InputError(f"There is no folder {source}.", "Check the path, or give a Hub id as OWNER/NAME.")
     if "attention" in first_line(error).lower():
         return InputError(f"{source} cannot use this attention kernel: {first_line(error)}", "Leave --attn at auto.")
     return InputError(
