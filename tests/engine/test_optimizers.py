@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from plimsoll import InputError
+from plimsoll import InputError, api
 from plimsoll.config.settings import parse_settings
 from plimsoll.engine import footprint
 from plimsoll.engine.muon import Muon
@@ -75,6 +75,17 @@ def test_the_footprint_of_a_large_model_is_exact_and_takes_no_memory():
     assert (adamw.state, adamw.scratch) == (8 * (2 * 10**10 + 100) + 2 * 4, 0)
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+def test_fake_tensors_give_the_footprint_of_real_ones(name, monkeypatch):
+    recipe = OptimizerRecipe(parse_settings({"optim": name}), frozenset())
+    shapes = {"model.layers.0.up": (96, 64), "norm": (64,)}
+    real = footprint.measure_footprint(recipe, shapes, CPU)
+    monkeypatch.setattr(footprint, "_MINIATURE_ELEMENTS", 100)
+    fake = footprint.measure_footprint(recipe, shapes, CPU)
+    assert fake == real
+    assert real.state >= 4 * 97 * 64
+
+
 def test_an_optimizer_that_cannot_step_on_fake_tensors_is_measured_in_miniature():
     recipe, shape = OptimizerRecipe(parse_settings({"optim": "adafactor"}), frozenset()), (4096, 2048)
     estimate, real = (f(recipe, {"w": shape}, CPU) for f in (footprint.measure_footprint, footprint._step_twice))
@@ -93,6 +104,8 @@ def test_an_optimizer_that_cannot_step_on_fake_tensors_is_measured_in_miniature(
 )
 def test_what_cannot_work_is_refused_before_the_model_loads(settings, message, monkeypatch):
     monkeypatch.setattr(Blueprint, "build_empty", None)
+    # In this process, which is the only one that would miss `build_empty`.
+    monkeypatch.setattr(api, "ranks_to_launch", lambda _: None)
     with pytest.raises(InputError, match=message):
         train("run", data=ragged_file(), **settings)
 

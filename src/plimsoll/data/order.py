@@ -1,6 +1,7 @@
 """A shuffle that is computed, not stored: any position costs the same, and no library's generator is involved."""
 
 import hashlib
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -22,10 +23,18 @@ class Permutation:
         self._round_keys = np.frombuffer(hashlib.shake_256(key.encode()).digest(8 * _ROUNDS), dtype="<u8")
 
     def at(self, positions: npt.ArrayLike) -> list[int]:
-        values = self._encrypt(np.asarray(positions, dtype=np.uint64))
+        values = self._advance(np.asarray(positions, dtype=np.uint64))
         while (outside := values >= self.size).any():
-            values[outside] = self._encrypt(values[outside])
+            values[outside] = self._advance(values[outside])
         return [int(value) for value in values]
+
+    def _advance(self, values: Positions) -> Positions:
+        # A size of a few takes a hundred turns through the smallest network, so that one is looked up.
+        return self._table[values] if self._half_bits == _MIN_HALF_BITS else self._encrypt(values)
+
+    @cached_property
+    def _table(self) -> Positions:
+        return self._encrypt(np.arange(4**_MIN_HALF_BITS, dtype=np.uint64))
 
     def _encrypt(self, values: Positions) -> Positions:
         mask = (np.uint64(1) << self._half_bits) - np.uint64(1)

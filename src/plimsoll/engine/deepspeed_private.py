@@ -9,8 +9,11 @@ from torch import Tensor
 
 
 def skip_shared_memory_kernel() -> None:
-    """On a CPU, DeepSpeed would spend a minute compiling an all-reduce that gloo already has."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    """On a CPU, DeepSpeed would spend a minute compiling an all-reduce that gloo already has.
+
+    Nothing else looks at this table. It is replaced whole, because to read it would run a compiler for each op.
+    """
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 def set_static_loss_scale(engine: Any, scale: float) -> None:

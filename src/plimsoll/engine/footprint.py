@@ -31,6 +31,8 @@ class Footprint:
 def measure_footprint(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
     # Always run: a real step also loads the optimizer's kernels, whose pages count as resident memory.
     miniature = _measure_miniature(recipe, shapes, device)
+    if _elements(shapes) <= _MINIATURE_ELEMENTS:
+        return miniature  # Nothing was shrunk.
     try:
         with fake_tensors():
             return _step_twice(recipe, shapes, device)
