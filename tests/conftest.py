@@ -25,9 +25,10 @@ def _private_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _cheap_collections():
     """Every run ends with a search for cycles, which need not go through all that has been imported."""
+    gc.collect()
     gc.freeze()
 
 
@@ -49,6 +50,20 @@ def gpu_environment(_private_cache):
     environment = os.environ.copy()
     del environment["CUDA_VISIBLE_DEVICES"]
     return environment if VISIBLE_GPUS is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_GPUS}
+
+
+@pytest.fixture(scope="session")
+def warm_python(_private_cache):
+    from support.warm import serving
+
+    with serving() as executable:
+        yield executable
+
+
+@pytest.fixture
+def warm_ranks(warm_python, monkeypatch):
+    """torchrun starts this test's ranks with their libraries loaded."""
+    monkeypatch.setenv("PYTHON_EXEC", warm_python)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -39,12 +40,13 @@ def run_script(path, words):
 
 
 @pytest.fixture
-def reader(hub, kaggle):
+def reader(hub, kaggle, warm_python, monkeypatch):
     for extra in ("kaggle", "peft", "gguf", "lm_eval", "tensorboard"):
         if not find_spec(extra):
             pytest.skip(f"{extra} is not installed")
     manual.lay_out_files()
     manual.fill_hub(hub)
+    monkeypatch.setattr("plimsoll.release.clean_room.sys", SimpleNamespace(executable=warm_python))
     # These two last as long as a session does. tests/kaggle/ runs them to their ends.
     with mock.patch("plimsoll.cli.kaggle.rehearse"), mock.patch("plimsoll.kaggle.driver.Driver.run"):
         yield

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ from support.runs import (
     settings_for,
     train,
 )
+
+pytestmark = pytest.mark.usefixtures("warm_ranks")
 
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "save_every_steps": 2}
 
@@ -83,7 +86,9 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
     long = {"max_steps": 100_000, "schedule": "constant", "warmup_frac": 0}
     for number in (signal.SIGUSR1, signal.SIGKILL, signal.SIGINT):
         goal = steps_done() + 5
-        with started(command(**long)) as process:
+        # Only a worker that is torchrun's own child shows that it dies with it.
+        environment = os.environ | ({"PYTHON_EXEC": sys.executable} if number == signal.SIGKILL else {})
+        with started(command(**long), environment) as process:
             process.wait_until(lambda goal=goal: steps_done() >= goal)
             process.popen.send_signal(number)
             finished = process.finish()
@@ -100,7 +105,7 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
 @pytest.mark.parametrize("nproc", [None, 1])
 def test_a_second_ctrl_c_leaves_at_once(nproc):
     stuck = faults("injected('forward', 2, lambda: time.sleep(600))")
-    with started(command(nproc=nproc), environment=stuck | {"LOCAL_RANK": "0"}) as process:
+    with started(command(nproc=nproc), environment=stuck | ({} if nproc else {"LOCAL_RANK": "0"})) as process:
         process.wait_until(lambda: steps_done() == 1)
         process.popen.send_signal(signal.SIGINT)
         process.wait_until(lambda: "Ctrl-C again" in process.output())

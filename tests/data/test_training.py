@@ -139,7 +139,7 @@ def continue_the_stream():
     return plimsoll.train(out="run", stop_after_steps=9).step
 
 
-def test_a_stream_is_the_same_run_on_one_rank_then_two_then_one(tmp_path, small_pools):
+def test_a_stream_is_the_same_run_on_one_rank_then_two_then_one(tmp_path, small_pools, warm_ranks):
     Path("web").mkdir()
     for number in range(4):
         Path(f"web/{number}.jsonl.zst").write_bytes(shard(number))

@@ -36,7 +36,8 @@ RELAY = RUN | {"max_steps": 8, "stop_after_steps": 2}
 LORA = RUN | {"model": "base", "lora_rank": 4, "grad_ckpt": True}
 WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank": 8, "kv_heads": None}
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
-MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1}
+MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
+OVERFLOW = RUN | {"layers": 1}
 
 two, three = Cases(), Cases()
 
@@ -81,13 +82,13 @@ for stage in STAGES:
     case(f"{stage}-sgd+resumed", engine=stage, optim="sgd", **TUNE)
     case(f"{stage}-resumed", engine=stage, stop_after_steps=2, **RUN)
     case(f"{stage}-resumed+again", engine=stage, **RUN)
-    case(f"{stage}-inf", partial(gradients_times, float("inf"), {2}, on_rank=1), engine=stage, **RUN)
+    case(f"{stage}-inf", partial(gradients_times, float("inf"), {2}, on_rank=1), engine=stage, **OVERFLOW)
     case(f"{stage}-lora", engine=stage, stop_after_steps=3, **LORA)
     case(f"{stage}-lora+resumed", engine=stage, **LORA)
     for precision in ("bf16", "fp16"):
         overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
-        case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=3, **RUN)
-        case(f"{stage}-{precision}+resumed", engine=stage, precision=precision, offload=True, **RUN)
+        case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=3, **OVERFLOW)
+        case(f"{stage}-{precision}+resumed", engine=stage, precision=precision, offload=True, **OVERFLOW)
         case(f"{stage}-{precision}-64", engine=stage, precision=precision, **MANY)
         case(f"{stage}-{precision}-1", engine=stage, precision=precision, **MANY | {"batch_size": 2})
 for phase in ("forward", "backward", "validation"):
@@ -175,7 +176,7 @@ def test_a_model_on_its_own_forward_under_zero3():
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(stage, precision):
     with gradients_times(float("inf"), {2}):
-        expected = reference("overflowed")
+        expected = reference("overflowed", **OVERFLOW)
     rows = metrics(f"{stage}-{precision}")
     assert column(rows, "skipped") == [False, True, False, False, False, False]
     assert_matches(rows, expected, tolerance=1e-5 if precision == "inf" else 1e-2)
@@ -199,7 +200,7 @@ def test_zero1_recovers_in_place(name):
     assert_matches(rows, reference())
 
 
-def test_one_run_through_three_engines_and_three_world_sizes(folder):
+def test_one_run_through_three_engines_and_three_world_sizes(folder, warm_ranks):
     assert three.launch(__file__, "three", 3, folder) == {"relay+zero3": [None] * 3}
     assert read_json("relay/latest.json")["step"] == 6
     assert_matches(train("relay", **RELAY), reference("unbroken", **RELAY))

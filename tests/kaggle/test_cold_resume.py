@@ -5,12 +5,16 @@ import signal
 import threading
 from pathlib import Path
 
+import pytest
+
 from plimsoll.cli.main import main
 from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
 from support.hub import TOKEN
 from support.kaggle_jobs import REPO, render_run, run_settings
 from support.processes import PLIMSOLL, started
 from support.runs import assert_identical, flags
+
+pytestmark = pytest.mark.usefixtures("warm_ranks")
 
 
 def stored_step(hub):

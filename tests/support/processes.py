@@ -79,7 +79,8 @@ def with_fault(folder, expression):
     hook.mkdir(exist_ok=True)
     (hook / "sitecustomize.py").write_text(
         "import os, signal, time\n"
-        "if 'LOCAL_RANK' in os.environ:\n"
+        "if 'LOCAL_RANK' in os.environ and 'HAS_FAULT' not in os.environ:\n"
+        "    os.environ['HAS_FAULT'] = '1'  # A worker's own children are no workers.\n"
         "    from plimsoll.libraries import loading_for_good\n"
         "    with loading_for_good():\n"
         "        from support.faults import *\n"

@@ -1,28 +1,33 @@
-"""Runs that are there to be killed. They are forked from one warm process, so each starts in well under a second."""
+"""Runs that are there to be killed."""
 
 import itertools
-import multiprocessing
+import json
 import os
 import signal
+import sys
+from contextlib import suppress
 
-import torch
-
+from support.processes import started
 from support.runs import train, without_reports
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["plimsoll.training.job", "transformers.models.llama.modeling_llama", "torch._dynamo"])
+
+def victim(python, out, kill_at_sync=None, **settings):
+    return started([python, "-m", "support.victims", json.dumps([out, kill_at_sync, settings])])
 
 
-def start_victim(out, kill_at_sync=None, **settings):
-    process = _CONTEXT.Process(target=_train, args=(dict(os.environ), out, kill_at_sync, settings), daemon=True)
-    process.start()
-    return process
+def kill(process):
+    """The run itself, and not what stands for it: once the process has finished, the run's lock must be free."""
+    with suppress(ProcessLookupError):
+        os.kill(int(process.output().split()[0]), signal.SIGKILL)
 
 
-def _train(environment, out, kill_at_sync, settings):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+def _train(out, kill_at_sync, settings):
+    print(os.getpid(), flush=True)
     calls, fsync = itertools.count(), os.fsync
     os.fsync = lambda file: signal.raise_signal(signal.SIGKILL) if next(calls) == kill_at_sync else fsync(file)
     with without_reports():
         train(out, **settings)
+
+
+if __name__ == "__main__":
+    _train(*json.loads(sys.argv[1]))

@@ -102,7 +102,7 @@ def test_a_divergence_after_a_cold_start_points_the_hub_to_good_weights(hub):
     assert hub_pointer(hub)["step"] == 2
 
 
-def test_two_ranks_train_on_during_an_upload_that_outlasts_the_collective_timeout(hub):
+def test_two_ranks_train_on_during_an_upload_that_outlasts_the_collective_timeout(hub, warm_ranks):
     trained = threading.Event()
 
     def held_back(request, serve):
