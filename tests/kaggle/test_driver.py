@@ -72,6 +72,13 @@ def test_a_push_asks_for_two_t4s_within_the_quota_and_only_once(rendered, cli, k
     assert len(kaggle.pushes) == 1
 
 
+def test_a_whole_session_stays_below_kaggles_cap_and_knows_its_time(rendered, cli, kaggle):
+    cli("push")
+    request = kaggle.pushes[0].request
+    Path("pushed.py").write_text(request["text"])
+    assert runpy.run_path("pushed.py")["SECONDS_ALLOWED"] == request["sessionTimeoutSeconds"] == 12 * HOUR - 1
+
+
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [

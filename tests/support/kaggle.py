@@ -123,6 +123,8 @@ class Kaggle:
         return {"active": request["token"] == KEY, "username": USER}
 
     def _push(self, request):
+        if request.get("sessionTimeoutSeconds", 0) >= 12 * HOUR:
+            return {"error": "The session timeout must be lower than the global maximum."}
         self.pushes.append(Version(request))
         unknown = [source for source in request.get("datasetDataSources", ()) if source not in self.datasets]
         return {"versionNumber": len(self._versions(request["slug"])), "invalidDatasetSources": unknown, "url": "url"}

@@ -18,6 +18,8 @@ from plimsoll.errors import InputError, PlimsollError, first_line, missing_extra
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 120.0
+LONGEST_SESSION_SECONDS = 12 * 3600 - 1
+"""A push's timeout has to be lower than Kaggle's cap of 12 hours."""
 _LOGIN_FIX = "Run `kaggle auth login`, or set KAGGLE_API_TOKEN to a token from your Kaggle settings."
 _DATASET_POLL_SECONDS = 5
 _DATASET_POLLS = 60

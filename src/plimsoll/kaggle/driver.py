@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plimsoll.config.units import format_duration
 from plimsoll.errors import DivergedError, DoesNotFitError, InputError, PlimsollError
-from plimsoll.kaggle.client import Kaggle, KaggleError, UnreachableError
+from plimsoll.kaggle.client import LONGEST_SESSION_SECONDS, Kaggle, KaggleError, UnreachableError
 from plimsoll.kaggle.folder import JobFolder, LastPush
 from plimsoll.kaggle.heartbeat import INTERVAL_SECONDS
 from plimsoll.kaggle.job import Training
@@ -64,17 +64,17 @@ class Driver:
                 f"Wait for it to end, or cancel it at {self._address}.",
             )
         self._require_token_dataset()
-        seconds = self._seconds_allowed(status.progress)
+        seconds = min(self._seconds_allowed(status.progress), job.session_seconds, LONGEST_SESSION_SECONDS)
         earlier = status.newest_beat.started if status.newest_beat else None
         with tempfile.TemporaryDirectory() as staging:
             self._folder.stage(Path(staging), seconds)
             try:
-                version = self._kaggle.push(Path(staging), min(seconds, job.session_seconds))
+                version = self._kaggle.push(Path(staging), seconds)
             except UnreachableError:
                 self._folder.note(LastPush(kernel=job.kernel, version=None, earlier_session=earlier))
                 raise
         self._folder.note(LastPush(kernel=job.kernel, version=version, earlier_session=earlier))
-        announce("Pushed", f"{self._address}, for at most {format_duration(min(seconds, job.session_seconds))}")
+        announce("Pushed", f"{self._address}, for at most {format_duration(seconds)}")
 
     def run(self, until_done: bool) -> None:
         """Follow the session that is under way, or else push one. Leaving this stops no session."""

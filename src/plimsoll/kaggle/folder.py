@@ -1,7 +1,6 @@
 """A rendered job on this machine: the script, the kernel's metadata, `job.json`, and a note of the last push."""
 
 import json
-import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,10 +56,8 @@ class JobFolder:
     def stage(self, to: Path, seconds_allowed: float) -> None:
         """What Kaggle gets. A push takes no arguments, so the allowance is written into the script."""
         shutil.copy(self.path / METADATA, to)
-        script = self.script.read_text()
-        if math.isfinite(seconds_allowed):
-            script = script.replace(_ALLOWANCE_LINE, f"SECONDS_ALLOWED = {seconds_allowed:.0f}\n")
-        (to / SCRIPT).write_text(script)
+        allowance = f"SECONDS_ALLOWED = {seconds_allowed:.0f}\n"
+        (to / SCRIPT).write_text(self.script.read_text().replace(_ALLOWANCE_LINE, allowance))
 
     def last_push(self, kernel: str) -> LastPush | None:
         if not (path := self.path / LAST_PUSH).exists():
