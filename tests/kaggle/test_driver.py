@@ -9,9 +9,10 @@ import pytest
 import plimsoll
 from plimsoll.errors import PlimsollError
 from plimsoll.kaggle import client
+from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
 from plimsoll.kaggle.client import KernelState
 from plimsoll.kaggle.driver import Driver
-from plimsoll.kaggle.heartbeat import Beat, Heartbeat
+from plimsoll.kaggle.heartbeat import Beat, Heartbeat, last_beat
 from plimsoll.kaggle.status import State, judge
 from support.hub import TOKEN
 from support.kaggle import HOUR, Dataset, refuse
@@ -153,7 +154,36 @@ def test_status_does_not_take_the_last_sessions_heartbeat_for_this_ones(rendered
 )
 def test_states_are_told_apart(kernel, age, exit_status, state):
     beat = Beat(job_id="id", started=0, time=1000 - age, exit_status=exit_status, log="")
-    assert judge(kernel and KernelState(kernel, ""), beat, now=1000) is state
+    assert judge(kernel and KernelState(kernel, ""), beat, now=1000, seconds_allowed=12 * HOUR) is state
+
+
+@pytest.mark.parametrize(
+    ("ran", "allowed", "exit_status", "state"),
+    [
+        (12 * HOUR - 600, 12 * HOUR, None, State.DEAD),
+        (12 * HOUR - 600, 12 * HOUR, 143, State.FAILED),
+        (11 * HOUR, 12 * HOUR, None, State.CANCELLED),
+        (11 * HOUR, 12 * HOUR, 143, State.CANCELLED),
+        (2 * HOUR - 600, 2 * HOUR, None, State.DEAD),
+        (60, 600, None, State.CANCELLED),
+    ],
+)
+def test_the_time_cap_is_told_from_a_users_cancel(ran, allowed, exit_status, state):
+    beat = Beat(job_id="id", started=5000, time=5000 + ran, exit_status=exit_status, log="")
+    assert judge(KernelState("CANCEL_ACKNOWLEDGED", ""), beat, beat.time + HOUR, allowed) is state
+
+
+def test_until_done_goes_on_after_a_session_that_ran_to_the_end_of_the_quota(rendered, hub, kaggle):
+    def meet_the_cap():
+        play(kaggle, steps=2, exit_status=None, status="CANCEL_ACKNOWLEDGED")
+        beat = last_beat(REPO, name := FOLDER.job().name)
+        long = beat.model_copy(update={"started": beat.time - 3 * HOUR + 300})
+        hub.repo(REPO).write(f"sessions/{name}.json", long.to_bytes(), branch=HEARTBEAT_BRANCH)
+        kaggle.used_seconds = 0
+
+    kaggle.used_seconds = 27 * HOUR
+    drive(meet_the_cap, lambda: play(kaggle, steps=4))
+    assert len(kaggle.pushes) == 2
 
 
 def test_until_done_sits_out_a_death_the_quota_an_outage_and_a_lost_reply(rendered, cli, kaggle):

@@ -66,14 +66,15 @@ class Driver:
         self._require_token_dataset()
         seconds = min(self._seconds_allowed(status.progress), job.session_seconds, LONGEST_SESSION_SECONDS)
         earlier = status.newest_beat.started if status.newest_beat else None
+        note = LastPush(kernel=job.kernel, version=None, earlier_session=earlier, seconds=seconds)
         with tempfile.TemporaryDirectory() as staging:
             self._folder.stage(Path(staging), seconds)
             try:
                 version = self._kaggle.push(Path(staging), seconds)
             except UnreachableError:
-                self._folder.note(LastPush(kernel=job.kernel, version=None, earlier_session=earlier))
+                self._folder.note(note)
                 raise
-        self._folder.note(LastPush(kernel=job.kernel, version=version, earlier_session=earlier))
+        self._folder.note(note.model_copy(update={"version": version}))
         announce("Pushed", f"{self._address}, for at most {format_duration(seconds)}")
 
     def run(self, until_done: bool) -> None:

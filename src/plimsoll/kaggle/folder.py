@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import Field
+
 from plimsoll.errors import InputError
 from plimsoll.kaggle import bootstrap
 from plimsoll.kaggle.job import Job
@@ -21,10 +23,13 @@ _ALLOWANCE_LINE = 'SECONDS_ALLOWED = float("inf")\n'
 
 
 class LastPush(Record):
+    format: int = Field(default=2, ge=1)
     kernel: str
     version: int | None
     earlier_session: float | None
     """`Beat.started` of the heartbeat that was there before. It is not this push's, whatever the clocks say."""
+    seconds: float | None = None
+    """The session's allowance, which may be what was left of the quota. Format 1 has none."""
 
 
 class JobFolder:

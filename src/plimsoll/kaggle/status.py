@@ -10,6 +10,7 @@ from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.heartbeat import INTERVAL_SECONDS, Beat, last_beat
 from plimsoll.kaggle.job import Job
 from plimsoll.kaggle.progress import Progress
+from plimsoll.plan.sessions import assumed_overhead
 
 _SILENCE_SECONDS = 5 * INTERVAL_SECONDS
 
@@ -60,10 +61,11 @@ def look(job: Job, folder: JobFolder, kaggle: Kaggle, patience: float) -> Status
     newest = last_beat(job.repo, job.name, patience)
     beat = None if newest and push and newest.started == push.earlier_session else newest
     message = kernel.message if kernel else ""
-    return Status(judge(kernel, beat, time.time()), job.progress(newest, patience), beat, newest, message)
+    state = judge(kernel, beat, time.time(), (push and push.seconds) or job.session_seconds)
+    return Status(state, job.progress(newest, patience), beat, newest, message)
 
 
-def judge(kernel: KernelState | None, beat: Beat | None, now: float) -> State:
+def judge(kernel: KernelState | None, beat: Beat | None, now: float, seconds_allowed: float) -> State:
     is_fresh = beat is not None and now - beat.time < _SILENCE_SECONDS
     if kernel is None:
         # The script may have been started by hand, in a notebook.
@@ -72,11 +74,16 @@ def judge(kernel: KernelState | None, beat: Beat | None, now: float) -> State:
         return State.QUEUED
     if kernel.is_active:
         return State.STARTING if beat is None else State.RUNNING if is_fresh else State.SILENT
-    if kernel.status == "CANCEL_ACKNOWLEDGED":
+    if kernel.status == "CANCEL_ACKNOWLEDGED" and not _ran_out_of_time(beat, seconds_allowed):
         return State.CANCELLED
     if beat is None:
         return State.FINISHED if kernel.status == "COMPLETE" else State.FAILED
     return _by_last_words(beat, State.DEAD)
+
+
+def _ran_out_of_time(beat: Beat | None, seconds_allowed: float) -> bool:
+    """Kaggle reports its time cap as a cancel. The heartbeat misses the installing before it, and its last interval."""
+    return beat is not None and beat.time - beat.started >= seconds_allowed - assumed_overhead(seconds_allowed)
 
 
 def _by_last_words(beat: Beat, without: State) -> State:
