@@ -12,8 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from plimsoll import CheckpointError
+from plimsoll.kaggle.heartbeat import Heartbeat
 from plimsoll.store.hub import retries
 from plimsoll.store.hub.keeper import HubKeeper
+from plimsoll.store.hub.pace import HEARTBEAT_SECONDS
 from plimsoll.store.hub.retries import HubError
 from plimsoll.store.hub.store import HubStore, SecondWriterError
 from plimsoll.store.keeper import Policy
@@ -361,3 +363,104 @@ def test_a_retreat_finds_its_checkpoint_on_the_hub_and_moves_the_pointer_there(h
     assert hub_pointer(hub)["generation"] > before
     session.push(3)
     assert hub_steps(hub) == [2, 3]
+
+
+@pytest.fixture
+def clock(hub):
+    with hub.limiting_commits() as clock:
+        yield clock
+
+
+def let_pushes_end():
+    for thread in threading.enumerate():
+        if thread.name == "plimsoll-push":
+            thread.join()
+
+
+def train_for(session, clock, steps, milestones=0, beat=lambda: None):
+    """A minute a step, each of which is saved. Gives the step that is on the Hub after each."""
+    on_hub = []
+    for step in steps:
+        clock.advance(60)
+        if clock.elapsed % HEARTBEAT_SECONDS == 0:
+            beat()
+        session.keeper.poll()
+        let_pushes_end()
+        session.keeper.proven(session.save(step, milestone=bool(milestones) and step % milestones == 0))
+        let_pushes_end()
+        on_hub.append(session.keeper.pushed_step)
+    return on_hub
+
+
+def test_a_save_every_minute_and_heartbeats_leave_room_for_the_last_push(hub, clock):
+    session, heartbeat = Session(), Heartbeat(REPO, "job", "id", lambda: str(clock.elapsed), interval=1e6)
+    heartbeat.start()
+    on_hub = train_for(session, clock, range(1, 60), milestones=4, beat=lambda: heartbeat._beat(None))
+    session.push(60)
+    heartbeat.end(0)
+    assert (hub_pointer(hub)["step"], clock.elapsed) == (60, 59 * 60)
+    assert len(hub.routes.commit_times) <= 128 - 20
+    assert on_hub[:6] == [1, 2, 3, 4, 5, 6]
+    assert max(step - pushed for step, pushed in enumerate(on_hub, start=1)) <= 5
+    assert set(range(4, 60, 4)) < set(hub_steps(hub))
+
+
+def test_a_stop_takes_all_waiting_milestones_along_in_one_push(hub, clock, caplog):
+    session = Session(keep=1, hand_over=True).push(*range(1, 7))
+    before = hub.count("commit")
+    for step in range(7, 47):
+        session.keeper.proven(session.save(step, milestone=True))
+    session.push(47)
+    assert hub.count("commit") - before == 4
+    assert (hub_pointer(hub)["step"], hub_steps(hub), session.steps()) == (47, list(range(7, 48)), [])
+    store = HubStore(REPO, 1)
+    assert store.verify(store.catalogue().checkpoints[-1].reference).manifest.step == 7
+    assert "slower than saves" not in caplog.text
+
+
+def test_milestones_outlast_a_shared_push_that_fails(hub, clock):
+    session = Session(keep=1, patience=0).push(*range(1, 7))
+    for step in (7, 8, 9):
+        session.keeper.proven(session.save(step, milestone=step < 9))
+    hub.fail("put", refuse(418))
+    clock.advance(300)
+    session.keeper.poll()
+    let_pushes_end()
+    assert hub_pointer(hub)["step"] == 6
+    session.push(10)
+    assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([7, 8, 10], 3 * WEIGHT_BYTES)
+
+
+def test_a_start_on_an_empty_disk_counts_the_pushes_of_the_one_before(hub, clock):
+    Session().push(*range(1, 8))
+    assert train_for(Session(), clock, range(8, 13)) == [7, 7, 7, 7, 11]
+
+
+@pytest.mark.parametrize(("used_at", "waited"), [(0, 3600), (-35 * 60, 25 * 60)])
+def test_the_last_push_sits_out_a_limit_that_others_have_used_up(hub, clock, used_at, waited):
+    session = Session(patience=0)
+    hub.routes.commit_times[:] = [clock.time() + used_at] * 128
+    session.push(1)
+    assert (hub_pointer(hub)["step"], clock.elapsed) == (1, waited)
+    assert sum(request.status == 429 for request in hub.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("advice", "seconds"),
+    [("in 30 seconds", 30), ("in less than a minute", 60), ("in about an hour", 3600), ("later", 60)],
+)
+def test_the_wait_in_a_429s_message_is_kept_also_after_a_long_upload(hub, clock, advice, seconds):
+    limit = refuse(429, f"You have exceeded the rate limit for repository commits. You can retry this action {advice}.")
+    session = Session()
+    hub.fail("commit", lambda request, serve: clock.advance(1000) or limit(request, serve))
+    hub.fail("commit", refuse(503))
+    session.push(1)
+    assert clock.elapsed == pytest.approx(1000 + seconds, abs=1)
+
+
+def test_a_limit_that_never_lifts_is_named(hub, clock):
+    session = Session()
+    hub.fail("commit", refuse(429, "You can retry this action in about 1 hour."), times=None)
+    with pytest.raises(HubError, match=r"HTTP 429.*\n.*rate limit"):
+        session.push(1)
+    assert 3600 < clock.elapsed < 2 * 3600

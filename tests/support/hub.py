@@ -20,7 +20,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from huggingface_hub import constants
 
-from plimsoll.store.hub import retries
+from plimsoll.store import events
+from plimsoll.store.hub import pace, retries
 from support.hub_routes import READ_ONLY_TOKEN, TOKEN, Routes, match
 from support.hub_state import Refusal, StoredRepo, flipped
 
@@ -79,6 +80,19 @@ def slow(seconds):
     return fault
 
 
+class Clock:
+    def __init__(self):
+        self.elapsed = 0.0
+
+    def advance(self, seconds):
+        self.elapsed += seconds
+
+    def time(self):
+        return 1_800_000_000 + self.elapsed
+
+    monotonic = time
+
+
 class Hub:
     def __init__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -113,6 +127,19 @@ class Hub:
                 stack.enter_context(mock.patch("transformers.utils.hub._hf_api", None, create=True))
             stack.enter_context(mock.patch.object(retries, "FIRST_WAIT_SECONDS", 0.01))
             yield
+
+    @contextmanager
+    def limiting_commits(self, per_hour=128):
+        """Gives a clock that the Hub and this process go by. It moves when told to, and when a retry waits."""
+        clock = Clock()
+        with (
+            mock.patch.multiple(self.routes, commits_per_hour=per_hour, commit_times=[], now=clock.time),
+            mock.patch.object(pace, "time", clock),
+            mock.patch.object(events, "time", clock),
+            mock.patch.object(retries, "time", clock),
+            mock.patch.object(retries.Retrier, "_sleep", lambda _, seconds: clock.advance(seconds)),
+        ):
+            yield clock
 
     def repo(self, name, kind="model"):
         return self.routes.repos[kind, name]

@@ -3,7 +3,9 @@
 import base64
 import fnmatch
 import json
+import math
 import re
+import time
 from urllib.parse import parse_qs, unquote
 
 from support.hub_state import Large, Refusal, StoredRepo, describe, git_id
@@ -49,6 +51,7 @@ class Routes:
 
     def __init__(self, url):
         self.url, self.repos, self.quota = url, {}, float("inf")
+        self.commits_per_hour, self.commit_times, self.now = float("inf"), [], time.time
 
     def answer(self, request):
         arguments = dict(request.arguments)
@@ -118,6 +121,7 @@ class Routes:
         return {}
 
     def commit(self, request, repo, revision):
+        self._count_commit()
         header, *lines = (json.loads(line) for line in request.body.splitlines())
         if header["value"].get("parentCommit") not in (None, repo.resolve(revision)):
             raise Refusal(412, "A commit has happened since. Please refresh and try again.")
@@ -158,6 +162,7 @@ class Routes:
         return {}
 
     def squash(self, request, repo, revision):
+        self._count_commit()
         repo.advance(revision, repo.tree(revision), "Squash")
         return {}
 
@@ -187,6 +192,18 @@ class Routes:
             request.status, request.reply_headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{len(whole)}"
             return whole[start:stop]
         return whole
+
+    def _count_commit(self):
+        """The refusal is worded as users quote it, and has no header."""
+        recent = [each for each in self.commit_times if self.now() - each < 3600]
+        if len(recent) >= self.commits_per_hour:
+            minutes = math.ceil((recent[0] + 3600 - self.now()) / 60)
+            raise Refusal(
+                429,
+                f"You have exceeded the rate limit for repository commits ({self.commits_per_hour} per hour). "
+                f"You can retry this action in {'about 1 hour' if minutes >= 45 else f'{minutes} minutes'}.",
+            )
+        self.commit_times.append(self.now())
 
     def _page(self, request, entries):
         start = int(request.query.get("cursor", 0))

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from plimsoll.errors import CheckpointError
 from plimsoll.kaggle.branches import HEARTBEAT_BRANCH, claim
+from plimsoll.store.hub.pace import HEARTBEAT_SECONDS
 from plimsoll.store.hub.repo import Repo
 from plimsoll.store.hub.retries import HubError, MovedError
 from plimsoll.store.records import DamageError, Record
 
 log = logging.getLogger(__name__)
 
-# 30 commits an hour, of the 128 that the Hub is said to allow at the least.
-INTERVAL_SECONDS = 120.0
+INTERVAL_SECONDS = HEARTBEAT_SECONDS
 _LAST_WORDS_SECONDS = 240.0
 _FOLDER = "sessions"
 

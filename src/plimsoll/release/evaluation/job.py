@@ -23,6 +23,7 @@ from plimsoll.release.evaluation.results import Conditions, Result, Score, Shelf
 from plimsoll.release.identity import Identity
 from plimsoll.release.loading import Compute, last_position, tokenizer_of, using
 from plimsoll.release.options import EvaluationOptions
+from plimsoll.store.hub.pace import Pace
 from plimsoll.store.hub.repo import Repo
 from plimsoll.store.hub.retries import HubError
 
@@ -62,6 +63,7 @@ class Evaluation:
             raise InputError("The model has no chat template.", "Drop --chat.")
         self._shelf = Shelf(Path(options.out).expanduser(), self._identity.origin)
         self._repo = Repo(options.hub_repo, patience=_PATIENCE_SECONDS) if options.hub_repo else None
+        self._pace = Pace(commits=1)
         self._results: dict[Conditions, Result] = {}
         self._on_hub: set[str] = set()
         self._failures: dict[str, PlimsollError] = {}
@@ -138,7 +140,9 @@ class Evaluation:
             self._shelf.save(result)
             self._results[conditions] = result
         try:
-            self._push()
+            # Results that come faster than the Hub takes commits go with a later one.
+            if self._pace.room():
+                self._push()
         except HubError as error:
             log.warning("%s The result is saved here, and the push will be tried again.", error.cause)
 
@@ -158,6 +162,7 @@ class Evaluation:
     def _push(self) -> None:
         waiting = {conditions.file for conditions in self._results} - self._on_hub
         if self._repo is not None and waiting:
+            self._pace.spend()
             self._shelf.push(self._repo, waiting)
             self._on_hub |= waiting
 

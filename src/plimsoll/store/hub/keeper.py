@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from plimsoll.store.catalogue import Candidate, Catalogue, first_intact
 from plimsoll.store.events import EVENTS, record_event
 from plimsoll.store.files import write_atomically
 from plimsoll.store.hub.final import push_final
+from plimsoll.store.hub.pace import Pace
 from plimsoll.store.hub.repo import without_progress_bars
 from plimsoll.store.hub.retries import HubError
-from plimsoll.store.hub.store import HubStore
+from plimsoll.store.hub.store import COMMITS_PER_PUSH, HubStore
 from plimsoll.store.hub.uploader import Upload, Uploader
 from plimsoll.store.keeper import Keeper, Policy
 from plimsoll.store.layout import PROBE
@@ -32,7 +34,8 @@ class HubKeeper(Keeper):
     def __init__(self, local: LocalStore, hub: HubStore) -> None:
         super().__init__(local)
         self._hub = hub
-        self._uploader = Uploader(self._push, keep_best=False)
+        self._pace = Pace(COMMITS_PER_PUSH)
+        self._uploader = Uploader(self._push, keep_best=False, pace=self._pace)
         self._cleanup = ExitStack()
         self._remote = Catalogue(hub.name, False, None, [])
         """As it was at the start, or after the last push."""
@@ -55,7 +58,8 @@ class HubKeeper(Keeper):
     def begin(self, policy: Policy, origin: Verified | None) -> None:
         super().begin(policy, origin)
         self._cleanup.enter_context(without_progress_bars())
-        self._uploader = Uploader(self._push, policy.remote.keep_best)
+        self._pace.recall(self.local.read(EVENTS) or b"")
+        self._uploader = Uploader(self._push, policy.remote.keep_best, self._pace)
         # Only a commit proves that the token can write. The events have a new line at every start.
         self._hub.repo.commit("Start", self._extras())
         if origin is None:
@@ -72,7 +76,7 @@ class HubKeeper(Keeper):
         self.local.prune(checkpoint, self._policy.local, spare=self._pending())
 
     def poll(self) -> None:
-        self._uploader.raise_if_fatal()
+        self._uploader.poll()
         while self._to_hand_over:
             proof = self._to_hand_over.pop(0)
             only_here = {sha for sha in self._precious(proof.manifest.run_id) if self._remote.find(sha) is None}
@@ -208,10 +212,11 @@ class HubKeeper(Keeper):
         generation = pointer.generation if pointer and is_named else checkpoint.manifest.generation
         self._uploader.submit(Upload(checkpoint, generation, is_proven))
 
-    def _push(self, upload: Upload) -> None:
-        """On the uploader's thread."""
-        started, step = time.monotonic(), upload.checkpoint.manifest.step
-        proof = self._hub.push(upload.checkpoint, self.local.root, upload.generation, self._extras())
+    def _push(self, uploads: Sequence[Upload]) -> None:
+        """On the uploader's thread. The pointer goes to the last."""
+        started, upload = time.monotonic(), uploads[-1]
+        step, checkpoints = upload.checkpoint.manifest.step, [each.checkpoint for each in uploads]
+        proof = self._hub.push(checkpoints, self.local.root, upload.generation, self._extras())
         self.pushed_step = step
         record_event(self.local.root, "push", step)
         try:
@@ -222,7 +227,7 @@ class HubKeeper(Keeper):
             log.warning("Step %d is on the Hub, but older ones stay until the next push. %s", step, error.cause)
         if upload.is_proven and self._policy.hand_over:
             self._to_hand_over.append(proof)
-        self._push_seconds = time.monotonic() - started
+        self._push_seconds = (time.monotonic() - started) / len(uploads)
 
     def _extras(self) -> dict[str, bytes]:
         return {name: content for name in _FOR_REPORTS if (content := self.local.read(name))}

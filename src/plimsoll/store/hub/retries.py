@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +25,12 @@ FIRST_WAIT_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 60.0
 # The Hub's commit limit is counted by the hour.
 _LONGEST_IMPOSED_WAIT_SECONDS = 3700.0
+# As in "You can retry this action in about 1 hour", "in 25 minutes" or "in less than a minute".
+_STATED_WAIT = re.compile(r"retry .*?\bin (?:[a-z]+ )*?(\d+|an?) (second|minute|hour)", re.IGNORECASE)
+_UNIT_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 _TOKEN_FIX = "Check the repo's name, and set HF_TOKEN (or run `hf auth login`) to a token that can write to it."
+_OUTAGE_FIX = "Check the network and the Hub's status, and run the same command again."
+_LIMIT_FIX = "Stop whatever else uses up the Hub's rate limit, and run the same command again."
 
 
 class HubError(CheckpointError):
@@ -51,8 +58,7 @@ class Retrier:
         self._abandoned.set()
 
     def __call__(self, action: str, call: Callable[[], T]) -> T:
-        deadline, wait = time.monotonic() + self._patience, FIRST_WAIT_SECONDS
-        allowance = _LONGEST_IMPOSED_WAIT_SECONDS
+        deadline, wait, allowance = math.inf, FIRST_WAIT_SECONDS, _LONGEST_IMPOSED_WAIT_SECONDS
         while not self._abandoned.is_set():
             try:
                 return call()
@@ -63,15 +69,20 @@ class Retrier:
                 cause = f"Cannot {action} {self._repo}: {_describe(error, response)}."
                 if refusal := _refusal(cause, error, response):
                     raise refusal from None
+            # From the first failure, since an upload may by itself take longer than the patience.
+            deadline = min(deadline, time.monotonic() + self._patience)
             # A wait that the Hub asks for is no sign of an outage, and does not use up the patience.
-            imposed = min(allowance, _imposed_wait(response))
+            imposed = min(allowance, _imposed_wait(response, cause))
             allowance, deadline, pause = allowance - imposed, deadline + imposed, imposed or wait
-            if time.monotonic() + pause > deadline:
-                raise HubError(cause, "Check the network and the Hub's status, and run the same command again.")
+            if not imposed and time.monotonic() + pause > deadline:
+                raise HubError(cause, _LIMIT_FIX if _is_rate_limit(response) else _OUTAGE_FIX)
             log.warning("%s Trying again in %.0f s.", cause, pause)
-            self._abandoned.wait(pause)
+            self._sleep(pause)
             wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
         raise HubError(f"Gave up trying to {action} {self._repo}.", "Run the same command again.")
+
+    def _sleep(self, seconds: float) -> None:
+        self._abandoned.wait(seconds)
 
 
 @functools.cache
@@ -138,11 +149,24 @@ def _refusal(cause: str, error: Exception, response: Any) -> HubError | None:
     return HubError(cause, _TOKEN_FIX if response.status_code in (401, 403) else "Check the repo on the Hub.")
 
 
-def _imposed_wait(response: Any) -> float:
+def _is_rate_limit(response: Any) -> bool:
+    return response is not None and bool(response.status_code == 429)
+
+
+def _imposed_wait(response: Any, message: str) -> float:
     if response is None:
         return 0.0
-    limit = parse_ratelimit_headers(response.headers)
-    if response.status_code == 429 and limit is not None and not limit.remaining:
-        return float(limit.reset_in_seconds + 1)
     seconds = response.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdigit() else 0.0
+    waits = [float(seconds) if seconds.isdigit() else 0.0]
+    if _is_rate_limit(response):
+        limit = parse_ratelimit_headers(response.headers)
+        waits.append(limit.reset_in_seconds + 1.0 if limit is not None and not limit.remaining else 0.0)
+        waits.append(_stated_wait(message))
+    return max(waits)
+
+
+def _stated_wait(message: str) -> float:
+    """The limit on commits has no header. Where its message gives no wait either, the hour is sat out bit by bit."""
+    if stated := _STATED_WAIT.search(message):
+        return float(int(stated[1]) if stated[1].isdigit() else 1) * _UNIT_SECONDS[stated[2].lower()]
+    return _LONGEST_WAIT_SECONDS if "repository commits" in message else 0.0

@@ -1,7 +1,7 @@
 """A run's checkpoints in a Hub repo: announce, upload, verify, point, read back, prune."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from plimsoll.store.pointer import POINTER, Pointer, Reference
 from plimsoll.store.records import DamageError, FileEntry
 from plimsoll.store.retention import Retention
 
+COMMITS_PER_PUSH = 4
+"""To announce, upload, point and prune."""
 _POINTER_TRIES = 3
 
 
@@ -68,14 +70,17 @@ class HubStore(Store[VerifiedOnHub]):
         self.give_up(catalogue.abandoned())
         return catalogue
 
-    def push(self, checkpoint: Verified, home: Path, generation: int, extras: Mapping[str, bytes]) -> VerifiedOnHub:
-        """Make a checkpoint of the run in `home` the one that the pointer names. Until then the old one stands."""
-        stored = self.repo.at_head(lambda head: self._announce(checkpoint, self._own_snapshot(head)))
+    def push(
+        self, checkpoints: Sequence[Verified], home: Path, generation: int, extras: Mapping[str, bytes]
+    ) -> VerifiedOnHub:
+        """Send checkpoints of the run in `home`, and have the pointer name the last. Until then the old one stands."""
+        places = self.repo.at_head(lambda head: self._announce(checkpoints, self._own_snapshot(head)))
+        stored, paths = places[-1], [each.path for each in places]
         passed = put_verified(
-            self.repo, f"Upload step {stored.manifest.step}", _sources(checkpoint, stored.path, home), self.method
+            self.repo, f"Upload step {stored.manifest.step}", _sources(checkpoints, paths, home), self.method
         )
-        self._unfit.discard(stored.path)
-        self._move_pointer(stored, passed, generation, extras)
+        self._unfit.difference_update(paths)
+        self._move_pointer(places, passed, generation, extras)
         return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
 
     def prune(self, proof: VerifiedOnHub, retention: Retention) -> list[Stored]:
@@ -114,20 +119,28 @@ class HubStore(Store[VerifiedOnHub]):
 
         self.repo.at_head(delete)
 
-    def _announce(self, checkpoint: Verified, snapshot: Snapshot) -> Stored:
-        """The manifest goes first. That reserves the folder, and names the blobs of an upload that is cut short."""
-        for each in snapshot.announced:
-            if each.manifest_sha256 == checkpoint.manifest_sha256:
-                return each
-        step = checkpoint.manifest.step
-        path = unused_path(step, snapshot.has_folder)
-        manifest = {f"{path}/{MANIFEST}": checkpoint.folder / MANIFEST}
-        self.repo.commit(f"Announce step {step}", manifest, parent=snapshot.revision)
-        return Stored(path, checkpoint.manifest, checkpoint.manifest_sha256)
+    def _announce(self, checkpoints: Sequence[Verified], snapshot: Snapshot) -> list[Stored]:
+        """The manifests go first. That reserves the folders, and names the blobs of an upload that is cut short."""
+        places = {each.manifest_sha256: each for each in reversed(snapshot.announced)}
+        manifests: dict[str, Path] = {}
+
+        def is_taken(path: str) -> bool:
+            return snapshot.has_folder(path) or f"{path}/{MANIFEST}" in manifests
+
+        for each in checkpoints:
+            if each.manifest_sha256 not in places:
+                path = unused_path(each.manifest.step, is_taken)
+                places[each.manifest_sha256] = Stored(path, each.manifest, each.manifest_sha256)
+                manifests[f"{path}/{MANIFEST}"] = each.folder / MANIFEST
+        if manifests:
+            self.repo.commit(f"Announce step {checkpoints[-1].manifest.step}", manifests, parent=snapshot.revision)
+        return [places[each.manifest_sha256] for each in checkpoints]
 
     def _move_pointer(
-        self, stored: Stored, passed: Mapping[str, RemoteFile], generation: int, extras: Mapping[str, bytes]
+        self, pushed: Sequence[Stored], passed: Mapping[str, RemoteFile], generation: int, extras: Mapping[str, bytes]
     ) -> None:
+        stored, paths = pushed[-1], {each.path for each in pushed}
+
         def swap(head: str) -> bool:
             """True once the pointer reads back as it should."""
             snapshot = self._own_snapshot(head)
@@ -141,7 +154,7 @@ class HubStore(Store[VerifiedOnHub]):
             if old:
                 later = [each for each in snapshot.announced if each.manifest.generation > old.generation]
                 # Those were uploaded, but no pointer ever named them.
-                self.give_up(each.path for each in later if each.path != stored.path)
+                self.give_up(each.path for each in later if each.path not in paths)
                 previous = None if old.path in self._unfit else old.reference
             pointer = self._pointer_to(stored, max(generation, old.generation + 1 if old else 1), previous)
             self.repo.commit(f"Point to step {pointer.step}", {**extras, POINTER: pointer.to_bytes()}, parent=head)
@@ -168,12 +181,14 @@ class HubStore(Store[VerifiedOnHub]):
         )
 
 
-def _sources(checkpoint: Verified, path: str, home: Path) -> dict[str, tuple[Path, FileEntry]]:
+def _sources(checkpoints: Sequence[Verified], paths: Sequence[str], home: Path) -> dict[str, tuple[Path, FileEntry]]:
     """What a push sends, by its path in the repo."""
-    manifest = FileEntry(size=(checkpoint.folder / MANIFEST).stat().st_size, sha256=checkpoint.manifest_sha256)
-    entries = checkpoint.manifest.files | {MANIFEST: manifest}
-    sources = {f"{path}/{name}": (checkpoint.folder / name, entry) for name, entry in entries.items()}
-    for name, entry in checkpoint.manifest.metrics.items():
+    sources: dict[str, tuple[Path, FileEntry]] = {}
+    for checkpoint, path in zip(checkpoints, paths, strict=True):
+        manifest = FileEntry(size=(checkpoint.folder / MANIFEST).stat().st_size, sha256=checkpoint.manifest_sha256)
+        entries = checkpoint.manifest.files | {MANIFEST: manifest}
+        sources |= {f"{path}/{name}": (checkpoint.folder / name, entry) for name, entry in entries.items()}
+    for name, entry in {name: entry for each in checkpoints for name, entry in each.manifest.metrics.items()}.items():
         # Lost history is no reason to withhold good weights.
         with suppress(DamageError):
             entry.check(home / name)
