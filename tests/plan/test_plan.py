@@ -4,6 +4,7 @@ import pytest
 
 from plimsoll import plan
 from plimsoll.cli.main import main
+from plimsoll.plan.arithmetic import ModelState, model_state
 from plimsoll.plan.gpus import find_gpu
 from support.processes import ROOT, run
 
@@ -15,6 +16,11 @@ def test_the_public_functions_give_olmo_3s_figures():
     assert round(plan.ideal_days(5.5e12, 1960, 1024), 1) == 31.7
     assert plan.gpu_days([(9.5, 512), (35, 1024)]) == 40_704
     assert plan.cost_usd(plan.gpu_days([(56, 1024)]), 2) == 2_752_512
+
+
+@pytest.mark.parametrize(("precision", "weights"), [("fp32", 4), ("bf16", 6), ("fp16", 6)])
+def test_ddp_keeps_a_16_bit_copy_of_what_it_trains_in_half_precision(precision, weights):
+    assert model_state(1000, 8000, "ddp", precision, 2, offload=False) == ModelState(weights * 1000, 4000, 8000)
 
 
 def test_the_worked_example(capsys):

@@ -83,7 +83,9 @@ def model_state(
     """What an engine keeps on the device. `optimizer_bytes` is the optimizer's state for the whole model."""
     full = FP32_BYTES * n_params
     if engine == "ddp":
-        return ModelState(weights=full, gradients=full, optimizer_state=optimizer_bytes)
+        # In half precision it computes with a resident 16-bit copy of the fp32 masters.
+        copy = 0 if precision == "fp32" else full // 2
+        return ModelState(weights=full + copy, gradients=full, optimizer_state=optimizer_bytes)
     # ZeRO computes with a copy of the weights in the run's precision, and shards the fp32 masters.
     working = full if precision == "fp32" else full // 2
     shard = 0 if offload else full // world_size
