@@ -3,6 +3,7 @@ import statistics
 import sys
 
 import pytest
+from transformers import LlamaConfig
 
 import plimsoll
 from plimsoll.cli.flags import parse_flags
@@ -68,3 +69,16 @@ def test_the_plan_reads_the_pointer_and_the_measured_step(cli, hub):
 )
 def test_what_the_plan_lacks_is_named(cli, words, message):
     assert message in cli("plan", *words, status=2)
+
+
+def test_what_a_sessions_host_cannot_hold_is_refused_before_anything_is_sent(cli, hub):
+    shape = {"hidden_size": 12288, "intermediate_size": 38912, "num_hidden_layers": 2, "vocab_size": 257}
+    LlamaConfig(**shape, dtype="bfloat16").save_pretrained("4b")
+    run = ["--model", "4b", "--tokenizer", "bytes", "--max-steps", 9, "--hub-repo", "owner/run", "--data", "a/b"]
+    for verb in (["render"], ["plan", "--step-seconds", 1]):
+        for way, cause in (([], "loading 3"), (["--engine", "zero3", "--offload"], "offloaded state 8")):
+            refusal = cli(*verb, *run, *way, status=3)
+            assert all(words in refusal for words in (cause, "a Kaggle session has 27.01 GiB", "--lora-rank 16"))
+    assert not hub.requests
+    assert "1 session" in cli("plan", "--step-seconds", 1, *run, "--lora-rank", 16, "--load-in-4bit")
+    assert "Only a session can check" in cli("plan", "--step-seconds", 1, *run[2:-2], "--model", "owner/gated")

@@ -31,6 +31,7 @@ _NEEDS = {
     "avg_len": ("examples_per_rank", "--examples"),
     "at_step": ("lr_at_step", "--max-steps, or a length and a batch"),
     "disk": ("checkpoints_that_fit", "--params or a model"),
+    "host_memory": ("host_limit_bytes", "a model in place of --params, and --gpu"),
     "activations": ("largest_batch", "--params, and --gpu or --memory-limit"),
 }
 

@@ -14,6 +14,7 @@ from plimsoll.corpus.recipe import Recipe
 from plimsoll.corpus.screen import refuse_test_split_by_name
 from plimsoll.errors import InputError, first_line
 from plimsoll.kaggle.cargo import Cargo
+from plimsoll.kaggle.host import require_room_in_a_session
 from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
 from plimsoll.kaggle.progress import before_first_step
 from plimsoll.plan.sessions import require_whole_cadences
@@ -56,6 +57,8 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
     ranks = given.nproc or (GPUS if uses_gpus else 1)
     settled = with_defaults(given, ranks)
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
+    if uses_gpus:
+        require_room_in_a_session(given)
     cargo, sized = Cargo(), with_step_size(given, ranks)
     # A run that has begun keeps its step, and --micro-batch is then only its budget.
     values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, cargo)

@@ -7,6 +7,7 @@ from plimsoll.config.defaults import run_folder
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
 from plimsoll.errors import InputError
+from plimsoll.kaggle.host import require_room_in_a_session
 from plimsoll.kaggle.job import GPUS, stop_flags
 from plimsoll.kaggle.kinds import with_step_size
 from plimsoll.kaggle.progress import Progress, before_first_step, read_progress
@@ -20,6 +21,7 @@ _SESSIONS_SHOWN = 40
 
 def find_progress(given: Settings, step_seconds: float | None) -> Progress:
     """From the run's Hub repo, or else its folder. `step_seconds` overrides what was measured."""
+    require_room_in_a_session(given)
     progress = before_first_step(with_step_size(given, given.nproc or GPUS))
     if given.hub_repo or (given.out and run_folder(given).is_dir()):
         try:

@@ -15,20 +15,28 @@ class Gpu:
     teraflops: float
     """Dense half-precision products, summed in fp32."""
     has_bf16: bool = True
+    host_gb: float | None = None
 
     @property
     def memory_bytes(self) -> int:
         return round(self.memory_gb * GB)
 
     @property
+    def host_bytes(self) -> int:
+        """The host memory to assume for each card. Few machines have less than their cards do."""
+        return round((self.host_gb or self.memory_gb) * GB)
+
+    @property
     def peak_flops(self) -> float:
         return self.teraflops * _TERA
 
 
+# Kaggle has 29 GB for its two.
+T4 = Gpu("T4", 16, 65, has_bf16=False, host_gb=14.5)
 GPUS = (
     Gpu("P100", 16, 18.7, has_bf16=False),
     Gpu("V100", 16, 125, has_bf16=False),
-    Gpu("T4", 16, 65, has_bf16=False),
+    T4,
     Gpu("RTX 2080 Ti", 11, 53.8, has_bf16=False),
     Gpu("A10", 24, 125),
     Gpu("A10G", 24, 70),

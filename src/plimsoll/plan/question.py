@@ -38,6 +38,8 @@ class Question(BaseModel):
     gpus: Annotated[Count | None, _about("N", "The ranks, over all machines. Default: --nproc, or 1.")] = None
     gpu: Annotated[Gpu | None, BeforeValidator(_known_gpu), _about("NAME",
         "Such as T4, H100 or A100-40GB. For another, give its memory as --memory-limit.")] = None
+    host_memory: Annotated[Size | None, _about("SIZE",
+        "With a model on GPUs: the RAM of a machine, which runs all ranks or --nproc of them.")] = None
     activations: Annotated[Size | None, _about("SIZE",
         "With --params: one sample's activations, without checkpointing.")] = None
     tensor_parallel: Annotated[Count, _about("N", "With --params: the ranks that share a layer.")] = 1

@@ -20,8 +20,11 @@ class RestartNeededError(DoesNotFitError):
         self.smaller = smaller
 
 
-def remedies(settings: Settings, world_size: int, on_gpu: bool) -> list[str]:
-    """Ways to need less memory, or to have more, that leave the run the same run."""
+def remedies(settings: Settings, world_size: int, on_gpu: bool, can_offload: bool = False) -> list[str]:
+    """Ways to need less memory, or to have more, that leave the run the same run.
+
+    `can_offload` says that host memory would hold what offloading puts there.
+    """
     advice = ["--grad-ckpt"] if settings.grad_ckpt is False else []
     if settings.attn == "eager":
         advice.append("--attn sdpa")
@@ -29,6 +32,6 @@ def remedies(settings: Settings, world_size: int, on_gpu: bool) -> list[str]:
         advice.append("--precision auto")
     if world_size > 1 and settings.engine != "zero3":
         advice.append("--engine zero3")
-    if on_gpu and not settings.offload:
+    if on_gpu and can_offload and not settings.offload:
         advice.append("--engine zero3 --offload")
     return advice

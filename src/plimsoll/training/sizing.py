@@ -16,7 +16,7 @@ from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.loss import default_chunk
 from plimsoll.plan.arithmetic import FP32_BYTES
-from plimsoll.plan.gpus import Gpu
+from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
 from plimsoll.training.dry_run import outline
@@ -24,7 +24,7 @@ from plimsoll.training.probe.estimate import Pass, estimate_activations
 from plimsoll.training.probe.forecast import Shape
 from plimsoll.training.probe.machine import describe_machine
 from plimsoll.training.probe.search import AMPLE_BUDGET
-from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer
+from plimsoll.training.probe.static import checkpoint_bytes, size_of, state_per_rank, whole_optimizer
 from plimsoll.training.probe.verdict import Parts
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
@@ -54,7 +54,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     settings = with_defaults(shaped_by_earlier_model(given), ranks)
     check_combination(settings)
     settings, blueprint, assumption = outline(settings)
-    sizer = _Sizer(settings, blueprint, question.gpu, ranks)
+    sizer = _Sizer(settings, blueprint, question, ranks)
     way, parts = sizer.choose()
     stored = checkpoint_bytes(blueprint, sizer.optimizer.state)
     assumptions = [f"the tokenizer {assumption}"] if assumption else []
@@ -63,7 +63,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     rows = [*sizer.rows(way, parts), _size_row("checkpoint", stored)]
     if assumptions:
         rows.append(Row("assumptions", assumptions, "", "; ".join(assumptions)))
-    return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(parts) else None, rows)
+    return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(way, parts) else None, rows)
 
 
 def _size_row(name: str, n_bytes: int, how: str = "") -> Row:
@@ -80,10 +80,11 @@ def _is_allowed(settings: Settings) -> bool:
 
 
 class _Sizer:
-    def __init__(self, settings: Settings, blueprint: Blueprint, gpu: Gpu | None, ranks: int) -> None:
+    def __init__(self, settings: Settings, blueprint: Blueprint, question: Question, ranks: int) -> None:
         self._settings, self._blueprint = settings, blueprint
         self.optimizer = whole_optimizer(settings, blueprint, torch.device("cpu"))
-        self._machine = describe_machine(settings, gpu, ranks)
+        self._machine = describe_machine(settings, question.gpu, ranks, question.host_memory)
+        self._size = size_of(blueprint)
         self._activations = cache(partial(estimate_activations, blueprint))
         explicit = settings.micro_tokens or (settings.micro_batch or 0) * settings.seq_len
         step = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
@@ -91,17 +92,29 @@ class _Sizer:
         samples = max(1, min(budget // settings.seq_len, math.ceil(step / ranks)))
         self._asked = _Way(settings.engine, settings.offload, bool(settings.grad_ckpt), samples)
 
-    def fits(self, parts: Parts) -> bool:
+    def fits(self, way: _Way, parts: Parts) -> bool:
+        return self._device_holds(parts) and self._host_holds(way)
+
+    def _device_holds(self, parts: Parts) -> bool:
         return parts.total <= self._machine.limit * (1 - self._settings.headroom)
+
+    def _host_holds(self, way: _Way) -> bool:
+        host = self._machine.host
+        return host is None or host.holds(self._on_host(way), self._settings.headroom)
+
+    def _on_host(self, way: _Way) -> HostState:
+        assert self._machine.host is not None
+        settings = self._settings.model_copy(update={"engine": way.engine, "offload": way.offload})
+        return self._machine.host.state(settings, self._size, self._machine.precision)
 
     def choose(self) -> tuple[_Way, Parts]:
         """The first way that fits, or else the one that was asked for."""
         for way in self._ways():
-            if not self.fits(self._parts(way, activations=0)):
+            if not self.fits(way, self._parts(way, activations=0)):
                 continue
-            if self.fits(parts := self._estimate(way)):
+            if self._device_holds(parts := self._estimate(way)):
                 return way, parts
-            if self.fits(single := self._estimate(replace(way, samples=1))):
+            if self._device_holds(single := self._estimate(replace(way, samples=1))):
                 way = replace(way, samples=self._samples_between(single, parts, way.samples))
                 return way, self._estimate(way)
         way = replace(self._asked, samples=1)
@@ -139,8 +152,7 @@ class _Sizer:
             loss_chunk=default_chunk(self._blueprint.embedding_rows, machine.device),
         )
         # ZeRO-3 gathers the weights that are in use, and the largest of them is a table or a head.
-        largest = max(parameter.numel() for parameter in self._blueprint.skeleton.parameters())
-        gathered = largest * DTYPES[machine.precision].itemsize if way.engine == "zero3" else 0
+        gathered = self._size.largest * DTYPES[machine.precision].itemsize if way.engine == "zero3" else 0
         return self._parts(way, self._activations(plan) + gathered)
 
     def _parts(self, way: _Way, activations: int) -> Parts:
@@ -153,7 +165,7 @@ class _Sizer:
         return Parts(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
 
     def rows(self, way: _Way, parts: Parts) -> Iterator[Row]:
-        machine, settings, fits = self._machine, self._settings, self.fits(parts)
+        machine, settings, fits = self._machine, self._settings, self.fits(way, parts)
         where = f"{counted(machine.ranks, 'rank')} on {machine.name}"
         yield Row("engine", way.engine, way.engine, where + ", offloaded to host memory" * way.offload)
         yield Row("precision", machine.precision, machine.precision)
@@ -166,13 +178,25 @@ class _Sizer:
                 yield _size_row(name, size, "on fake tensors" * (name == "activations"))
         yield _size_row("estimate", parts.total, "per rank")
         yield _size_row("limit", machine.limit, f"with {settings.headroom:.0%} of it kept free")
+        if machine.host is not None:
+            state = self._on_host(way)
+            yield _size_row("host_estimate", state.total, f"for {counted(machine.host.ranks, 'rank')}: {state}")
+            yield _size_row("host_limit", machine.host.limit, machine.host.name)
         if not fits:
-            yield switch_row("fits", False, "in no way: try more or larger GPUs, a lower --seq-len, or --lora-rank")
+            yield switch_row("fits", False, self._why_not())
         elif flags := " ".join(self._flags(way)):
             yield switch_row("fits", True, "with the flags below")
             yield Row("recommended_flags", flags, "", flags)
         else:
             yield switch_row("fits", True, "as it is")
+
+    def _why_not(self) -> str:
+        fix = "try more or larger GPUs, a lower --seq-len, or --lora-rank"
+        hopeful = [way for way in self._ways() if self._device_holds(self._parts(way, activations=0))]
+        if needs := [self._on_host(way).total for way in hopeful if not self._host_holds(way)]:
+            enough = format_size(min(needs) / (1 - self._settings.headroom))
+            return f"in no way: one that the GPUs may hold takes a host with {enough} of memory. Or {fix}"
+        return f"in no way: {fix}"
 
     def _flags(self, way: _Way) -> Iterator[str]:
         """What the trainer would not do by itself."""

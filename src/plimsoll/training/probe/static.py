@@ -9,9 +9,11 @@ from plimsoll.engine.footprint import Footprint, measure_footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
+from plimsoll.memory.host import available_bytes
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.arithmetic import FP32_BYTES, ModelState, model_state
+from plimsoll.plan.host import Host, ModelSize
 from plimsoll.training.probe.search import refusal
 from plimsoll.training.probe.verdict import Parts
 from plimsoll.training.recovery import remedies
@@ -42,8 +44,30 @@ def state_per_rank(
     return replace(state, weights=state.weights + base)
 
 
+def size_of(blueprint: Blueprint) -> ModelSize:
+    largest = max(parameter.numel() for parameter in blueprint.skeleton.parameters())
+    stored_in = next((name for name, dtype in DTYPES.items() if dtype == blueprint.config.dtype), None)
+    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in)
+
+
+def can_offload(settings: Settings, blueprint: Blueprint, precision: Precision, ranks: Ranks, meter: Meter) -> bool:
+    """For `remedies`. To be asked before the model is loaded."""
+    return _host(ranks, meter).can_offload(settings, size_of(blueprint), precision)
+
+
+def _host(ranks: Ranks, meter: Meter) -> Host:
+    """The ranks are running, so what is available is already net of their libraries."""
+    return Host("this machine", available_bytes(), ranks.on_node, ranks.world_size, meter.limit, runtime=0)
+
+
 def require_room_for_model(
-    settings: Settings, blueprint: Blueprint, optimizer_bytes: int, precision: Precision, ranks: Ranks, meter: Meter
+    settings: Settings,
+    blueprint: Blueprint,
+    optimizer_bytes: int,
+    precision: Precision,
+    ranks: Ranks,
+    meter: Meter,
+    resumes: bool = False,
 ) -> ModelState:
     """Loading a model that is far too large would get the process killed, with no word of why."""
     on_gpu = ranks.device.type == "cuda"
@@ -55,10 +79,13 @@ def require_room_for_model(
         runtime=meter.used(), weights=state.weights, gradients=state.gradients, optimizer_state=state.optimizer_state
     )
     if parts.total > meter.limit * (1 - settings.headroom):
-        advice = [flags for flags in remedies(settings, ranks.world_size, on_gpu) if flags.startswith("--engine")]
+        ways = remedies(settings, ranks.world_size, on_gpu, can_offload(settings, blueprint, precision, ranks, meter))
+        advice = [flags for flags in ways if flags.startswith("--engine")]
         if settings.optim != "adafactor" and parts.total - state.optimizer_state < meter.limit:
             advice.append("--optim adafactor")
         if settings.model is not None and not settings.load_in_4bit:
             advice.append("--load-in-4bit" if settings.lora_rank else "--lora-rank 16")
         raise refusal("The model does not fit in memory, before any activations.", parts, meter.limit, settings, advice)
+    if on_gpu:
+        _host(ranks, meter).require_room(settings, size_of(blueprint), precision, resumes)
     return state
