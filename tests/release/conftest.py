@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from plimsoll.cli.main import main
-from support.runs import train, write_jsonl
+from plimsoll.release import clean_room, stranger
+from support.runs import read_json, train, write_jsonl
 
 LINES = [f"The {thing} is {count} feet deep." for thing in ("ship", "dock", "café") for count in range(1, 13)]
 
@@ -32,3 +35,18 @@ def cli(capsys):
         return printed
 
     return call
+
+
+@pytest.fixture
+def quick_room(monkeypatch, tmp_path_factory):
+    """The clean room's code with an empty cache, but in this process, which saves importing torch."""
+
+    def ask(request):
+        room = tmp_path_factory.mktemp("room")
+        (room / "request").write_text(json.dumps(request))
+        with monkeypatch.context() as patch:
+            patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(room))
+            stranger.main(room / "request", room / "answer")
+        return read_json(room / "answer")
+
+    monkeypatch.setattr(clean_room, "_ask_a_stranger", ask)

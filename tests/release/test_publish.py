@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 from pathlib import Path
@@ -7,29 +6,14 @@ import pytest
 import yaml
 from huggingface_hub import constants
 
-from plimsoll.release import clean_room, publish, stranger
+from plimsoll.release import publish
 from plimsoll.release.contents import Release
 from plimsoll.store.contents import entry_of
 from support.hub import refuse
 from support.models import save_model
-from support.runs import metrics, read_json, train, write_jsonl
+from support.runs import metrics, train, write_jsonl
 
 REPO = "owner/model"
-
-
-@pytest.fixture
-def quick_room(monkeypatch, tmp_path_factory):
-    """The clean room's code with an empty cache, but in this process, which saves importing torch."""
-
-    def ask(request):
-        room = tmp_path_factory.mktemp("room")
-        (room / "request").write_text(json.dumps(request))
-        with monkeypatch.context() as patch:
-            patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(room))
-            stranger.main(room / "request", room / "answer")
-        return read_json(room / "answer")
-
-    monkeypatch.setattr(clean_room, "_ask_a_stranger", ask)
 
 
 @pytest.fixture

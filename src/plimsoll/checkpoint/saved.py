@@ -13,9 +13,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from plimsoll.checkpoint.piecewise import Pieces, pieces_of, save_pieces
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
 from plimsoll.checkpoint.summary import RunSummary, summarise
 from plimsoll.checkpoint.tensors import weight_files
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import format_size
+from plimsoll.errors import DoesNotFitError, InputError
+from plimsoll.memory import host
 from plimsoll.model import alibi, lora
 from plimsoll.model.blueprint import Blueprint, load_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -47,6 +52,11 @@ class SavedModel:
             return StoredSettings.read(self.folder / "settings.json").settings
         return RunSummary.read(self.folder / SUMMARY).settings if (self.folder / SUMMARY).exists() else {}
 
+    @property
+    def has_4bit_base(self) -> bool:
+        """Its adapter was trained on a base that was rounded to 4 bits, so that base is part of the model."""
+        return self.is_adapter and bool(self.settings.get("load_in_4bit"))
+
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """On the host, ready to be used. An adapter is merged into its base."""
         if self.is_adapter:
@@ -57,16 +67,39 @@ class SavedModel:
             model, weights = self.blueprint.build_empty(dtype, attention=None), self.weights()
             for name, tensor in named_state(model).items():
                 tensor.data.copy_(weights.pop(name))
-        if (self.folder / "generation_config.json").exists():
-            model.generation_config = GenerationConfig.from_pretrained(self.folder)
-        return model.eval()
+        return self._ready(model)
+
+    def load_on_4bit_base(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        """As it was trained. The adapter stays beside the base: merged into 4 bits, most of it would round away."""
+        model = self._4bit_base(dtype, device)
+        self._adapt(model)
+        return self._ready(model)
+
+    def empty(self) -> PreTrainedModel:
+        """In fp32, with all but its weights. They are never written, so they take no memory."""
+        return self._ready(self.blueprint.build_empty(torch.float32, attention=None))
+
+    def pieces(self, rounds_base: bool = True) -> Pieces:
+        """Its tensors in fp32, with an adapter merged. `rounds_base` is for a base that was trained on in 4 bits."""
+        if self.manifest is not None and not self.is_adapter:
+            return {name: tensor.detach for name, tensor in self.weights().items()}
+        if self.is_adapter:
+            lora.require_peft("A LoRA adapter")
+        if self.is_adapter and not self._merges_piecewise:
+            return pieces_of(self._merged(torch.float32))
+        if rounds_base and self.has_4bit_base:
+            model = self._4bit_base(torch.float32, torch.device("cpu"))
+        else:
+            # In the precision of its files, it stays mapped from them.
+            model = self.blueprint.build_pretrained(self.blueprint.config.dtype or torch.float32, None, seed=0)
+        return pieces_of(model, self._adapt if self.is_adapter else None)
 
     def export(self, to: Path, merge: bool = False) -> None:
         """Fill a folder that plain transformers loads."""
         to.mkdir(parents=True, exist_ok=True)
         stays_adapter = self.is_adapter and not merge
         if self.is_adapter and merge:
-            self._merged(torch.float32).save_pretrained(to, max_shard_size="2GB")
+            self._export_merged(to)
         elif self.manifest is None:
             shutil.copytree(self.folder, to, copy_function=shutil.copyfile, dirs_exist_ok=True)
         elif stays_adapter:
@@ -97,14 +130,57 @@ class SavedModel:
             return Blueprint(load_config(source, trusted), config.get("vocab_size", 0), source, trusted)
         return Blueprint(load_config(self.folder, trusted), 0, str(self.folder), trusted)
 
+    def _export_merged(self, to: Path) -> None:
+        needed, free = self.blueprint.n_params * torch.float32.itemsize, shutil.disk_usage(to).free
+        if needed > free:
+            raise InputError(
+                f"The merged model takes {format_size(needed)}, and the disk of {to} has {format_size(free)} free.",
+                "Free some space, or use a larger disk: for `export` by --out, and for `publish` by $TMPDIR.",
+            )
+        if self._merges_piecewise:
+            save_pieces(self.blueprint.skeleton, self.pieces(), to)
+        else:
+            self._merged(torch.float32).save_pretrained(to, max_shard_size="2GB")
+
+    @property
+    def _merges_piecewise(self) -> bool:
+        """Plimsoll's own adapters only add to their weights. Those from elsewhere may do whatever peft can."""
+        return bool(self.settings) and not hasattr(self.blueprint.config, "quantization_config")
+
     def _merged(self, dtype: torch.dtype) -> PreTrainedModel:
         lora.require_peft("A LoRA adapter")
+        needed, room = self.blueprint.n_params * dtype.itemsize, host.available_bytes()
+        if needed > room:
+            raise DoesNotFitError(
+                f"Merging {self.folder} into its base takes {format_size(needed)} of host memory, "
+                f"and {format_size(room)} is available.",
+                "Use a machine with more memory.",
+            )
+        return self._adapt(self.blueprint.build_pretrained(dtype, attention=None, seed=0)).merge_and_unload()
+
+    def _4bit_base(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        trained_with = lora.Lora.of(Settings.model_construct(**self.settings))
+        assert trained_with is not None
+        options = trained_with.loading_options(dtype)
+        model = self.blueprint.build_pretrained(dtype, attention=None, seed=0, device_map=device, **options)
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # That kernel computes in bf16, whatever the precision.
+                module.support_avx512bf16_for_cpu = False
+        return model
+
+    def _adapt(self, base: PreTrainedModel) -> Any:
+        """Put the adapter's layers into `base`, and give peft's wrapper of it."""
         from peft import PeftModel
 
-        base = self.blueprint.build_pretrained(dtype, attention=None, seed=0)
         with tempfile.TemporaryDirectory() as adapter:
             self.export(Path(adapter))
-            return PeftModel.from_pretrained(base, adapter).merge_and_unload()
+            return PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+
+    def _ready(self, model: PreTrainedModel) -> PreTrainedModel:
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+        return model.eval()
 
     def weights(self) -> dict[str, Tensor]:
         """Of a checkpoint or an adapter. They are mapped from its files, so this needs no GPU and no engine."""

@@ -31,7 +31,8 @@ def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, 
         task=Commands(commands=[command + _as_flags(values)]),
         rehearsal=[command + _as_flags(values | {"hub_repo": None, "limit": _REHEARSED_EXAMPLES})],
         cargo=cargo,
-        extras=["lora", *["eval"] * bool(options.chosen_tasks)],
+        # Only the session opens the model, which may be an adapter, and one that was trained on a 4-bit base.
+        extras=["qlora", *["eval"] * bool(options.chosen_tasks)],
     )
 
 

@@ -8,6 +8,8 @@ from plimsoll.config.settings import EngineName, Precision
 
 TOKENS_PER_PARAMETER = 25
 FP32_BYTES = 4
+NF4_BYTES = 0.516
+"""Four bits, and their share of the scales, which are quantized too."""
 GB = 10**9
 SECONDS_PER_HOUR, HOURS_PER_DAY = 3600, 24
 

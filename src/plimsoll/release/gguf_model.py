@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from plimsoll.checkpoint.piecewise import Pieces
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.errors import InputError
 from plimsoll.release.gguf_vocabulary import Vocabulary
@@ -34,14 +35,14 @@ def write_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType) -> None
     architecture = _architecture(saved.blueprint.config)
     tokenizer = tokenizer_of(saved)
     vocabulary = Vocabulary(tokenizer)
-    model = saved.load(torch.float32)
-    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
+    model, pieces = saved.empty(), saved.pieces()
+    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], use_temp_file=True)) as writer:
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_shape(writer, model.config)
         vocabulary.add_to(writer, model.config.vocab_size, stop_ids(model, tokenizer, prompts_of(saved, tokenizer)))
-        _add_tensors(writer, _tensors(model, architecture), Storage[kind.upper()])
+        _add_tensors(writer, _tensors(model, pieces, architecture), Storage[kind.upper()])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -85,13 +86,13 @@ def _head_width(config: PreTrainedConfig) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def _tensors(model: PreTrainedModel, architecture: gguf.MODEL_ARCH) -> Iterator[tuple[str, Tensor]]:
+def _tensors(model: PreTrainedModel, pieces: Pieces, architecture: gguf.MODEL_ARCH) -> Iterator[tuple[str, Tensor]]:
     """A tied head is left out, and llama.cpp then uses the embeddings."""
     config, width = model.config, _head_width(model.config)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
+    for name, make in pieces.items():
         layer, _, role = name.rpartition(".")
-        tensor = parameter.detach()
+        tensor = make()
         if architecture == gguf.MODEL_ARCH.LLAMA and layer.endswith((".q_proj", ".k_proj")):
             # transformers rotates channel i of a head with channel i + width / 2, and llama.cpp's llama with i + 1.
             tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)

@@ -15,15 +15,18 @@ from transformers.utils import logging as transformers_logging
 
 from plimsoll.checkpoint.finding import open_model
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.config.units import format_size
 from plimsoll.data.encode import Encoder
 from plimsoll.data.prompts import PromptFormat
 from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
 from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
+from plimsoll.memory import host
 from plimsoll.memory.oom import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.fp8 import convert_to_fp8
+from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.contents import Release
 from plimsoll.store.records import DamageError
 
@@ -41,11 +44,38 @@ class Compute:
         return cls(device, DTYPES[choose_precision(precision, device)], fp8)
 
     def load(self, saved: SavedModel) -> PreTrainedModel:
-        model = saved.load(self.dtype).to(self.device)
+        self._require_room(saved)
+        if saved.has_4bit_base:
+            model = saved.load_on_4bit_base(self.dtype, self.device)
+        else:
+            model = saved.load(self.dtype).to(self.device)
         if self.fp8:
             convert_to_fp8(model, emulate=False)
         model.register_forward_hook(lambda _model, _inputs, output: require_finite(output.logits))
         return model
+
+    def _require_room(self, saved: SavedModel) -> None:
+        """Before the download and the loading. On the host, Linux would kill the process, with no word of why."""
+        blueprint, on_gpu = saved.blueprint, self.device.type == "cuda"
+        rounded = blueprint.n_params - blueprint.n_embedding_params if saved.has_4bit_base else 0
+        needed = (blueprint.n_params - rounded) * self.dtype.itemsize + rounded * NF4_BYTES
+        rooms = {"the GPU": torch.cuda.mem_get_info(self.device)[0]} if on_gpu else {}
+        stays_mapped = saved.manifest is None and not saved.is_adapter and blueprint.config.dtype == self.dtype
+        if not (stays_mapped or (on_gpu and saved.has_4bit_base)):
+            rooms["the host"] = host.available_bytes()
+        for place, room in rooms.items():
+            if needed > room:
+                cause = (
+                    f"The model's weights take {format_size(needed)} in {self}, and {place} has {format_size(room)}."
+                )
+                raise DoesNotFitError(cause, f"Use {', or '.join(self._remedies(saved))}.")
+
+    def _remedies(self, saved: SavedModel) -> Iterator[str]:
+        if self.dtype == torch.float32:
+            yield "--precision auto" if self.device.type == "cuda" else "--precision bf16"
+        if saved.settings.get("load_in_4bit") and not saved.is_adapter:
+            yield "the run or the adapter that this was merged from, which loads in 4 bits"
+        yield "a machine with more memory"
 
     def __str__(self) -> str:
         return "fp8" if self.fp8 else next(name for name, dtype in DTYPES.items() if dtype == self.dtype)

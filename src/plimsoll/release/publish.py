@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.units import format_size
@@ -24,7 +25,7 @@ from plimsoll.release.contents import Position, Release
 from plimsoll.release.evaluation.results import Result, Shelf
 from plimsoll.release.export import writing
 from plimsoll.release.identity import Identity
-from plimsoll.release.loading import Compute, last_position, prompts_of, tokenizer_of, using
+from plimsoll.release.loading import last_position, prompts_of, require_finite, tokenizer_of, using
 from plimsoll.release.options import EVALS
 from plimsoll.store.contents import Progress, described, silently
 from plimsoll.store.files import files_under
@@ -118,7 +119,8 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
 def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[Result]) -> tuple[Release, bytes]:
     """A README.md that lies with the model is its card."""
     summary, tokenizer = RunSummary.read(folder / SUMMARY), tokenizer_of(saved)
-    model = Compute(torch.device("cpu"), torch.float32, fp8=False).load(saved)
+    # transformers puts a published adapter on its base as that is stored.
+    model = running_on(saved.pieces(rounds_base=wish.merge), saved.empty())
     names = {path.relative_to(folder).as_posix() for path in files_under(folder)} - {_CARD, Release.FILE}
     release = Release(
         files={name: FileEntry.of(folder / name) for name in sorted(names) if "/." not in f"/{name}"},
@@ -133,7 +135,7 @@ def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[
         summary=summary,
         cursor=Cursor.read(folder / "cursor.json"),
         config=model.config,
-        parameters=model.num_parameters(),
+        parameters=saved.blueprint.n_params,
         prompts=prompts_of(saved, tokenizer),
         results=results,
         on_hub=list(_named_repos(summary)),
@@ -156,6 +158,7 @@ def _named_repos(summary: RunSummary) -> Iterator[str]:
 def _record_logits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Position]:
     tokens = tokenizer(_TRIAL_TEXT).input_ids[: last_position(model.config)]
     logits, candidates = model(torch.tensor([tokens])).logits[0].topk(_CANDIDATES)
+    require_finite(logits)
     rows = zip(tokens, candidates.tolist(), logits.tolist(), strict=True)
     return [Position(token=token, candidates=likeliest, logits=values) for token, likeliest, values in rows]
 

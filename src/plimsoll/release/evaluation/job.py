@@ -87,7 +87,8 @@ class Evaluation:
 
     def _pending(self) -> dict[Conditions, Benchmark]:
         pending = {}
-        shared = {"model_sha": self._identity.files, "precision": str(self._compute), "limit": self._options.limit}
+        precision = f"{self._compute}{' on a 4-bit base' * self._saved.has_4bit_base}"
+        shared = {"model_sha": self._identity.files, "precision": precision, "limit": self._options.limit}
         for given, make in self._benchmarks():
             with self._isolating(given):
                 benchmark = make()

@@ -12,14 +12,11 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.host import available_bytes
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import FP32_BYTES, ModelState, model_state
+from plimsoll.plan.arithmetic import FP32_BYTES, NF4_BYTES, ModelState, model_state
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.training.probe.search import refusal
 from plimsoll.training.probe.verdict import Parts
 from plimsoll.training.recovery import remedies
-
-# Four bits, and their share of the scales, which are quantized too.
-_NF4_BYTES = 0.516
 
 
 def whole_optimizer(settings: Settings, blueprint: Blueprint, device: torch.device) -> Footprint:
@@ -38,7 +35,7 @@ def state_per_rank(
     state = model_state(blueprint.n_stored, optimizer_bytes, engine, precision, world_size, offload)
     frozen = blueprint.n_params - blueprint.n_stored
     quantized = frozen - blueprint.n_embedding_params if blueprint.lora and blueprint.lora.four_bit else 0
-    base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * _NF4_BYTES)
+    base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * NF4_BYTES)
     if engine == "zero3":
         base = 0 if offload else base // world_size
     return replace(state, weights=state.weights + base)

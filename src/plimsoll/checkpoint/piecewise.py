@@ -1,0 +1,105 @@
+"""A model in fp32 that is never whole in memory: each tensor is made from mapped files when it is needed."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
+
+from plimsoll.model.tensors import named_state
+
+Pieces = Mapping[str, Callable[[], Tensor]]
+"""What makes each of a model's stored tensors. A tied one has only its first name."""
+
+SHARD_BYTES = 2 * 10**9
+_WEIGHTS = "model.safetensors"
+
+
+def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object] | None = None) -> Pieces:
+    """Of a model in any precision or in 4 bits, plus the LoRA layers that `adapt` puts into it."""
+    stored, layers = named_state(model.requires_grad_(False)), defaultdict[int, list[Any]](list)
+    if adapt is not None:
+        from peft.tuners.lora import LoraLayer
+
+        adapt(model)
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                layers[id(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))].append(layer)
+    return {name: partial(_merged, tensor, layers[id(tensor)]) for name, tensor in stored.items()}
+
+
+@torch.no_grad()
+def _merged(stored: Tensor, layers: list[Any]) -> Tensor:
+    tensor = narrow = stored.data
+    if (state := getattr(stored, "quant_state", None)) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        tensor = dequantize_4bit(tensor, state)
+    tensor = tensor.float() if tensor.is_floating_point() else tensor
+    # For a router's experts, peft rounds the change to the precision that it finds the weight in.
+    stored.data = tensor
+    for layer in layers:
+        tensor = tensor + layer.get_delta_weight("default")
+    stored.data = narrow
+    return tensor
+
+
+def save_pieces(skeleton: PreTrainedModel, pieces: Pieces, to: Path) -> None:
+    """transformers writes each shard, because it stores some families under other names than they have in memory."""
+    shards, files = list(_shards(skeleton, pieces)), dict[str, str]()
+    for number, names in enumerate(shards, start=1):
+        file = _WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        # It would delete the shards before, as those of an older model.
+        with tempfile.TemporaryDirectory(dir=to) as aside:
+            skeleton.save_pretrained(aside, state_dict={name: pieces[name]() for name in names}, max_shard_size=2**62)
+            for path in list(Path(aside).iterdir()):
+                path.replace(to / (file if path.name == _WEIGHTS else path.name))
+        with safe_open(to / file, framework="pt") as written:
+            files |= dict.fromkeys(written.keys(), file)
+    if len(shards) > 1:
+        size = sum(skeleton.get_parameter_or_buffer(name).nbytes for name in pieces)
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (to / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _shards(skeleton: PreTrainedModel, pieces: Pieces) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name in pieces:
+        n_bytes = skeleton.get_parameter_or_buffer(name).nbytes
+        if names and size + n_bytes > SHARD_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += n_bytes
+    yield names
+
+
+class _Made(nn.Module):
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        super().__init__()
+        self._make = make
+
+    def forward(self, _empty: Tensor) -> Tensor:
+        return self._make()
+
+
+def running_on(pieces: Pieces, empty: PreTrainedModel) -> PreTrainedModel:
+    """Have a model whose weights were never written, and so take no memory, make each one whenever it uses it."""
+    first_names = {id(tensor): name for name, tensor in named_state(empty).items()}
+    for name, buffer in empty.named_buffers():
+        if name in pieces:
+            buffer.copy_(pieces[name]())
+    for name, parameter in list(empty.named_parameters(remove_duplicate=False)):
+        owner, _, role = name.rpartition(".")
+        made = _Made(pieces.get(name) or pieces[first_names[id(parameter)]])
+        parametrize.register_parametrization(empty.get_submodule(owner), role, made, unsafe=True)
+    return empty.eval()
