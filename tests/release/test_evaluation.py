@@ -161,3 +161,13 @@ def test_data_of_the_runs_kind_is_packed_as_the_run_packed_it(cli, texts):
 def test_a_task_that_runs_the_models_code_is_refused_with_the_way_round(cli, trained):
     task = write_task("coding", "unsafe_code: true\n")
     assert "run `lm-eval` itself" in cli("eval", trained, "--tasks", task, status=2).err
+
+
+def test_results_that_come_too_fast_for_the_hub_are_pushed_together(cli, hub, trained, monkeypatch):
+    monkeypatch.setattr("plimsoll.store.hub.pace._BURST_COMMITS", 1)
+    for name in "abcd":
+        Path(f"{name}.txt").write_text(f"The {name} ship is deep.")
+    with hub.limiting_commits():
+        cli("eval", trained, "--data", "a.txt", "b.txt", "c.txt", "d.txt", "--hub-repo", "owner/results")
+    assert hub.count("commit") == 2
+    assert sum(path.startswith("evals/") for path in hub.repo("owner/results").tree()) == 4

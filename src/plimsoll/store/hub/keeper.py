@@ -215,8 +215,8 @@ class HubKeeper(Keeper):
     def _push(self, uploads: Sequence[Upload]) -> None:
         """On the uploader's thread. The pointer goes to the last."""
         started, upload = time.monotonic(), uploads[-1]
-        step, checkpoints = upload.checkpoint.manifest.step, [each.checkpoint for each in uploads]
-        proof = self._hub.push(checkpoints, self.local.root, upload.generation, self._extras())
+        step, earlier = upload.checkpoint.manifest.step, [each.checkpoint for each in uploads[:-1]]
+        proof = self._hub.push(upload.checkpoint, self.local.root, upload.generation, self._extras(), earlier)
         self.pushed_step = step
         record_event(self.local.root, "push", step)
         try:

@@ -71,9 +71,18 @@ class HubStore(Store[VerifiedOnHub]):
         return catalogue
 
     def push(
-        self, checkpoints: Sequence[Verified], home: Path, generation: int, extras: Mapping[str, bytes]
+        self,
+        checkpoint: Verified,
+        home: Path,
+        generation: int,
+        extras: Mapping[str, bytes],
+        earlier: Sequence[Verified] = (),
     ) -> VerifiedOnHub:
-        """Send checkpoints of the run in `home`, and have the pointer name the last. Until then the old one stands."""
+        """Make a checkpoint of the run in `home` the one that the pointer names. Until then the old one stands.
+
+        `earlier` ones go along in the same commits.
+        """
+        checkpoints = [*earlier, checkpoint]
         places = self.repo.at_head(lambda head: self._announce(checkpoints, self._own_snapshot(head)))
         stored, paths = places[-1], [each.path for each in places]
         passed = put_verified(
