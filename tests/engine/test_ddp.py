@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,8 @@ from plimsoll.checkpoint import tensors
 from plimsoll.data import cache
 from plimsoll.memory import host
 from plimsoll.training import loop, start, stopping
-from support.faults import gradients_times, injected, rank, watching
+from support.compiler import without_code_generation
+from support.faults import gradients_times, injected, rank, several, watching
 from support.models import save_model
 from support.ranks import Cases
 from support.runs import (
@@ -36,6 +38,7 @@ RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 1}
 CUTS = [(budget, batching) for budget in (1, 60, "auto") for batching in ("flat", "pad")]
 OOMS = [(phase, step) for phase in ("forward", "backward", "validation") for step in (1, 5)]
 UNEVEN = {name: {"data": f"{name}.jsonl", "batch_size": 4, "epochs": 2} for name in ("five", "one")}
+DEEP = RUN | {"layers": 3}
 DROPOUT = RUN | {"model": "dropout", "micro_tokens": 60}
 LARGE = {"data": "long.jsonl", "val_data": "long.jsonl", "seq_len": 128, "ffn": 2048, "batch_size": 32, "max_steps": 2}
 LARGE |= {"memory_limit": "8GiB", "micro_tokens": 2048}
@@ -87,6 +90,25 @@ def skewed_clocks():
         yield
 
 
+def compiled_with_an_oom():
+    return several(without_code_generation(), injected("backward", 2, on_rank=0))
+
+
+def buckets_sent_by_mid_backward():
+    sent, seen = [], []
+
+    def note(moment):
+        if (moment.phase, moment.step) == ("forward", 1):
+            sent.clear()
+        elif (moment.phase, moment.step) == ("backward", 1):
+            seen.append(len(sent))
+
+    real = torch.distributed.all_reduce
+    with mock.patch("torch.distributed.all_reduce", lambda *a, **k: sent.append(1) or real(*a, **k)), watching(note):
+        train("overlap", data="long.jsonl", layers=4, batch_size=6, micro_tokens=64, max_steps=1)
+    Path(f"overlap-{rank()}.json").write_text(str(seen))
+
+
 def disk_full(*_, **__):
     raise OSError(28, "No space left on device")
 
@@ -99,9 +121,14 @@ for budget, batching in CUTS:
 for phase, step in OOMS:
     case(f"oom-{phase}-{step}", partial(injected, phase, step, on_rank=1, times=1), **RUN | {"batch_size": 9})
 case("oom-last", partial(injected, "backward", 2, on_rank=1, micro_batch=2), micro_tokens=60, **RUN)
+# With three blocks, the last one's gradients are on their way when the fault comes, after the second's backward.
+case("oom-sent", partial(injected, "backward", 2, on_rank=1, times=2), **DEEP)
+case("oom-sent-lasting", partial(injected, "backward", 3, on_rank=1, times=99), **DEEP)
+case("compiled", compiled_with_an_oom, torch_compile=True, **DEEP)
 case("oom-lasting", partial(injected, "forward", 3, on_rank=1, times=99), **RUN)
 for name, settings in UNEVEN.items():
     case(name, **settings)
+cases.add(buckets_sent_by_mid_backward)
 case("no-targets", data="prompts.jsonl", pack=True, seq_len=8, batch_size=2)
 case("overflow", partial(gradients_times, float("inf"), {2}, on_rank=1), precision="fp16", **RUN)
 case("dropout", **DROPOUT)
@@ -151,9 +178,10 @@ def reference(name="reference", **settings):
 def test_only_the_cases_that_should_fail_do_and_on_both_ranks_alike(outcomes):
     failed = {name: both for name, both in outcomes.items() if any(both)}
     assert all(first == second for first, second in failed.values())
-    assert {name: both[0]["status"] for name, both in failed.items()} == {"oom-lasting": 3, "broken": 2, "disk-full": 4}
+    statuses = {name: both[0]["status"] for name, both in failed.items()}
+    assert statuses == {"oom-lasting": 3, "oom-sent-lasting": 3, "broken": 2, "disk-full": 4}
     assert "broken.jsonl, line 2" in failed["broken"][1]["error"]
-    assert read_json("oom-lasting/latest.json")["step"] == 2
+    assert read_json("oom-lasting/latest.json")["step"] == read_json("oom-sent-lasting/latest.json")["step"] == 2
 
 
 @pytest.mark.parametrize(("budget", "batching"), CUTS)
@@ -167,6 +195,16 @@ def test_an_oom_on_one_rank(phase, step):
     rows = metrics(f"oom-{phase}-{step}")
     assert [row["step"] for row in rows if row["oom_retries"]] == [step]
     assert_matches(rows, reference("nine", **RUN | {"batch_size": 9}))
+
+
+def test_gradients_are_sent_during_the_last_backward_and_not_before():
+    assert read_json("overlap-0.json") == read_json("overlap-1.json") == [0, 0, 2]
+
+
+@pytest.mark.parametrize(("name", "retries"), [("oom-sent", 2), ("compiled", 1)])
+def test_after_an_oom_with_gradients_on_their_way_both_ranks_redo_the_step(name, retries):
+    assert column(metrics(name), "oom_retries") == [0, retries, 0, 0, 0, 0]
+    assert_matches(metrics(name), reference("deep", **DEEP))
 
 
 def test_an_oom_in_a_later_micro_batch_drops_the_earlier_ones_too():

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from plimsoll.memory.meter import CpuMeter
+from support.compiler import without_code_generation
 from support.faults import gradients_times, injected, live_tensor_bytes, memory_ceiling, rank, several, watching
 from support.models import save_model
 from support.ranks import Cases
@@ -94,6 +95,9 @@ for stage in STAGES:
 for phase in ("forward", "backward", "validation"):
     case(f"zero1-oom-{phase}", partial(injected, phase, 3, on_rank=1), engine="zero1", **RUN | {"micro_tokens": 200})
 case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", **RUN | {"micro_tokens": 200})
+case("zero1-compiled", without_code_generation, engine="zero1", torch_compile=True, **RUN)
+case("zero2-compiled", without_code_generation, engine="zero2", torch_compile=True, grad_ckpt=True, **RUN)
+case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compile=True, **LORA)
 case("zero3-own-forward", engine="zero3", **RUN | {"model": "mixtral"})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
 case("zero3-warm", engine="zero3", **WARM)
@@ -133,6 +137,14 @@ def test_fp32_matches_one_process(stage, variant):
     # Step 4 has one sample, so a rank had none. The optimizer's state shows that the probe left no trace.
     assert column(reference(), "samples")[3] == 1
     assert_same_tensors(pointed(stage + variant), pointed("reference"), tolerance=2e-5)
+
+
+def test_compiled_blocks_and_no_part_left_out_at_any_stage():
+    for name in ("zero1-compiled", "zero2-compiled"):
+        assert_matches(metrics(name), reference())
+    assert_matches(metrics("zero2-lora-compiled"), metrics("zero2-lora"))
+    printed = min(Path().glob("output-*.log")).read_text()
+    assert printed.count("compiled (blocks, loss)") == 3 and "Going on without" not in printed
 
 
 @pytest.mark.parametrize("stage", STAGES)

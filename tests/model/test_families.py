@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM
 
 from plimsoll.data.batch import collate, synthetic_samples
-from plimsoll.model import families, layout
+from plimsoll.model import families, grouped_attention
 from plimsoll.model.families import FAMILIES, LogitTransform
-from plimsoll.model.objective import Objective, Route
+from plimsoll.model.objective import Objective
+from plimsoll.model.route import Route
+from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, save_model, tiny_model
 from support.reference import decay_groups, loss_per_target, train_plainly
 from support.runs import column, id_rows, read_json, train, write_jsonl
@@ -37,8 +40,19 @@ def test_every_listed_family_is_tested():
 @pytest.mark.parametrize("family", FAST)
 def test_fast_path_equals_plain_transformers(family, batching, capsys):
     train_both(family, batching=batching, micro_tokens=64)
-    assert "fused loss" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "fused loss" in printed.out and "Going on without" not in printed.err
     assert read_json("run/probe.json")["batching"] == batching
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_blocks_compile_whole_and_alike_ones_share_a_graph(family, capsys):
+    before = counters["stats"]["unique_graphs"]
+    with without_code_generation("eager"):
+        train_both(family, torch_compile=True)
+    assert "compiled (blocks, loss, clipping)" in capsys.readouterr().out
+    kinds_of_block = 2 if family == "gpt2" or "layer_types" in FAST[family] else 1
+    assert counters["stats"]["unique_graphs"] - before == kinds_of_block + 2
 
 
 @pytest.mark.parametrize("family", OWN_FORWARD)
@@ -55,8 +69,8 @@ def test_eager_attention_and_activation_checkpointing(family):
 
 
 def test_groups_of_like_length_as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(layout._SHORTEST_SHARE, "cpu", 0.5)
-    groups = layout.Layout([31, 30, 17, 9, 9, 3], CPU).groups
+    monkeypatch.setitem(grouped_attention._SHORTEST_SHARE, "cpu", 0.5)
+    groups = grouped_attention.Layout([31, 30, 17, 9, 9, 3], CPU).groups
     assert [group.lengths for group in groups] == [(31, 30, 17), (9, 9), (3,)]
     train_both("mistral", batching="flat")
 
@@ -64,7 +78,7 @@ def test_groups_of_like_length_as_on_a_gpu(monkeypatch):
 def test_start_up_comparison_catches_a_family_that_has_changed(monkeypatch, capsys):
     monkeypatch.setitem(families.FAMILIES, "gemma2", lambda config: LogitTransform())
     train_both("gemma2")
-    assert "the fast path gave a loss of" in capsys.readouterr().err
+    assert "Going on without the fused loss: it gave a loss of" in capsys.readouterr().err
 
 
 def test_auxiliary_loss_is_kept():
@@ -79,15 +93,15 @@ def test_auxiliary_loss_is_kept():
 @pytest.mark.parametrize("family", FAST)
 def test_no_gradient_crosses_from_one_sample_to_another(family, kernel):
     objective = Objective(tiny_model(family))
-    objective.take(Route.fastest(kernel))
+    objective.take(Route.fastest(kernel, CPU, torch.float32, known=True, accumulates=False, compiled=False))
     embedded = []
     objective.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
     first, second = synthetic_samples([12, 9], 256)
     first = type(first)(first.tokens, first.labels * 0 - 100)
 
-    packed_loss = objective(collate([first, second], "flat", CPU))
+    packed_loss = objective(collate([first, second], "flat"))
     (gradient,) = torch.autograd.grad(packed_loss, embedded[0])
 
     assert gradient[0, :12].abs().max() == 0
     assert gradient[0, 12:20].abs().amax(dim=1).min() > 0
-    assert packed_loss.item() == pytest.approx(objective(collate([second], "flat", CPU)).item(), rel=1e-6)
+    assert packed_loss.item() == pytest.approx(objective(collate([second], "flat")).item(), rel=1e-6)

@@ -9,7 +9,8 @@ import torch
 from plimsoll.data.batch import collate, synthetic_samples
 from plimsoll.model import layers
 from plimsoll.model.layers import fused_forward
-from plimsoll.model.objective import Objective, Route
+from plimsoll.model.objective import Objective
+from plimsoll.model.route import Part, Route
 from support.layers import TOLERANCE, assert_fused_equals_own, output_and_gradients
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train
@@ -64,15 +65,15 @@ def bytes_kept_for_backward(objective, route):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective(collate(synthetic_samples([50, 30], 256), "flat", torch.device("cpu"))).backward()
+        objective(collate(synthetic_samples([50, 30], 256), "flat")).backward()
     return sum(kept.values())
 
 
 def test_the_fast_route_keeps_less_and_can_be_left_again():
-    objective, unfused = Objective(tiny_model()), Route.fastest("sdpa", compiled=True)
+    objective, unfused = Objective(tiny_model()), Route("sdpa", frozenset({Part.FUSED_LOSS, Part.FLAT_ATTENTION}))
     before = bytes_kept_for_backward(objective, unfused)
     # For each of 80 tokens, in fp32: the normalised input of five norms, and the activation of two blocks.
-    assert before - bytes_kept_for_backward(objective, Route.fastest("sdpa")) == 80 * 4 * (5 * 32 + 2 * 48)
+    assert before - bytes_kept_for_backward(objective, unfused.adding(Part.FUSED_LAYERS)) == 80 * 4 * (5 * 32 + 2 * 48)
     assert bytes_kept_for_backward(objective, unfused) == before
 
 

@@ -1,11 +1,16 @@
+import re
+
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from plimsoll.memory.torch_private import AllocationTracker
+from plimsoll.model.accumulation import Accumulator
 from plimsoll.model.families import LogitTransform
 from plimsoll.model.loss import FusedHead
+from support.compiler import without_code_generation
 
 PLAIN = LogitTransform()
 
@@ -73,6 +78,43 @@ def test_no_product_is_repeated_and_full_logits_never_exist(frozen, products):
     assert flops.get_total_flops() == products * 2 * 2048 * 16 * 1000
     assert memory.peak < 0.1 * 2048 * 1000 * 4
     assert (head.weight.grad is None) == frozen
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
+def test_the_weights_gradient_goes_straight_into_its_total(dtype, tolerance, is_compiled):
+    hidden, head, targets = problem(rows=33, bias=True, size=3.0)
+    transform = LogitTransform(scale=2.0, cap=5.0)
+    fused, expected = FusedHead(head, transform), exact(hidden, head, targets, transform)
+    head.weight.grad, fused.is_compiled = torch.ones_like(head.weight), is_compiled
+    fused.accumulator = Accumulator(head.weight.detach().to(dtype), head.weight.grad, fp32_output=False)
+    with without_code_generation(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss = fused(hidden, targets, 8, 0.25)
+    (0.25 * loss).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    wanted = torch.autograd.grad(0.25 * expected, [hidden, head.weight, head.bias])
+    for actual, each in zip((hidden.grad, head.weight.grad - 1, head.bias.grad), wanted, strict=True):
+        assert (actual - each).norm() < tolerance * each.norm()
+
+
+def test_the_compiled_loss_stores_no_logits_in_fp32():
+    hidden, head, targets = problem(rows=256, vocabulary=4000)
+    fused = FusedHead(head, PLAIN)
+    fused.is_compiled = True
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, (code,) = run_and_get_code(fused, hidden, targets, 128)
+    assert max(relative_errors(loss, exact(hidden, head, targets), [hidden, head.weight])) < 3e-2
+    allocations = re.findall(r"= empty_strided_cpu\(\((.*?)\)", code)
+    assert allocations and not any("4000" in sizes for sizes in allocations)
+
+
+def test_an_odd_vocabulary_leaves_the_large_matmuls_aligned(monkeypatch):
+    hidden, head, targets = problem(vocabulary=1029)
+    outputs, mm = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *inputs, out: outputs.append(out) or mm(*inputs, out=out))
+    with torch.autocast("cpu", torch.float16):
+        FusedHead(head, PLAIN)(hidden, targets, 64)
+    assert [(out.shape[1], out.stride(0)) for out in outputs] == [(1024, 1088), (5, 1088)]
 
 
 def test_a_micro_batch_with_no_targets_has_a_loss_and_gradients_of_zero():

@@ -71,7 +71,7 @@ def watching(callback):
 
     def before(module, args):
         if isinstance(module, Objective):
-            moment.positions, moment.samples = args[0].input_ids.numel(), len(args[0].lengths)
+            moment.positions, moment.samples = args[0].input_ids.numel(), len(args[0].boundaries) - 1
             moment.checkpointing = module._checkpointing
             moment.micro_batch += 1
 

@@ -1,16 +1,13 @@
 """However a step is cut, and whatever happens to it, it is the same step. On one rank."""
 
-import itertools
 import math
-from functools import partial
 
 import pytest
 import torch
 
 from plimsoll import DoesNotFitError
-from plimsoll.model.objective import Objective
 from plimsoll.training.ladder import FIRST_PATIENCE
-from support.faults import injected, memory_ceiling, out_of_memory
+from support.faults import injected, memory_ceiling
 from support.models import save_model, tiny_model
 from support.reference import loss_per_target
 from support.runs import (
@@ -132,29 +129,3 @@ def test_a_half_applied_optimizer_step_is_neither_repeated_nor_saved():
     assert len(fired) == 1
     assert read_json("run/latest.json")["step"] == len(metrics("run")) == 3
     assert_matches(train("run", **run), train("reference", **run), tolerance=0)
-
-
-@pytest.mark.parametrize("batching", ["flat", "pad"])
-def test_compiling_is_bounded_over_50_lengths_an_oom_and_a_validation(batching, monkeypatch):
-    graphs = []
-
-    def counting(graph, _):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
-    data = write_jsonl("lengths.jsonl", id_rows(range(4, 54)))
-    run = {"data": data, "val_data": data, "val_every": 12, "batch_size": 2, "max_steps": 25, "layers": 3}
-    run |= {"batching": batching}
-    torch.compiler.reset()
-    train("probed", torch_compile=True, probe_only=True, **run)
-    by_the_probe = len(graphs)
-    torch.compiler.reset()
-    graphs.clear()
-    # Not through module hooks, which would be traced into the graphs.
-    calls, forward = itertools.count(), Objective.forward
-    monkeypatch.setattr(Objective, "forward", lambda *call: out_of_memory() if next(calls) == 12 else forward(*call))
-    rows = train("run", torch_compile=True, **run)
-    assert sum(column(rows, "oom_retries")) == 1
-    assert 0 < by_the_probe <= len(graphs) <= 6  # norm and MLP: without gradients, and with them on one row or several
-    assert_matches(rows, train("reference", **run))

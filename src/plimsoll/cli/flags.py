@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES, other_names
 from plimsoll.config.files import load_settings
-from plimsoll.config.settings import ABOUT, Settings, canonical_name, flag
+from plimsoll.config.settings import ABOUT, Compiling, Settings, canonical_name, flag
 from plimsoll.errors import InputError
 
 _TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at the start."
@@ -44,7 +44,11 @@ def build_parser(
             *map(flag, other_names(name, ALIASES["train"])),
         ]
         text = about.help.replace("%", "%%") if shown is None or about.group in shown else argparse.SUPPRESS
-        if is_switch(name):
+        if Settings.model_fields[name].annotation == Compiling:
+            never = text if text == argparse.SUPPRESS else "Never."
+            groups[about.group].add_argument(*spellings, nargs="?", const=True, metavar="auto", help=text)
+            groups[about.group].add_argument(flag(f"no_{name}"), action="store_false", dest=name, help=never)
+        elif is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
             groups[about.group].add_argument(*spellings, metavar=metavar(name), help=text, dest=name)
@@ -62,4 +66,4 @@ def is_switch(name: str) -> bool:
 def metavar(name: str) -> str:
     annotation = Settings.model_fields[name].annotation
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
-    return "|".join(get_args(literals[0])) if literals else ABOUT[name].metavar
+    return ABOUT[name].metavar or "|".join(get_args(literals[0]) if literals else ())

@@ -83,6 +83,7 @@ ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
 EngineName = Literal["ddp", "zero1", "zero2", "zero3"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Batching = Literal["flat", "pad"]
+Compiling = Literal["auto"] | bool
 
 GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
 LENGTHS = ("max_steps", "tokens", "epochs")
@@ -225,8 +226,8 @@ class Settings(BaseModel):
         "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
     fp8_fallback: Annotated[bool, About("Execution", _MACHINE, "",
         "Where FP8 is asked for and there is none, go on as under auto.")] = False
-    torch_compile: Annotated[bool, About("Execution", _MACHINE, "",
-        "Compile the norms and the feed-forward layers, with dynamic shapes.")] = False
+    torch_compile: Annotated[Compiling, About("Execution", _MACHINE, "[auto]",
+        "Compile the blocks, the loss and the clipping. auto: on a GPU, if the run is long enough.")] = "auto"
     collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
         "How long a rank waits for the others within a step.")] = 1800.0
     dry_run: Annotated[bool, About("Execution", _START, "",

@@ -59,6 +59,9 @@ class Growing(Feed):
         after = moved.model_copy(update=advanced | {"events": events})
         return Step(corpus.entries(range(corpus.size)), after, corpus, first_position=cursor.next_position)
 
+    def alone(self) -> Feed:
+        return Growing(self._blocks.alone(), self._growth, self.batch_size, self.batch_tokens)
+
     def count_for_tokens(self, tokens: int) -> int:
         steps = used = 0
         while used < tokens:

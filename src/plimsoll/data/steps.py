@@ -117,6 +117,10 @@ class Feed(ABC):
     def after(self, cursor: Cursor) -> Step:
         """All ranks call this together."""
 
+    def alone(self) -> "Feed":
+        """The same steps, for another thread. Its `after` raises a `LookupError` where it would need other ranks."""
+        return self
+
     @abstractmethod
     def count_for_tokens(self, tokens: int) -> int: ...
 
@@ -128,6 +132,11 @@ class Feed(ABC):
     def count_for_epochs(self, epochs: float) -> int:
         assert self.epoch_tokens is not None
         return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
+
+    @property
+    def typical_tokens(self) -> float:
+        """Of a step. For a stream of rows, the most."""
+        return self.batch_tokens or self._most_samples() * self.longest
 
     def most_tokens_per_rank(self, world_size: int) -> int:
         """A micro-batch budget above this would buy nothing."""
@@ -164,6 +173,10 @@ class Steps(Feed):
     @property
     def epoch_tokens(self) -> int:
         return self.corpus.tokens
+
+    @property
+    def typical_tokens(self) -> float:
+        return self.batch_tokens or self._most_samples() * self.corpus.tokens / self.corpus.size
 
     def count_for_epochs(self, epochs: float) -> int:
         samples = max(1, round(epochs * self.corpus.size))

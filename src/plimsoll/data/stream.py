@@ -1,5 +1,6 @@
 """The steps of a stream. One rank reads, a pool ahead of training, and every rank is handed the same pools."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
@@ -15,6 +16,10 @@ log = logging.getLogger(__name__)
 
 OnLead = Callable[[Callable[[], Pool]], Pool]
 """Calls a function on one rank, and gives its result to all."""
+
+
+def _refuse(_: Callable[[], Pool]) -> Pool:
+    raise LookupError("the step needs a pool that this rank has not been handed yet")
 
 
 class Stream(Feed):
@@ -53,6 +58,11 @@ class Stream(Feed):
         corpus = InMemory(samples, self.packed)
         entries = corpus.entries(range(corpus.size))
         return Step(entries, cursor.past(entries, state.bookmark.epoch, state), corpus, cursor.next_position)
+
+    def alone(self) -> Feed:
+        twin = copy.copy(self)
+        twin._on_lead = _refuse
+        return twin
 
     def count_for_tokens(self, tokens: int) -> int:
         """Rows differ in length, so for them this is an estimate, from the first pool. Only the lead calls it."""

@@ -1,7 +1,7 @@
 """What the training loop may ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +12,49 @@ from plimsoll.data.batch import Batch
 from plimsoll.engine.footprint import Footprint
 from plimsoll.memory.meter import Meter
 from plimsoll.model.objective import Objective
+from plimsoll.model.route import Route
 
 BuildObjective = Callable[[torch.dtype], Objective]
 """An engine builds its own model, because ZeRO-3 has to shard it while it loads."""
 
-
-SCALE_GROWTH_INTERVAL = 2000
+_SCALE_GROWTH_INTERVAL = 2000
+_SAMPLED_ELEMENTS = 4096
 
 
 @dataclass(frozen=True)
 class Update:
+    loss: float
+    """Summed over the step's targets on all ranks."""
     grad_norm: float
     """Unscaled, and before clipping."""
     applied: bool
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What some micro-batches give on this rank, small enough to keep beside another route's."""
+
+    loss: float
+    gradients: dict[str, Tensor]
+    """A `sample_of` each parameter's."""
+    grad_norm: float | None = None
+    """Where the engine's own code computes it."""
+
+
+def sample_of(gradient: Tensor) -> Tensor:
+    """The same elements each time, at random, since even steps could all fall in one column."""
+    places = torch.randint(gradient.numel(), (_SAMPLED_ELEMENTS,), generator=torch.Generator().manual_seed(0))
+    flat = gradient.flatten()
+    return (flat if len(flat) <= _SAMPLED_ELEMENTS else flat[places.to(flat.device)]).to(torch.float32, copy=True)
+
+
+def next_scale(scaler: Scaler, applied: bool) -> Scaler:
+    """The rule of torch's GradScaler, which itself keeps the scale on the device, and waits for it."""
+    if not applied:
+        return Scaler(scale=scaler.scale / 2)
+    if scaler.steps_since_change + 1 == _SCALE_GROWTH_INTERVAL:
+        return Scaler(scale=scaler.scale * 2)
+    return Scaler(scale=scaler.scale, steps_since_change=scaler.steps_since_change + 1)
 
 
 # Both take a parameter's name, and give whole tensors on the host. They may be collective, so every rank must ask for
@@ -40,10 +70,28 @@ class Engine(ABC):
     recovers_in_place: bool
     """Whether a rank's micro-batches are its own business, so that it can drop them after an OOM and start over.
     If not, every rank must run the same number of them."""
+    accumulates_in_place = False
+    """Whether each parameter's `grad` is its fp32 total, and is never replaced."""
+    _scaler: Scaler | None
 
     @abstractmethod
-    def backward(self, batch: Batch, weight: float) -> Tensor:
-        """Add the gradient of `weight` x the batch's summed loss, and return that sum."""
+    def take(self, route: Route) -> None: ...
+
+    @abstractmethod
+    def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
+        """As `backward` and `step` would compute it, with no loss scale. It leaves no gradient, and moves nothing."""
+
+    @abstractmethod
+    def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
+        """Add the gradient of `weight` x the batch's summed loss. After a rank's last, its gradients may be sent."""
+
+    @property
+    def has_sent_gradients(self) -> bool:
+        """If so, this rank can no longer start over alone."""
+        return False
+
+    def send_gradients(self) -> None:  # noqa: B027 (an engine may leave it all to `step`)
+        """Send what is not on its way yet, without waiting. Every rank does, even one that has given up."""
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
@@ -58,7 +106,8 @@ class Engine(ABC):
     def _forward(self, batch: Batch) -> Tensor: ...
 
     @abstractmethod
-    def drop_gradients(self) -> None: ...
+    def drop_gradients(self) -> None:
+        """And their loss."""
 
     @abstractmethod
     def step(self, lr: float) -> Update:
@@ -83,13 +132,17 @@ class Engine(ABC):
     @abstractmethod
     def load_optimizer_state(self, source: StateSource) -> None: ...
 
-    @abstractmethod
     def scaler(self) -> Scaler | None:
         """`None` unless the engine runs in fp16."""
+        return self._scaler
 
-    @abstractmethod
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale if self._scaler else 1.0
+
     def load_scaler(self, state: Scaler) -> None:
         """Ignored unless the engine runs in fp16."""
+        self._scaler = self._scaler and state
 
     @abstractmethod
     def close(self) -> None:

@@ -1,12 +1,12 @@
 """Data parallelism in the form that survives an OOM.
 
-torch's `DistributedDataParallel` reduces inside backward, and may run collectives in forward even under `no_sync`, so
-a rank that runs out of memory leaves the others waiting. Here all micro-batches are local. Gradients are reduced in
-place, in a buffer that exists from the start, once the ranks have agreed that all of them got through.
+torch's `DistributedDataParallel` may run collectives in forward even under `no_sync`, and a rank that runs out of
+memory in backward leaves the others waiting. Here micro-batches are local, and a rank that gives up still takes its
+part in the reduction.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,21 +16,29 @@ from torch import Tensor
 from plimsoll.checkpoint.state import Scaler
 from plimsoll.config.settings import Precision
 from plimsoll.data.batch import Batch
-from plimsoll.engine.base import SCALE_GROWTH_INTERVAL, BuildObjective, Engine, StateSource, Update, WeightSource
+from plimsoll.engine.base import (
+    BuildObjective,
+    Engine,
+    Rehearsal,
+    StateSource,
+    Update,
+    WeightSource,
+    next_scale,
+    sample_of,
+)
 from plimsoll.engine.footprint import Footprint
+from plimsoll.engine.gradients import Gradients
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.meter import Meter
+from plimsoll.model.route import Part, Route
 from plimsoll.model.tensors import named_state
-
-_BUCKET_ELEMENTS = 1 << 24
-# Fused kernels take their fast path only on tensors that start at an aligned address.
-_ALIGNMENT = 16
 
 
 class DdpEngine(Engine):
     recovers_in_place = True
+    accumulates_in_place = True
 
     def __init__(self, build: BuildObjective, recipe: OptimizerRecipe, precision: Precision, ranks: Ranks) -> None:
         self.objective = ranks.each(lambda: build(torch.float32)).to(ranks.device).train()
@@ -41,44 +49,60 @@ class DdpEngine(Engine):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
             if ranks.world_size > 1:
                 dist.broadcast(tensor.data, src=0)
-        self._gradients = self._allocate_gradients()
+        self._gradients = Gradients(list(self._parameters.values()), self.objective.blocks, ranks)
         self._optimizers = recipe.build(self._parameters)
-        self._scaler = torch.amp.GradScaler(
-            ranks.device.type, Scaler().scale, growth_interval=SCALE_GROWTH_INTERVAL, enabled=precision == "fp16"
-        )
-        # The scaler sets itself up at its first use, which a rank with no samples would never reach.
-        self._scaler.scale(self._gradients[:1])
+        self._scaler = Scaler() if precision == "fp16" else None
 
-    def backward(self, batch: Batch, weight: float) -> Tensor:
-        loss = self._forward(batch)
-        self._scaler.scale(loss * weight).backward()
-        return loss.detach()
+    def take(self, route: Route) -> None:
+        self.objective.take(route, DTYPES[self._precision])
+        self._gradients.is_compiled = Part.COMPILED_CLIPPING in route
+
+    def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
+        try:
+            for batch in batches:
+                self._backward(batch, weight)
+            loss, norm = self._gradients.clip(scale=1.0, limit=1.0)
+            # Undone by the norm that it reports, so a clipping that does not match that norm shows in the samples.
+            undone = max(1.0, norm)
+            samples = {name: undone * sample_of(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+            return Rehearsal(loss, samples, norm)
+        finally:
+            self.drop_gradients()
+
+    def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
+        with self._gradients.sending_when_ready(is_last):
+            self._backward(batch, weight * self.loss_scale)
+
+    @property
+    def has_sent_gradients(self) -> bool:
+        return self._gradients.has_sent
+
+    def send_gradients(self) -> None:
+        self._gradients.send()
 
     def drop_gradients(self) -> None:
-        self._gradients.zero_()
+        self._gradients.clear()
 
     def step(self, lr: float) -> Update:
-        self._reduce()
-        for optimizer in self._optimizers:
-            self._scaler.unscale_(optimizer)
+        self._gradients.reduce()
         # Every rank now holds the same bits, so all come to the same decision.
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self._parameters.values() if p.grad is not None]).item()
-        if math.isfinite(norm):
-            if 0 < self._recipe.max_grad_norm < norm:
-                self._gradients.mul_(self._recipe.max_grad_norm / (norm + 1e-6))
+        loss, norm = self._gradients.clip(self.loss_scale, self._recipe.max_grad_norm or math.inf)
+        if applied := math.isfinite(norm):
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = lr
                 optimizer.step()
-        self._scaler.update()
+            self.objective.cast_weights()
+        self._scaler = self._scaler and next_scale(self._scaler, applied)
         self.drop_gradients()
-        return Update(norm, applied=math.isfinite(norm))
+        return Update(loss, norm, applied)
 
     def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
         meter.release()
         before = meter.used()
         meter.reset_peak()
-        self._reduce()
+        self._gradients.reduce()
+        self.drop_gradients()
         reduction = max(self._ranks.together(lambda: meter.peak() - max(before, meter.used())))
         return replace(unsharded, reduction=max(0, reduction))
 
@@ -95,6 +119,7 @@ class DdpEngine(Engine):
         state = named_state(self.objective.model)
         for name in state if names is None else names:
             state[name].copy_(source(name))
+        self.objective.cast_weights()
 
     def load_optimizer_state(self, source: StateSource) -> None:
         for name, parameter, optimizer in self._owners():
@@ -103,33 +128,18 @@ class DdpEngine(Engine):
                 is_counter = value.ndim == 0 and not value.is_floating_point()
                 optimizer.state[parameter][key] = value.item() if is_counter else value.to(parameter.device, copy=True)
 
-    def scaler(self) -> Scaler | None:
-        state = self._scaler.state_dict()
-        return Scaler(scale=state["scale"], steps_since_change=state["_growth_tracker"]) if state else None
-
-    def load_scaler(self, state: Scaler) -> None:
-        stored = {"scale": state.scale, "_growth_tracker": state.steps_since_change}
-        self._scaler.load_state_dict(self._scaler.state_dict() | stored)
-
     def close(self) -> None:
         del self.objective, self._parameters, self._gradients, self._optimizers
 
-    def _forward(self, batch: Batch) -> Tensor:
+    def _backward(self, batch: Batch, factor: float) -> None:
+        loss = self._forward(batch, factor)
+        self._gradients.loss += loss.detach()
+        (loss * factor).backward()
+
+    def _forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         with torch.autocast(self._ranks.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
-            loss: Tensor = self.objective(batch)
+            loss: Tensor = self.objective(batch, factor)
         return loss
-
-    def _allocate_gradients(self) -> Tensor:
-        sizes = [math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT for parameter in self._parameters.values()]
-        gradients = torch.zeros(sum(sizes), device=self._ranks.device)
-        for parameter, part in zip(self._parameters.values(), gradients.split(sizes), strict=True):
-            parameter.grad = part[: parameter.numel()].view_as(parameter)
-        return gradients
-
-    def _reduce(self) -> None:
-        if self._ranks.world_size > 1:
-            for bucket in self._gradients.split(_BUCKET_ELEMENTS):
-                dist.all_reduce(bucket)
 
     def _owners(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
         owner = {p: each for each in self._optimizers for group in each.param_groups for p in group["params"]}

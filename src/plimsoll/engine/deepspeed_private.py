@@ -1,5 +1,6 @@
 """The uses of DeepSpeed's internals, all in one place. The ZeRO tests fail when any of them moves."""
 
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -14,6 +15,12 @@ def skip_shared_memory_kernel() -> None:
     Nothing else looks at this table. It is replaced whole, because to read it would run a compiler for each op.
     """
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+
+
+def make_world_group(timeout: timedelta) -> None:
+    """DeepSpeed would make it with torch's default timeout, which under NCCL is 10 minutes."""
+    if utils.groups._WORLD_GROUP is None:
+        utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=timeout)
 
 
 def set_static_loss_scale(engine: Any, scale: float) -> None:

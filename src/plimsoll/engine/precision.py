@@ -17,6 +17,11 @@ def has_bf16_hardware(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def wider_precisions(device: torch.device) -> str:
+    """What this device has in place of fp16, for advice."""
+    return "fp32" if device.type == "cuda" and not has_bf16_hardware(device) else "bf16 or fp32"
+
+
 def has_fp8_hardware(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 

@@ -27,7 +27,7 @@ def check_combination(settings: Settings) -> None:
             f"--halve-on-oom redoes a step in place, which --engine {settings.engine} cannot.",
             "Use --engine ddp or zero1, or drop --halve-on-oom.",
         )
-    if settings.engine == "zero3" and settings.torch_compile:
+    if settings.engine == "zero3" and settings.torch_compile is True:
         raise InputError(
             "--torch-compile cannot trace the hooks with which --engine zero3 gathers its weights.",
             "Use --engine zero2, or drop --torch-compile.",

@@ -3,11 +3,15 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
@@ -16,7 +20,16 @@ from plimsoll.checkpoint.state import Scaler
 from plimsoll.config.settings import Precision
 from plimsoll.data.batch import Batch, filler
 from plimsoll.engine import deepspeed_private as private
-from plimsoll.engine.base import SCALE_GROWTH_INTERVAL, BuildObjective, Engine, StateSource, Update, WeightSource
+from plimsoll.engine.base import (
+    BuildObjective,
+    Engine,
+    Rehearsal,
+    StateSource,
+    Update,
+    WeightSource,
+    next_scale,
+    sample_of,
+)
 from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
@@ -24,6 +37,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.zero_config import zero_config
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
+from plimsoll.model.route import Route
 from plimsoll.model.tensors import named_state
 
 
@@ -37,6 +51,7 @@ class ZeroEngine(Engine):
         )  # DeepSpeed's calls
         private.skip_shared_memory_kernel()
         deepspeed.init_distributed()
+        private.make_world_group(timedelta(seconds=recipe.settings.collective_timeout))
         config = zero_config(recipe.settings, precision, ranks.world_size)
         self._stage, self._ranks = config["zero_optimization"]["stage"], ranks
         # Later stages reduce inside backward, where a rank that gives up leaves the others waiting.
@@ -49,15 +64,48 @@ class ZeroEngine(Engine):
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.objective, optimizer=self._optimizer, config=config)[0]
         self._has_gradients = False
+        self._loss = torch.zeros((), device=ranks.device)
         self._scaler = Scaler() if precision == "fp16" else None
         self.load_scaler(Scaler())
 
-    def backward(self, batch: Batch, weight: float) -> Tensor:
+    def take(self, route: Route) -> None:
+        self.objective.take(route)
+
+    def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
+        samples: dict[str, Tensor] = {}
+
+        def keep(name: str, gradient: Tensor) -> Tensor:
+            samples[name] = sample_of(gradient) + samples.get(name, 0)
+            # So that the whole gradients never exist at once.
+            return gradient.new_zeros(()).expand_as(gradient)
+
+        total = 0.0
+        with ExitStack() as stack:
+            for name, parameter in self._parameters.items():
+                stack.enter_context(parameter.register_hook(partial(keep, name)))
+            for batch in batches:
+                total += self._differentiate(batch, weight).item()
+        self.drop_gradients()
+        return Rehearsal(total, samples)
+
+    def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
         loss = self._forward(batch)
         # DeepSpeed averages over the ranks, where a sum is wanted.
         self._engine.backward(loss * (weight * self._ranks.world_size), scale_wrt_gas=False)
         self._has_gradients = True
-        return loss.detach()
+        if weight:
+            self._loss += loss.detach()
+
+    def _differentiate(self, batch: Batch, weight: float) -> Tensor:
+        if self._stage < 3:
+            # Past DeepSpeed, which could not go on after a kernel had failed in the middle of its backward.
+            loss: Tensor = self.objective(batch)
+            torch.autograd.grad(loss * weight, list(self._parameters.values()), allow_unused=True)
+        else:
+            loss = self._forward(batch)
+            self._engine.backward(loss * (weight / self.loss_scale), scale_wrt_gas=False)
+            self._has_gradients = True
+        return loss
 
     def _forward(self, batch: Batch) -> Tensor:
         loss: Tensor = self._engine(batch)
@@ -69,14 +117,15 @@ class ZeroEngine(Engine):
         elif self._has_gradients:
             # `zero_grad` misses what has been reduced, in buffers that differ by stage, dtype and offload. DeepSpeed
             # does clear them all for a step that overflows.
-            self.backward(filler(self._ranks.device), math.nan)
+            self.backward(filler().to(self._ranks.device), math.nan)
             assert not self._update(lr=0.0).applied
         self._has_gradients = False
+        self._loss.zero_()
 
     def step(self, lr: float) -> Update:
         update = self._update(lr)
         if self._scaler is not None:
-            self.load_scaler(_next_scale(self._scaler, update.applied))
+            self.load_scaler(next_scale(self._scaler, update.applied))
         return update
 
     def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
@@ -85,7 +134,7 @@ class ZeroEngine(Engine):
             raise InputError("The model's output is not finite in this precision.", "Use --precision bf16 or fp32.")
         if self._stage < 3:
             private.link_optimizer_state(self._engine)
-        self.backward(filler(self._ranks.device), 0.0)
+        self.backward(filler().to(self._ranks.device), 0.0)
         meter.release()
         before = meter.used()
         meter.reset_peak()
@@ -99,17 +148,18 @@ class ZeroEngine(Engine):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in named_state(self.objective.model).items():
             if tensor.requires_grad:
-                yield name, safe_get_full_fp32_param(tensor)
+                yield name, self._arrived(safe_get_full_fp32_param(tensor))
             else:
                 with deepspeed.zero.GatheredParameters([tensor]):
                     whole = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-                yield name, whole
+                yield name, self._arrived(whole)
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         example = next(iter(self._optimizer.state.values()))
         for name, parameter in self._parameters.items():
             for key, value in example.items():
-                yield name, key, safe_get_full_optimizer_state(parameter, key) if value.ndim else value.clone()
+                whole = safe_get_full_optimizer_state(parameter, key) if value.ndim else value.clone()
+                yield name, key, self._arrived(whole)
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
@@ -129,12 +179,9 @@ class ZeroEngine(Engine):
                     for state in self._optimizer.state.values():
                         state[key].fill_(value.item())
 
-    def scaler(self) -> Scaler | None:
-        return self._scaler
-
     def load_scaler(self, state: Scaler) -> None:
+        super().load_scaler(state)
         if self._scaler is not None:
-            self._scaler = state
             private.set_static_loss_scale(self._engine, state.scale)
 
     def close(self) -> None:
@@ -144,13 +191,22 @@ class ZeroEngine(Engine):
     def _update(self, lr: float) -> Update:
         if not self._has_gradients:
             # A rank with no samples would reduce nothing, and the others would wait for it.
-            self.backward(filler(self._ranks.device), 0.0)
+            self.backward(filler().to(self._ranks.device), 0.0)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
         self._has_gradients = False
         applied = self._engine.was_step_applied()
-        return Update(float(self._engine.get_global_grad_norm()) if applied else math.nan, applied)
+        dist.all_reduce(self._loss)
+        update = Update(self._loss.item(), float(self._engine.get_global_grad_norm()) if applied else math.nan, applied)
+        self._loss.zero_()
+        return update
+
+    def _arrived(self, gathered: Tensor) -> Tensor:
+        """Or the other ranks would queue all their gathers, whose timeouts would run while the lead writes them out."""
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize()
+        return gathered
 
     def _flat_state(self) -> list[Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values()]
@@ -159,12 +215,3 @@ class ZeroEngine(Engine):
         """For these optimizers, a state of zeros at step zero is the same as none."""
         for value in self._flat_state():
             value.zero_()
-
-
-def _next_scale(scaler: Scaler, applied: bool) -> Scaler:
-    """The rule of torch's GradScaler."""
-    if not applied:
-        return Scaler(scale=scaler.scale / 2)
-    if scaler.steps_since_change + 1 == SCALE_GROWTH_INTERVAL:
-        return Scaler(scale=scaler.scale * 2)
-    return Scaler(scale=scaler.scale, steps_since_change=scaler.steps_since_change + 1)

@@ -16,6 +16,9 @@ def zero_config(settings: Settings, precision: Precision, world_size: int) -> di
         "reduce_bucket_size": _BUCKET_ELEMENTS,
         "allgather_bucket_size": _BUCKET_ELEMENTS,
     }
+    if stage > 1:
+        # These stages reduce inside backward in any case. On a stream of its own, that overlaps the blocks before.
+        zero["overlap_comm"] = True
     if settings.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     if stage == 3:

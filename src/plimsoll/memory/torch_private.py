@@ -1,4 +1,4 @@
-"""The uses of torch's private API, all in one place: fake tensors, and watching what operators allocate."""
+"""The uses of torch's dispatcher from within: fake tensors, what operators allocate, and autograd inside one."""
 
 import logging
 import weakref
@@ -23,6 +23,14 @@ def fake_tensors() -> Iterator[None]:
             yield
     finally:
         noisy.disabled = was_disabled
+
+
+@contextmanager
+def autograd_inside_an_operator() -> Iterator[None]:
+    """The dispatcher turns it off there, and `enable_grad` alone does not bring it back."""
+    keys, exclusion = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclusion(keys.AutogradFunctionality, False), exclusion(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
 
 
 class AllocationTracker(TorchDispatchMode):

@@ -1,31 +1,32 @@
-"""Causal attention that is told where the samples end, so that none sees another and no batch-wide mask exists."""
+"""Causal attention that is told where the samples end, so that none sees another and no batch-wide mask exists.
 
-import inspect
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+To the compiler it is one opaque operator, which looks at the samples' lengths only when it runs. So one graph serves
+any lengths, and the same graph serves every kernel.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from plimsoll.model.layout import Layout
+from plimsoll.memory.torch_private import autograd_inside_an_operator
+from plimsoll.model.grouped_attention import Options, attend_by_group, layout_of
+from plimsoll.model.varlen_attention import Efficient, Flash, Gradients, varlen_kernel
 
 ATTENTION = "plimsoll"
 """The name under which transformers finds `attend`. It builds no mask for a name that has no mask function."""
 
 
-@dataclass(frozen=True)
-class _Options:
-    scale: float
-    dropout: float
-    window: int | None
-    cap: float | None
-    eager: bool
-    bias: Tensor | None
-    """ALiBi's, for the longest sample. It is causal itself, and a shorter sample's is its upper left corner."""
+class Boundaries(NamedTuple):
+    """What a model hands down to `attend`."""
+
+    on_device: Tensor
+    on_host: Tensor
+    eager: bool = False
+    varlen: bool = False
 
 
 def attend(
@@ -35,7 +36,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    boundaries: Boundaries,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -43,98 +44,118 @@ def attend(
     alibi: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [rows, heads, positions, width], and gives [rows, positions, heads, width], as transformers expects."""
+    """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    bias = layout.alibi_bias(query.shape[1], query.shape[2], value.dtype) if alibi else None
-    options = _Options(scale, dropout, sliding_window, softcap, layout.eager or softcap is not None, bias)
+    options = Options(scale, dropout, sliding_window, softcap, alibi, boundaries.eager or softcap is not None)
+    varlen = boundaries.varlen and not (options.eager or dropout or alibi)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
-    tensors = [tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value)]
-    if layout.flat_lengths is None:
-        return _rectangular(tensors[0], tensors[1], tensors[2], options).contiguous(), None
-    query, key, value = (tensor.squeeze(0) for tensor in tensors)
-    if _has_flash(value) and _varlen_takes_windows() and not (options.eager or dropout or alibi):
-        return _variable_length(query, key, value, layout, options)[None], None
-    return _by_group(query, key, value, layout, options)[None], None
+    query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    call = _Call(boundaries.on_device, boundaries.on_host, varlen, *options)
+    if torch.compiler.is_compiling() or call.kernel(value) is not None:
+        return _attention(query, key, value, *call)[0][None], None
+    # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
+    return call.by_group(query, key, value)[None], None
 
 
 AttentionInterface.register(ATTENTION, attend)
 
 
-def _by_group(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: _Options) -> Tensor:
-    # `split`, not slicing: the backward of each slice would fill a tensor of the whole batch's size.
-    sizes = [group.tokens for group in layout.groups]
-    parts = zip(layout.groups, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
-    return torch.cat(
-        [
-            group.to_flat(_rectangular(group.to_rectangle(q), group.to_rectangle(k), group.to_rectangle(v), options))
-            for group, q, k, v in parts
-        ]
-    )
+class _Call(NamedTuple):
+    """The arguments that both operators end with."""
+
+    boundaries: Tensor
+    host_boundaries: Tensor
+    varlen: bool
+    scale: float
+    dropout: float
+    window: int | None
+    cap: float | None
+    alibi: bool
+    eager: bool
+
+    def kernel(self, value: Tensor) -> Flash | Efficient | None:
+        longest = layout_of(self.host_boundaries, value.device).longest
+        return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
+
+    def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_by_group(query, key, value, layout_of(self.host_boundaries, value.device), Options(*self[3:]))
 
 
-def _variable_length(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: _Options) -> Tensor:
-    key, value = (_share_heads(tensor, query.shape[-2]) for tensor in (key, value))
-    longest, window = max(layout.flat_lengths or ()), (-1 if options.window is None else options.window - 1, 0)
-    ends = layout.boundaries
-    output = varlen_attn(query, key, value, ends, ends, longest, longest, scale=options.scale, window_size=window)
-    assert isinstance(output, Tensor)
-    return output
+_CALL = (
+    "Tensor boundaries, Tensor host_boundaries, bool varlen, "
+    "float scale, float dropout, int? window, float? cap, bool alibi, bool eager"
+)
 
 
-def _rectangular(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
-    """Takes and gives [samples, positions, heads, width]."""
-    length, heads = query.shape[1:3]
-    windowed = options.window is not None and length > options.window
-    visible = _visible(length, options.window, query.device) if windowed or options.eager else None
-    mask = visible if options.bias is None else options.bias[..., :length, :length]
-    if options.eager or not _fuses_grouped_queries(value, masked=mask is not None):
-        key, value = _share_heads(key, heads), _share_heads(value, heads)
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if visible is not None and options.eager:
-        return _eager(query, key, value, visible, options).transpose(1, 2)
-    return functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=mask,
-        dropout_p=options.dropout,
-        is_causal=mask is None,
-        scale=options.scale,
-        enable_gqa=key.shape[1] != heads,
-    ).transpose(1, 2)
+@torch.library.custom_op(
+    "plimsoll::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_CALL}) -> (Tensor, Tensor, Tensor)",
+)
+def _attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and for backward the kernel's log-sum-exp and the seed of the dropout."""
+    call = _Call(*arguments)
+    seed = torch.randint(2**62, ()) if call.dropout else torch.zeros((), dtype=torch.int64)
+    if kernel := call.kernel(value):
+        return *kernel.forward(query.contiguous(), key.contiguous(), value.contiguous()), seed
+    with _seeded(seed, query.device):
+        return call.by_group(query, key, value), query.new_empty(0, dtype=torch.float32), seed
 
 
-def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: _Options) -> Tensor:
-    scores = (query * options.scale) @ key.transpose(2, 3)
-    if options.cap is not None:
-        scores = options.cap * torch.tanh(scores / options.cap)
-    if options.bias is not None:
-        scores = scores + options.bias[..., : len(visible), : len(visible)]
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(value.dtype)
-    return functional.dropout(weights, options.dropout) @ value
+@_attention.register_fake
+def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    log_sum_exp = query.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.float32)
+    return query.new_empty(query.shape), log_sum_exp, torch.empty((), dtype=torch.int64)
 
 
-def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
+@torch.library.custom_op(
+    "plimsoll::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor upstream, Tensor q, Tensor k, Tensor v, Tensor[] outputs, {_CALL}) -> (Tensor, Tensor, Tensor)",
+)
+def _attention_backward(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, outputs: list[Tensor], *arguments: Any
+) -> Gradients:
+    call, (output, log_sum_exp, seed) = _Call(*arguments), outputs
+    gradients: Sequence[Tensor]
+    if kernel := call.kernel(value):
+        upstream, query, key, value = (tensor.contiguous() for tensor in (upstream, query, key, value))
+        gradients = kernel.backward(upstream, query, key, value, output, log_sum_exp)
+    else:
+        # An operator cannot keep an autograd graph, so the forward is done again.
+        with _seeded(seed, query.device), autograd_inside_an_operator():
+            inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+            gradients = torch.autograd.grad(call.by_group(*inputs), inputs, upstream)
+    return gradients[0].contiguous(), gradients[1].contiguous(), gradients[2].contiguous()
 
 
-def _share_heads(tensor: Tensor, heads: int) -> Tensor:
-    repeats = heads // tensor.shape[-2]
-    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=-2)
+@_attention_backward.register_fake
+def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Gradients:
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 
-def _fuses_grouped_queries(value: Tensor, masked: bool) -> bool:
-    """Without FlashAttention, as on a T4, `enable_gqa` silently selects the kernel that needs quadratic memory."""
-    return value.device.type == "cpu" or (_has_flash(value) and not masked)
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.constants = inputs[5:]
 
 
-def _has_flash(value: Tensor) -> bool:
-    supported_shape = value.dtype != torch.float32 and value.shape[-1] % 8 == 0 and value.shape[-1] <= 128
-    return value.is_cuda and supported_shape and torch.cuda.get_device_capability(value.device)[0] >= 8
+def _differentiate(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    query, key, value, boundaries, host_boundaries, *outputs = ctx.saved_tensors
+    call = _Call(boundaries, host_boundaries, *ctx.constants)
+    return *_attention_backward(upstream, query, key, value, outputs, *call), *[None] * len(call)
 
 
-@cache
-def _varlen_takes_windows() -> bool:
-    """The first releases of `varlen_attn` had neither a scale nor a window."""
-    return {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys()
+_attention.register_autograd(_differentiate, setup_context=_keep_for_backward)
+
+
+@contextmanager
+def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(int(seed))
+    try:
+        yield
+    finally:
+        generator.set_state(before)

@@ -54,7 +54,7 @@ def announce_plan(inputs: Inputs, schedule: Schedule) -> None:
 def announce_execution(rig: Rig) -> None:
     settings, ranks = rig.settings, rig.ranks
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
-    extras = ", offloaded" * settings.offload + ", compiled" * settings.torch_compile
+    extras = ", offloaded" * settings.offload
     announce("Execution", f"{settings.engine}, {where}, {rig.precision}, {rig.engine.objective.route}{extras}")
     cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
     kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best

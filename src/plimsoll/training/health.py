@@ -38,7 +38,8 @@ def last_good_step(trouble: Trouble) -> int:
     return max(0, trouble.first_step - 2)
 
 
-def divergence_error(health: Health, settings: Settings, in_fp16: bool, good_step: int | None) -> DivergedError:
+def divergence_error(health: Health, settings: Settings, wider: str | None, good_step: int | None) -> DivergedError:
+    """`wider` names the precisions that the device has in place of fp16, if the run is in that."""
     trouble = health.trouble
     assert trouble is not None
     symptoms = [f"{trouble.skipped} had a gradient that was not finite"] if trouble.skipped else []
@@ -49,7 +50,7 @@ def divergence_error(health: Health, settings: Settings, in_fp16: bool, good_ste
         refuge = f"latest.json names step {good_step:,}, from before that."
     advice = [f"a lower --lr than {settings.lr:g}"]
     advice += ["--max-grad-norm 1"] if not settings.max_grad_norm else []
-    advice += ["--precision bf16 or fp32"] if in_fp16 and trouble.skipped else []
+    advice += [f"--precision {wider}"] if wider and trouble.skipped else []
     advice += ["--on-divergence rollback, if the data is to blame"] if settings.on_divergence == "stop" else []
     return DivergedError(
         f"The run has diverged. Of the steps from {trouble.first_step:,} on, {' and '.join(symptoms)}. {refuge}",

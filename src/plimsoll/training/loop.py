@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from plimsoll.data.steps import Feed
 from plimsoll.errors import PlimsollError
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
 from plimsoll.training.executor import SampleTooLongError
+from plimsoll.training.prefetch import Prefetcher
 from plimsoll.training.run import Run
 from plimsoll.training.saving import is_multiple
 from plimsoll.training.stepper import Outcome, Stepper
@@ -33,7 +33,7 @@ class _Report:
 @dataclass
 class Loop:
     run: Run
-    steps: Feed
+    steps: Prefetcher
     schedule: Schedule
     stepper: Stepper
     validator: Validator | None

@@ -20,7 +20,7 @@ class RestartNeededError(DoesNotFitError):
         self.smaller = smaller
 
 
-def remedies(settings: Settings, world_size: int, on_gpu: bool, can_offload: bool = False) -> list[str]:
+def remedies(settings: Settings, world_size: int, on_gpu: bool, can_offload: bool) -> list[str]:
     """Ways to need less memory, or to have more, that leave the run the same run.
 
     `can_offload` says that host memory would hold what offloading puts there.

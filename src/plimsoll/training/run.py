@@ -8,6 +8,7 @@ from plimsoll.checkpoint.state import Progress, Records, Scaler, StoredSettings
 from plimsoll.config.changes import storable
 from plimsoll.config.units import counted
 from plimsoll.data.steps import Cursor, Resize, Skip
+from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import DivergedError
 from plimsoll.store.events import record_event
 from plimsoll.training import health, ladder
@@ -100,9 +101,8 @@ class Run:
         settings, ranks, trouble = self.rig.settings, self.rig.ranks, self.progress.health.trouble
         assert trouble is not None
         good = self.saver.retreat(health.last_good_step(trouble))
-        error = health.divergence_error(
-            self.progress.health, settings, self.rig.precision == "fp16", good.manifest.step if good else None
-        )
+        wider = wider_precisions(ranks.device) if self.rig.precision == "fp16" else None
+        error = health.divergence_error(self.progress.health, settings, wider, good.manifest.step if good else None)
         if settings.on_divergence == "stop" or good is None:
             raise error
         recent = [event for event in self.cursor.skips if event.step >= good.manifest.step]

@@ -1,7 +1,7 @@
 """Putting a plan on this machine: the engine, the probe, the stored state, and the loop that runs them."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
@@ -29,11 +29,13 @@ from plimsoll.training.inputs import Inputs
 from plimsoll.training.ladder import lowest
 from plimsoll.training.loop import Loop
 from plimsoll.training.notes import Notes
+from plimsoll.training.prefetch import Prefetcher
 from plimsoll.training.probe.search import Demand, probe
-from plimsoll.training.probe.static import checkpoint_bytes, require_room_for_model, whole_optimizer
+from plimsoll.training.probe.static import can_offload, checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.restore import SharedTensors
 from plimsoll.training.rig import Rig, assemble
+from plimsoll.training.routing import choose_route
 from plimsoll.training.run import Run
 from plimsoll.training.saving import Saver
 from plimsoll.training.stepper import Stepper
@@ -110,17 +112,27 @@ class Start:
         settings, blueprint, precision, ranks = self._settings, self._blueprint, self._plan.precision, self._ranks
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
         self._cleanup.callback(meter.release, thoroughly=True)
+        resumes = self._tensors is not None
         state = ranks.each(
-            lambda: require_room_for_model(settings, blueprint, optimizer_bytes, precision, ranks, meter)
+            lambda: require_room_for_model(settings, blueprint, optimizer_bytes, precision, ranks, meter, resumes)
         )
+        may_offload = ranks.each(lambda: can_offload(settings, blueprint, precision, ranks, meter))
         if tensors := self._tensors:
             ranks.on_lead(lambda: tensors.stored.check_shapes(blueprint.shapes))
         rig = assemble(
-            settings, blueprint, precision, self._plan.fp8, ranks, meter, tensors.weight if tensors else None
+            settings,
+            blueprint,
+            precision,
+            self._plan.fp8,
+            ranks,
+            meter,
+            tensors.weight if tensors else None,
+            may_offload,
         )
         self._cleanup.callback(rig.engine.close)
         if settings.warmstart_from is not None and self._plan.origin is None:
             warm_start(rig, blueprint)
+        choose_route(rig, blueprint, self._plan.steps, self._plan.schedule.total_steps, self._notes)
         announce_execution(rig)
         return rig, state
 
@@ -195,11 +207,12 @@ class Start:
     def _loop(self, run: Run) -> Loop:
         plan, rig, inputs, total = self._plan, run.rig, self._plan.inputs, self._plan.schedule.total_steps
         executor, held_out = Executor(rig, self._budget_cap), inputs.data.validation
+        steps = self._cleanup.enter_context(closing(Prefetcher(plan.steps, executor, self._ranks.device)))
         return Loop(
             run=run,
-            steps=plan.steps,
+            steps=steps,
             schedule=plan.schedule,
-            stepper=Stepper(rig, executor),
+            stepper=Stepper(rig, executor, steps),
             validator=Validator(rig, executor, held_out, inputs.tokenizer, total) if held_out else None,
             stopper=self._stopper(run.cursor.step),
             watch=Watch(rig, self._folder.path, plan.run_id, run.cursor.step, total),

@@ -14,6 +14,7 @@ from plimsoll.engine.base import Update
 from plimsoll.memory.oom import is_oom
 from plimsoll.model.tensors import seed_for
 from plimsoll.training.executor import Executor, Tally
+from plimsoll.training.prefetch import Prefetcher
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.rig import Rig
 
@@ -30,7 +31,7 @@ class Outcome:
 
     @property
     def loss(self) -> float:
-        return self.tally.loss / self.step.targets if self.step.targets else math.nan
+        return self.update.loss / self.step.targets if self.step.targets else math.nan
 
     def metrics(self) -> dict[str, object]:
         return {
@@ -51,26 +52,28 @@ class Outcome:
 
 
 class Stepper:
-    def __init__(self, rig: Rig, executor: Executor) -> None:
-        self._rig, self._engine, self._executor = rig, rig.engine, executor
+    def __init__(self, rig: Rig, executor: Executor, steps: Prefetcher) -> None:
+        self._rig, self._engine, self._executor, self._steps = rig, rig.engine, executor, steps
 
     def take(self, step: Step, lr: float, execution: Execution) -> Outcome:
         # The divisor is the whole step's, known before any forward, which is why the cut cannot matter.
         weight = 1 / max(1, step.targets)
 
-        def backward(batch: Batch, number: int, is_real: bool) -> torch.Tensor:
+        def backward(batch: Batch, number: int, of: int) -> None:
             self._seed_dropout(step.number, number)
-            return self._engine.backward(batch, weight if is_real else 0.0)
+            self._engine.backward(batch, weight if number < of else 0.0, is_last=number == of - 1)
 
-        scaler = self._engine.scaler()
-        tally = self._executor.run(step.corpus, step.entries, execution, backward, f"step {step.number}")
-        return Outcome(step, lr, scaler.scale if scaler else 1.0, tally, self._update(step, lr))
+        loss_scale = self._engine.loss_scale
+        tally = self._executor.train(self._steps.share_of(step), execution, backward, f"step {step.number}")
+        # Only now, so that the thread competes with no launch: the device has all of its work, and this one will wait.
+        self._steps.prepare_after(step.after, tally.execution)
+        return Outcome(step, lr, loss_scale, tally, self._update(step, lr))
 
     def _update(self, step: Step, lr: float) -> Update:
         if not step.targets:
             self._engine.drop_gradients()
             log.warning("Step %d is skipped: its windows hold nothing but prompts.", step.number)
-            return Update(math.nan, applied=False)
+            return Update(math.nan, math.nan, applied=False)
         try:
             update = self._engine.step(lr)
         except (RuntimeError, MemoryError) as error:
@@ -86,7 +89,6 @@ class Stepper:
         """This is why a checkpoint needs no generator state."""
         ranks = self._rig.ranks
         seed = seed_for(self._rig.settings.seed, step, ranks.rank, micro_batch)
+        torch.default_generator.manual_seed(seed)
         if ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)

@@ -67,9 +67,7 @@ class Validator:
         length = cursor.allowed_length(self._corpus.longest)
         corpus = self._corpus if length == self._corpus.longest else Pieces(self._corpus, length)
         for entries in corpus.slabs():
-            tally = self._executor.run(
-                corpus, entries, execution, lambda batch, *_: self._rig.engine.evaluate(batch), "validation"
-            )
+            tally = self._executor.evaluate(self._executor.share(corpus, entries), execution)
             execution, retries = tally.execution, retries + tally.oom_retries
             loss, targets = loss + tally.loss, targets + sum(entry.targets for entry in entries)
         validation = Validation(loss / targets if targets else math.nan, targets, self._text_bytes, retries)

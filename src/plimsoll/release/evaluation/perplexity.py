@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from plimsoll.data.source import Listing, Source, is_hub_name, pinned
 from plimsoll.data.tokenizer import equivalent_shas
 from plimsoll.errors import InputError
 from plimsoll.model.objective import Objective
+from plimsoll.model.route import Part
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions
@@ -58,12 +58,13 @@ class Perplexity:
     def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]:
         objective = Objective(model).eval()
         # Where there is a fused loss, a batch's logits never exist at once.
-        objective.route = replace(objective.route, fused_loss=objective.fused_head is not None)
+        if objective.fused_head is not None:
+            objective.take(objective.route.adding(Part.FUSED_LOSS))
         loss, examples, targets, text_bytes = 0.0, 0, 0, 0
         for samples in self._batches(batch_size, limit):
             highest_id = max(int(max(sample.tokens.max(), sample.labels.max())) for sample in samples)
             require_embeddings(self.name, highest_id, model.get_input_embeddings().weight.shape[0])
-            batch_loss = objective(collate(samples, "pad", model.device))
+            batch_loss = objective(collate(samples, "pad").to(model.device))
             require_finite(batch_loss)
             loss, examples = loss + batch_loss.item(), examples + len(samples)
             for sample in samples:

@@ -7,13 +7,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from plimsoll.config.settings import Precision
-from plimsoll.data.batch import collate, synthetic_samples
+from plimsoll.data.batch import Batch, collate, synthetic_samples
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.families import why_not_fast
-from plimsoll.model.objective import Objective, Route
+from plimsoll.model.objective import Objective
+from plimsoll.model.route import Route
 from plimsoll.training.probe.forecast import Shape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
@@ -27,7 +27,7 @@ class Pass:
     shape: Shape
     precision: Precision
     autocast: bool
-    """The weights are fp32, and are cast as they are used. Otherwise they are in `precision` themselves."""
+    """The weights are fp32, and have copies in `precision`. Otherwise they are in `precision` themselves."""
     grad_ckpt: bool
     eager: bool
     loss_chunk: int
@@ -40,10 +40,11 @@ def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
     # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
     with torch.device("meta"):
         model = blueprint.build_empty(dtype, "eager" if plan.eager else None)
+    batch = collate(synthetic_samples([plan.shape.length] * plan.shape.samples, blueprint.embedding_rows), "pad")
     try:
         with fake_tensors():
             _fill_with_fakes(model)
-            return _peak(_objective(model, plan), blueprint.embedding_rows, plan)
+            return _peak(_objective(model, plan), _faked(batch), plan)
     except PlimsollError:
         raise
     except Exception as error:  # A model that branches on its values, as a router does, fails in its own way.
@@ -69,18 +70,24 @@ def _fill_with_fakes(model: nn.Module) -> None:
 
 def _objective(model: PreTrainedModel, plan: Pass) -> Objective:
     objective = Objective(model).train()
-    if why_not_fast(objective.model) is None:
-        objective.take(Route.fastest("eager" if plan.eager else "sdpa"))
+    dtype, is_known = DTYPES[plan.precision], bool(objective.blocks)
+    kernel = "sdpa" if is_known and not plan.eager else objective.route.kernel
+    route = Route.fastest(kernel, _DEVICE, dtype, is_known, accumulates=plan.autocast, compiled=False)
+    objective.take(route, dtype)
     objective.checkpoint_activations(plan.grad_ckpt)
     objective.loss_chunk = plan.loss_chunk
     return objective
 
 
-def _peak(objective: Objective, vocabulary: int, plan: Pass) -> int:
-    batch = collate(synthetic_samples([plan.shape.length] * plan.shape.samples, vocabulary), "pad", _DEVICE)
+def _faked(batch: Batch) -> Batch:
+    """The host's boundaries are read, so they stay real."""
+    return batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
+
+
+def _peak(objective: Objective, batch: Batch, plan: Pass) -> int:
     tracker = AllocationTracker()
     with tracker:
         with torch.autocast(_DEVICE.type, DTYPES[plan.precision], enabled=plan.autocast and plan.precision != "fp32"):
-            loss = objective(batch)
+            loss = objective(batch, 1.0)
         loss.backward()
     return tracker.peak

@@ -10,11 +10,11 @@ from plimsoll.config.settings import Batching, Settings
 from plimsoll.engine.footprint import Footprint
 from plimsoll.errors import DoesNotFitError
 from plimsoll.model.loss import default_chunk
+from plimsoll.model.route import Part
 from plimsoll.plan.arithmetic import ModelState
 from plimsoll.training.probe.forecast import Shape, budgets_up_to, lengths_up_to
 from plimsoll.training.probe.trials import Ascent, Trials
 from plimsoll.training.probe.verdict import Parts, Verdict
-from plimsoll.training.recovery import remedies
 from plimsoll.training.rig import Rig
 
 log = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ class _Search:
 
     def _batching(self, earlier: Execution | None) -> Batching:
         asked = self.rig.settings.batching
-        if not self.rig.engine.objective.route.own_attention:
+        if Part.FLAT_ATTENTION not in self.rig.engine.objective.route:
             if asked == "flat":
                 log.warning("--batching flat needs Plimsoll's own attention, so this model's batches are padded.")
             return "pad"
@@ -159,6 +159,4 @@ class _Search:
         )
 
     def _refusal(self, what: str, parts: Parts, advice: list[str]) -> DoesNotFitError:
-        ranks, settings = self.rig.ranks, self.rig.settings
-        advice = [*advice, *remedies(settings, ranks.world_size, ranks.device.type == "cuda")]
-        return refusal(what, parts, self.limit, settings, advice)
+        return refusal(what, parts, self.limit, self.rig.settings, [*advice, *self.rig.remedies])

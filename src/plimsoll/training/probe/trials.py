@@ -113,7 +113,7 @@ class Trials:
     def _forward_and_backward(self, shape: Shape, execution: Execution) -> bool:
         samples = synthetic_samples([shape.length] * shape.samples, self._vocabulary)
         try:
-            self._rig.engine.backward(collate(samples, execution.batching, self._rig.ranks.device), 1 / shape.tokens)
+            self._rig.engine.backward(collate(samples, execution.batching).to(self._rig.ranks.device), 1 / shape.tokens)
         except (RuntimeError, MemoryError) as error:
             if not is_oom(error):
                 raise
@@ -129,12 +129,7 @@ class Trials:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        device, model = self._rig.ranks.device, self._rig.engine.objective
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        ballast = torch.empty(self._ballast, dtype=torch.uint8, device=device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with self._rig.leaving_no_trace():
+            ballast = torch.empty(self._ballast, dtype=torch.uint8, device=self._rig.ranks.device)
             yield
-        del ballast
-        self._rig.engine.drop_gradients()
-        for name, buffer in model.named_buffers():
-            buffer.data = buffers.get(name, buffer.data)
+            del ballast

@@ -1,0 +1,82 @@
+"""Whether compiling repays a run. It is arithmetic and not a timing, so that the same command makes the same choice."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from plimsoll.config.units import format_duration
+from plimsoll.data.steps import Feed
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.training.console import announce
+from plimsoll.training.rig import Rig
+
+# Assumptions: none of these has been measured on a GPU.
+COMPILE_SECONDS = 90
+_LAUNCH_SECONDS = 8e-6
+# What compiling spares one block, forward and backward, as `probes/kernel_counts.py` counts it.
+_LAUNCHES_SPARED = 70
+_BYTES_SPARED_PER_ACTIVATION = 310
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class Work:
+    """A whole run's, on one rank."""
+
+    steps: int
+    tokens_per_step: float
+    layers: int
+    width: int
+
+    def seconds_spared(self, bytes_per_second: float) -> float:
+        """A step is bound by its launches or by its memory traffic, and not by both at once."""
+        traffic = _BYTES_SPARED_PER_ACTIVATION * self.width * self.tokens_per_step / bytes_per_second
+        return self.steps * self.layers * max(_LAUNCHES_SPARED * _LAUNCH_SECONDS, traffic)
+
+
+def should_compile(rig: Rig, blueprint: Blueprint, feed: Feed, total_steps: int) -> bool:
+    """By the whole run's length, so that a resume chooses as the first start did."""
+    if rig.settings.torch_compile != "auto":
+        return rig.settings.torch_compile
+    bandwidth = _bytes_per_second(rig.ranks.device)
+    if bandwidth is None or rig.settings.engine == "zero3" or not rig.engine.objective.blocks:
+        return False
+    width = blueprint.skeleton.get_input_embeddings().weight.shape[1]
+    work = Work(total_steps, feed.typical_tokens / rig.ranks.world_size, len(rig.engine.objective.blocks), width)
+    # The least, since cards may differ, and all ranks must come to one choice.
+    spared = min(rig.ranks.together(lambda: work.seconds_spared(bandwidth)))
+    choice = "on" if spared > COMPILE_SECONDS else "off"
+    estimate = f"it would spare about {format_duration(spared)}, and take about {format_duration(COMPILE_SECONDS)}"
+    announce("Compile", f"{choice}: by an estimate, {estimate}")
+    return choice == "on"
+
+
+@contextmanager
+def showing_progress(what: str) -> Iterator[None]:
+    started, done = time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        while not done.wait(_SECONDS_BETWEEN_LINES):
+            announce("Compiling", f"{what}: {math.floor(time.monotonic() - started)} s so far")
+
+    announce("Compiling", f"{what}; the code is kept, so a later launch is quicker")
+    thread = threading.Thread(target=tick, name="plimsoll-compile-progress")
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _bytes_per_second(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    # The clock is in kHz, the bus in bits, and data moves on both edges. A card that reports neither counts as a T4.
+    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8 or 320e9

@@ -1,0 +1,169 @@
+"""Before step 1, a part of the tuned route that fails on this machine is found, named and left out."""
+
+import re
+import threading
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from plimsoll import InputError
+from plimsoll.config.files import load_settings
+from plimsoll.engine import gradients, precision
+from plimsoll.model import accumulation, layers, loss, varlen_attention
+from plimsoll.model.route import Part, Route
+from plimsoll.training import compiling
+from plimsoll.training.job import run_training
+from plimsoll.training.notes import Notes
+from support.compiler import without_code_generation
+from support.curves import assert_follows_its_curve, curve_settings, write_inputs
+from support.kernels import as_on_a_gpu
+from support.models import save_model
+from support.runs import metrics, ragged_file, settings_for, train
+
+RUN = curve_settings("fine-tuning", "fp32")
+
+
+def left_out(capsys):
+    return dict(re.findall(r"Going on without (.*?)(?:: | too, )(.*)\.", capsys.readouterr().err))
+
+
+def choosing_as_for_a_gpu():
+    fastest = Route.fastest
+    return mock.patch.object(Route, "fastest", lambda kernel, _, *rest: fastest(kernel, torch.device("cuda"), *rest))
+
+
+@contextmanager
+def keys_without_a_gradient():
+    with as_on_a_gpu(7), choosing_as_for_a_gpu():
+        real = varlen_attention._sum_repeats
+        with mock.patch.object(varlen_attention, "_sum_repeats", lambda *call: 0 * real(*call)):
+            yield
+
+
+def wrong_activation():
+    return mock.patch.object(layers._SwiGlu, "backward", lambda _, upstream: (upstream, upstream))
+
+
+def no_accumulation():
+    return mock.patch.object(accumulation, "accumulate", lambda *_: None)
+
+
+def compiled_as(module, stand_in):
+    return mock.patch.object(module, "compiled", stand_in)
+
+
+def doubled(function):
+    return lambda *arguments: 2 * function(*arguments)
+
+
+def failing(_):
+    def fail(*_):
+        raise RuntimeError("no kernel image is available\nand much more")
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("fault", "compile_", "part", "reason"),
+    [
+        (keys_without_a_gradient, False, Part.VARLEN_KERNEL, r"it gave a gradient norm|the gradient of .* off"),
+        (wrong_activation, False, Part.FUSED_LAYERS, "it gave a gradient norm"),
+        (no_accumulation, False, Part.ACCUMULATION, "it gave a gradient norm"),
+        (lambda: compiled_as(loss, failing), True, Part.COMPILED_LOSS, "RuntimeError: no kernel image is available$"),
+        (lambda: compiled_as(gradients, doubled), True, Part.COMPILED_CLIPPING, "it gave a gradient norm"),
+    ],
+    ids=lambda each: each.name if isinstance(each, Part) else "",
+)
+def test_only_the_part_that_fails_is_left_out(fault, compile_, part, reason, capsys):
+    write_inputs()
+    with without_code_generation("eager"), fault():
+        rows = train("run", torch_compile=compile_, **RUN)
+    ((name, said),) = left_out(capsys).items()
+    assert name == part.value and re.search(reason, said), said
+    assert_follows_its_curve(rows, "fine-tuning", "fp32")
+
+
+def test_a_small_parameters_wrong_gradient_is_found_though_the_norm_agrees(capsys):
+    write_inputs()
+    real = layers._RmsNorm.backward
+    with mock.patch.object(layers._RmsNorm, "backward", lambda *call: (real(*call)[0], None, None)):
+        train("run", **RUN | {"precision": "bf16", "max_steps": 1})
+    assert re.match(r"the gradient of \S+norm.weight was 100% off", left_out(capsys)[Part.FUSED_LAYERS.value])
+
+
+def test_a_matmul_that_the_device_lacks_leaves_the_rest(capsys):
+    """A CPU really has none with an fp32 output."""
+    write_inputs()
+    with as_on_a_gpu(8) as calls, choosing_as_for_a_gpu():
+        rows = train("run", **RUN | {"precision": "bf16"})
+    assert list(left_out(capsys)) == [Part.FP32_OUTPUT.value]
+    assert set(calls) == {("flash forward", 2), ("flash backward", 2)}
+    assert_follows_its_curve(rows, "fine-tuning", "bf16")
+
+
+def test_without_a_c_compiler_the_run_goes_on_uncompiled(capsys):
+    write_inputs()
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        rows = train("run", torch_compile=True, **RUN)
+    reasons = left_out(capsys)
+    assert len(reasons) == 3 and all("compiler" in reason for reason in reasons.values()), reasons
+    assert_follows_its_curve(rows, "fine-tuning", "fp32")
+
+
+def test_a_part_that_ends_the_process_is_left_out_by_the_restarts(capsys):
+    write_inputs()
+    notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
+    notes.put("started", time.monotonic())
+    with mock.patch.object(layers._SwiGlu, "forward", side_effect=SystemExit):
+        # The first start dies on all parts at once, and the second on the one that is to blame.
+        for _ in range(2):
+            with pytest.raises(SystemExit):
+                run_training(settings, notes)
+        run_training(settings, notes)
+    assert left_out(capsys) == {Part.FUSED_LAYERS.value: "the workers died while they tried it"}
+    assert_follows_its_curve(metrics("run"), "fine-tuning", "fp32")
+
+
+def test_a_model_with_dropout_is_compared_without_it(capsys):
+    train("run", model=save_model("model", "gpt2", resid_pdrop=0.3, attn_pdrop=0.3), data=ragged_file(), max_steps=1)
+    assert left_out(capsys) == {}
+
+
+def scale_weights(model, name, factor):
+    weights = load_file(f"{model}/model.safetensors")
+    scaled = {key: tensor * (factor if name in key else 1) for key, tensor in weights.items()}
+    save_file(scaled, f"{model}/model.safetensors", {"format": "pt"})
+    return model
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
+def test_a_model_that_overflows_fp16_is_refused_before_step_1_with_advice_that_works(family):
+    model = scale_weights(save_model("model", family), "layers.0.mlp.down" if "gemma" in family else "0.feed", 1e5)
+    settings = {"model": model, "data": ragged_file(), "max_steps": 2}
+    with pytest.raises(InputError, match=r"overflows fp16.*\n.*Use --precision bf16 or fp32\."):
+        train("run", precision="fp16", **settings)
+    assert metrics("run") == []
+    assert not any(row["skipped"] for row in train("run", precision="fp32", **settings))
+
+
+def test_a_t4_is_not_advised_to_use_bf16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert precision.wider_precisions(torch.device("cuda")) == "fp32"
+
+
+def test_weights_that_are_not_finite_are_refused():
+    with pytest.raises(InputError, match="Check its weights"):
+        train("run", model=scale_weights(save_model("model"), "o_proj", torch.nan), data=ragged_file())
+
+
+def test_a_long_compilation_keeps_saying_so(monkeypatch):
+    lines, ticked = [], threading.Semaphore(0)
+    monkeypatch.setattr(compiling, "_SECONDS_BETWEEN_LINES", 0.001)
+    monkeypatch.setattr(compiling, "announce", lambda *line: (lines.append(line), ticked.release()))
+    with compiling.showing_progress("the blocks"):
+        assert all(ticked.acquire(timeout=60) for _ in range(3))
+    assert re.fullmatch(r"the blocks: \d+ s so far", lines[2][1])
