@@ -105,7 +105,7 @@ class Job:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [sys.executable, *([*torchrun, f"--nproc-per-node={self.nproc}"] if self.nproc else [])]
         script = Path(__file__).with_name("peer.py")
-        printed = run([*launcher, script, self.model, self.rows, *name.split(":"), BATCH_SIZE], environment)
+        printed = run([*launcher, script, self.model, self.rows, BATCH_SIZE, name], environment)
         return json.loads(next(line for line in printed.splitlines() if line.startswith('{"speed"')))
 
 

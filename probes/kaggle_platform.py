@@ -32,7 +32,7 @@ from plimsoll.store.records import FileEntry
 GPUS = torch.cuda.device_count()
 MODEL = {"preset": "ounce100m", "seq_len": 1024} if GPUS else {"preset": "tiny", "seq_len": 64}
 CANDIDATES = [{}, {"attn": "eager"}, {"micro_batch": 4}, {"grad_ckpt": True}, {"torch_compile": True}]
-SOURCES = ["HuggingFaceFW/fineweb-edu", "HuggingFaceTB/smollm-corpus", "cerebras/SlimPajama-627B"]
+SOURCES = ["HuggingFaceFW/fineweb-edu", "HuggingFaceTB/smollm-corpus"]
 
 Findings = Iterator[tuple[str, object]]
 
