@@ -66,4 +66,4 @@ def is_switch(name: str) -> bool:
 def metavar(name: str) -> str:
     annotation = Settings.model_fields[name].annotation
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
-    return ABOUT[name].metavar or "|".join(get_args(literals[0]) if literals else ())
+    return "|".join(get_args(literals[0])) if literals and annotation != Compiling else ABOUT[name].metavar
