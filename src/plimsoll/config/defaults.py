@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.config.geometry import OUNCE_100M, Geometry, derive_geometry
-from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, PRESETS
+from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, FORMER_DATA, PRESETS
 from plimsoll.config.settings import GEOMETRY, LENGTHS, Settings, flag
 from plimsoll.errors import InputError
 
@@ -37,8 +37,11 @@ def run_folder(given: Settings) -> Path:
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
-    data = "demo" if source is None else _short_name(source)
-    return Path("runs") / f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}-{data}"
+    name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
+    folder = Path("runs", f"{name}-{'demo' if source is None else _short_name(source)}")
+    # The same command continues a run, also one that began on the preset's former data.
+    former = Path("runs", f"{name}-{_short_name(FORMER_DATA)}")
+    return former if source and not given.data and (former / "latest.json").exists() and not folder.exists() else folder
 
 
 def model_name(model: str) -> str:

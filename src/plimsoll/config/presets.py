@@ -10,6 +10,8 @@ DEFAULT_VOCABULARY = 49_152
 _QWEN3_TOKENIZER = "Qwen/Qwen3-0.6B"
 VOCABULARIES = {DEFAULT_TOKENIZER: DEFAULT_VOCABULARY, _QWEN3_TOKENIZER: 151_669}
 """So that a dry run needs no download."""
+FORMER_DATA = "cerebras/SlimPajama-627B"
+"""What the presets once streamed. It is in the folder names of the runs that began then."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Preset:
 
 
 def _alibi(hidden: int, layers: int, heads: int, rank: int) -> Preset:
-    return Preset(derive_geometry(layers, hidden, heads, heads), _QWEN3_TOKENIZER, rank, "cerebras/SlimPajama-627B")
+    return Preset(derive_geometry(layers, hidden, heads, heads), _QWEN3_TOKENIZER, rank, "HuggingFaceFW/fineweb-edu")
 
 
 DEFAULT_PRESET = "tiny"
