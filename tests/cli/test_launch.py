@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import plimsoll
+from support.hub import slow
 from support.processes import PLIMSOLL, TORCHRUN, TRAIN_SCRIPT, free_port, run, started, torchrun, with_fault
 from support.runs import (
     assert_identical,
@@ -100,6 +102,100 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
     result = plimsoll.train(**settings_for("unbroken", nproc=2, stop_after_steps=steps_done(), **RUN | long))
     assert (result.step, result.final) == (steps_done(), None)
     assert_identical("run", "unbroken")
+
+
+def test_the_same_crash_on_every_rank_is_shown_once_whatever_its_words():
+    crash = "injected('forward', 1, lambda: __import__('torch').distributed.no_such_nccl_name)"
+    finished = run(command(), environment=faults(crash))
+    assert (finished.status, finished.output.count("Traceback")) == (1, 1), finished.output
+    assert finished.output.count("error: A worker crashed with AttributeError") == 1
+    assert "The workers restart" not in finished.output
+
+
+SICK_GPU = "lambda: exec('raise RuntimeError(\"CUDA error: unknown error\")')"
+
+
+def test_a_device_that_fails_alike_twice_before_step_1_is_not_tried_again():
+    finished = run(command(nproc=1), environment=faults(f"injected('forward', 0, {SICK_GPU})"))
+    counts = [finished.output.count(words) for words in ("The workers restart", "Traceback", "error: A worker crashed")]
+    assert (finished.status, counts) == (1, [1, 1, 1]), finished.output
+
+
+def test_an_error_that_outlasts_every_restart_gets_its_traceback_at_the_end():
+    launch = torchrun(1, "--max-restarts=1", TRAIN_SCRIPT, *flags(settings_for("run", **RUN)))
+    output = run(launch, environment=faults(f"injected('forward', 1, {SICK_GPU})")).output
+    counts = [output.count(words) for words in ("The workers restart", "RuntimeError: CUDA error", "error: This rank")]
+    assert counts == [1, 1, 1], output
+
+
+def breaking(module, statement):
+    """An environment in which importing `module` runs `statement`. It is for processes that load their libraries."""
+    Path("broken").mkdir()
+    Path(f"broken/{module}.py").write_text(statement)
+    search = os.pathsep.join(filter(None, [str(Path("broken").absolute()), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": search, "PYTHON_EXEC": sys.executable}
+
+
+@pytest.mark.parametrize(("module", "who"), [("transformers", "A worker"), ("torch", "torchrun")])
+def test_a_library_that_cannot_be_imported_is_shown_once_with_its_traceback(module, who):
+    statement = "open('imports', 'a').write('x'); raise ImportError('libnccl.so.2: cannot open shared object file')"
+    finished = run(command(), environment=breaking(module, statement))
+    assert (finished.status, finished.output.count("Traceback")) == (1, 1), finished.output
+    assert f'{module}.py", line 1' in finished.output
+    assert finished.output.count(f"error: {who} crashed with ImportError") == 1
+    assert len(Path("imports").read_text()) <= 2
+
+
+@pytest.mark.parametrize(("module", "number"), [("torch", signal.SIGTERM), ("transformers", signal.SIGINT)])
+def test_a_signal_before_step_1_ends_the_run_without_a_restart(module, number):
+    """The first is before there is any worker."""
+    environment = breaking(module, "import time; open('imports', 'a').write('x'); time.sleep(600)")
+    with started(command(), environment) as process:
+        process.wait_until(Path("imports").exists)
+        process.popen.send_signal(number)
+        finished = process.finish(timeout=20)
+    assert (finished.status, "Traceback" in finished.output) == (128 + number, False), finished.output
+    assert len(Path("imports").read_text()) <= 2
+
+
+def descendants(pid):
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+    found = [pid]
+    for each in found:
+        found += [child for child, parent in parents.items() if parent == each]
+    return found
+
+
+def test_a_signal_to_every_process_while_final_is_pushed_lets_the_push_end(hub):
+    """As a scheduler sends it. tests/versions/check.py waits out torchrun's 30 s too."""
+    hub.fail(lambda request: request.route == "preupload" and b"final/" in request.body, slow(2))
+    with started(command(hub_repo="owner/run", max_steps=2)) as process:
+        process.wait_until(lambda: any(b"final/" in each.body for each in hub.requests if each.route == "preupload"))
+        for pid in descendants(process.popen.pid):
+            os.kill(pid, signal.SIGTERM)
+        finished = process.finish()
+    assert finished.status == 0, finished.output
+    assert hub.repo("owner/run").read("final/model.safetensors") == Path("run/final/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("nproc", "end", "message"),
+    [
+        (1, "signal.raise_signal(signal.SIGKILL)", "A worker died while the run was stopping on SIGTERM"),
+        (2, "out_of_memory()", "could not stop on a new checkpoint. Out of memory"),
+    ],
+)
+def test_a_stop_that_cannot_save_says_so_and_is_not_restarted(nproc, end, message):
+    stuck = f"injected('optimizer', 2, lambda: (open('stuck', 'w').close(), time.sleep(1.5), {end}))"
+    with started(command(nproc=nproc), environment=faults(stuck)) as process:
+        process.wait_until(Path("stuck").exists)
+        process.popen.terminate()
+        finished = process.finish()
+    assert (finished.status, finished.output.count(message)) == (1, 1), finished.output
+    assert finished.output.count("Tokenizer") == 1
 
 
 @pytest.mark.parametrize("nproc", [None, 1])

@@ -1,35 +1,40 @@
-"""torchrun as the launcher starts it: patient with a worker that is saving, and without tracebacks of its own."""
+"""torchrun as the launcher starts it: deaf to a stop, and without tracebacks of its own."""
 
 import logging
 import os
+import signal
 import sys
 
 from plimsoll.libraries import loading_for_good
 from plimsoll.training.launch import die_with_parent
+from plimsoll.training.notes import notes_of_this_launch
 from plimsoll.training.signals import STOP_SIGNALS
-
-# torchrun's default is to kill the workers 30 s after a signal, which may be in the middle of a step or a save.
-_SHUTDOWN_SECONDS = 3600
+from plimsoll.training.worker import crash
 
 
 def main(launcher_pid: int, argv: list[str]) -> int:
     die_with_parent()
     if os.getppid() != launcher_pid:
         return 1
+    # A scheduler signals every process of a job, and torchrun would kill the workers 30 s later. Not SIG_IGN, which
+    # the workers would inherit.
+    for each in STOP_SIGNALS:
+        signal.signal(each, lambda *_: None)
+    try:
+        return _torchrun([*argv, "--signals-to-handle=SIGHUP", "--module", "plimsoll.cli.worker"])
+    except Exception as error:
+        crash(error, notes_of_this_launch(), "torchrun")
+
+
+def _torchrun(argv: list[str]) -> int:
     with loading_for_good():
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    wanted = {
-        "--shutdown-timeout": str(_SHUTDOWN_SECONDS),
-        "--signals-to-handle": ",".join(["SIGHUP", *(each.name for each in STOP_SIGNALS)]),
-    }
-    known = run.get_args_parser().format_help()
-    options = [f"{name}={value}" for name, value in wanted.items() if name in known]
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     try:
-        run.run(run.parse_args([*argv, *options, "--module", "plimsoll.cli.worker"]))
+        run.run(run.parse_args(argv))
     except (SignalException, ChildFailedError):
         return 1
     return 0

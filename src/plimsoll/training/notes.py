@@ -41,8 +41,13 @@ class Notes:
             return self.get(name)
 
 
+def has_launcher() -> bool:
+    """Whether `plimsoll train` started this process, and not the user's own torchrun."""
+    return NOTES_VARIABLE in os.environ
+
+
 def notes_of_this_launch() -> Notes:
-    if NOTES_VARIABLE in os.environ:
+    if has_launcher():
         return Notes(Path(os.environ[NOTES_VARIABLE]))
     # torchrun makes a folder for each launch on each node, with `attempt_N/RANK/error.json` in it.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))

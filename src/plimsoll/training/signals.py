@@ -9,12 +9,14 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 @contextmanager
-def handling(signals: Iterable[signal.Signals], handler: Callable[[int], None]) -> Iterator[None]:
+def handling(
+    signals: Iterable[signal.Signals], handler: Callable[[int], None], for_good: bool = False
+) -> Iterator[None]:
     # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals if in_main_thread}
     try:
         yield
     finally:
-        for each, old in previous.items():
+        for each, old in () if for_good else previous.items():
             signal.signal(each, old)

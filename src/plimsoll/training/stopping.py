@@ -7,10 +7,16 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 from plimsoll.training.signals import STOP_SIGNALS, handling
 
 _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
+
+
+def is_listening(notes: Notes, pid: int) -> bool:
+    """Whether that worker has reached the loop, from where on a stop means a checkpoint."""
+    return bool(notes.get(f"listening-{pid}"))
 
 
 class Stopper:
@@ -20,7 +26,9 @@ class Stopper:
         self._step_seconds: deque[float] = deque(maxlen=20)
 
     def listening(self) -> AbstractContextManager[None]:
-        return handling(STOP_SIGNALS, self._on_signal)
+        notes_of_this_launch().put(f"listening-{os.getpid()}", True)
+        # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
+        return handling(STOP_SIGNALS, self._on_signal, for_good=has_launcher())
 
     def reason(self, step: int, step_seconds: float, seconds_to_come: float) -> str | None:
         """`seconds_to_come` is what one more step would bring with it, such as a validation and the save."""
@@ -37,7 +45,9 @@ class Stopper:
     def _on_signal(self, number: int) -> None:
         """Only takes note: a handler may run in the middle of anything."""
         self._signals.append(number)
-        if self._signals.count(signal.SIGINT) > 1:
+        interrupts = self._signals.count(signal.SIGINT)
+        # The launcher counts for its workers, which get a signal twice if it is sent to every process.
+        if interrupts > 1 and not has_launcher():
             os._exit(128 + signal.SIGINT)
-        if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
+        if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
             os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")

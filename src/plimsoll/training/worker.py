@@ -1,6 +1,7 @@
 """A process that torchrun started: how its end is reported, and whether that leads to a restart."""
 
 import os
+import signal
 import sys
 import traceback
 from dataclasses import asdict
@@ -11,21 +12,32 @@ from plimsoll.errors import PlimsollError, first_line
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.launch import die_with_parent
-from plimsoll.training.notes import NOTES_VARIABLE, Notes
+from plimsoll.training.notes import Notes, has_launcher
+from plimsoll.training.signals import STOP_SIGNALS
+from plimsoll.training.stopping import is_listening
 
 # How a lost peer, a broken link or a sick GPU shows. New workers may well do better; after any other error they won't.
-_TRANSIENT = ("gloo", "nccl", "connection", "timed out", "cuda error", "distbackenderror", "distnetworkerror")
+_LOST_PEER = ("gloo", "connection", "timed out", "distnetworkerror")
+_TRANSIENT = (*_LOST_PEER, "nccl", "cuda error", "distbackenderror")
+# Whatever their text says: "libnccl.so.2: cannot open shared object file" is there to stay.
+_LASTING = (ImportError, AttributeError, LookupError, NameError, TypeError, AssertionError, NotImplementedError)
+_LASTING_ON_CUDA = ("no kernel image", "device-side assert", "driver version is insufficient", "invalid usage")
 
 
 def work(settings: Settings, notes: Notes) -> int:
     """Returns 0, or leaves the process at once: after a failure, tearing down a process group can hang."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
+    if has_launcher():
+        _report_to_launcher(notes)
     quieten_libraries()
     prefer_huge_pages()
-    with loading_for_good():
-        from plimsoll.training.job import run_training
-        from plimsoll.training.recovery import RestartNeededError
+    try:
+        with loading_for_good():
+            from plimsoll.training.job import run_training
+            from plimsoll.training.recovery import RestartNeededError
+    except Exception as error:
+        crash(error, notes)
     try:
         result = run_training(settings, notes)
     except RestartNeededError as error:
@@ -37,39 +49,69 @@ def work(settings: Settings, notes: Notes) -> int:
     except PlimsollError as error:
         fail(error, notes)
     except Exception as error:
-        _crash(error, notes)
+        _lose_peers(error, notes) if _is_transient(error, notes) else crash(error, notes)
     notes.put("result", asdict(result))
     return 0
 
 
-def _crash(error: Exception, notes: Notes) -> NoReturn:
-    is_transient = any(sign in f"{type(error).__name__} {error}".lower() for sign in _TRANSIENT)
-    if is_transient and notes.get("failure") is not None:
+def _report_to_launcher(notes: Notes) -> None:
+    """Until the loop listens there is nothing to save, so a stop simply ends this process, even inside a collective."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_DFL)
+    # The pid comes first: a launcher that has not left its note yet will find it.
+    notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())
+    if notes.get("stop") or notes.get("failure"):
+        _leave(0)
+
+
+def _is_transient(error: Exception, notes: Notes) -> bool:
+    text, gist = f"{type(error).__name__} {error}".lower(), first_line(error)
+    if isinstance(error, _LASTING) or any(sign in gist for sign in _LASTING_ON_CUDA):
+        return False
+    if is_listening(notes, os.getpid()) or any(sign in text for sign in _LOST_PEER):
+        return any(sign in text for sign in _TRANSIENT)
+    # A device that fails in the same words twice, before any step, would do so a third time.
+    return any(sign in text for sign in _TRANSIENT) and notes.first(_slug(gist)[:200], _attempt()) == _attempt()
+
+
+def _lose_peers(error: Exception, notes: Notes) -> NoReturn:
+    if notes.get("failure") is not None:
         fail(PlimsollError("Another rank failed.", "See its error."), notes)
-    if is_transient:
-        _restart(PlimsollError(f"This rank lost its peers or its device: {first_line(error)}", "Run again."), notes)
-    traceback.print_exc()
-    cause = f"A worker crashed with {type(error).__name__}: {first_line(error)}"
-    fail(PlimsollError(cause, "The traceback is above. The last checkpoint stands."), notes)
+    lost = PlimsollError(f"This rank lost its peers or its device: {first_line(error)}", "Run again.")
+    # If all the restarts have not cured it, then it was something else, and only the traceback can say what.
+    _restart(lost, notes, trace=error if _attempt() else None)
 
 
-def _restart(error: PlimsollError, notes: Notes) -> NoReturn:
+def crash(error: Exception, notes: Notes, who: str = "A worker") -> NoReturn:
+    cause = f"{who} crashed with {type(error).__name__}: {first_line(error)}"
+    fix = "The traceback is above. The last checkpoint stands."
+    if isinstance(error, ImportError):
+        fix = "The traceback above names the library. Install it again, in a version that Plimsoll allows."
+    fail(PlimsollError(cause, fix), notes, trace=error)
+
+
+def _restart(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
+    if notes.get("stop"):
+        cause = f"The run could not stop on a new checkpoint. {error.cause}"
+        fail(PlimsollError(cause, "The same command resumes it from the last one."), notes)
     if _attempt() >= int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        fail(error, notes)
+        fail(error, notes, trace)
     if notes.first(f"restart-{_attempt()}", os.getpid()) == os.getpid():
         print(f"warning: rank {os.environ['RANK']}: {error.cause} The workers restart.", file=sys.stderr)
     _leave(1)
 
 
-def fail(error: PlimsollError, notes: Notes) -> NoReturn:
+def fail(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
     """The first failure on a node is the one that is shown: by our launcher if there is one, or else from here."""
     mine = {"status": error.exit_status, "cause": error.cause, "fix": error.fix, "pid": os.getpid()}
-    has_launcher = NOTES_VARIABLE in os.environ
     with notes.lock:
-        if notes.first("failure", mine) == mine and not has_launcher:
+        is_first = notes.first("failure", mine) == mine
+        if is_first and trace is not None:
+            traceback.print_exception(trace)
+        if is_first and not has_launcher():
             print(f"error: {error}", file=sys.stderr, flush=True)
     # torchrun restarts on any status but 0, and would lose the status anyway.
-    _leave(0 if has_launcher else error.exit_status)
+    _leave(0 if has_launcher() else error.exit_status)
 
 
 def _attempt() -> int:
@@ -77,7 +119,7 @@ def _attempt() -> int:
 
 
 def _slug(text: str) -> str:
-    return "".join(character if character.isalnum() else "-" for character in text)
+    return "".join(character if character.isascii() and character.isalnum() else "-" for character in text)
 
 
 def _leave(status: int) -> NoReturn:
