@@ -83,6 +83,40 @@ def test_a_stopped_cell_leaves_no_process_and_no_busy_port(cli, kaggle, number, 
     assert ("failed" if exit_status else "dead") in cli("status")
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_stop_reaches_the_command_and_waits_for_it(cli, kaggle, number):
+    cli("token")
+    handler = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), print('SAVED'), sys.exit()))"
+    render_script(cli, f"import signal, sys, time\n{handler}\nprint('UP')\ntime.sleep(300)")
+    cli("push")
+    with kaggle.session("disk") as process:
+        process.wait_until(lambda: "UP\n" in process.output())
+        process.popen.send_signal(number)
+        assert process.finish().status == 128 + number
+    assert "SAVED" in last_beat(REPO, FOLDER.job().name).log
+
+
+def test_an_import_error_before_the_first_heartbeat_is_shown_once_with_its_traceback(cli, kaggle):
+    cli("token")
+    render_script(cli, WHERE)
+    cli("push")
+    Path("broken").mkdir()
+    Path("broken/pydantic.py").write_text("raise ImportError('a library of another age')")
+    assert kaggle.run_session("disk", PYTHONPATH=str(Path("broken").absolute())).status == 1
+    assert last_beat(REPO, FOLDER.job().name) is None
+    status = cli("status")
+    assert (status.count("Traceback"), status.count("ImportError: a library of another age")) == (1, 1), status
+
+
+def test_a_rehearsal_takes_another_python(cli):
+    render_script(cli, "import os; print('MARK', os.environ.get('MARK'))")
+    Path("other").write_text(f'#!/bin/sh\nMARK=other exec {sys.executable} "$@"\n')
+    assert "not a program" in cli("rehearse", "--python", "./other", status=2)
+    Path("other").chmod(0o700)
+    cli("rehearse", "--python", "./other")
+    assert "MARK other" in last_beat(REPO, f"{FOLDER.job().name}.rehearsal").log
+
+
 def test_a_login_does_not_make_a_laptop_kaggle(machine, monkeypatch):
     (machine / "temp").mkdir()
     monkeypatch.delenv("KAGGLE_KERNEL_RUN_TYPE")

@@ -47,6 +47,24 @@ def test_there_is_a_rank_for_each_gpu_and_too_few_are_named(cli, commands, monke
     assert [flag(command, "--nproc") for command in commands] == ([str(gpus)] if gpus else [])
 
 
+def test_a_torch_that_cannot_be_imported_is_not_taken_for_no_gpu(cli, commands, monkeypatch):
+    render_run(cli)
+    Path("fake").mkdir()
+    Path("fake/torch.py").write_text("raise ImportError('libcudart is gone')")
+    monkeypatch.setenv("PYTHONPATH", "fake")
+    assert (session_here().run(), commands) == (1, [])
+    assert (beat().log.count("Traceback"), beat().log.count("ImportError: libcudart is gone")) == (1, 1)
+    assert "sees none" not in beat().log
+
+
+def test_a_crash_before_the_first_heartbeat_is_shown_once_without_the_token(cli, monkeypatch, capsys):
+    render_run(cli, "--cpu")
+    monkeypatch.setattr(session, "last_beat", lambda *_: {}[TOKEN])
+    assert session_here().run() == 1
+    output = "".join(capsys.readouterr())
+    assert (output.count("Traceback"), TOKEN in output) == (1, False)
+
+
 def test_a_session_is_planned_from_the_pointer_and_the_time_allowed(cli, commands):
     render_run(cli, "--cpu", "--session-steps", 4, max_steps=12)
     session_here("first").run()

@@ -1,6 +1,7 @@
 """`plimsoll kaggle`: plan, rehearse and drive a job across Kaggle sessions."""
 
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -73,7 +74,10 @@ def _token(parser: Parser, argv: Sequence[str]) -> None:
 
 def _rehearse(parser: Parser, argv: Sequence[str]) -> None:
     flags.add_job(parser)
-    rehearse(parser.parse_args(argv).job)
+    text = "Run it with this Python, such as the one with Kaggle's versions that `make kaggle-env` builds."
+    parser.add_argument("--python", type=flags.program, default=sys.executable, metavar="PATH", help=text)
+    args = parser.parse_args(argv)
+    rehearse(args.job, args.python)
 
 
 def _push(parser: Parser, argv: Sequence[str]) -> None:

@@ -1,6 +1,8 @@
 """The flags that several verbs of `plimsoll kaggle` share, and the types of their values."""
 
+import os
 import re
+import shutil
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +48,12 @@ def kernel(text: str) -> str:
     if not (slash and re.fullmatch(r"[\w.-]+", owner)):
         raise ArgumentTypeError(f"{text!r} is not OWNER/SLUG")
     return f"{owner}/{slug(name)}"
+
+
+def program(text: str) -> str:
+    if (found := shutil.which(os.path.expanduser(text))) is None:  # noqa: PTH111 (a Path would drop a leading ./)
+        raise ArgumentTypeError(f"{text!r} is not a program that can be run")
+    return found
 
 
 def add_job(parser: Parser) -> None:

@@ -125,16 +125,21 @@ def run(command: list[object], variables: dict[str, str]) -> int:
     with subprocess.Popen(
         words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as child:
-        handler = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        stops = (signal.SIGTERM, signal.SIGUSR1)
+        handlers = {each: signal.signal(each, lambda number, _: child.send_signal(number)) for each in stops}
         try:
             for line in child.stdout or ():
                 print(line, end="", flush=True)
         except BaseException:
             child.terminate()
-            print(child.communicate()[0], end="", flush=True)
+            try:
+                print(child.communicate()[0], end="", flush=True)
+            finally:
+                child.kill()  # Only a second interrupt gets here before the child has saved and ended.
             raise
         finally:
-            signal.signal(signal.SIGTERM, handler)
+            for each, handler in handlers.items():
+                signal.signal(each, handler)
     return child.returncode
 
 

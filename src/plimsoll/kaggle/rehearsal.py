@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 from plimsoll.errors import PlimsollError
 from plimsoll.kaggle.folder import JobFolder
@@ -10,10 +9,10 @@ from plimsoll.kaggle.job import REHEARSAL_VARIABLE
 from plimsoll.training.console import announce
 
 
-def rehearse(folder: JobFolder) -> None:
+def rehearse(folder: JobFolder, python: str) -> None:
     job = folder.job()
     environment = os.environ | {REHEARSAL_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": ""}
-    if status := subprocess.run([sys.executable, "-P", folder.script], env=environment, check=False).returncode:
+    if status := subprocess.run([python, "-P", folder.script], env=environment, check=False).returncode:
         raise PlimsollError(
             f"The rehearsal failed with exit status {status}. Its error is above.", "Mend that, and render again."
         )

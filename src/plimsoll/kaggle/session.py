@@ -77,7 +77,7 @@ class Session:
         with redirect_stdout(transcript), redirect_stderr(transcript), printing_notes():
             try:
                 return self._run(transcript)
-            except PlimsollError as error:
+            except Exception as error:
                 return _report(error)
 
     def _run(self, transcript: Transcript) -> int:
@@ -93,11 +93,9 @@ class Session:
         status = 1
         try:
             status = self._work(progress)
-        except PlimsollError as error:
-            status = _report(error)
-        except Exception:
+        except Exception as error:
             # Here, and not at the exit, so that the last heartbeat has it.
-            traceback.print_exc()
+            status = _report(error)
         finally:
             heartbeat.end(status)
         return status
@@ -131,7 +129,14 @@ class Session:
 
 
 def gpu_names() -> list[str]:
-    listing = subprocess.run([sys.executable, "-c", _LIST_GPUS], stdout=subprocess.PIPE, text=True, check=False)
+    listing = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
+    # Through this process, so that the heartbeat has torch's warning about a driver, or its traceback.
+    print(listing.stderr, end="", file=sys.stderr)
+    if listing.returncode:
+        raise PlimsollError(
+            f"torch ended with exit status {listing.returncode} when it was asked for the GPUs.",
+            "Its error is above. This machine's torch or its driver is broken.",
+        )
     return listing.stdout.splitlines()
 
 
@@ -183,7 +188,10 @@ def _relay(pipe: Iterable[bytes]) -> None:
         print(line.decode(errors="replace"), end="")
 
 
-def _report(error: PlimsollError) -> int:
+def _report(error: Exception) -> int:
+    if not isinstance(error, PlimsollError):
+        traceback.print_exception(error)
+        return PlimsollError.exit_status
     print(f"error: {error}")
     return error.exit_status
 
