@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint kaggle-env
 
 demo: .venv/installed
 	$(BIN)/plimsoll train
@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For `plimsoll kaggle rehearse --python .venv/kaggle/bin/python`.
+kaggle-env: .venv/installed
+	$(BIN)/python .ci/environment kaggle .venv/kaggle
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
