@@ -66,8 +66,9 @@ def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int) -> list
     received: list[int] = []
 
     def on_signal(number: int) -> None:
+        is_first = not received
         received.append(number)
-        if len(received) == 1:
+        if is_first:
             # The note comes first: a worker that is not listed yet will read it.
             notes.put("stop", number)
             notes.put("save_is_due", _are_training(notes, nproc))
