@@ -45,6 +45,8 @@ AS_THE_BOOTSTRAP = (
     "import runpy, sys, pathlib\n"
     "runpy.run_path(sys.argv[1])['install']([f'plimsoll-trainer[lora] @ {sys.argv[2]}'], pathlib.Path(sys.argv[3]))"
 )
+# With `--dist loadgroup`, one process builds and uses each environment.
+on_kaggle, on_floors = pytest.mark.xdist_group("kaggle"), pytest.mark.xdist_group("lowest")
 
 
 def succeed(*command, **options):
@@ -98,7 +100,9 @@ def lowest(wheel, scratch):
     return python
 
 
-@pytest.fixture(scope="session", params=["upgraded_image", "lowest"])
+@pytest.fixture(
+    scope="session", params=[pytest.param("upgraded_image", marks=on_kaggle), pytest.param("lowest", marks=on_floors)]
+)
 def python(request):
     return request.getfixturevalue(request.param)
 
@@ -121,6 +125,7 @@ def test_it_is_the_wheel_that_runs(python):
     assert Path(place).is_relative_to(python.parents[1])
 
 
+@on_floors
 def test_every_module_can_be_imported_on_the_floors(lowest):
     program = (
         "import importlib, pkgutil, plimsoll\n"
@@ -185,6 +190,7 @@ def cli(kaggle, capfd):
     return call
 
 
+@on_kaggle
 def test_a_rendered_job_goes_from_kaggles_image_through_a_stop_to_final(image, cli, kaggle, hub, monkeypatch):
     """A LoRA job, since the image's huggingface_hub and its peft are both too old for that."""
     base = hub.create("owner/base")
@@ -218,6 +224,7 @@ def test_a_rendered_job_goes_from_kaggles_image_through_a_stop_to_final(image, c
     assert metrics("pulled")[-1]["loss"] == pytest.approx(reference[-1]["loss"], rel=1e-3)
 
 
+@on_kaggle
 def test_a_rehearsal_on_kaggles_image(image, cli, monkeypatch):
     render_run(cli, "--cpu")
     for name, value in WAY_TO_THE_INDEX.items():
@@ -226,11 +233,13 @@ def test_a_rehearsal_on_kaggles_image(image, cli, monkeypatch):
     assert all(words in output for words in ("Python 3.13", "torch 2.11", "step 2/2", "Rehearsed")), output
 
 
+@on_floors
 def test_the_floors_of_zero(lowest):
     succeed(*training(lowest, "run", nproc=2, engine="zero2"))
     assert_matches(metrics("run"), train("reference", **RUN), tolerance=1e-4)
 
 
+@on_floors
 def test_the_floors_of_the_trackers(lowest, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
     offline |= {f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")}
@@ -243,6 +252,7 @@ def test_the_floors_of_the_trackers(lowest, tmp_path):
         assert list(Path().glob(pattern)), pattern
 
 
+@on_floors
 def test_the_floors_of_qlora_and_8bit(lowest):
     # Wide enough that the adapters' state is quantised.
     save_model("base", hidden_size=128, intermediate_size=256)
@@ -251,6 +261,7 @@ def test_the_floors_of_qlora_and_8bit(lowest):
     assert_matches(metrics("run"), train("reference", **RUN | settings), tolerance=0.02)
 
 
+@on_floors
 def test_the_floors_of_a_mix_and_of_what_follows_training(lowest, hub, monkeypatch):
     plimsoll = (lowest, "-m", "plimsoll")
     Path("texts.jsonl.zst").write_bytes(zstandard.compress(write_jsonl("texts.jsonl", TEXTS).read_bytes()))
@@ -264,6 +275,7 @@ def test_the_floors_of_a_mix_and_of_what_follows_training(lowest, hub, monkeypat
     assert 0 < saved_scores()["depth", "brier_score"] < 2
 
 
+@on_floors
 def test_the_floor_of_fp8(lowest):
     """In torchao's emulation, which rounds as the hardware does."""
     words = ["train", *flags(settings_for("run", **RUN, precision="fp8", kv_heads=4))]
@@ -276,6 +288,7 @@ def test_the_floor_of_fp8(lowest):
     assert_matches(metrics("run"), train("reference", **RUN, kv_heads=4), tolerance=0.05)
 
 
+@on_floors
 def test_the_floor_of_the_kaggle_client(lowest, kaggle):
     verb = (lowest, "-m", "plimsoll", "kaggle")
     Path("task.py").touch()
