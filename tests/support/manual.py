@@ -67,7 +67,7 @@ def fill_hub(hub):
         for path in save_model(Path("stand-in")).iterdir():
             repo.write(path.name, path.read_bytes(), large=path.suffix == ".safetensors")
     lines = Path("articles.jsonl").read_bytes()
-    slim_pajama = hub.create("cerebras/SlimPajama-627B", "dataset", private=False)
+    slim_pajama = hub.create("DKYoon/SlimPajama-6B", "dataset", private=False)
     for split in ("train", "validation"):
         slim_pajama.write(f"{split}/chunk1/0.jsonl.zst", zstandard.compress(lines), large=True)
     fineweb = hub.create("HuggingFaceFW/fineweb", "dataset", private=False)

@@ -103,7 +103,7 @@ def test_halving_is_a_last_resort_that_keeps_the_tokens_and_is_recorded():
 def test_the_plan(given, plan):
     settings = with_defaults(parse_settings({"preset": "small", "auto_grow": True, "grow_every_steps": 5} | given), 1)
     assert (settings.grow_plan, settings.seq_len) == (plan, plan[-1])
-    assert (settings.data, settings.streaming) == ("cerebras/SlimPajama-627B", True)
+    assert (settings.data, settings.streaming) == ("HuggingFaceFW/fineweb-edu", True)
 
 
 @pytest.mark.parametrize(

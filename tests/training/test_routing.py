@@ -15,9 +15,10 @@ from plimsoll.config.files import load_settings
 from plimsoll.engine import gradients, precision
 from plimsoll.model import accumulation, layers, loss, varlen_attention
 from plimsoll.model.route import Part, Route
-from plimsoll.training import compiling
+from plimsoll.training import compiling, routing
 from plimsoll.training.job import run_training
 from plimsoll.training.notes import Notes
+from plimsoll.training.recovery import RestartNeededError
 from support.compiler import without_code_generation
 from support.curves import assert_follows_its_curve, curve_settings, write_inputs
 from support.kernels import as_on_a_gpu
@@ -126,6 +127,19 @@ def test_a_part_that_ends_the_process_is_left_out_by_the_restarts(capsys):
         run_training(settings, notes)
     assert left_out(capsys) == {Part.FUSED_LAYERS.value: "the workers died while they tried it"}
     assert_follows_its_curve(metrics("run"), "fine-tuning", "fp32")
+
+
+def test_a_part_that_leaves_the_device_of_no_use_has_no_other_blamed(capsys, monkeypatch):
+    write_inputs()
+    notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
+    notes.put("started", time.monotonic())
+    monkeypatch.setattr(routing, "_still_works", lambda _: False)
+    with mock.patch.object(layers._SwiGlu, "forward", side_effect=RuntimeError("an illegal memory access")):
+        for where in ("all parts", "fused layers"):
+            with pytest.raises(RestartNeededError, match=f"lost in the check of {where}: .* illegal memory"):
+                run_training(settings, notes)
+        run_training(settings, notes)
+    assert left_out(capsys) == {Part.FUSED_LAYERS.value: "it failed with RuntimeError: an illegal memory access"}
 
 
 def test_a_model_with_dropout_is_compared_without_it(capsys):

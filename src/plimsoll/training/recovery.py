@@ -1,8 +1,8 @@
-"""The ways in which running out of memory can end a worker."""
+"""The ways in which a worker ends so that a new one can do better, and the advice when memory runs out."""
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Settings
-from plimsoll.errors import DoesNotFitError
+from plimsoll.errors import DoesNotFitError, PlimsollError
 
 
 class RestartNeededError(DoesNotFitError):
@@ -18,6 +18,20 @@ class RestartNeededError(DoesNotFitError):
         )
         self.where = where
         self.smaller = smaller
+
+
+class DeviceLostError(RestartNeededError):
+    """After some errors, such as an illegal address, CUDA refuses all further work in the process."""
+
+    exit_status = PlimsollError.exit_status
+
+    def __init__(self, where: str, reason: str) -> None:
+        PlimsollError.__init__(
+            self,
+            f"The GPU was lost in {where}: {reason}.",
+            "Start it with `plimsoll train`, whose restarts go on without the part that is to blame.",
+        )
+        self.where, self.smaller = where, None
 
 
 def remedies(settings: Settings, world_size: int, on_gpu: bool, can_offload: bool) -> list[str]:

@@ -26,6 +26,7 @@ from plimsoll.model.families import why_not_fast
 from plimsoll.model.route import Part, Route
 from plimsoll.training.compiling import should_compile, showing_progress
 from plimsoll.training.notes import Notes
+from plimsoll.training.recovery import DeviceLostError
 from plimsoll.training.rig import Rig
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def choose_route(rig: Rig, blueprint: Blueprint, feed: Feed, total_steps: int, n
     wanted = _wanted(rig, should_compile(rig, blueprint, feed, total_steps))
     with rig.leaving_no_trace():
         check = _Check(rig, blueprint, feed.longest, notes)
-        route = wanted if check.failure_of(wanted, "all") is None else _parts_that_pass(check, wanted)
+        route = wanted if check.failure_of(wanted, "all parts") is None else _parts_that_pass(check, wanted)
     rig.engine.take(route)
     rig.engine.objective.checkpoint_activations(False)
     rig.meter.release()
@@ -113,7 +114,10 @@ class _Check:
         if not any(self._rig.ranks.together(lambda: self._notes.get(note))):
             # A bad kernel can end the process, or leave its GPU of no use. The restart then finds this note.
             self._notes.put(note, "the workers died while they tried it")
-            self._notes.put(note, self._try(route))
+            self._notes.put(note, failure := self._try(route))
+            if failure and not _still_works(self._rig.ranks.device):
+                # Every later part would fail too, and be blamed.
+                raise DeviceLostError(f"the check of {name.lower().replace('_', ' ')}", failure)
         return next(filter(None, self._rig.ranks.together(lambda: self._notes.get(note))), None)
 
     def _try(self, route: Route) -> str | None:
@@ -182,6 +186,13 @@ def _difference(actual: Rehearsal, expected: Rehearsal, tolerances: tuple[float,
 
 def _size(gradient: torch.Tensor) -> float:
     return gradient.square().mean().sqrt().item()
+
+
+def _still_works(device: torch.device) -> bool:
+    try:
+        return bool(torch.ones((), device=device))
+    except RuntimeError:
+        return False
 
 
 def _generator_state(device: torch.device) -> torch.Tensor:
