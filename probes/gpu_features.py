@@ -110,7 +110,9 @@ def waits_in_a_step(name: str) -> str:
     with warnings.catch_warnings(record=True) as caught, watching(listen):
         warnings.simplefilter("always")
         train(name)
-    places = [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)]
+    places = [
+        f"{Path(each.filename).name}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)
+    ]
     assert len(places) == 1, f"it waits at {places}"
     return f"once, at {places[0]}"
 

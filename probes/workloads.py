@@ -82,6 +82,9 @@ def write_model(config: LlamaConfig, folder: Path) -> Path:
         if number == len(shapes) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             save_file(shard, folder / f"model-{number}.safetensors", {"format": "pt"})
             files, shard = files | dict.fromkeys(shard, f"model-{number}.safetensors"), {}
+    # The runs that are measured need the whole GPU.
+    del weight
+    torch.cuda.empty_cache()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 

@@ -73,7 +73,7 @@ def test_a_dead_worker_and_an_oom_in_the_optimizer_are_survived_by_restarts():
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [
-        ("gradients_times(float('nan'), range(99), on_rank=1)", 5, "The run has diverged"),
+        ("gradients_times(float('nan'), range(1, 99), on_rank=1)", 5, "The run has diverged"),
         ("injected('forward', 2, lambda: 1 / 0, on_rank=1)", 1, "crashed with ZeroDivisionError"),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 
 from plimsoll.memory.torch_private import autograd_inside_an_operator
 from plimsoll.model import varlen_attention
+from plimsoll.model.route import Route
 
 
 def plain_attention(query, key, value, boundaries, scale, behind=-1):
@@ -69,6 +70,11 @@ def _efficient_backward(upstream, q, k, v, bias, output, *arguments, scale):
     *lengths, log_sum_exp, dropout, _, _, mask_type, _ = arguments
     assert log_sum_exp.shape == _log_sum_exp_shape(q, k, bias, lengths, dropout, mask_type) and output.shape == q.shape
     return *(each[None] for each in _gradients(upstream[0], (q[0], k[0], v[0]), lengths[0], scale)), torch.empty(0)
+
+
+def choosing_as_for_a_gpu():
+    fastest = Route.fastest
+    return mock.patch.object(Route, "fastest", lambda kernel, _, *rest: fastest(kernel, torch.device("cuda"), *rest))
 
 
 @contextmanager

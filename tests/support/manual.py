@@ -70,6 +70,7 @@ def fill_hub(hub):
     slim_pajama = hub.create("DKYoon/SlimPajama-6B", "dataset", private=False)
     for split in ("train", "validation"):
         slim_pajama.write(f"{split}/chunk1/0.jsonl.zst", zstandard.compress(lines), large=True)
+    hub.create("HuggingFaceFW/fineweb-edu", "dataset", private=False).write("data/0.jsonl", lines, large=True)
     fineweb = hub.create("HuggingFaceFW/fineweb", "dataset", private=False)
     fineweb.write("README.md", _FINEWEB_CARD.encode())
     fineweb.write("sample/0.jsonl", lines, large=True)

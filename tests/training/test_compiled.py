@@ -103,12 +103,13 @@ def test_the_flag(words, value):
         (32, 5300, 30, 576, 3e12, False),  # 1,000 Alpaca rows on SmolLM2-135M and an H100
         (32, 2650, 30, 576, 320e9, False),  # The same on two T4s
         (4875, 2650, 30, 576, 320e9, True),  # Three epochs of all 52,000
+        (4875, 5300, 30, 576, 3e12, True),
         (10_000, 262_144, 22, 576, 3e12, True),  # Pretraining
     ],
 )
 def test_the_arithmetic_of_auto(steps, tokens, layers, width, bandwidth, repays):
     assert (
-        compiling.Work(steps, tokens, layers, width).seconds_spared(bandwidth) > compiling.COMPILE_SECONDS
+        compiling.RunSize(steps, tokens, layers, width).seconds_spared(bandwidth) > compiling.COMPILE_SECONDS
     ) == repays
 
 

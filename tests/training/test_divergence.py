@@ -54,7 +54,7 @@ def test_gradients_that_stay_nan_stop_the_run(precision):
 
 
 def test_a_short_run_that_learnt_nothing_is_no_success():
-    with gradients_times(float("nan"), range(99)), pytest.raises(DivergedError):
+    with gradients_times(float("nan"), range(1, 99)), pytest.raises(DivergedError):
         train("run", data="ragged.jsonl", max_steps=2)
 
 

@@ -11,6 +11,7 @@ from plimsoll.training import start
 from plimsoll.training.probe.forecast import Shape, Trial, predict
 from plimsoll.training.probe.trials import Trials
 from support.faults import gradients_times, memory_ceiling, watching
+from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu
 from support.models import save_model
 from support.processes import PLIMSOLL, run
 from support.runs import (
@@ -157,6 +158,13 @@ def test_the_probe_leaves_no_trace(monkeypatch):
     train("unprobed", **run)
     assert len(generator_states) == 3
     assert_identical("probed", "unprobed")
+
+
+def test_under_a_gpus_attention_the_largest_trial_has_as_many_samples_as_a_step():
+    data, trials = write_jsonl("rows.jsonl", id_rows([60] + [6] * 23)), []
+    with as_on_a_gpu(7), choosing_as_for_a_gpu(), watching(lambda m: trials.append((m.positions, m.samples))):
+        train("run", data=data, batch_size=24, micro_tokens=180, probe_only=True)
+    assert max(trials) == (180, 24)
 
 
 def test_the_forecast_follows_quadratic_growth_in_length_and_linear_growth_in_samples():

@@ -14,6 +14,7 @@ from plimsoll.checkpoint import tensors as tensor_files
 from plimsoll.data.tokenizer import load_tokenizer
 from plimsoll.memory.meter import CpuMeter
 from plimsoll.training import folder, loop
+from plimsoll.training.share import Share
 from support.faults import gradients_times, injected, live_tensor_bytes, out_of_memory, watching
 from support.models import save_model
 from support.runs import (
@@ -284,6 +285,8 @@ def test_a_fault_in_the_third_save_leaves_the_second_current(fault, error, in_ba
 def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypatch):
     monkeypatch.setattr(CpuMeter, "host_has_room", lambda *_: False)
     seen = {}
+    # The next step's batches would count or not, as the thread that makes them gets on.
+    monkeypatch.setattr(Share, "prepare", lambda *_, **__: None)
     run = RUN | {"save_every_steps": 1, "val_every": 1, "max_steps": 12, "micro_tokens": 100}
     with watching(
         lambda m: m.phase == "optimizer" and m.step in (2, 10, 12) and seen.update({m.step: live_tensor_bytes()})

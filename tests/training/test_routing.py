@@ -14,14 +14,14 @@ from plimsoll import InputError
 from plimsoll.config.files import load_settings
 from plimsoll.engine import gradients, precision
 from plimsoll.model import accumulation, layers, loss, varlen_attention
-from plimsoll.model.route import Part, Route
+from plimsoll.model.route import Part
 from plimsoll.training import compiling, routing
 from plimsoll.training.job import run_training
 from plimsoll.training.notes import Notes
 from plimsoll.training.recovery import RestartNeededError
 from support.compiler import without_code_generation
 from support.curves import assert_follows_its_curve, curve_settings, write_inputs
-from support.kernels import as_on_a_gpu
+from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu
 from support.models import save_model
 from support.runs import metrics, ragged_file, settings_for, train
 
@@ -30,11 +30,6 @@ RUN = curve_settings("fine-tuning", "fp32")
 
 def left_out(capsys):
     return dict(re.findall(r"Going on without (.*?)(?:: | too, )(.*)\.", capsys.readouterr().err))
-
-
-def choosing_as_for_a_gpu():
-    fastest = Route.fastest
-    return mock.patch.object(Route, "fastest", lambda kernel, _, *rest: fastest(kernel, torch.device("cuda"), *rest))
 
 
 @contextmanager
@@ -135,7 +130,7 @@ def test_a_part_that_leaves_the_device_of_no_use_has_no_other_blamed(capsys, mon
     notes.put("started", time.monotonic())
     monkeypatch.setattr(routing, "_still_works", lambda _: False)
     with mock.patch.object(layers._SwiGlu, "forward", side_effect=RuntimeError("an illegal memory access")):
-        for where in ("all parts", "fused layers"):
+        for where in ("all parts", Part.FUSED_LAYERS.value):
             with pytest.raises(RestartNeededError, match=f"lost in the check of {where}: .* illegal memory"):
                 run_training(settings, notes)
         run_training(settings, notes)
@@ -145,6 +140,14 @@ def test_a_part_that_leaves_the_device_of_no_use_has_no_other_blamed(capsys, mon
 def test_a_model_with_dropout_is_compared_without_it(capsys):
     train("run", model=save_model("model", "gpt2", resid_pdrop=0.3, attn_pdrop=0.3), data=ragged_file(), max_steps=1)
     assert left_out(capsys) == {}
+
+
+@pytest.mark.parametrize("precision_", ["fp16", "bf16"])
+def test_a_model_that_amplifies_rounding_raises_no_false_alarm(precision_, capsys):
+    """Queries and keys with large biases, as in Pythia and Qwen2. Their product overflows an eager attention."""
+    model = scale_weights(scale_weights(save_model("model", "qwen2"), "q_proj.bias", 1000), "k_proj.bias", 1000)
+    (row,) = train("run", model=model, data=ragged_file(), max_steps=1, precision=precision_)
+    assert left_out(capsys) == {} and row["loss"] < 20
 
 
 def scale_weights(model, name, factor):

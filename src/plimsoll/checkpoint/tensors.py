@@ -14,12 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from plimsoll.errors import CheckpointError, DivergedError
+from plimsoll.plan.arithmetic import FILES_PER_CHECKPOINT
 from plimsoll.store.manifest import Manifest, Verified
 
 _SEPARATOR = ":"
 _SMALLEST_FILE_BYTES = 64 << 20
-# A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
-_FILES_PER_CHECKPOINT = 48
 
 
 def state_name(parameter: str, key: str) -> str:
@@ -28,7 +27,7 @@ def state_name(parameter: str, key: str) -> str:
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_bytes: int) -> dict[str, str]:
     """Returns the file of each tensor. Weights come first, and never share a file with the optimizer's state."""
-    file_bytes = max(_SMALLEST_FILE_BYTES, expected_bytes // _FILES_PER_CHECKPOINT)
+    file_bytes = max(_SMALLEST_FILE_BYTES, expected_bytes // FILES_PER_CHECKPOINT)
     index: dict[str, str] = {}
     written: Counter[str] = Counter()
     pending: dict[str, Tensor] = {}

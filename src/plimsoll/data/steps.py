@@ -134,9 +134,14 @@ class Feed(ABC):
         return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
 
     @property
-    def typical_tokens(self) -> float:
-        """Of a step. For a stream of rows, the most."""
-        return self.batch_tokens or self._most_samples() * self.longest
+    def mean_length(self) -> float:
+        """For a stream of rows, the longest."""
+        return self.longest
+
+    @property
+    def typical_samples(self) -> float:
+        """Of a step."""
+        return self._most_samples() if self.batch_tokens is None else self.batch_tokens / self.mean_length
 
     def most_tokens_per_rank(self, world_size: int) -> int:
         """A micro-batch budget above this would buy nothing."""
@@ -175,8 +180,8 @@ class Steps(Feed):
         return self.corpus.tokens
 
     @property
-    def typical_tokens(self) -> float:
-        return self.batch_tokens or self._most_samples() * self.corpus.tokens / self.corpus.size
+    def mean_length(self) -> float:
+        return self.corpus.tokens / self.corpus.size
 
     def count_for_epochs(self, epochs: float) -> int:
         samples = max(1, round(epochs * self.corpus.size))

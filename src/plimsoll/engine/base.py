@@ -37,8 +37,8 @@ class Rehearsal:
     loss: float
     gradients: dict[str, Tensor]
     """A `sample_of` each parameter's."""
-    grad_norm: float | None = None
-    """Where the engine's own code computes it."""
+    grad_norm: float = 0.0
+    """Zero where it is not Plimsoll's code that computes it."""
 
 
 def sample_of(gradient: Tensor) -> Tensor:

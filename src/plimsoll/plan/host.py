@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.config.units import format_size
 from plimsoll.errors import DoesNotFitError
-from plimsoll.plan.arithmetic import FP32_BYTES, GB, OPTIMIZER_STATE_BYTES
+from plimsoll.plan.arithmetic import FILES_PER_CHECKPOINT, FP32_BYTES, GB, OPTIMIZER_STATE_BYTES
 
 RANK_RUNTIME_BYTES = 2 * GB
 """An allowance, not a measurement, for Python, torch and CUDA's libraries in one process."""
-# As `write_tensors` cuts a checkpoint.
-_FILES_PER_CHECKPOINT = 48
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Host:
         # The lead alone reads an earlier model.
         earlier = FP32_BYTES * model.n_trained if settings.warmstart_from and not resumes else 0
         # A whole snapshot is taken only where there is room. Otherwise a save holds one file, and the next tensor.
-        saving = max(largest, (FP32_BYTES + state) * model.n_trained // _FILES_PER_CHECKPOINT) + largest
+        saving = max(largest, (FP32_BYTES + state) * model.n_trained // FILES_PER_CHECKPOINT) + largest
         offloaded = _offloaded_bytes(settings, model, precision) * self.ranks // self.world_size
         return HostState(self.runtime * self.ranks, on_each * self.ranks + earlier, offloaded, saving)
 

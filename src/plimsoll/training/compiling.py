@@ -15,8 +15,8 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.training.console import announce
 from plimsoll.training.rig import Rig
 
-# Assumptions: none of these has been measured on a GPU.
-COMPILE_SECONDS = 90
+# Assumptions: neither has been measured on a GPU. Two CPU cores compile a block in about half of this time.
+COMPILE_SECONDS = 45
 _LAUNCH_SECONDS = 8e-6
 # What compiling spares one block, forward and backward, as `probes/kernel_counts.py` counts it.
 _LAUNCHES_SPARED = 70
@@ -25,8 +25,8 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 @dataclass(frozen=True)
-class Work:
-    """A whole run's, on one rank."""
+class RunSize:
+    """On one rank."""
 
     steps: int
     tokens_per_step: float
@@ -47,9 +47,10 @@ def should_compile(rig: Rig, blueprint: Blueprint, feed: Feed, total_steps: int)
     if bandwidth is None or rig.settings.engine == "zero3" or not rig.engine.objective.blocks:
         return False
     width = blueprint.skeleton.get_input_embeddings().weight.shape[1]
-    work = Work(total_steps, feed.typical_tokens / rig.ranks.world_size, len(rig.engine.objective.blocks), width)
+    tokens = feed.typical_samples * feed.mean_length / rig.ranks.world_size
+    size = RunSize(total_steps, tokens, len(rig.engine.objective.blocks), width)
     # The least, since cards may differ, and all ranks must come to one choice.
-    spared = min(rig.ranks.together(lambda: work.seconds_spared(bandwidth)))
+    spared = min(rig.ranks.together(lambda: size.seconds_spared(bandwidth)))
     choice = "on" if spared > COMPILE_SECONDS else "off"
     estimate = f"it would spare about {format_duration(spared)}, and take about {format_duration(COMPILE_SECONDS)}"
     announce("Compile", f"{choice}: by an estimate, {estimate}")

@@ -140,7 +140,8 @@ class Start:
         data, origin = self._plan.inputs.data, self._plan.origin
         ragged = not data.steps.packed
         longest = origin.records.cursor.allowed_length(data.longest) if origin else data.longest
-        demand = Demand(longest, data.longest_origin, ragged, self._budget_cap, self._blueprint.embedding_rows)
+        samples = math.ceil(data.steps.typical_samples / self._ranks.world_size)
+        demand = Demand(longest, data.longest_origin, ragged, self._budget_cap, samples, self._blueprint.embedding_rows)
         noted = self._ranks.together(lambda: self._notes.get(f"execution-{self._ranks.local_rank}"))
         imposed = lowest([Execution(**each) for each in noted if each]) if any(noted) else None
         stored = origin.records.progress.ladder.top if origin else None

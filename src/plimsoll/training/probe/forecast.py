@@ -17,6 +17,12 @@ class Shape:
     def tokens(self) -> int:
         return self.samples * self.length
 
+    def lengths(self, at_least: int = 0) -> list[int]:
+        """With the last sample cut into short ones, if that is what it takes to have this many."""
+        pieces = min(at_least - self.samples + 1, self.length // 2) if self.samples > 1 else 1
+        whole, rest = divmod(self.length, max(1, pieces))
+        return [self.length] * (self.samples - 1) + [whole + (number < rest) for number in range(max(1, pieces))]
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -32,6 +32,7 @@ class Demand:
     longest_origin: str
     ragged: bool
     most_tokens: int
+    most_samples: int
     vocabulary: int
 
 
@@ -46,7 +47,9 @@ def probe(
     """`stored` is kept while it fits and no flag says otherwise. `imposed`, after a restart, overrides the flags."""
     started = time.monotonic()
     limit = min(rig.ranks.together(lambda: rig.meter.limit))
-    search = _Search(rig, demand, Trials(rig, state, optimizer, demand.vocabulary, limit), limit)
+    # A GPU's memory-efficient attention keeps room for every sample of a batch as if it were the longest.
+    samples = demand.most_samples if demand.ragged and Part.VARLEN_KERNEL in rig.engine.objective.route else 0
+    search = _Search(rig, demand, Trials(rig, state, optimizer, demand.vocabulary, limit, samples), limit)
     execution, parts = search.run(stored, imposed)
     rig.meter.settle(parts.total)
     return execution, Verdict(

@@ -32,8 +32,11 @@ class Ascent:
 
 
 class Trials:
-    def __init__(self, rig: Rig, state: ModelState, optimizer: Footprint, vocabulary: int, limit: int) -> None:
-        self._rig, self._state, self._vocabulary = rig, state, vocabulary
+    def __init__(
+        self, rig: Rig, state: ModelState, optimizer: Footprint, vocabulary: int, limit: int, samples: int
+    ) -> None:
+        """`samples` is how many a micro-batch may hold, if their number costs memory."""
+        self._rig, self._state, self._vocabulary, self._samples = rig, state, vocabulary, samples
         self._footprint = rig.engine.prepare_probe(rig.meter, optimizer)
         self._allowed = limit * (1 - rig.settings.headroom)
         # A trial may use half of the headroom, which leaves the other half for an error in its prediction.
@@ -111,7 +114,9 @@ class Trials:
         return Trial(shape, max(0, max(peak for _, _, peak in reports) - self._resident))
 
     def _forward_and_backward(self, shape: Shape, execution: Execution) -> bool:
-        samples = synthetic_samples([shape.length] * shape.samples, self._vocabulary)
+        samples = synthetic_samples(
+            shape.lengths(self._samples if execution.batching == "flat" else 0), self._vocabulary
+        )
         try:
             self._rig.engine.backward(collate(samples, execution.batching).to(self._rig.ranks.device), 1 / shape.tokens)
         except (RuntimeError, MemoryError) as error:

@@ -1,0 +1,177 @@
+"""Whether a route gives the loss and the gradients that the model's own forward gives, on two micro-batches."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plimsoll.config.settings import Batching
+from plimsoll.data.batch import collate, synthetic_samples
+from plimsoll.data.sample import Sample
+from plimsoll.engine.base import Rehearsal
+from plimsoll.engine.precision import wider_precisions
+from plimsoll.errors import InputError
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.route import Part, Route
+from plimsoll.training.rig import Rig
+
+# The samples of the two micro-batches. On a GPU, one is longer than a tile of its attention kernels.
+_LENGTHS = {"cpu": ((16, 15, 7), (5,)), "cuda": ((150, 33, 7), (20,))}
+# A GPU's compiler tunes its kernels for the first size that it sees, so the first batch is repeated up to this.
+_TUNING_TOKENS = {"cpu": 0, "cuda": 4096}
+_FP16_SCALES = (2.0**10, 1.0, 2.0**-10)
+# A route may come nearer to an overflow than the model's own forward does, so that is tried at a higher scale.
+_OVERFLOW_MARGIN = 4
+_TIMES_THE_NOISE = 4
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """What it may do to a well-behaved model. All three are relative."""
+
+    of_an_activation: float
+    of_the_loss: float
+    of_a_gradient: float
+
+
+_ROUNDING = {
+    "fp32": _Rounding(0.0, 1e-4, 1e-2),
+    "fp16": _Rounding(2**-10, 1e-2, 0.1),
+    "bf16": _Rounding(2**-7, 3e-2, 0.3),
+    "fp8": _Rounding(2**-3, 5e-2, 0.5),
+}
+
+
+@dataclass(frozen=True)
+class _Case:
+    samples: list[Sample]
+    repeats: int
+    recomputes: bool
+
+
+@dataclass(frozen=True)
+class _Reference:
+    loss_scale: float
+    plain: Rehearsal
+    jittered: Rehearsal
+    """With the embeddings moved by one rounding. Some models amplify that until a gradient is mostly noise."""
+
+
+class Comparison:
+    """All ranks make it, and call it, together."""
+
+    def __init__(self, rig: Rig, blueprint: Blueprint, longest: int, own: Route) -> None:
+        self._rig, self._engine, device = rig, rig.engine, rig.ranks.device.type
+        # On a GPU fp32 is TF32, which has the digits of fp16.
+        digits = "fp16" if (rig.precision, device) == ("fp32", "cuda") else rig.precision
+        self._rounding = _ROUNDING["fp8" if rig.settings.precision == "fp8" else digits]
+        first, second = (
+            synthetic_samples([min(length, max(2, longest)) for length in lengths], blueprint.embedding_rows)
+            for lengths in _LENGTHS[device]
+        )
+        # No more tokens than the longest sample, and with recomputation: it fits wherever the run does.
+        repeats = max(1, min(longest, _TUNING_TOKENS[device]) // sum(map(len, first)))
+        can_recompute = bool(blueprint.skeleton.supports_gradient_checkpointing)
+        self._cases = [_Case(first, repeats, can_recompute), _Case(second, 1, recomputes=False)]
+        self._has_dropout = False
+        self._engine.take(own)
+        self._references = [self._reference(case) for case in self._cases]
+
+    def difference(self, route: Route) -> str | None:
+        """All is run before any is judged, because under ZeRO-3 a rank that stopped early would hang the others."""
+        self._engine.take(route)
+        pairs = [
+            (self._run(case, each.loss_scale), each) for case, each in zip(self._cases, self._references, strict=True)
+        ]
+        if self._has_dropout:
+            self._run(self._cases[-1], 1.0, with_dropout=True)
+        return next((each for pair in pairs for each in _differences(*pair, self._rounding)), None)
+
+    def _reference(self, case: _Case) -> _Reference:
+        for scale in _FP16_SCALES if self._rig.precision == "fp16" else (1.0,):
+            before = _generator_state(self._rig.ranks.device)
+            plain = self._run(case, scale * _OVERFLOW_MARGIN, each_alone=True)
+            if not torch.equal(before, _generator_state(self._rig.ranks.device)) and not self._has_dropout:
+                # Two routes draw different masks, so they are compared without any.
+                self._has_dropout = True
+                return self._reference(case)
+            is_finite = math.isfinite(plain.loss) and all(each.isfinite().all() for each in plain.gradients.values())
+            if not all(self._rig.ranks.together(partial(bool, is_finite))):
+                continue
+            if not self._rounding.of_an_activation:
+                return _Reference(scale, plain, plain)
+            with self._jittering():
+                return _Reference(scale, plain, self._run(case, scale, each_alone=True))
+        raise _not_finite(self._rig)
+
+    def _run(self, case: _Case, scale: float, each_alone: bool = False, with_dropout: bool = False) -> Rehearsal:
+        """For each target, and unscaled."""
+        objective = self._engine.objective
+        pieces = [[sample] for sample in case.samples] if each_alone else [case.samples * case.repeats]
+        targets = sum(len(sample) - 1 for piece in pieces for sample in piece)
+        batching: Batching = "flat" if Part.FLAT_ATTENTION in objective.route else "pad"
+        objective.checkpoint_activations(case.recomputes)
+        objective.train(with_dropout or not self._has_dropout)
+        try:
+            batches = [collate(piece, batching).to(self._rig.ranks.device) for piece in pieces]
+            result = self._engine.rehearse(batches, scale / targets)
+        finally:
+            objective.train()
+        gradients = {name: gradient.cpu() / scale for name, gradient in result.gradients.items()}
+        return Rehearsal(result.loss / targets, gradients, result.grad_norm / scale)
+
+    @contextmanager
+    def _jittering(self) -> Iterator[None]:
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(_layer: object, _inputs: object, embedded: Tensor) -> Tensor:
+            signs = 2 * torch.randint(2, embedded.shape, generator=generator) - 1
+            return embedded * (1 + self._rounding.of_an_activation * signs).to(embedded)
+
+        with self._engine.objective.model.get_input_embeddings().register_forward_hook(jitter):
+            yield
+
+
+def _differences(actual: Rehearsal, reference: _Reference, rounding: _Rounding) -> Iterator[str]:
+    plain, jittered = reference.plain, reference.jittered
+
+    def agrees(error: float, noise: float, allowed: float) -> bool:
+        return abs(error) <= max(allowed, _TIMES_THE_NOISE * abs(noise))
+
+    if not agrees(actual.loss - plain.loss, jittered.loss - plain.loss, rounding.of_the_loss * plain.loss):
+        yield f"it gave a loss of {actual.loss:.6g} where the model gives {plain.loss:.6g}"
+    sizes = {name: _size(gradient) for name, gradient in plain.gradients.items()}
+    noises = {name: _size(gradient - jittered.gradients.get(name, 0)) for name, gradient in plain.gradients.items()}
+    # The norm of a noisy gradient can come out the same by chance, so its noise is taken from the samples.
+    noise = plain.grad_norm * math.hypot(*noises.values()) / (math.hypot(*sizes.values()) or 1)
+    if not agrees(actual.grad_norm - plain.grad_norm, noise, rounding.of_a_gradient * plain.grad_norm):
+        yield f"it gave a gradient norm of {actual.grad_norm:.6g} where the model gives {plain.grad_norm:.6g}"
+    # A gradient that is zero but for rounding, as that of the keys' bias is, is judged by the others' size.
+    floor = statistics.median(sizes.values())
+    for name, gradient in plain.gradients.items():
+        error = _size(gradient - actual.gradients.get(name, 0))
+        if not agrees(error, noises[name], rounding.of_a_gradient * max(sizes[name], floor)):
+            yield f"the gradient of {name} was {error / (sizes[name] or math.nan):.0%} off the model's own"
+
+
+def _size(gradient: Tensor) -> float:
+    return gradient.square().mean().sqrt().item()
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _not_finite(rig: Rig) -> InputError:
+    symptom = "before any training, its loss or its gradients are not finite"
+    if rig.precision != "fp16":
+        return InputError(f"This model is broken: {symptom}.", "Check its weights for NaN.")
+    kernel = ", or drop --attn eager, which overflows sooner" * (rig.settings.attn == "eager")
+    return InputError(
+        f"This model overflows fp16: {symptom}.", f"Use --precision {wider_precisions(rig.ranks.device)}{kernel}."
+    )
