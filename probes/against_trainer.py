@@ -95,10 +95,11 @@ class Job:
     rows: Path
     nproc: int | None
 
-    def plimsoll(self, **settings: object) -> dict:
+    def plimsoll(self, checkout: Path | None = None, **settings: object) -> dict:
         with tempfile.TemporaryDirectory() as scratch:
             job = {"model": self.model, "data": self.rows, "batch_size": BATCH_SIZE, "nproc": self.nproc}
-            metrics = train(Path(scratch, "run"), **job | settings)
+            environment = {"PYTHONPATH": str(checkout / "src")} if checkout else None
+            metrics = train(Path(scratch, "run"), environment, **job | settings)
         return {"speed": tokens_per_second(metrics), "peak": max(row["peak_bytes"] for row in metrics)}
 
     def peer(self, name: str, environment: dict[str, str] | None = None) -> dict:
@@ -118,8 +119,12 @@ def compete(job: Job, flops: float, args: argparse.Namespace) -> Results:
         return result
 
     peers = args.peers
+    ours = [(OURS, None), *([(f"{OURS} of {args.baseline.name}", args.baseline.absolute())] if args.baseline else [])]
     for _ in range(args.rounds):
-        note(OURS, job.plimsoll())
+        for name, checkout in ours:
+            note(name, job.plimsoll(checkout))
+        # The second finds the machine's pages as the first has left them, so they take turns.
+        ours.reverse()
         note(MATMULS, {"speed": best_flops_per_second() / flops, "peak": 0})
         for name in peers:
             note(name, job.peer(name))
@@ -154,11 +159,12 @@ def main() -> None:
     parser.add_argument("--workload", choices=STEPS, default="A")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nproc", type=int, help="ranks, for all")
-    parser.add_argument("--peers", nargs="+", default=PEERS, metavar="PEER")
+    parser.add_argument("--peers", nargs="*", default=PEERS, metavar="PEER")
     parser.add_argument("--finalists", type=int, default=1, help="how many peers stay after the first round")
     parser.add_argument(
         "--frugal", action="store_true", help="also the fastest peer with a frugal allocator, and Plimsoll at its peak"
     )
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also the Plimsoll of another commit")
     parser.add_argument("--json", type=Path, help="write every run's figures here, for chart.py")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

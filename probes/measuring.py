@@ -19,11 +19,11 @@ def run(command: Sequence[object], environment: Mapping[str, str] | None = None)
     return finished.stdout
 
 
-def train(out: Path, **settings: object) -> list[dict]:
+def train(out: Path, environment: Mapping[str, str] | None = None, **settings: object) -> list[dict]:
     """Run `plimsoll train`, and give its metrics."""
     config = out.with_name(f"{out.name}.json")
     config.write_text(json.dumps(settings | {"out": out, "cache_dir": out.parent / "cache"}, default=str))
-    run([sys.executable, "-m", "plimsoll", "train", "--config", config])
+    run([sys.executable, "-m", "plimsoll", "train", "--config", config], environment)
     return read_metrics(out)
 
 
