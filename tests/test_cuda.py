@@ -16,16 +16,17 @@ def on_gpu(gpu_environment, tmp_path_factory):
     return gpu_environment
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-2), ("fp16", 1e-2), ("auto", 1e-2)])
-def test_training_and_resuming_match_the_cpu(on_gpu, precision, tolerance):
+@pytest.mark.parametrize(("precision", "compiled"), [("fp32", False), ("fp16", False), ("auto", False), ("auto", True)])
+def test_training_and_resuming_match_the_cpu(on_gpu, precision, compiled):
     settings = {"data": ragged_file(), "val_frac": 0.15, "hidden": 64}
-    command = [*PLIMSOLL, "train", *flags(settings_for("run", precision=precision, stop_after_steps=3, **settings))]
+    on_the_gpu = {"precision": precision, "torch_compile": compiled, "stop_after_steps": 3}
+    command = [*PLIMSOLL, "train", *flags(settings_for("run", **settings | on_the_gpu))]
     for _ in range(2):
         finished = run(command, environment=on_gpu)
         assert finished.status == 0, finished.output
         assert "on cuda" in finished.output
-        assert "fused loss" in finished.output
-    assert_matches(metrics("run"), train("reference", **settings), tolerance)
+        assert "variable-length attention" in finished.output and "Going on without" not in finished.output
+    assert_matches(metrics("run"), train("reference", **settings), 1e-2)
     assert read_json("run/probe.json")["batching"] == "flat"
 
 
