@@ -162,9 +162,11 @@ def compete(runner: Runner, name: str, workload: Workload) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=10, help="when to stop; default: 10")
     parser.add_argument("--features", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="default: all, in order"
+    )
     parser.add_argument("--scratch", help="where the models are written; the largest takes 16 GB")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()

@@ -1,10 +1,12 @@
 """The compiled route is the same run as the plain one."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from plimsoll import InputError
 from plimsoll.cli.flags import parse_flags
 from plimsoll.training import compiling
 from support.compiler import without_code_generation
@@ -35,12 +37,13 @@ def test_the_stored_curves_hold(kind, capsys):
 def test_inductor_follows_the_curve_and_a_second_launch_compiles_nothing_anew(monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     write_inputs()
-    settings = curve_settings("fine-tuning", "bf16") | {"torch_compile": True, "cache_dir": "cache"}
+    settings = curve_settings("fine-tuning", "bf16") | {"torch_compile": True, "cache_dir": "my cache"}
     command, kernels = [*PLIMSOLL, "train", *flags(settings_for("run", stop_after_steps=6, **settings))], []
     for _ in range(2):
         finished = run(command)
         assert finished.status == 0 and ALL in finished.output and "Compiling" in finished.output, finished.output
-        kernels.append({path: path.stat().st_mtime_ns for path in Path("cache/compiled").rglob("*.so")})
+        kernels.append({path: path.stat().st_mtime_ns for path in Path("my cache/compiled").rglob("*.so")})
+    assert "compiled_blocks" in json.loads(Path("run/events.jsonl").read_text().splitlines()[0])["route"]
     assert kernels[0] == kernels[1] != {}
     assert_follows_its_curve(metrics("run"), "fine-tuning", "bf16")
 
@@ -95,6 +98,11 @@ def test_qlora_and_dropout(settings, capsys):
 )
 def test_the_flag(words, value):
     assert parse_flags([*words.split(), "--lr", "1"]).torch_compile == value
+
+
+def test_a_wrong_value_names_all_the_right_ones():
+    with pytest.raises(InputError, match="cannot be 'always': expected auto, true or false"):
+        parse_flags(["--torch-compile", "always"])
 
 
 @pytest.mark.parametrize(

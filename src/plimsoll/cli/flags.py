@@ -45,7 +45,7 @@ def build_parser(
         ]
         text = about.help.replace("%", "%%") if shown is None or about.group in shown else argparse.SUPPRESS
         if Settings.model_fields[name].annotation == Compiling:
-            never = text if text == argparse.SUPPRESS else "Never."
+            never = text if text == argparse.SUPPRESS else "Never compile."
             groups[about.group].add_argument(*spellings, nargs="?", const=True, metavar="auto", help=text)
             groups[about.group].add_argument(flag(f"no_{name}"), action="store_false", dest=name, help=never)
         elif is_switch(name):

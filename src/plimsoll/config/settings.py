@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from plimsoll.config.aliases import ALIASES, Alias
 from plimsoll.config.text import plain_name
@@ -58,6 +58,13 @@ def _split_list(value: object) -> object:
 
 def _canonical_optimizer(value: object) -> object:
     return "adamw" if value in ("adamw_torch", "adamw_torch_fused") else value
+
+
+def _auto_or_switch(value: object) -> object:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("expected auto, true or false") from None
 
 
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
@@ -150,7 +157,7 @@ class Settings(BaseModel):
     data_seed: Annotated[Seed | None, About("Data", _FIXED, "N",
         "Seed of the sample order. Default: --seed.")] = None
     cache_dir: Annotated[Text | None, About("Data", _START, "DIR",
-        "Where tokenized data is kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
+        "Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
 
     lora_rank: Annotated[Count | None, About("LoRA", _FIXED, "N",
         "Freeze --model, and train adapters of this rank.")] = None
@@ -226,8 +233,9 @@ class Settings(BaseModel):
         "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
     fp8_fallback: Annotated[bool, About("Execution", _MACHINE, "",
         "Where FP8 is asked for and there is none, go on as under auto.")] = False
-    torch_compile: Annotated[Compiling, About("Execution", _MACHINE, "[auto]",
-        "Compile the blocks, the loss and the clipping. auto: on a GPU, if the run is long enough.")] = "auto"
+    torch_compile: Annotated[Compiling, BeforeValidator(_auto_or_switch), About("Execution", _MACHINE, "[auto]",
+        "Compile the blocks, the loss and the clipping: alone, always. Default: on a GPU, if the run repays it."
+        )] = "auto"
     collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
         "How long a rank waits for the others within a step.")] = 1800.0
     dry_run: Annotated[bool, About("Execution", _START, "",

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -35,7 +37,19 @@ def keep_compiled_code_in(cache: Path) -> None:
     source = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
     # torch sets the variable itself, when it first looks.
     if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():
-        os.environ[_CACHE_VARIABLE] = str(cache / "compiled" / source[:16])
+        os.environ[_CACHE_VARIABLE] = str(_plainly_named(cache / "compiled" / source[:16], Path(default_cache_dir())))
+
+
+def _plainly_named(folder: Path, home: Path) -> Path:
+    """torch passes the name to the C++ compiler unquoted, so one with a space is reached by a link in `home`."""
+    if shlex.quote(str(folder)) == str(folder):
+        return folder
+    link = home / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+    for each in (folder, home):
+        each.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(folder)
+    return link
 
 
 def compiled(function: F) -> F:

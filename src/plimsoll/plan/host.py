@@ -36,7 +36,8 @@ class HostState:
         return self.runtime + max(self.loading, self.offloaded_state + self.saving)
 
     def __str__(self) -> str:
-        return ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(self).items() if size)
+        parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(self).items() if size)
+        return f"{parts}; loading is over before what follows it"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.meter import open_meter
 from plimsoll.memory.oom import is_oom
+from plimsoll.model.route import Part, Route
 from plimsoll.plan.arithmetic import FP32_BYTES, ModelState
 from plimsoll.plan.schedule import Schedule
 from plimsoll.store.events import record_event
@@ -163,14 +164,14 @@ class Start:
             rig.engine.load_scaler(origin.records.scaler)
             saver.newest, saver.measured_seconds = origin.checkpoint, origin.records.progress.save_seconds
             run.saved_step = cursor.step
-        self._ranks.on_lead(self._prepare_folder)
+        self._ranks.on_lead(lambda: self._prepare_folder(rig.engine.objective.route))
         # A rollback needs somewhere to go back to from the first step on.
         if plan.adopts_origin or (origin is None and self._settings.on_divergence == "rollback"):
             run.save(in_background=False)
         self._notes.put("began", True)
         return run
 
-    def _prepare_folder(self) -> None:
+    def _prepare_folder(self, route: Route) -> None:
         plan, device = self._plan, self._ranks.device
         self._folder.rewind(plan.origin)
         record_event(
@@ -182,6 +183,7 @@ class Start:
             parameters=self._blueprint.n_params,
             world_size=self._ranks.world_size,
             precision=plan.precision,
+            route=[part.name.lower() for part in Part if part in route],
             gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         )
         self._folder.begin_keeping(self._settings, None if plan.adopts_origin else plan.origin)
