@@ -3,7 +3,7 @@
 A block's figures are for its forward and backward: the difference between a model of two blocks and one of one. Its
 kernels are the operators that are called, but for views, and each node that Inductor's scheduler has left after fusing.
 Its bytes are what those read and write for one more token. Graphs and reads are counted over an epoch of a real run,
-with a small vocabulary and two blocks.
+on two blocks of an eighth of that width, since most CPUs only emulate bf16.
 
     python probes/kernel_counts.py alpaca.json
 """
@@ -84,10 +84,10 @@ def block_rows() -> list[list[object]]:
     return rows
 
 
-def run_rows(alpaca: Path, batch_size: int) -> list[list[object]]:
-    geometry = {"layers": 2, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn": 1536, "tokenizer": "bytes"}
+def run_rows(alpaca: Path) -> list[list[object]]:
+    geometry = {"layers": 2, "hidden": 72, "heads": 9, "kv_heads": 3, "ffn": 192, "tokenizer": "bytes"}
     with tempfile.TemporaryDirectory() as scratch, counting_steps() as steps:
-        settings = {"data": alpaca, "epochs": 1, "batch_size": batch_size, "seq_len": 256, "precision": "bf16"}
+        settings = {"data": alpaca, "epochs": 1, "seq_len": 512, "precision": "bf16"}
         plimsoll.train(out=Path(scratch, "run"), torch_compile=True, **geometry, **settings)
         sizes = {row["tokens"] for row in read_metrics(Path(scratch, "run"))}
     return [
@@ -100,11 +100,10 @@ def run_rows(alpaca: Path, batch_size: int) -> list[list[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("alpaca", type=Path, nargs="?", help="without it, only the block is counted")
-    parser.add_argument("--batch-size", type=int, default=32)
     args = parser.parse_args()
     print_table(["A block", "Kernels", "Matmuls among them", "Other kB a token"], block_rows())
     if args.alpaca:
-        print_table(["An epoch, compiled", ""], run_rows(args.alpaca, args.batch_size))
+        print_table(["An epoch, compiled", ""], run_rows(args.alpaca))
 
 
 if __name__ == "__main__":
