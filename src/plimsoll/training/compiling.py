@@ -15,7 +15,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.training.console import announce
 from plimsoll.training.rig import Rig
 
-# Assumptions: neither has been measured on a GPU. Two CPU cores compile a block in about half of this time.
+# Assumptions: neither has been measured on a GPU.
 COMPILE_SECONDS = 45
 _LAUNCH_SECONDS = 8e-6
 # What compiling spares one block, forward and backward, as `probes/kernel_counts.py` counts it.
