@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 from plimsoll.memory.malloc import prefer_huge_pages
 
@@ -20,7 +19,7 @@ import torch  # noqa: E402
 import plimsoll  # noqa: E402
 from against_trainer import BATCH_SIZE, STEPS, best_flops_per_second, prepare_model, prepare_rows  # noqa: E402
 from measuring import print_table, use_test_support  # noqa: E402
-from plimsoll.training.stepper import Stepper  # noqa: E402
+from support.faults import on_step  # noqa: E402
 
 use_test_support()
 from support.runs import write_jsonl  # noqa: E402
@@ -62,19 +61,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("alpaca", type=Path)
     parser.add_argument("--workload", choices=STEPS, default="A")
-    args, take = parser.parse_args(), Stepper.take
+    args, profile, times = parser.parse_args(), torch.profiler.profile(record_shapes=True), []
 
-    def profiled(stepper, step, *rest):
-        if step.number != 2:
-            return take(stepper, step, *rest)
-        with torch.profiler.profile(record_shapes=True) as profile:
-            started = time.perf_counter()
-            outcome = take(stepper, step, *rest)
-            wall = time.perf_counter() - started
-        report(profile.key_averages(group_by_input_shape=True), wall)
-        return outcome
+    def begin(step, _) -> None:
+        if step.number == 2:
+            profile.start()
+            times.append(time.perf_counter())
 
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(Stepper, "take", profiled):
+    def end(step, _) -> None:
+        if step.number == 2:
+            wall = time.perf_counter() - times[0]
+            profile.stop()
+            report(profile.key_averages(group_by_input_shape=True), wall)
+
+    with tempfile.TemporaryDirectory() as scratch, on_step("before", begin), on_step("updated", end):
         model = prepare_model(args.workload, Path(scratch, "model"))
         data = write_jsonl(Path(scratch, "rows.jsonl"), prepare_rows(args.alpaca, args.workload))
         places = {"out": Path(scratch, "run"), "cache_dir": Path(scratch, "cache")}

@@ -8,6 +8,8 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+from support import ledger  # noqa: E402
+
 # The suite checks CPU behaviour, down to the bit. The CUDA tests start processes of their own that see the GPUs.
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -21,8 +23,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["PLIMSOLL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ[ledger.VARIABLE] = str(tmp_path_factory.mktemp("ledger"))
     # Tiny models gain nothing from threads, and ranks in other processes need the cores.
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test of recovery would pass without its fault."""
+    try:
+        result = yield
+    finally:
+        unfired = ledger.settle()
+    assert not unfired, f"These faults never fired: {unfired}"
+    return result
 
 
 @pytest.fixture(autouse=True)

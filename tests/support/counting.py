@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from plimsoll.training.loop import Loop
+from support.faults import on_step
 
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "accumulate_transposed")
 _NO_KERNEL = ("_unsafe_view", "empty", "new_empty", "empty_like", "empty_strided", "_reinterpret_tensor")
@@ -51,18 +51,18 @@ class StepCounts:
 @contextmanager
 def counting_steps():
     """Gives a list that gets an entry for each step of a run in this process, with its validation and its save."""
-    steps, iterate = [], Loop._iterate
+    steps, lists, tolist, stack = [], [], torch.Tensor.tolist, ExitStack()
 
-    def counted(loop):
-        graphs, lists, tolist = counters["stats"]["unique_graphs"], [], torch.Tensor.tolist
-        with ExitStack() as stack:
-            # It passes by the dispatcher. The one list of integers is `host_boundaries`, which is on no device.
-            noting = lambda tensor: lists.append(tensor.is_floating_point()) or tolist(tensor)  # noqa: E731
-            stack.enter_context(mock.patch.object(torch.Tensor, "tolist", noting))
-            operators = stack.enter_context(Operators())
-            result = iterate(loop)
-        steps.append(StepCounts(operators.reads + sum(lists), counters["stats"]["unique_graphs"] - graphs))
-        return result
+    def begin(*_):
+        graphs = counters["stats"]["unique_graphs"]
+        lists.clear()
+        # It passes by the dispatcher. The one list of integers is `host_boundaries`, which is on no device.
+        noting = lambda tensor: lists.append(tensor.is_floating_point()) or tolist(tensor)  # noqa: E731
+        stack.enter_context(mock.patch.object(torch.Tensor, "tolist", noting))
+        operators = stack.enter_context(Operators())
+        stack.callback(
+            lambda: steps.append(StepCounts(operators.reads + sum(lists), counters["stats"]["unique_graphs"] - graphs))
+        )
 
-    with mock.patch.object(Loop, "_iterate", counted):
+    with stack, on_step("before", begin), on_step("after", lambda *_: stack.close()):
         yield steps

@@ -1,20 +1,23 @@
-"""Faults that are injected into a real run, at a chosen rank, step and phase."""
+"""Faults that are injected into a real run, at a chosen rank, step and phase. One that never fires fails its test."""
 
 import gc
+import itertools
 import os
 import resource
+import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from plimsoll.model.objective import Objective
-from plimsoll.training.start import Start
-from plimsoll.training.stepper import Stepper
+from plimsoll.training.loop import hooks
+from support.ledger import expect
+
+_numbers = itertools.count()
 
 
 def out_of_memory():
@@ -49,30 +52,42 @@ class Moment:
 
 
 @contextmanager
+def on_step(phase, callback):
+    """Call `callback(step, engine)` `before` each step, when it has `updated` the weights, or `after` its save."""
+
+    def hook(now, step, engine):
+        if now == phase:
+            callback(step, engine)
+
+    hooks.append(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
+
+
+@contextmanager
 def watching(callback):
     """Call `callback(moment)` in each `forward`, mid-`backward`, `validation` pass and `optimizer` update.
 
     What it returns in `backward`, if anything, multiplies the gradient.
     """
-    moment = Moment()
-    take, train = Stepper.take, Start.train
+    moment, known = Moment(), weakref.WeakSet()
 
     def at(phase):
         moment.phase = phase
         return callback(moment)
 
-    def counting_take(self, step, *args):
+    def begin(step, _):
         moment.step, moment.micro_batch = step.number, 0
-        return take(self, step, *args)
-
-    def restarting_train(self):
-        moment.step = 0
-        return train(self)
 
     def before(module, args):
         if isinstance(module, Objective):
+            # Another launch has another model, and begins with its probe.
+            moment.step = moment.step if module in known else 0
+            known.add(module)
             moment.positions, moment.samples = args[0].input_ids.numel(), len(args[0].boundaries) - 1
-            moment.checkpointing = module._checkpointing
+            moment.checkpointing = module.checkpointing
             moment.micro_batch += 1
 
     def between_layers(module, args, output):
@@ -82,8 +97,7 @@ def watching(callback):
                 output.register_hook(lambda gradient: gradient * (at("backward") or 1))
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Stepper, "take", counting_take))
-        stack.enter_context(mock.patch.object(Start, "train", restarting_train))
+        stack.enter_context(on_step("before", begin))
         stack.enter_context(register_module_forward_pre_hook(before))
         stack.enter_context(register_module_forward_hook(between_layers))
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: moment.step and at("optimizer")))
@@ -91,44 +105,59 @@ def watching(callback):
 
 
 @contextmanager
-def injected(phase, step, action=out_of_memory, on_rank=None, micro_batch=None, times=1, marker=None):
-    """Do `action` the first `times` times that the moment comes. With a `marker` file, only once over all restarts."""
-    fired = []
+def fault(name, is_due, action):
+    """Do `action()` at each moment that `is_due`. Gives the sizes of the micro-batches that it struck."""
+    # Every rank, and every restart, arms its faults in one order, so the number tells like ones apart.
+    fulfil, fired = expect(f"{next(_numbers)} {name}"), []
 
     def maybe(moment):
-        is_due = (moment.phase, moment.step) == (phase, step) and micro_batch in (None, moment.micro_batch)
-        if is_due and on_rank in (None, rank()) and len(fired) < times and not (marker and Path(marker).exists()):
-            fired.append(moment.positions)
-            if marker:
-                Path(marker).touch()
-            return action()
-        return None
+        if not is_due(moment, fired):
+            return None
+        fired.append(moment.positions)
+        fulfil()
+        return action()
 
     with watching(maybe):
         yield fired
 
 
+def injected(phase, step, action=out_of_memory, on_rank=None, micro_batch=None, times=1, marker=None):
+    """Do `action` the first `times` times that the moment comes. With a `marker` file, only once over all restarts."""
+
+    def is_due(moment, fired):
+        is_now = (moment.phase, moment.step) == (phase, step) and micro_batch in (None, moment.micro_batch)
+        return is_now and on_rank in (None, rank()) and len(fired) < times and not (marker and Path(marker).exists())
+
+    def act():
+        if marker:
+            Path(marker).touch()
+        return action()
+
+    return fault(f"in the {phase} of step {step}", is_due, act)
+
+
 def memory_ceiling(positions, from_step=0, relieved_by_checkpointing=False):
     """A machine on which a micro-batch of more than `positions` does not fit."""
 
-    def check(moment):
+    def is_due(moment, _):
         is_relieved = relieved_by_checkpointing and moment.checkpointing
-        if moment.phase == "forward" and moment.step >= from_step and moment.positions > positions and not is_relieved:
-            out_of_memory()
+        return (
+            moment.phase == "forward" and moment.step >= from_step and moment.positions > positions and not is_relieved
+        )
 
-    return watching(check)
+    return fault(f"a ceiling of {positions} positions", is_due, out_of_memory)
 
 
 def gradients_times(factor, steps, on_rank=None):
-    def scale(moment):
-        return factor if moment.phase == "backward" and moment.step in steps and on_rank in (None, rank()) else None
+    def is_due(moment, _):
+        return moment.phase == "backward" and moment.step in steps and on_rank in (None, rank())
 
-    return watching(scale)
+    return fault(f"gradients times {factor}", is_due, lambda: factor)
 
 
 @contextmanager
 def several(*faults):
     with ExitStack() as stack:
-        for fault in faults:
-            stack.enter_context(fault)
+        for each in faults:
+            stack.enter_context(each)
         yield

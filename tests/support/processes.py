@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.ledger import expect
+
 ROOT = Path(__file__).parents[2]
 TRAIN_SCRIPT = ROOT / "train" / "train.py"
 PLIMSOLL = [sys.executable, "-m", "plimsoll"]
@@ -77,6 +79,7 @@ def with_fault(folder, expression):
     """An environment in which every worker runs inside the context `expression`, written with `support.faults`."""
     hook = Path(folder).absolute() / "hook"
     hook.mkdir(exist_ok=True)
+    expect("the workers' faults")
     (hook / "sitecustomize.py").write_text(
         "import os, signal, time\n"
         "if 'LOCAL_RANK' in os.environ and 'HAS_FAULT' not in os.environ:\n"
@@ -84,8 +87,9 @@ def with_fault(folder, expression):
         "    from plimsoll.libraries import loading_for_good\n"
         "    with loading_for_good():\n"
         "        from support.faults import *\n"
-        f"    fault = {expression}\n"
-        "    fault.__enter__()\n"
+        '    expect("the workers\' faults")()\n'
+        f"    armed = {expression}\n"
+        "    armed.__enter__()\n"
     )
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))}
 

@@ -1,13 +1,9 @@
-from contextlib import contextmanager
-from unittest import mock
-
 import pytest
 import torch
 
 from plimsoll import DivergedError
-from plimsoll.engine.ddp import DdpEngine
-from plimsoll.training.stepper import Stepper
-from support.faults import gradients_times
+from support.faults import gradients_times, on_step
+from support.ledger import expect
 from support.runs import assert_identical, assert_same_tensors, column, metrics, pointed, ragged_file, read_json, train
 
 RUN = {"data": "ragged.jsonl", "max_steps": 14, "divergence_patience": 3, "save_every_steps": 1, "keep": 1}
@@ -18,20 +14,16 @@ def _data(_in_own_folder):
     ragged_file(rows=200)
 
 
-@contextmanager
 def poisoned_sample(position, factor=300.0):
     """The step that ends at this position in the data wrecks the weights."""
-    take = Stepper.take
+    fulfil = expect("the poisoned sample")
 
-    def wrecking(self, step, *args):
-        outcome = take(self, step, *args)
+    def wreck(step, engine):
         if step.after.samples_consumed == position:
-            assert isinstance(self._engine, DdpEngine)
-            self._engine.objective.model.model.norm.weight.data.mul_(factor)
-        return outcome
+            engine.objective.model.model.norm.weight.data.mul_(factor)
+            fulfil()
 
-    with mock.patch.object(Stepper, "take", wrecking):
-        yield
+    return on_step("updated", wreck)
 
 
 def test_a_step_with_an_infinite_gradient_changes_nothing():

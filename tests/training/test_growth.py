@@ -1,5 +1,4 @@
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,8 +6,7 @@ import pytest
 from plimsoll import DoesNotFitError, InputError
 from plimsoll.config.defaults import with_defaults
 from plimsoll.config.settings import parse_settings
-from plimsoll.training.stepper import Stepper
-from support.faults import injected, memory_ceiling, several
+from support.faults import injected, memory_ceiling, on_step, several
 from support.runs import assert_identical, column, metrics, pointed, read_json, train, write_jsonl
 
 GROWING = {"data": "ids.jsonl", "pack": True, "seq_len": None, "batch_size": 3, "max_steps": 12}
@@ -23,13 +21,12 @@ def _data(_in_own_folder):
 
 def windows_of(out, **settings):
     """What each step really read."""
-    seen, take = {}, Stepper.take
+    seen = {}
 
-    def noting(self, step, *args):
+    def note(step, _):
         seen[step.number] = [step.corpus.read(entry).tokens.tolist() for entry in step.entries]
-        return take(self, step, *args)
 
-    with mock.patch.object(Stepper, "take", noting):
+    with on_step("before", note):
         train(out, **settings)
     return list(seen.values())
 

@@ -7,6 +7,7 @@ import torch
 
 from plimsoll import DoesNotFitError
 from plimsoll.training.ladder import FIRST_PATIENCE
+from support import ledger
 from support.faults import injected, memory_ceiling
 from support.models import save_model, tiny_model
 from support.reference import loss_per_target
@@ -32,6 +33,13 @@ def reference():
     rows = train("reference", micro_tokens=10_000, **RUN)
     assert set(column(rows, "micro_batches")) == {1}
     return rows
+
+
+def test_a_fault_that_never_fires_is_reported():
+    with injected("forward", step=7), injected("backward", step=2):
+        train("run", data=ragged_file())
+
+    assert [name.partition(" ")[2] for name in ledger.settle()] == ["in the forward of step 7"]
 
 
 @pytest.mark.parametrize("batching", ["flat", "pad"])

@@ -33,13 +33,13 @@ class Objective(nn.Module):
             self.blocks = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         self.route = Route(model.config._attn_implementation)
         self.loss_chunk = 256
-        self._checkpointing = False
+        self.checkpointing = False
         self._accumulators: Accumulators | None = None
         self._replaced: list[nn.Module] = []
 
     def take(self, route: Route, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is the one that matmuls will run in."""
-        checkpointing = self._checkpointing
+        checkpointing = self.checkpointing
         self.checkpoint_activations(False)
         self.route = route
         self.model.set_attn_implementation(ATTENTION if Part.FLAT_ATTENTION in route else route.kernel)
@@ -55,7 +55,7 @@ class Objective(nn.Module):
             self._accumulators.cast_weights()
 
     def checkpoint_activations(self, enabled: bool) -> None:
-        if enabled == self._checkpointing:
+        if enabled == self.checkpointing:
             return
         # transformers renamed these methods within the range of versions that is supported.
         prefix = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
@@ -65,7 +65,7 @@ class Objective(nn.Module):
             getattr(self.model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
         else:
             getattr(self.model, f"{prefix}_checkpointing_disable")()
-        self._checkpointing = enabled
+        self.checkpointing = enabled
 
     def forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""

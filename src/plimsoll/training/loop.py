@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from plimsoll.data.steps import Step
+from plimsoll.engine.base import Engine
 from plimsoll.errors import PlimsollError
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.console import announce
@@ -18,6 +20,9 @@ from plimsoll.training.validation import Validation, Validator
 from plimsoll.training.watch import Watch
 
 T = TypeVar("T")
+
+hooks: list[Callable[[str, Step, Engine], object]] = []
+"""For tests and probes. Each is called on every rank `before` a step, when it has `updated`, and `after` its save."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Loop:
     def _iterate(self) -> str | None:
         run, started = self.run, time.monotonic()
         outcome = self._halving(self._take_step)
+        self._notify("updated", outcome.step)
         run.advance(outcome)
         step_seconds, validation = time.monotonic() - started, None
         try:
@@ -74,7 +80,12 @@ class Loop:
             run.recover_from_divergence()
         elif not (run.is_complete or report.stop_reason) and self._save_is_due(report):
             run.save(in_background=True)
+        self._notify("after", outcome.step)
         return report.stop_reason
+
+    def _notify(self, phase: str, step: Step) -> None:
+        for hook in hooks:
+            hook(phase, step, self.run.rig.engine)
 
     def _halving(self, work: Callable[[], T]) -> T:
         while True:
@@ -92,6 +103,7 @@ class Loop:
             if self.run.cursor.step:
                 self._end_on_checkpoint()
             raise
+        self._notify("before", step)
         return self.stepper.take(step, self.schedule.rate(step.number), self.run.progress.ladder.now)
 
     def _validate(self) -> Validation | None:
