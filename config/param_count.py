@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from plimsoll.cli.flags import parse_flags
 from plimsoll.cli.parser import Parser
-from plimsoll.config.defaults import with_defaults
+from plimsoll.config.resolve import with_defaults
 from plimsoll.config.units import parse_count
 from plimsoll.errors import PlimsollError
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
     bounds, flags = parser.parse_known_args(argv)
     settings = with_defaults(parse_flags([*flags, "--dry-run"]), world_size=1)
     # Imported late, so that a mistake in the flags is reported before torch has loaded.
-    from plimsoll.training.dry_run import outline
+    from plimsoll.preflight.dry_run import outline
 
     _, blueprint, assumption = outline(settings)
     if assumption:

@@ -24,10 +24,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from measuring import print_table, run, tokens_per_second, train
 from plimsoll.config.units import format_size
 from plimsoll.errors import PlimsollError
+from plimsoll.hub.repo import Repo
 from plimsoll.kaggle import bootstrap
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.store import HubStore
-from plimsoll.store.records import FileEntry
+from plimsoll.storage.files import FileEntry
+from plimsoll.store.remote import HubStore
 
 GPUS = torch.cuda.device_count()
 MODEL = {"preset": "ounce100m", "seq_len": 1024} if GPUS else {"preset": "tiny", "seq_len": 64}

@@ -20,9 +20,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import plimsoll
 from measuring import print_table, read_metrics, use_test_support
-from plimsoll.data.batch import collate, synthetic_samples
-from plimsoll.model.objective import Objective
-from plimsoll.model.route import Part, Route
+from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.model.network import Objective, Part, Route
 
 use_test_support()
 from support.counting import Operators, counting_steps  # noqa: E402

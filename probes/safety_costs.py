@@ -17,9 +17,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from measuring import median_and_range, print_table, train
+from plimsoll.store.catalogue import Manifest
+from plimsoll.store.layout import MANIFEST
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import MANIFEST, Manifest
-from plimsoll.store.metrics import MetricsLog
+from plimsoll.store.logs import MetricsLog
 
 RUN = {"layers": 4, "hidden": 256, "seq_len": 128, "batch_size": 4, "pack": True, "max_steps": 200_000}
 LATE_STEP, ROWS = 100_000, 2_000

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from measuring import print_table
 from plimsoll.config.presets import DEFAULT_TOKENIZER
-from plimsoll.data.source import Listing, Source
+from plimsoll.data.reading.source import Listing, Source
 
 BATCH_ROWS = 1000
 
@@ -38,7 +38,7 @@ def write_corpus(data: str, path: Path, megabytes: float, length: int) -> None:
 def time_build(corpus: Path, tokenizer: str) -> float:
     from plimsoll.corpus.build import build_mix
     from plimsoll.corpus.recipe import load_recipe
-    from plimsoll.data.tokenizer import load_tokenizer
+    from plimsoll.data.encoding.tokenizer import load_tokenizer
 
     # The first load imports much of transformers.
     load_tokenizer(tokenizer)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SHARD_BYTES = 1 << 30

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from plimsoll.config.files import load_settings
 from plimsoll.config.settings import Settings
+from plimsoll.launch.launcher import launch, ranks_to_launch
 from plimsoll.libraries import quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
-from plimsoll.training.launch import launch, ranks_to_launch
 from plimsoll.training.notes import Notes
 from plimsoll.training.result import TrainResult
 
@@ -28,8 +28,9 @@ def start(settings: Settings) -> TrainResult:
         return launch(settings, nproc, started)
     quieten_libraries()
     # Imported late, so that a mistake in the settings is reported before torch has loaded.
+    from plimsoll.preflight.dry_run import dry_run
     from plimsoll.training.job import run_training
 
     notes = Notes()
     notes.put("started", started)
-    return run_training(settings, notes)
+    return dry_run(settings) if settings.dry_run else run_training(settings, notes)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.store.hub.store import HubStore
 from plimsoll.store.local import LocalStore
+from plimsoll.store.remote import HubStore
 from support.processes import run
 from support.stores import REPO, WEIGHT_BYTES, commit, hub_steps
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from plimsoll import InputError
-from plimsoll.config.defaults import run_folder, with_defaults
 from plimsoll.config.files import load_settings
-from plimsoll.config.geometry import OUNCE_100M, Geometry, derive_geometry
+from plimsoll.config.presets import OUNCE_100M, Geometry, derive_geometry
+from plimsoll.config.resolve import run_folder, with_defaults
 from plimsoll.config.settings import parse_settings
 
 

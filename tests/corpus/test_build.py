@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from plimsoll.cli.main import main
 from plimsoll.corpus import filling, prepare, writer
-from plimsoll.data.mix import Mix
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.shards.mix import Mix
 from support.mixes import (
     EOS,
     mix,

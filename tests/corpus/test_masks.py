@@ -8,9 +8,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plimsoll.data.corpus import Windows
-from plimsoll.data.masks import MaskedRows, MaskedStream, as_mask
-from plimsoll.data.shards import LaidOutShard, TokenFiles
+from plimsoll.data.shards.corpus import LaidOutShard, TokenFiles, Windows
+from plimsoll.data.shards.masks import MaskedRows, MaskedStream, as_mask
 from support.mixes import samples_of
 
 # A row: the length of its prompt, that of its reply, and whether it is masked.

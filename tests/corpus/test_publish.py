@@ -10,11 +10,11 @@ from huggingface_hub import DatasetCard
 
 from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
-from plimsoll.data.mix import Mix, find_mix
-from plimsoll.data.mix_manifest import MixManifest
+from plimsoll.data.shards.mix import Mix, find_mix
+from plimsoll.data.shards.mix_manifest import MixManifest
+from plimsoll.hub import sync
+from plimsoll.hub.workspace import Workspace
 from plimsoll.release.contents import Release
-from plimsoll.store.hub import sync
-from plimsoll.store.hub.workspace import Workspace
 from support.hub import refuse
 from support.hub_state import flipped
 from support.mixes import mix, prose, refusal, samples_of, text_file, text_of, tree

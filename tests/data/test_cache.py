@@ -9,13 +9,12 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from plimsoll import InputError
-from plimsoll.data import shards
-from plimsoll.data.cache import tokenized
-from plimsoll.data.corpus import hold_out, open_corpus
-from plimsoll.data.rows import Text
-from plimsoll.data.shards import Shards
-from plimsoll.data.source import Listing, Source
-from plimsoll.data.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.reading.rows import Text
+from plimsoll.data.reading.source import Listing, Source
+from plimsoll.data.sampling.steps import hold_out
+from plimsoll.data.shards.cache import tokenized
+from plimsoll.data.shards.corpus import Shards, open_corpus
 from support.runs import write_jsonl
 
 EOS = 256
@@ -78,7 +77,7 @@ def test_ready_ids_are_used_as_they_are():
 
 @pytest.mark.parametrize("shard_tokens", [3, 1 << 26])
 def test_packing_joins_documents_with_eos_across_shards(shard_tokens, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_TOKENS", shard_tokens)
+    monkeypatch.setattr("plimsoll.data.shards.cache._SHARD_TOKENS", shard_tokens)
     windows = read(build([{"text": "abc"}, {"text": " "}, {"text": "d"}, {"text": "efg"}]), seq_len=4)
     assert [tokens for tokens, _ in windows] == [[97, 98, 99, EOS], [100, EOS, 101, 102], [103, EOS]]
     windows = read(build([{"prompt": "abc", "completion": "d"}] * 2, pack=True), seq_len=4)

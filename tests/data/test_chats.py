@@ -7,12 +7,11 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from plimsoll import InputError
-from plimsoll.data.chat import default_template
-from plimsoll.data.encode import Encoder
-from plimsoll.data.origin import RowError
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.rows import PROMPT_TEMPLATES, Chat, Exchange, Text
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.chat import default_template
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.reading.rows import PROMPT_TEMPLATES, Chat, Exchange, RowError, Text
 
 EOS = "<|endoftext|>"
 ASK = "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"

@@ -17,10 +17,9 @@ import pytest
 import zstandard
 
 from plimsoll import InputError
-from plimsoll.data.origin import BrokenRows
 from plimsoll.data.reading import json_rows, layouts, plain, reader
-from plimsoll.data.rows import Chat, Exchange, FieldNames, Text, TokenIds
-from plimsoll.data.source import Listing, Source
+from plimsoll.data.reading.rows import BrokenRows, Chat, Exchange, FieldNames, Text, TokenIds
+from plimsoll.data.reading.source import Listing, Source
 from support.processes import run
 
 ROWS = [{"prompt": "café “x”; y, z", "completion": "null"}, {"prompt": 'a\n"b"', "completion": "007"}]
@@ -350,7 +349,7 @@ def test_the_parts_of_a_file_hold_each_row_once(part_bytes, monkeypatch):
 def test_a_plain_source_loads_no_heavy_library():
     save(LINES, "a.jsonl")
     program = (
-        "import sys; from plimsoll.data.source import *\n"
+        "import sys; from plimsoll.data.reading.source import *\n"
         "assert len(list(Listing.of(Source('.')).examples())) == 2\n"
         "assert not {'pyarrow', 'datasets', 'huggingface_hub', 'transformers', 'torch'} & sys.modules.keys()"
     )

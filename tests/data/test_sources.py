@@ -11,8 +11,8 @@ import pytest
 import zstandard
 
 from plimsoll import CheckpointError, InputError
-from plimsoll.data.rows import FieldNames
-from plimsoll.data.source import Listing, Source, pinned
+from plimsoll.data.reading.rows import FieldNames
+from plimsoll.data.reading.source import Listing, Source, pinned
 from support.hub import refuse
 
 CARD = """---

@@ -7,11 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plimsoll.data.corpus import Corpus
-from plimsoll.data.cut import Cost, cut, deal, positions
-from plimsoll.data.order import epoch_order
-from plimsoll.data.sample import Entry
-from plimsoll.data.steps import Skip, Steps
+from plimsoll.data.sampling.batches import Cost, cut, deal, positions
+from plimsoll.data.sampling.steps import Skip, Steps, epoch_order
+from plimsoll.data.shards.corpus import Corpus, Entry
 
 lengths = st.lists(st.integers(2, 50), min_size=1, max_size=60)
 quick = settings(deadline=None, max_examples=60, database=None)

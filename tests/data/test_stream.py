@@ -12,15 +12,15 @@ import pytest
 import zstandard
 
 from plimsoll import InputError
-from plimsoll.data import pools
-from plimsoll.data.bookmark import Bookmark
-from plimsoll.data.encode import Encoder
-from plimsoll.data.pools import Pools, Recipe
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading import reader
-from plimsoll.data.source import Listing, Source
-from plimsoll.data.steps import Cursor, Skip
-from plimsoll.data.stream import Stream
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.reading.source import Listing, Source
+from plimsoll.data.sampling import pools
+from plimsoll.data.sampling.bookmark import Bookmark
+from plimsoll.data.sampling.pools import Pools, Recipe
+from plimsoll.data.sampling.steps import Cursor, Skip
+from plimsoll.data.sampling.stream import Stream
 from support.runs import write_jsonl
 
 EOS = 256

@@ -12,14 +12,14 @@ from transformers import AutoTokenizer
 import plimsoll
 from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
-from plimsoll.data import pools
-from plimsoll.data.encode import Encoder
-from plimsoll.data.fitting import Findings
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.source import Listing, Source
-from plimsoll.data.steps import Cursor
-from plimsoll.data.stream import Stream
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.fitting import Findings
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.reading.source import Listing, Source
+from plimsoll.data.sampling import pools
+from plimsoll.data.sampling.steps import Cursor
+from plimsoll.data.sampling.stream import Stream
 from support.hub import refuse
 from support.models import save_model
 from support.ranks import Cases

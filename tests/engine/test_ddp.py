@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from plimsoll.checkpoint import tensors
-from plimsoll.data import cache
+from plimsoll.data.shards import cache
 from plimsoll.memory import host
 from plimsoll.training import loop, start, stopping
 from support.compiler import without_code_generation

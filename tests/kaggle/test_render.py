@@ -12,12 +12,12 @@ import pytest
 from packaging.requirements import Requirement
 
 import plimsoll
+from plimsoll.hub.repo import Repo
 from plimsoll.kaggle import cargo, code
 from plimsoll.kaggle.branches import FILES_BRANCH
 from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.heartbeat import Beat
 from plimsoll.kaggle.job import Job
-from plimsoll.store.hub.repo import Repo
 from support.hub import TOKEN, corrupt
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
 from support.processes import ROOT

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from plimsoll.memory import host
-from plimsoll.memory.oom import is_oom
+from plimsoll.memory.meter import is_oom
 from support.processes import run
 
 GIB = 2**30

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from plimsoll.model.accumulation import Accumulators, accumulate
+from plimsoll.model.ops.layers import Accumulators, accumulate
 from support.counting import Operators
 from support.faults import watching
 from support.runs import column, id_rows, train, write_jsonl

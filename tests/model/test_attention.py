@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from plimsoll.memory.torch_private import AllocationTracker
-from plimsoll.model import attention, grouped_attention
-from plimsoll.model.attention import Boundaries
+from plimsoll.model.ops import attention
+from plimsoll.model.ops.attention import Boundaries
 from support.kernels import as_on_a_gpu, plain_attention
 
 T4, AMPERE = 7, 8
@@ -37,7 +37,7 @@ def test_memory_is_linear_in_the_budget():
 
 def test_without_flash_attention_keys_are_expanded_and_enable_gqa_is_not_asked_for(monkeypatch):
     expected, calls, sdpa = attend(*problem([9, 4])), [], functional.scaled_dot_product_attention
-    monkeypatch.setattr(grouped_attention, "_shares_keys", lambda *_, **__: False)
+    monkeypatch.setattr(attention, "_shares_keys", lambda *_, **__: False)
     monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or sdpa(*a, **k))
     torch.testing.assert_close(attend(*problem([9, 4])), expected)
     assert [call["enable_gqa"] for call in calls] == [False, False]

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plimsoll import CheckpointError, InputError
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from support.models import save_model, tiny_model
 from support.runs import column, pointed, ragged_file, tensors, train, write_jsonl
 

@@ -5,11 +5,10 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM
 
-from plimsoll.data.batch import collate, synthetic_samples
-from plimsoll.model import families, grouped_attention
+from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.families import FAMILIES, LogitTransform
-from plimsoll.model.objective import Objective
-from plimsoll.model.route import Route
+from plimsoll.model.network import Objective, Route
+from plimsoll.model.ops import attention
 from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, save_model, tiny_model
 from support.reference import decay_groups, loss_per_target, train_plainly
@@ -69,14 +68,14 @@ def test_eager_attention_and_activation_checkpointing(family):
 
 
 def test_groups_of_like_length_as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(grouped_attention._SHORTEST_SHARE, "cpu", 0.5)
-    groups = grouped_attention.Layout([31, 30, 17, 9, 9, 3], CPU).groups
+    monkeypatch.setitem(attention._SHORTEST_SHARE, "cpu", 0.5)
+    groups = attention.Layout([31, 30, 17, 9, 9, 3], CPU).groups
     assert [group.lengths for group in groups] == [(31, 30, 17), (9, 9), (3,)]
     train_both("mistral", batching="flat")
 
 
 def test_start_up_comparison_catches_a_family_that_has_changed(monkeypatch, capsys):
-    monkeypatch.setitem(families.FAMILIES, "gemma2", lambda config: LogitTransform())
+    monkeypatch.setitem(FAMILIES, "gemma2", lambda config: LogitTransform())
     train_both("gemma2")
     assert "Going on without the fused loss: it gave a loss of" in capsys.readouterr().err
 

@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from plimsoll.data.batch import collate, synthetic_samples
-from plimsoll.model import layers
-from plimsoll.model.layers import fused_forward
-from plimsoll.model.objective import Objective
-from plimsoll.model.route import Part, Route
+from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.model.network import Objective, Part, Route
+from plimsoll.model.ops import layers
+from plimsoll.model.ops.layers import fused_forward
 from support.layers import TOLERANCE, assert_fused_equals_own, output_and_gradients
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train

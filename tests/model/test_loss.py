@@ -7,9 +7,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from plimsoll.memory.torch_private import AllocationTracker
-from plimsoll.model.accumulation import Accumulator
 from plimsoll.model.families import LogitTransform
-from plimsoll.model.loss import FusedHead
+from plimsoll.model.ops.layers import Accumulator, FusedHead
 from support.compiler import without_code_generation
 
 PLAIN = LogitTransform()

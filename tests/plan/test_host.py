@@ -8,13 +8,13 @@ import torch
 from transformers import LlamaConfig
 
 from plimsoll.cli.main import main
-from plimsoll.config.defaults import with_defaults
+from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import parse_settings
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import DoesNotFitError
 from plimsoll.plan.arithmetic import GB
 from plimsoll.plan.host import Host, ModelSize
-from plimsoll.training.dry_run import outline
+from plimsoll.preflight.dry_run import outline
 from plimsoll.training.probe import static
 
 # 4B parameters in two layers, so that the fake passes are short.
@@ -83,8 +83,8 @@ def test_plan_advises_offloading_only_where_the_host_holds_it(ask, capsys):
 def test_a_plan_for_this_machines_gpu_goes_by_its_available_memory(ask, monkeypatch):
     card = SimpleNamespace(name="Tesla T4", major=7, total_memory=15 * GB)
     cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 1, get_device_properties=lambda _: card)
-    monkeypatch.setattr("plimsoll.training.probe.machine.torch", SimpleNamespace(cuda=cuda, device=torch.device))
-    monkeypatch.setattr("plimsoll.training.probe.machine.available_bytes", lambda: GB)
+    monkeypatch.setattr("plimsoll.preflight.machine.torch", SimpleNamespace(cuda=cuda, device=torch.device))
+    monkeypatch.setattr("plimsoll.preflight.machine.available_bytes", lambda: GB)
     answer = ask("--layers 1 --hidden 64 --tokenizer bytes --seq-len 16")
     assert (answer["fits"], answer["host_limit_bytes"]) == (False, GB)
 

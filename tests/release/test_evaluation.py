@@ -164,7 +164,7 @@ def test_a_task_that_runs_the_models_code_is_refused_with_the_way_round(cli, tra
 
 
 def test_results_that_come_too_fast_for_the_hub_are_pushed_together(cli, hub, trained, monkeypatch):
-    monkeypatch.setattr("plimsoll.store.hub.pace._BURST_COMMITS", 1)
+    monkeypatch.setattr("plimsoll.hub.pace._BURST_COMMITS", 1)
     for name in "abcd":
         Path(f"{name}.txt").write_text(f"The {name} ship is deep.")
     with hub.limiting_commits():

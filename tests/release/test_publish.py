@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from plimsoll.release import publish
 from plimsoll.release.contents import Release
-from plimsoll.store.contents import entry_of
+from plimsoll.storage.contents import entry_of
 from support.hub import refuse
 from support.models import save_model
 from support.runs import metrics, train, write_jsonl

@@ -12,16 +12,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from plimsoll import CheckpointError
+from plimsoll.hub import retries
+from plimsoll.hub.pace import HEARTBEAT_SECONDS
+from plimsoll.hub.retries import HubError
 from plimsoll.kaggle.heartbeat import Heartbeat
-from plimsoll.store.hub import retries
-from plimsoll.store.hub.keeper import HubKeeper
-from plimsoll.store.hub.pace import HEARTBEAT_SECONDS
-from plimsoll.store.hub.retries import HubError
-from plimsoll.store.hub.store import HubStore, SecondWriterError
+from plimsoll.storage.files import DamageError
 from plimsoll.store.keeper import Policy
 from plimsoll.store.local import LocalStore
-from plimsoll.store.metrics import MetricsLog
-from plimsoll.store.records import DamageError
+from plimsoll.store.logs import MetricsLog
+from plimsoll.store.mirror import HubKeeper
+from plimsoll.store.remote import HubStore, SecondWriterError
 from plimsoll.store.retention import Retention
 from support.hub import corrupt, drop, land_then, refuse, slow
 from support.stores import REPO, WEIGHT_BYTES, commit, hub_folders, hub_pointer, hub_steps

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 from plimsoll import CheckpointError
+from plimsoll.storage.files import DamageError
+from plimsoll.store.catalogue import Manifest, Pointer
 from plimsoll.store.keeper import Keeper
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import Manifest
-from plimsoll.store.metrics import MetricsLog
-from plimsoll.store.pointer import Pointer
-from plimsoll.store.records import DamageError
+from plimsoll.store.logs import MetricsLog
 from plimsoll.store.retention import Retention
 from support.stores import commit
 

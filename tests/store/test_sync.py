@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.store.contents import entry_of
-from plimsoll.store.hub import sync
-from plimsoll.store.hub.workspace import Workspace
+from plimsoll.hub import sync
+from plimsoll.hub.workspace import Workspace
+from plimsoll.storage.contents import entry_of
 from support.hub import corrupt, drop, land_then, refuse
 from support.mixes import refusal, tree
 from support.processes import ROOT

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from support.models import tiny_model
 from support.runs import LEDGER, assert_matches, read_json, train, write_jsonl
 

@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from plimsoll.model.objective import Objective
+from plimsoll.model.network import Objective
 from plimsoll.training.loop import hooks
 from support.ledger import expect
 

@@ -20,8 +20,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from huggingface_hub import constants
 
-from plimsoll.store import events
-from plimsoll.store.hub import pace, retries
+from plimsoll.hub import pace, retries
+from plimsoll.store import logs
 from support.hub_routes import READ_ONLY_TOKEN, TOKEN, Routes, match
 from support.hub_state import Refusal, StoredRepo, flipped
 
@@ -135,7 +135,7 @@ class Hub:
         with (
             mock.patch.multiple(self.routes, commits_per_hour=per_hour, commit_times=[], now=clock.time),
             mock.patch.object(pace, "time", clock),
-            mock.patch.object(events, "time", clock),
+            mock.patch.object(logs, "time", clock),
             mock.patch.object(retries, "time", clock),
             mock.patch.object(retries.Retrier, "_sleep", lambda _, seconds: clock.advance(seconds)),
         ):

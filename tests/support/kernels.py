@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from plimsoll.memory.torch_private import autograd_inside_an_operator
-from plimsoll.model import varlen_attention
-from plimsoll.model.route import Route
+from plimsoll.model.network import Route
+from plimsoll.model.ops import varlen
 
 
 def plain_attention(query, key, value, boundaries, scale, behind=-1):
@@ -94,5 +94,5 @@ def as_on_a_gpu(generation):
         for kind, both in kernels.items():
             for direction, kernel in zip(("forward", "backward"), both, strict=True):
                 library.impl(f"_{kind}_attention_{direction}", noting(f"{kind} {direction}", kernel), "CPU")
-        with mock.patch.object(varlen_attention, "_generation", lambda _: generation):
+        with mock.patch.object(varlen, "_generation", lambda _: generation):
             yield calls

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from plimsoll.model.layers import fused_forward
+from plimsoll.model.ops.layers import fused_forward
 from support.models import tiny_model
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 3e-2}

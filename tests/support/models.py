@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import plimsoll.model.alibi  # noqa: F401 (it registers the model type)
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 
 VOCABULARY = 257
 _LLAMA_LIKE = {

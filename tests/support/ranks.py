@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from plimsoll import PlimsollError
+from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good
-from plimsoll.training.launch import die_with_parent
 from support.processes import run, torchrun
 
 

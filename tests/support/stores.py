@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from plimsoll.store.manifest import Manifest
+from plimsoll.store.catalogue import Manifest
 
 REPO = "owner/run"
 WEIGHT_BYTES = 10_000

@@ -20,8 +20,8 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good
-from plimsoll.training.launch import die_with_parent
 from support.processes import started
 
 _LIBRARIES = (

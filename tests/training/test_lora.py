@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from plimsoll import InputError
 from plimsoll.checkpoint.finding import open_model
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.model.lora import initial_adapter
 from support.models import save_model
 from support.reference import train_plainly

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from plimsoll.data.batch import Batch, collate, synthetic_samples
+from plimsoll.data.sampling.batches import Batch, collate, synthetic_samples
 from plimsoll.training import share
 from plimsoll.training.prefetch import Prefetcher
 from support.runs import assert_identical, ragged_file, train, write_jsonl

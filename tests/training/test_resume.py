@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import plimsoll
 from plimsoll import CheckpointError, DoesNotFitError, InputError
 from plimsoll.checkpoint import tensors as tensor_files
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.memory.meter import CpuMeter
 from plimsoll.training import folder, loop
 from plimsoll.training.share import Share
@@ -167,7 +167,7 @@ def test_changes_that_are_refused(change, message):
 
 def test_a_changed_order_is_refused(monkeypatch):
     train("run", stop_after_steps=2, **RUN)
-    monkeypatch.setattr("plimsoll.data.order.ALGORITHM", "another")
+    monkeypatch.setattr("plimsoll.data.sampling.steps.ALGORITHM", "another")
     with pytest.raises(InputError, match="sample order differs"):
         train("run", **RUN)
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from plimsoll import InputError
 from plimsoll.config.files import load_settings
-from plimsoll.engine import gradients, precision
-from plimsoll.model import accumulation, layers, loss, varlen_attention
-from plimsoll.model.route import Part
+from plimsoll.engine import ddp, precision
+from plimsoll.model.network import Part
+from plimsoll.model.ops import layers, varlen
 from plimsoll.training import compiling, routing
 from plimsoll.training.job import run_training
 from plimsoll.training.notes import Notes
@@ -35,8 +35,8 @@ def left_out(capsys):
 @contextmanager
 def keys_without_a_gradient():
     with as_on_a_gpu(7), choosing_as_for_a_gpu():
-        real = varlen_attention._sum_repeats
-        with mock.patch.object(varlen_attention, "_sum_repeats", lambda *call: 0 * real(*call)):
+        real = varlen._sum_repeats
+        with mock.patch.object(varlen, "_sum_repeats", lambda *call: 0 * real(*call)):
             yield
 
 
@@ -45,7 +45,7 @@ def wrong_activation():
 
 
 def no_accumulation():
-    return mock.patch.object(accumulation, "accumulate", lambda *_: None)
+    return mock.patch.object(layers, "accumulate", lambda *_: None)
 
 
 def compiled_as(module, stand_in):
@@ -69,8 +69,8 @@ def failing(_):
         (keys_without_a_gradient, False, Part.VARLEN_KERNEL, r"it gave a gradient norm|the gradient of .* off"),
         (wrong_activation, False, Part.FUSED_LAYERS, "it gave a gradient norm"),
         (no_accumulation, False, Part.ACCUMULATION, "it gave a gradient norm"),
-        (lambda: compiled_as(loss, failing), True, Part.COMPILED_LOSS, "RuntimeError: no kernel image is available$"),
-        (lambda: compiled_as(gradients, doubled), True, Part.COMPILED_CLIPPING, "it gave a gradient norm"),
+        (lambda: compiled_as(layers, failing), True, Part.COMPILED_LOSS, "RuntimeError: no kernel image is available$"),
+        (lambda: compiled_as(ddp, doubled), True, Part.COMPILED_CLIPPING, "it gave a gradient norm"),
     ],
     ids=lambda each: each.name if isinstance(each, Part) else "",
 )

@@ -8,17 +8,14 @@ from huggingface_hub.errors import HFValidationError
 
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.tensors import optimizer_files
-from plimsoll.data.cache import cache_folder
+from plimsoll.data.shards.cache import cache_folder
 from plimsoll.errors import CheckpointError, InputError, first_line
 from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, write_atomically
 from plimsoll.store.base import Store
-from plimsoll.store.catalogue import Stored, first_intact
-from plimsoll.store.files import aside, move_into_place, write_atomically
-from plimsoll.store.layout import FINAL
+from plimsoll.store.catalogue import Manifest, Reference, Stored, first_intact
+from plimsoll.store.layout import FINAL, MANIFEST, POINTER
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import MANIFEST, Manifest
-from plimsoll.store.pointer import POINTER, Reference
-from plimsoll.store.records import DamageError, FileEntry
 from plimsoll.store.runs import open_store
 
 _FIX = "Give a run's folder, a checkpoint, a folder that transformers loads, or a Hub repo as OWNER/NAME."

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
-from plimsoll.model.tensors import named_state
+from plimsoll.model.network import named_state
 
 Pieces = Mapping[str, Callable[[], Tensor]]
 """What makes each of a model's stored tensors. A tied one has only its first name."""

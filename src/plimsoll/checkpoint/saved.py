@@ -24,10 +24,10 @@ from plimsoll.memory import host
 from plimsoll.model import alibi, lora
 from plimsoll.model.blueprint import Blueprint, load_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from plimsoll.model.tensors import named_state
-from plimsoll.store.files import files_under
-from plimsoll.store.layout import SUMMARY
-from plimsoll.store.manifest import MANIFEST, Manifest
+from plimsoll.model.network import named_state
+from plimsoll.storage.files import files_under
+from plimsoll.store.catalogue import Manifest
+from plimsoll.store.layout import MANIFEST, SUMMARY
 
 _CONFIG = "config.json"
 _FOR_RESUMING = {MANIFEST, *RECORD_FILES} - {"cursor.json"}

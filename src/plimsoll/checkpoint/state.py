@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from plimsoll.config.settings import Batching
-from plimsoll.data.steps import Cursor
-from plimsoll.store.records import Frozen, Record
+from plimsoll.data.sampling.steps import Cursor
+from plimsoll.storage.files import Frozen, Record
 
 
 class Execution(Frozen):

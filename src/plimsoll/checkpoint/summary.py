@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.checkpoint.state import Records
+from plimsoll.storage.files import DamageError, Record, sha256_of
 from plimsoll.store.base import Store
-from plimsoll.store.files import sha256_of
-from plimsoll.store.layout import FINAL, SUMMARY
-from plimsoll.store.manifest import MANIFEST, Manifest
-from plimsoll.store.records import DamageError, Record
+from plimsoll.store.catalogue import Manifest
+from plimsoll.store.layout import FINAL, MANIFEST, SUMMARY
 
 
 class RunSummary(Record):

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from plimsoll.errors import CheckpointError, DivergedError
-from plimsoll.plan.arithmetic import FILES_PER_CHECKPOINT
-from plimsoll.store.manifest import Manifest, Verified
+from plimsoll.store.catalogue import Manifest, Verified
+from plimsoll.store.layout import FILES_PER_CHECKPOINT
 
 _SEPARATOR = ":"
 _SMALLEST_FILE_BYTES = 64 << 20

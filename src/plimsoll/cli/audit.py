@@ -8,7 +8,7 @@ from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
 from plimsoll.corpus.recipe import load_recipe
 from plimsoll.corpus.summary import overview, shortfalls
-from plimsoll.data.mix import read_manifest
+from plimsoll.data.shards.mix import read_manifest
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)

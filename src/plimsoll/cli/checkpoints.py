@@ -7,12 +7,12 @@ from typing import Any
 
 from plimsoll.cli.parser import Parser
 from plimsoll.config.units import counted, format_size
+from plimsoll.console import printing_notes
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.storage.files import DamageError
 from plimsoll.store import maintenance
 from plimsoll.store.base import Store
-from plimsoll.store.records import DamageError
 from plimsoll.store.runs import open_store
-from plimsoll.training.console import printing_notes
 
 
 def run(argv: Sequence[str]) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
+from plimsoll.console import printing_notes
 from plimsoll.release.options import EvaluationOptions
-from plimsoll.training.console import printing_notes
 
 
 def run(argv: Sequence[str]) -> int:

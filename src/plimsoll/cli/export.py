@@ -6,8 +6,8 @@ from typing import get_args
 from plimsoll.cli import arguments
 from plimsoll.cli.model_flags import add_model
 from plimsoll.cli.parser import Parser
+from plimsoll.console import printing_notes
 from plimsoll.release.options import GgufType
-from plimsoll.training.console import printing_notes
 
 
 def run(argv: Sequence[str]) -> int:

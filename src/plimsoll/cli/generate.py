@@ -10,9 +10,9 @@ from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES, other_names
 from plimsoll.config.settings import flag
+from plimsoll.console import printing_notes
 from plimsoll.errors import InputError
 from plimsoll.release.options import GenerationOptions
-from plimsoll.training.console import printing_notes
 
 
 def run(argv: Sequence[str]) -> int:

@@ -11,6 +11,7 @@ from plimsoll.cli import kaggle_flags as flags
 from plimsoll.cli.flags import parse_flags
 from plimsoll.cli.kaggle_render import render
 from plimsoll.cli.parser import Parser
+from plimsoll.console import announce, printing_notes
 from plimsoll.errors import InputError
 from plimsoll.kaggle.bootstrap import TOKEN_FILE
 from plimsoll.kaggle.client import Kaggle
@@ -20,7 +21,6 @@ from plimsoll.kaggle.planning import find_progress, print_plan, print_sweep
 from plimsoll.kaggle.rehearsal import rehearse
 from plimsoll.kaggle.render import TOKEN_DATASET
 from plimsoll.plan.sessions import Limits, assumed_overhead, sweep
-from plimsoll.training.console import announce, printing_notes
 
 
 def run(argv: Sequence[str]) -> int:

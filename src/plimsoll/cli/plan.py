@@ -42,7 +42,7 @@ def run(argv: Sequence[str]) -> int:
         if sys.stderr.isatty():
             print("Estimating the model's memory on fake tensors...", file=sys.stderr)
         # Imported late: bare numbers need no torch.
-        from plimsoll.training.sizing import size_real_model
+        from plimsoll.preflight.sizing import size_real_model
 
         settings, sizing = size_real_model(question, settings)
     else:

@@ -24,8 +24,8 @@ def run(argv: Sequence[str]) -> int:
     if values["samples"] < 0 or values["rows"] < 1:
         parser.error("--samples cannot be negative, and --rows has to be 1 or more")
     # Imported here, so that --help and mistakes in flags do not wait for transformers.
-    from plimsoll.training.console import announce, printing_notes
-    from plimsoll.training.preview import preview
+    from plimsoll.console import announce, printing_notes
+    from plimsoll.preflight.preview import preview
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

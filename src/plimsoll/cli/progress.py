@@ -9,8 +9,8 @@ import rich.console
 import rich.progress
 
 from plimsoll.config.units import format_duration
-from plimsoll.store.contents import Progress
-from plimsoll.training.console import printing_notes
+from plimsoll.console import printing_notes
+from plimsoll.storage.contents import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_FRAMES = 0.1

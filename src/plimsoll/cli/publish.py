@@ -7,7 +7,7 @@ from plimsoll.cli import arguments, publish_model
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
 from plimsoll.corpus.publish import publish_mix
-from plimsoll.data.mix import is_mix
+from plimsoll.data.shards.mix import is_mix
 
 
 def run(argv: Sequence[str]) -> int:

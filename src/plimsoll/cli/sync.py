@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
-from plimsoll.store.contents import Progress, described
-from plimsoll.store.hub import workspace
-from plimsoll.store.hub.repo import Repo
+from plimsoll.hub import workspace
+from plimsoll.hub.repo import Repo
+from plimsoll.storage.contents import Progress, described
 
 
 def run(argv: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from plimsoll import api
 from plimsoll.cli.flags import parse_flags
 from plimsoll.errors import PlimsollError
-from plimsoll.training import worker
+from plimsoll.launch import worker
 from plimsoll.training.notes import notes_of_this_launch
 
 

@@ -6,9 +6,9 @@ from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
 from plimsoll.corpus.verify import verify_folder, verify_repo
-from plimsoll.data.source import is_hub_name
+from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
-from plimsoll.store.contents import described
+from plimsoll.storage.contents import described
 
 
 def run(argv: Sequence[str]) -> int:

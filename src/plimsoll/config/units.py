@@ -14,6 +14,8 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 }
 _TIME_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
+FP32_BYTES = 4
+
 
 def _quantity(text: str, units: Mapping[str, int], expected: str) -> Decimal:
     plain = text.replace(",", "") if _THOUSANDS.fullmatch(text.strip()) else text

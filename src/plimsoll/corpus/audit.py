@@ -13,13 +13,13 @@ from plimsoll.corpus.folder import MASK_FOLDER, changing, save
 from plimsoll.corpus.recipe import Reading
 from plimsoll.corpus.screen import Findings, Match, Screen
 from plimsoll.corpus.workers import Workers
-from plimsoll.data.masks import Mask, as_mask, read_mask
-from plimsoll.data.mix import damaged, read_manifest, training_files
-from plimsoll.data.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, Part, PartName
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.shards.masks import Mask, as_mask, read_mask
+from plimsoll.data.shards.mix import damaged, read_manifest, training_files
+from plimsoll.data.shards.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, Part, PartName
 from plimsoll.errors import InputError
-from plimsoll.store.contents import Progress, damage_in, entry_of, silently
-from plimsoll.store.files import write_atomically
+from plimsoll.storage.contents import Progress, damage_in, entry_of, silently
+from plimsoll.storage.files import write_atomically
 
 _TASK_TOKENS = 1 << 17
 _LEAD_IN_TOKENS = 256

@@ -13,16 +13,15 @@ from plimsoll.corpus.recipe import Recipe, distinct_names
 from plimsoll.corpus.screen import Screen
 from plimsoll.corpus.workers import Workers
 from plimsoll.corpus.writer import PartWriter
-from plimsoll.data.corpus import fingerprint_of
-from plimsoll.data.mix import damaged, is_mix, read_manifest
-from plimsoll.data.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, Part
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.source import Listing, pinned
-from plimsoll.data.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.reading.source import Listing, pinned
+from plimsoll.data.shards.corpus import fingerprint_of
+from plimsoll.data.shards.mix import damaged, is_mix, read_manifest
+from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, Part
 from plimsoll.errors import InputError
-from plimsoll.store.contents import Progress, damage_in, silently
-from plimsoll.store.files import aside, discard, files_under, move_into_place
-from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.storage.contents import Progress, damage_in, silently
+from plimsoll.storage.files import DamageError, FileEntry, aside, discard, files_under, move_into_place
 from plimsoll.version import __version__
 
 log = logging.getLogger(__name__)

@@ -11,13 +11,12 @@ from plimsoll.corpus.prepare import Batch, Prepared, batches
 from plimsoll.corpus.recipe import Ingredient
 from plimsoll.corpus.workers import Workers
 from plimsoll.corpus.writer import PartWriter
-from plimsoll.data.mix_manifest import PARTS, Amount, PartName, SourceCounts
-from plimsoll.data.origin import BrokenRows, RowError
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.rows import Example
-from plimsoll.data.source import Listing
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import BrokenRows, Example, RowError
+from plimsoll.data.reading.source import Listing
+from plimsoll.data.shards.mix_manifest import PARTS, Amount, PartName, SourceCounts
 from plimsoll.errors import InputError
-from plimsoll.store.contents import Progress
+from plimsoll.storage.contents import Progress
 
 log = logging.getLogger(__name__)
 

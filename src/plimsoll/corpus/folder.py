@@ -8,11 +8,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from plimsoll.corpus.words import NGRAM
-from plimsoll.data.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
+from plimsoll.data.shards.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
 from plimsoll.errors import InputError
-from plimsoll.store.contents import entry_of
-from plimsoll.store.files import sweep, write_atomically
-from plimsoll.store.records import Frozen, Record
+from plimsoll.storage.contents import entry_of
+from plimsoll.storage.files import Frozen, Record, sweep, write_atomically
 
 AUDIT_REPORT = "audit.json"
 MASK_FOLDER = "masks"

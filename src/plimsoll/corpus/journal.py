@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 
 from plimsoll.corpus.minhash import MinHasher
 from plimsoll.corpus.screen import Findings
-from plimsoll.data.mix_manifest import MixShard, PartName, SourceCounts
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.store.records import DamageError
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.shards.mix_manifest import MixShard, PartName, SourceCounts
+from plimsoll.storage.files import DamageError
 
 _SCHEMA = """
     PRAGMA cache_size = -32768;

@@ -10,11 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.corpus.minhash import MinHasher
 from plimsoll.corpus.screen import Match, Screen
-from plimsoll.data.encode import Encoder
-from plimsoll.data.origin import BrokenRows, Origin, RowError
-from plimsoll.data.rows import Example, Text
-from plimsoll.data.sample import Ids, Sample
-from plimsoll.data.source import Listing
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.reading.rows import BrokenRows, Example, Origin, RowError, Text
+from plimsoll.data.reading.source import Listing
+from plimsoll.data.shards.corpus import Ids, Sample
 
 _BATCH_CHARACTERS = 1 << 18
 _ROW_OVERHEAD_CHARACTERS = 64

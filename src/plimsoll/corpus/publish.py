@@ -5,10 +5,10 @@ from pathlib import Path
 
 from plimsoll.config.units import format_size
 from plimsoll.corpus.summary import card
-from plimsoll.data.mix import damaged, read_manifest
-from plimsoll.store.contents import Progress, damage_in, described, silently
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.sync import Upload, open_for_writing
+from plimsoll.data.shards.mix import damaged, read_manifest
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.sync import Upload, open_for_writing
+from plimsoll.storage.contents import Progress, damage_in, described, silently
 
 log = logging.getLogger(__name__)
 

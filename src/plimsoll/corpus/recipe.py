@@ -15,8 +15,8 @@ from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.presets import DEFAULT_TOKENIZER
 from plimsoll.config.settings import BelowOne, Count, Positive, Text
 from plimsoll.config.text import plain_name
-from plimsoll.data.rows import FieldNames
-from plimsoll.data.source import Source, is_hub_name
+from plimsoll.data.reading.rows import FieldNames
+from plimsoll.data.reading.source import Source, is_hub_name
 from plimsoll.errors import InputError
 
 _FIX = "Correct it. docs/corpus.md lists what a recipe holds."

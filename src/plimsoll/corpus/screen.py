@@ -13,11 +13,10 @@ from pydantic import BaseModel, Field
 
 from plimsoll.corpus.recipe import Reading, distinct_names
 from plimsoll.corpus.words import NGRAM, Hashes, ngrams, words_of
-from plimsoll.data.mix_manifest import BenchmarkCounts
-from plimsoll.data.origin import BrokenRows
+from plimsoll.data.reading.rows import BrokenRows, EveryField
+from plimsoll.data.reading.source import Listing, Source, is_hub_name
 from plimsoll.data.reading.splits import UndividedError
-from plimsoll.data.rows import EveryField
-from plimsoll.data.source import Listing, Source, is_hub_name
+from plimsoll.data.shards.mix_manifest import BenchmarkCounts
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import yaml
 from plimsoll.config.units import counted
 from plimsoll.corpus.recipe import Recipe, distinct_names
 from plimsoll.corpus.words import NGRAM
-from plimsoll.data.mix_manifest import PARTS, MixManifest, SourceCounts
+from plimsoll.data.shards.mix_manifest import PARTS, MixManifest, SourceCounts
 
 _FILES = f"""\
 `{MixManifest.FILE}` has each file's SHA-256 and each shard's `token_type`. A `.tokens` file is rows end to end.

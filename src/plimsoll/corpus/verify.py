@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from plimsoll.data.mix import read_manifest
-from plimsoll.data.mix_manifest import MixManifest
+from plimsoll.data.shards.mix import read_manifest
+from plimsoll.data.shards.mix_manifest import MixManifest
 from plimsoll.errors import CheckpointError, InputError
-from plimsoll.store.contents import Contents, Progress, damage_in, silently
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.retries import HubError, MovedError, RepoMissingError
-from plimsoll.store.hub.sync import damage_in_repo, read_contents
-from plimsoll.store.hub.workspace import Workspace
-from plimsoll.store.records import DamageError
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.retries import HubError, MovedError, RepoMissingError
+from plimsoll.hub.sync import damage_in_repo, read_contents
+from plimsoll.hub.workspace import Workspace
+from plimsoll.storage.contents import Contents, Progress, damage_in, silently
+from plimsoll.storage.files import DamageError
 
 _MOST_PROBLEMS_SHOWN = 20
 

@@ -10,9 +10,8 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from plimsoll.corpus.prepare import Prepared
-from plimsoll.data.mix_manifest import MixShard, PartName
-from plimsoll.store.files import sync
-from plimsoll.store.records import DamageError
+from plimsoll.data.shards.mix_manifest import MixShard, PartName
+from plimsoll.storage.files import DamageError, sync
 
 SHARD_TOKENS = 1 << 26
 _INDEX_LINE = struct.Struct("<iii")

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from plimsoll.checkpoint.state import Scaler
-from plimsoll.data.batch import Batch
+from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.footprint import Footprint
 from plimsoll.memory.meter import Meter
-from plimsoll.model.objective import Objective
-from plimsoll.model.route import Route
+from plimsoll.model.network import Objective, Route
 
 BuildObjective = Callable[[torch.dtype], Objective]
 """An engine builds its own model, because ZeRO-3 has to shard it while it loads."""

@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
 
 from plimsoll.checkpoint.state import Scaler
-from plimsoll.config.settings import Precision
-from plimsoll.data.batch import Batch, filler
+from plimsoll.config.settings import Precision, Settings
+from plimsoll.data.sampling.batches import Batch, filler
 from plimsoll.engine import deepspeed_private as private
 from plimsoll.engine.base import (
     BuildObjective,
@@ -34,11 +34,13 @@ from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.zero_config import zero_config
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
-from plimsoll.model.route import Route
-from plimsoll.model.tensors import named_state
+from plimsoll.model.network import Route, named_state
+
+# DeepSpeed's own sizes are made for clusters: its default reduction bucket alone is 2 GB.
+_BUCKET_ELEMENTS = 1 << 22
+_SUB_GROUP_ELEMENTS = 1 << 26
 
 
 class ZeroEngine(Engine):
@@ -215,3 +217,45 @@ class ZeroEngine(Engine):
         """For these optimizers, a state of zeros at step zero is the same as none."""
         for value in self._flat_state():
             value.zero_()
+
+
+def zero_config(settings: Settings, precision: Precision, world_size: int) -> dict[str, Any]:
+    stage = int(settings.engine.removeprefix("zero"))
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": _BUCKET_ELEMENTS,
+        "allgather_bucket_size": _BUCKET_ELEMENTS,
+    }
+    if stage > 1:
+        # These stages reduce inside backward in any case. On a stream of its own, that overlaps the blocks before.
+        zero["overlap_comm"] = True
+    if settings.offload:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if stage == 3:
+        zero |= {
+            "sub_group_size": _SUB_GROUP_ELEMENTS,
+            "stage3_prefetch_bucket_size": _BUCKET_ELEMENTS,
+            # By default, a model of up to a billion parameters would stay gathered from forward to backward.
+            "stage3_max_reuse_distance": _BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": _SUB_GROUP_ELEMENTS,
+        }
+        if settings.offload:
+            zero["offload_param"] = {"device": "cpu"}
+    return {
+        "zero_optimization": zero,
+        # The number of micro-batches changes from step to step, so the batch sizes here are only placeholders.
+        "managed_gradient_accumulation": False,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "train_batch_size": world_size,
+        "gradient_clipping": settings.max_grad_norm,
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        # A static scale, which the engine moves itself. DeepSpeed's dynamic one raises at its minimum, and at stage 3
+        # unscales the step on which it grows by the new value. Under `torch_autocast` it never falls at all.
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1.0},
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
+        # torch's fused AdamW runs on the host too, and needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+    }

@@ -1,6 +1,6 @@
 """The launcher's branches of a job's repo. `main` is left to the job, and keeps the layout of a run's folder."""
 
-from plimsoll.store.hub.repo import Repo
+from plimsoll.hub.repo import Repo
 
 FILES_BRANCH = "kaggle-files"
 HEARTBEAT_BRANCH = "kaggle-heartbeat"

@@ -5,16 +5,15 @@ import os
 import re
 from pathlib import Path
 
-from plimsoll.config.defaults import model_name
-from plimsoll.data.source import is_hub_name
+from plimsoll.config.resolve import model_name
+from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.sync import Files, damage_in_repo
 from plimsoll.kaggle.branches import claim
-from plimsoll.store.contents import entry_of
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.sync import Files, damage_in_repo
-from plimsoll.store.layout import FINAL
-from plimsoll.store.pointer import POINTER
-from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.storage.contents import entry_of
+from plimsoll.storage.files import DamageError, FileEntry
+from plimsoll.store.layout import FINAL, POINTER
 
 INPUTS = "inputs"
 """Where a session finds the files that the settings name."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from plimsoll.errors import InputError
-from plimsoll.store.files import files_under
+from plimsoll.storage.files import files_under
 from plimsoll.version import __version__
 
 _DISTRIBUTION = "plimsoll-trainer"

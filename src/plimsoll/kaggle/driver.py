@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from plimsoll.config.units import format_duration
+from plimsoll.console import announce
 from plimsoll.errors import DivergedError, DoesNotFitError, InputError, PlimsollError
 from plimsoll.kaggle.client import LONGEST_SESSION_SECONDS, Kaggle, KaggleError, UnreachableError
 from plimsoll.kaggle.folder import JobFolder, LastPush
@@ -15,7 +16,6 @@ from plimsoll.kaggle.heartbeat import INTERVAL_SECONDS
 from plimsoll.kaggle.job import Training
 from plimsoll.kaggle.progress import Progress
 from plimsoll.kaggle.status import State, Status, look
-from plimsoll.training.console import announce
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ from pydantic import Field
 from plimsoll.errors import InputError
 from plimsoll.kaggle import bootstrap
 from plimsoll.kaggle.job import Job
-from plimsoll.store.files import write_atomically
-from plimsoll.store.records import DamageError, Record
+from plimsoll.storage.files import DamageError, Record, write_atomically
 
 SCRIPT = "bootstrap.py"
 METADATA = "kernel-metadata.json"

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from plimsoll.errors import CheckpointError
+from plimsoll.hub.pace import HEARTBEAT_SECONDS
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.retries import HubError, MovedError
 from plimsoll.kaggle.branches import HEARTBEAT_BRANCH, claim
-from plimsoll.store.hub.pace import HEARTBEAT_SECONDS
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.retries import HubError, MovedError
-from plimsoll.store.records import DamageError, Record
+from plimsoll.storage.files import DamageError, Record
 
 log = logging.getLogger(__name__)
 

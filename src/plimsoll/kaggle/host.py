@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from plimsoll.config.defaults import with_defaults
+from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import Settings
 from plimsoll.errors import InputError
 from plimsoll.kaggle.job import GPUS
@@ -17,7 +17,7 @@ def require_room_in_a_session(given: Settings) -> None:
     # Nothing else takes much, and the count needs torch.
     if not (given.model or given.offload):
         return
-    from plimsoll.training.dry_run import outline
+    from plimsoll.preflight.dry_run import outline
     from plimsoll.training.probe.static import size_of
     from plimsoll.training.warmstart import shaped_by_earlier_model
 

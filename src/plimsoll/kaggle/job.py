@@ -10,8 +10,8 @@ from plimsoll.config.settings import parse_settings
 from plimsoll.kaggle.heartbeat import Beat
 from plimsoll.kaggle.progress import Progress, read_progress
 from plimsoll.plan.sessions import Limits, assumed_overhead, next_stop
-from plimsoll.store.hub.store import HubStore
-from plimsoll.store.records import FileEntry, Frozen, Record, RelativePath
+from plimsoll.storage.files import FileEntry, Frozen, Record, RelativePath
+from plimsoll.store.remote import HubStore
 
 GPUS = 2
 """Kaggle's T4s come in pairs."""

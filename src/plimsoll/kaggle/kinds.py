@@ -8,18 +8,18 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
-from plimsoll.config.defaults import is_demo, with_defaults
+from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
 from plimsoll.corpus.recipe import Recipe
 from plimsoll.corpus.screen import refuse_test_split_by_name
 from plimsoll.errors import InputError, first_line
+from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.cargo import Cargo
 from plimsoll.kaggle.host import require_room_in_a_session
 from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
 from plimsoll.kaggle.progress import before_first_step
 from plimsoll.plan.sessions import require_whole_cadences
-from plimsoll.store.hub.retries import RepoMissingError
-from plimsoll.store.hub.store import HubStore
+from plimsoll.store.remote import HubStore
 
 _MODEL_SETTINGS: tuple[str, ...] = ("model", "warmstart_from")
 # They are about this machine, and a session has folders of its own.

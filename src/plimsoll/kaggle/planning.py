@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from plimsoll.config.defaults import run_folder
+from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
+from plimsoll.console import announce
 from plimsoll.errors import InputError
+from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.host import require_room_in_a_session
 from plimsoll.kaggle.job import GPUS, stop_flags
 from plimsoll.kaggle.kinds import with_step_size
 from plimsoll.kaggle.progress import Progress, before_first_step, read_progress
 from plimsoll.plan.sessions import Limits, Session, Tradeoff, lay_out
-from plimsoll.store.hub.retries import RepoMissingError
 from plimsoll.store.runs import open_store
-from plimsoll.training.console import announce
 
 _SESSIONS_SHOWN = 40
 

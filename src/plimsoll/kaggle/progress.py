@@ -13,16 +13,15 @@ from typing import Any
 
 from plimsoll.checkpoint import state
 from plimsoll.checkpoint.summary import exported_from
-from plimsoll.config.changes import resumed_settings
-from plimsoll.config.defaults import model_name
+from plimsoll.config.resolve import model_name, resumed_settings
 from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.config.units import format_duration
 from plimsoll.kaggle.cargo import INPUTS
 from plimsoll.plan.arithmetic import n_steps
 from plimsoll.plan.sessions import Work
+from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Stored
-from plimsoll.store.records import DamageError
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import os
 import subprocess
 
+from plimsoll.console import announce
 from plimsoll.errors import PlimsollError
 from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.job import REHEARSAL_VARIABLE
-from plimsoll.training.console import announce
 
 
 def rehearse(folder: JobFolder, python: str) -> None:

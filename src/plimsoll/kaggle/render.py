@@ -6,15 +6,15 @@ import re
 from dataclasses import dataclass
 
 from plimsoll.config.units import counted, format_size
+from plimsoll.console import announce
 from plimsoll.errors import InputError
+from plimsoll.hub.repo import Repo, without_progress_bars
 from plimsoll.kaggle.branches import FILES_BRANCH
 from plimsoll.kaggle.client import Kaggle
 from plimsoll.kaggle.code import code_from_git, installed_code
 from plimsoll.kaggle.folder import JobFolder
 from plimsoll.kaggle.job import Job
 from plimsoll.kaggle.kinds import Draft
-from plimsoll.store.hub.repo import Repo, without_progress_bars
-from plimsoll.training.console import announce
 
 log = logging.getLogger(__name__)
 

@@ -18,16 +18,16 @@ from pathlib import Path
 from typing import TextIO
 
 from plimsoll.config.units import counted, format_duration, format_size
+from plimsoll.console import announce, printing_notes
 from plimsoll.errors import InputError, PlimsollError
+from plimsoll.hub.repo import Repo
 from plimsoll.kaggle import cargo
 from plimsoll.kaggle.branches import FILES_BRANCH
 from plimsoll.kaggle.heartbeat import Heartbeat, last_beat
 from plimsoll.kaggle.job import GPUS, REHEARSAL_VARIABLE, Command, Job, Venue
 from plimsoll.kaggle.progress import Progress
-from plimsoll.store.contents import total_size
-from plimsoll.store.hub.repo import Repo
-from plimsoll.training.console import announce, printing_notes
-from plimsoll.training.launch import die_with_parent
+from plimsoll.launch.launcher import die_with_parent
+from plimsoll.storage.contents import total_size
 from plimsoll.training.signals import STOP_SIGNALS, handling
 
 _PATIENCE_SECONDS = 600.0
@@ -35,7 +35,7 @@ _TAIL_CHARACTERS = 8000
 _LAST_LINES_SECONDS = 5.0
 # `preexec_fn` would do, but is not safe beside the heartbeat's thread. The tie to the parent survives the exec.
 _TETHER = (
-    "import os, sys; from plimsoll.training.launch import die_with_parent; "
+    "import os, sys; from plimsoll.launch.launcher import die_with_parent; "
     "die_with_parent(); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
 )
 # In a process of its own, so that this one holds neither torch's memory nor a CUDA context.

@@ -1,4 +1,4 @@
-"""One rank's memory, measured in the terms of its limit: resident bytes on a CPU, reserved bytes on a GPU."""
+"""One rank's memory, in the terms of its limit (resident on a CPU, reserved on a GPU), and how an OOM shows."""
 
 import gc
 import logging
@@ -12,6 +12,18 @@ from plimsoll.config.units import format_size
 from plimsoll.memory import host, malloc
 
 log = logging.getLogger(__name__)
+
+# Only CUDA's caching allocator has an exception type of its own. The others raise a plain RuntimeError.
+_MESSAGES = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "std::bad_alloc",
+)
 
 
 class Meter(ABC):
@@ -117,3 +129,9 @@ def _lower(requested: int | None, available: int) -> int:
     if requested is not None and requested > available:
         log.warning("Only %s of --memory-limit %s is there to be had.", format_size(available), format_size(requested))
     return min(requested or available, available)
+
+
+def is_oom(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(message in str(error) for message in _MESSAGES)

@@ -20,13 +20,13 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from plimsoll.config.geometry import Geometry
-from plimsoll.data.cut import Cost
+from plimsoll.config.presets import Geometry
+from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, adapter_config
-from plimsoll.model.tensors import named_state
-from plimsoll.store.pointer import POINTER
+from plimsoll.model.network import named_state
+from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
 

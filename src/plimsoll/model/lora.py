@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import InputError, first_line, missing_extra
-from plimsoll.model.tensors import seed_for
-from plimsoll.store.files import sha256_of
+from plimsoll.model.network import seed_for
+from plimsoll.storage.files import sha256_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

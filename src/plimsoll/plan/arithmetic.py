@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from plimsoll.config.settings import EngineName, Precision
+from plimsoll.config.units import FP32_BYTES
 
 TOKENS_PER_PARAMETER = 25
-FP32_BYTES = 4
 NF4_BYTES = 0.516
 """Four bits, and their share of the scales, which are quantized too."""
-# A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
-FILES_PER_CHECKPOINT = 48
 GB = 10**9
 SECONDS_PER_HOUR, HOURS_PER_DAY = 3600, 24
 

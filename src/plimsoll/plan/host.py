@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from plimsoll.config.settings import Precision, Settings
-from plimsoll.config.units import format_size
+from plimsoll.config.units import FP32_BYTES, format_size
 from plimsoll.errors import DoesNotFitError
-from plimsoll.plan.arithmetic import FILES_PER_CHECKPOINT, FP32_BYTES, GB, OPTIMIZER_STATE_BYTES
+from plimsoll.plan.arithmetic import GB, OPTIMIZER_STATE_BYTES
+from plimsoll.store.layout import FILES_PER_CHECKPOINT
 
 RANK_RUNTIME_BYTES = 2 * GB
 """An allowance, not a measurement, for Python, torch and CUDA's libraries in one process."""

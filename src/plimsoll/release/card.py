@@ -7,10 +7,10 @@ import yaml
 from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.summary import RunSummary
-from plimsoll.config.defaults import model_name
+from plimsoll.config.resolve import model_name
 from plimsoll.config.units import format_duration
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.steps import Cursor
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.release.contents import Release
 from plimsoll.release.evaluation.results import Result, as_table
 from plimsoll.store.layout import SUMMARY

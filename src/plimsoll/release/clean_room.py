@@ -13,11 +13,11 @@ import huggingface_hub
 import numpy as np
 
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.sync import read_contents
 from plimsoll.release.contents import Release
-from plimsoll.store.contents import described
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.sync import read_contents
-from plimsoll.store.records import DamageError
+from plimsoll.storage.contents import described
+from plimsoll.storage.files import DamageError
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from plimsoll.store.contents import Contents
-from plimsoll.store.records import Frozen, Sha256
+from plimsoll.storage.contents import Contents
+from plimsoll.storage.files import Frozen, Sha256
 
 
 class Position(Frozen):

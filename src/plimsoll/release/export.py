@@ -12,7 +12,7 @@ from plimsoll.config.units import format_size
 from plimsoll.errors import InputError, first_line, missing_extra
 from plimsoll.release.loading import using
 from plimsoll.release.options import GgufType
-from plimsoll.store.files import aside, move_into_place
+from plimsoll.storage.files import aside, move_into_place
 
 log = logging.getLogger(__name__)
 

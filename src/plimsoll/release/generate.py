@@ -8,8 +8,8 @@ import torch
 from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.config.presets import PRESETS
-from plimsoll.data.encode import Encoder
-from plimsoll.data.prompts import PromptFormat
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.prompts import PromptFormat
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.summary import RunSummary
-from plimsoll.data.corpus import fingerprint_of
-from plimsoll.store.files import sha256_of
-from plimsoll.store.layout import SUMMARY
-from plimsoll.store.manifest import MANIFEST
+from plimsoll.data.shards.corpus import fingerprint_of
+from plimsoll.storage.files import sha256_of
+from plimsoll.store.layout import MANIFEST, SUMMARY
 
 _WHAT_IS_LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 

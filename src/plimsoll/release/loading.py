@@ -16,19 +16,19 @@ from transformers.utils import logging as transformers_logging
 from plimsoll.checkpoint.finding import open_model
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.config.units import format_size
-from plimsoll.data.encode import Encoder
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.tokenizer import load_tokenizer
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
 from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
 from plimsoll.memory import host
-from plimsoll.memory.oom import is_oom
+from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
-from plimsoll.model.fp8 import convert_to_fp8
+from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.contents import Release
-from plimsoll.store.records import DamageError
+from plimsoll.storage.files import DamageError
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,12 @@ from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.units import format_size
-from plimsoll.data.source import is_hub_name
-from plimsoll.data.steps import Cursor
+from plimsoll.data.reading.source import is_hub_name
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.errors import InputError
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.retries import RepoMissingError
+from plimsoll.hub.sync import Upload, open_for_writing
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.release.card import Card
@@ -27,13 +30,9 @@ from plimsoll.release.export import writing
 from plimsoll.release.identity import Identity
 from plimsoll.release.loading import last_position, prompts_of, require_finite, tokenizer_of, using
 from plimsoll.release.options import EVALS
-from plimsoll.store.contents import Progress, described, silently
-from plimsoll.store.files import files_under
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.retries import RepoMissingError
-from plimsoll.store.hub.sync import Upload, open_for_writing
+from plimsoll.storage.contents import Progress, described, silently
+from plimsoll.storage.files import FileEntry, files_under
 from plimsoll.store.layout import SUMMARY
-from plimsoll.store.records import FileEntry
 
 log = logging.getLogger(__name__)
 

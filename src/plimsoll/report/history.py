@@ -15,10 +15,9 @@ from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose
 from plimsoll.plan.doctor.logs import gather, read_log
 from plimsoll.plan.documents import Document
+from plimsoll.storage.files import DamageError, Record
 from plimsoll.store.base import Store
-from plimsoll.store.events import EVENTS
-from plimsoll.store.layout import PROBE
-from plimsoll.store.records import DamageError, Record
+from plimsoll.store.layout import EVENTS, PROBE
 from plimsoll.store.runs import open_store
 
 log = logging.getLogger(__name__)

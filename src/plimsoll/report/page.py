@@ -14,7 +14,7 @@ from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.charts import CHARTS, COLOURS, Drawn, draw
 from plimsoll.report.history import History, parse_rows
 from plimsoll.report.series import summarise
-from plimsoll.store.files import write_atomically
+from plimsoll.storage.files import write_atomically
 from plimsoll.store.layout import REPORT
 from plimsoll.version import __version__
 

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from plimsoll.store.catalogue import Catalogue, Stored
-from plimsoll.store.manifest import MANIFEST
-from plimsoll.store.pointer import Pointer, Reference
-from plimsoll.store.records import DamageError, FileEntry
+from plimsoll.storage.files import DamageError, FileEntry
+from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored
+from plimsoll.store.layout import MANIFEST
 from plimsoll.store.retention import Retention
 
 Proof = TypeVar("Proof")

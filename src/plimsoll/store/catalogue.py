@@ -1,24 +1,109 @@
-"""What a store holds at one moment, and the order in which its checkpoints are worth trying."""
+"""What a store says that it holds: the manifests, the pointer, and the order in which a resume tries checkpoints."""
 
 import hashlib
 import itertools
 import logging
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self, TypeVar
 
+from pydantic import Field, field_validator
+
 from plimsoll.errors import CheckpointError
-from plimsoll.store.manifest import MANIFEST, Manifest
-from plimsoll.store.pointer import POINTER, Pointer, Reference
-from plimsoll.store.records import DamageError
+from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, RelativePath, Sha256, sha256_of
+from plimsoll.store.layout import CHECKPOINTS, MANIFEST, POINTER, SEGMENT_PATH
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CHECKPOINTS = "checkpoints"
-CHECKPOINT_PATH = re.compile(rf"{CHECKPOINTS}/step-\d{{8,}}(-\d+)?")
+
+class Manifest(Record):
+    run_id: str
+    step: int = Field(ge=0)
+    generation: int = Field(default=0, ge=0)
+    """That of the pointer which first named this checkpoint. It orders checkpoints where file times cannot."""
+    val_loss: float | None = None
+    validation_sha: str | None = None
+    """Of the held-out samples. Losses on different ones cannot be compared."""
+    milestone: bool = False
+    """It is never pruned."""
+    files: dict[RelativePath, FileEntry] = Field(default_factory=dict)
+    tensors: dict[str, RelativePath] = Field(default_factory=dict)
+    """The file that holds each tensor."""
+    metrics: dict[RelativePath, FileEntry] = Field(default_factory=dict)
+    """The segments of metrics.jsonl up to this step, in order, relative to the run's folder."""
+
+    @field_validator("metrics")
+    @classmethod
+    def _only_segments(cls, metrics: dict[str, FileEntry]) -> dict[str, FileEntry]:
+        """These paths are written on a pull and deleted on a prune, so they must not name anything else."""
+        if not all(map(SEGMENT_PATH.fullmatch, metrics)):
+            raise ValueError("not a segment of the metrics")
+        return metrics
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files.values())
+
+    def require_whole(self) -> None:
+        if not self.files or not set(self.tensors.values()) <= self.files.keys():
+            raise DamageError(f"{MANIFEST} does not list all the checkpoint's files")
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A checkpoint whose every byte has just been compared with its manifest. Only `verify` makes one."""
+
+    folder: Path
+    manifest: Manifest
+    manifest_sha256: str
+
+
+@dataclass(frozen=True)
+class VerifiedOnHub:
+    """The same of a checkpoint in a Hub repo. Only `HubStore` makes one."""
+
+    path: str
+    manifest: Manifest
+    manifest_sha256: str
+
+
+def verify(folder: Path, manifest_sha256: str | None = None) -> Verified:
+    """Hash every file of a checkpoint, or raise `DamageError`."""
+    path = folder / MANIFEST
+    try:
+        actual = sha256_of(path)
+    except OSError as error:
+        raise DamageError(f"{MANIFEST} cannot be read ({error.strerror})") from None
+    if manifest_sha256 not in (None, actual):
+        raise DamageError(f"{MANIFEST} is not the one that the pointer names")
+    manifest = Manifest.read(path)
+    manifest.require_whole()
+    for name, entry in manifest.files.items():
+        entry.check(folder / name)
+    return Verified(folder, manifest, actual)
+
+
+class Reference(Frozen):
+    step: int = Field(ge=0)
+    path: RelativePath
+    manifest_sha256: Sha256
+
+
+class Pointer(Reference, Record):
+    """`latest.json`: the one place that says which checkpoint a run continues from."""
+
+    run_id: str
+    writer_id: str
+    generation: int = Field(ge=1)
+    """Only ever rises, also when a rollback lowers the step."""
+    previous: Reference | None
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(step=self.step, path=self.path, manifest_sha256=self.manifest_sha256)
 
 
 def unused_path(step: int, is_taken: Callable[[str], bool]) -> str:

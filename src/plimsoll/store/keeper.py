@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from plimsoll.config.settings import Settings
+from plimsoll.storage.files import DamageError
+from plimsoll.store.catalogue import Verified
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import Verified
-from plimsoll.store.records import DamageError
 from plimsoll.store.retention import Retention
 
 

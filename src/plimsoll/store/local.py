@@ -9,15 +9,42 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.storage.files import (
+    DamageError,
+    FileEntry,
+    aside,
+    discard,
+    files_under,
+    move_into_place,
+    read_small,
+    sweep,
+    write_atomically,
+)
 from plimsoll.store.base import Store
-from plimsoll.store.catalogue import CHECKPOINT_PATH, CHECKPOINTS, Catalogue, Stored, first_intact, unused_path
-from plimsoll.store.events import EVENTS, has_events
-from plimsoll.store.files import aside, discard, files_under, move_into_place, sweep, write_atomically
-from plimsoll.store.layout import FINAL, REPORT
-from plimsoll.store.manifest import MANIFEST, Manifest, Verified, VerifiedOnHub, verify
-from plimsoll.store.metrics import METRICS, SEGMENTS, drop_segments
-from plimsoll.store.pointer import POINTER, Pointer, Reference
-from plimsoll.store.records import DamageError, FileEntry, read_small
+from plimsoll.store.catalogue import (
+    Catalogue,
+    Manifest,
+    Pointer,
+    Reference,
+    Stored,
+    Verified,
+    VerifiedOnHub,
+    first_intact,
+    unused_path,
+    verify,
+)
+from plimsoll.store.layout import (
+    CHECKPOINT_PATH,
+    CHECKPOINTS,
+    EVENTS,
+    FINAL,
+    MANIFEST,
+    METRICS,
+    POINTER,
+    REPORT,
+    SEGMENTS,
+)
+from plimsoll.store.logs import drop_segments, has_events
 from plimsoll.store.retention import Retention
 
 # The workers of a run that was just killed may take a moment to be gone.

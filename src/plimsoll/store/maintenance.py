@@ -8,14 +8,13 @@ from typing import Any
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
-from plimsoll.store.catalogue import Candidate, Catalogue, Stored, first_intact
+from plimsoll.store.catalogue import Candidate, Catalogue, Stored, Verified, first_intact
 from plimsoll.store.keeper import Policy
+from plimsoll.store.layout import POINTER
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import Verified
-from plimsoll.store.metrics import MetricsLog
-from plimsoll.store.pointer import POINTER
-from plimsoll.store.records import DamageError
+from plimsoll.store.logs import MetricsLog
 from plimsoll.store.retention import Retention
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from plimsoll.store.manifest import Manifest
+from plimsoll.store.catalogue import Manifest
 
 Key = TypeVar("Key")
 

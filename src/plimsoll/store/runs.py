@@ -28,6 +28,6 @@ def open_store(where: str | Path, patience: float = _PATIENCE_SECONDS) -> Store[
             f"{where} is neither a folder nor the name of a Hub repo.", "Give a run's --out, or its OWNER/NAME."
         ) from None
     # Imported late, because it takes longer than all else that a folder needs.
-    from plimsoll.store.hub.store import HubStore
+    from plimsoll.store.remote import HubStore
 
     return HubStore(str(where), patience)

@@ -4,10 +4,10 @@ import logging
 
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
-from plimsoll.data.chat import default_template
+from plimsoll.console import announce
+from plimsoll.data.encoding.chat import default_template
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.schedule import Schedule
-from plimsoll.training.console import announce
 from plimsoll.training.inputs import Inputs
 from plimsoll.training.rig import Rig
 

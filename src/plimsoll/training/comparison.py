@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from plimsoll.config.settings import Batching
-from plimsoll.data.batch import collate, synthetic_samples
-from plimsoll.data.sample import Sample
+from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Rehearsal
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.route import Part, Route
+from plimsoll.model.network import Part, Route
 from plimsoll.training.rig import Rig
 
 # The samples of the two micro-batches. On a GPU, one is longer than a tile of its attention kernels.

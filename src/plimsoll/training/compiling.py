@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from plimsoll.config.units import format_duration
-from plimsoll.data.steps import Feed
+from plimsoll.console import announce
+from plimsoll.data.sampling.steps import Feed
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.training.console import announce
 from plimsoll.training.rig import Rig
 
 # Assumptions: neither has been measured on a GPU.

@@ -1,7 +1,6 @@
 """What a run prints: notes, and progress as a live bar on a terminal or as plain lines elsewhere."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -12,48 +11,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from plimsoll.config.units import format_duration, format_size
 
-EVERY_RANK = {"every_rank": True}
-"""The `extra` of a log record that is about one rank. Other records are shown from the lead alone."""
-
 _SECONDS_BETWEEN_LINES = 5.0
 _BAR_WIDTH = 20
 
 log = logging.getLogger(__name__)
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        rank = int(os.environ.get("RANK", 0))
-        about_one_rank = getattr(record, "every_rank", False)
-        if rank and not about_one_rank:
-            return
-        message = record.getMessage()
-        if about_one_rank and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            message = f"rank {rank}: {message}"
-        # The streams are looked up each time, because a live bar replaces them to keep itself below the text.
-        if record.levelno >= logging.WARNING:
-            print(f"warning: {message}", file=sys.stderr, flush=True)
-        else:
-            print(message, flush=True)
-
-
-@contextmanager
-def printing_notes() -> Iterator[None]:
-    logger, handler = logging.getLogger("plimsoll"), _Handler()
-    level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
-
-
-def announce(topic: str, text: object) -> None:
-    log.info("%-11s%s", topic, text)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,11 @@ import torch
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.units import counted
-from plimsoll.data.batch import Batch, filler
-from plimsoll.data.corpus import Corpus
-from plimsoll.data.cut import deal, positions
-from plimsoll.data.sample import Entry
+from plimsoll.console import EVERY_RANK
+from plimsoll.data.sampling.batches import Batch, deal, filler, positions
+from plimsoll.data.shards.corpus import Corpus, Entry
 from plimsoll.errors import DoesNotFitError
-from plimsoll.memory.oom import is_oom
-from plimsoll.training.console import EVERY_RANK
+from plimsoll.memory.meter import is_oom
 from plimsoll.training.ladder import descend, lowest
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.rig import Rig

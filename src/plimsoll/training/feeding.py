@@ -10,21 +10,20 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
-from plimsoll.data.bookmark import Bookmark
-from plimsoll.data.builtin import builtin_text
-from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
-from plimsoll.data.corpus import Corpus, hold_out, open_corpus
-from plimsoll.data.encode import Encoder
-from plimsoll.data.fitting import Findings, require_embeddings
-from plimsoll.data.growth import WINDOWS_PER_BLOCK, Blocks, Growing, Growth, Pieces
-from plimsoll.data.mix import Mix, find_mix
-from plimsoll.data.pools import Pools, Recipe
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.shards import Shards
-from plimsoll.data.source import Listing, Source, pinned
-from plimsoll.data.steps import Feed, Steps
-from plimsoll.data.stream import Stream
-from plimsoll.data.tokenizer import equivalent_shas
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.fitting import Findings, require_embeddings
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.reading.builtin import builtin_text
+from plimsoll.data.reading.source import Listing, Source, pinned
+from plimsoll.data.sampling.bookmark import Bookmark
+from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, Growing, Growth, Pieces
+from plimsoll.data.sampling.pools import Pools, Recipe
+from plimsoll.data.sampling.steps import Feed, Steps, hold_out
+from plimsoll.data.sampling.stream import Stream
+from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
+from plimsoll.data.shards.corpus import Corpus, Shards, open_corpus
+from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 

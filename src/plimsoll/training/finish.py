@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.summary import exported_from
-from plimsoll.config.defaults import is_demo
-from plimsoll.store.files import aside
+from plimsoll.config.resolve import is_demo
+from plimsoll.console import announce
+from plimsoll.storage.files import aside
+from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import FINAL
-from plimsoll.store.manifest import Verified
-from plimsoll.training.console import announce
 from plimsoll.training.folder import RunFolder
 from plimsoll.training.result import TrainResult
 from plimsoll.training.start import Plan

@@ -12,22 +12,18 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from plimsoll.checkpoint.state import Records
-from plimsoll.config.defaults import run_folder
+from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.errors import CheckpointError
-from plimsoll.store.catalogue import CHECKPOINTS
-from plimsoll.store.events import EVENTS, has_events
-from plimsoll.store.files import files_under, move_into_place
-from plimsoll.store.hub.keeper import HubKeeper
-from plimsoll.store.hub.store import HubStore
+from plimsoll.storage.files import DamageError, files_under, move_into_place
+from plimsoll.store.catalogue import Verified, verify
 from plimsoll.store.keeper import Keeper, Policy
-from plimsoll.store.layout import FINAL, REPORT, SUMMARY
+from plimsoll.store.layout import CHECKPOINTS, EVENTS, FINAL, MANIFEST, METRICS, POINTER, REPORT, SEGMENTS, SUMMARY
 from plimsoll.store.local import LocalStore
-from plimsoll.store.manifest import MANIFEST, Verified, verify
-from plimsoll.store.metrics import METRICS, SEGMENTS, MetricsLog
-from plimsoll.store.pointer import POINTER
-from plimsoll.store.records import DamageError
+from plimsoll.store.logs import MetricsLog, has_events
+from plimsoll.store.mirror import HubKeeper
+from plimsoll.store.remote import HubStore
 
 log = logging.getLogger(__name__)
 

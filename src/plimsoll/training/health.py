@@ -4,7 +4,7 @@ import math
 
 from plimsoll.checkpoint.state import Health, Trouble
 from plimsoll.config.settings import Settings
-from plimsoll.data.steps import Step
+from plimsoll.data.sampling.steps import Step
 from plimsoll.errors import DivergedError
 
 # A spike is far above the level in both senses: the ratio alone would alarm near zero, the gap alone at the start.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.companions import Companions
-from plimsoll.config.defaults import geometry_of
+from plimsoll.config.resolve import geometry_of
 from plimsoll.config.settings import Settings
-from plimsoll.data.chat import default_template
-from plimsoll.data.encode import Encoder
-from plimsoll.data.mix import Mix
-from plimsoll.data.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.encoding.chat import default_template
+from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit

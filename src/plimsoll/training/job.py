@@ -10,20 +10,18 @@ from pathlib import Path
 
 import transformers
 
-from plimsoll.config.changes import resumed_settings
-from plimsoll.config.defaults import run_folder, with_defaults
+from plimsoll.config.resolve import resumed_settings, with_defaults
 from plimsoll.config.settings import LENGTHS, Settings
+from plimsoll.console import announce, printing_notes
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
 from plimsoll.model.lora import base_revision
 from plimsoll.plan.schedule import Schedule
-from plimsoll.store.manifest import Verified
+from plimsoll.store.catalogue import Verified
 from plimsoll.training import length
 from plimsoll.training.briefing import announce_plan
-from plimsoll.training.console import announce, printing_notes
-from plimsoll.training.dry_run import dry_run
 from plimsoll.training.finish import conclude
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.inputs import Inputs, load_inputs
@@ -40,8 +38,6 @@ log = logging.getLogger(__name__)
 def run_training(given: Settings, notes: Notes) -> TrainResult:
     _hide_loading_bars()
     with printing_notes(), ExitStack() as stack:
-        if given.dry_run:
-            return TrainResult(out=run_folder(given), total_steps=dry_run(given))
         ranks = stack.enter_context(connect(given.collective_timeout))
         if given.nproc not in (None, ranks.on_node):
             raise InputError(

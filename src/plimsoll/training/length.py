@@ -3,7 +3,7 @@
 import logging
 
 from plimsoll.config.settings import Settings
-from plimsoll.data.steps import Feed
+from plimsoll.data.sampling.steps import Feed
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 
 log = logging.getLogger(__name__)

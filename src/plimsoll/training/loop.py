@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from plimsoll.data.steps import Step
+from plimsoll.console import announce
+from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
 from plimsoll.errors import PlimsollError
 from plimsoll.plan.schedule import Schedule
-from plimsoll.training.console import announce
 from plimsoll.training.executor import SampleTooLongError
 from plimsoll.training.prefetch import Prefetcher
 from plimsoll.training.run import Run

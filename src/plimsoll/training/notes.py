@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from plimsoll.store.files import write_atomically
+from plimsoll.storage.files import write_atomically
 
 NOTES_VARIABLE = "PLIMSOLL_LAUNCH_NOTES"
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from plimsoll.checkpoint.state import Execution
-from plimsoll.data.steps import Cursor, Feed, Step
+from plimsoll.data.sampling.steps import Cursor, Feed, Step
 from plimsoll.training.executor import Executor
 from plimsoll.training.share import Share
 

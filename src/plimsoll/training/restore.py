@@ -6,10 +6,10 @@ from torch import Tensor
 
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.tensors import StoredTensors, state_name
-from plimsoll.config.changes import another_run
-from plimsoll.data.steps import Cursor
+from plimsoll.config.resolve import another_run
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.engine.ranks import Ranks
-from plimsoll.store.manifest import Verified
+from plimsoll.store.catalogue import Verified
 from plimsoll.training.inputs import Inputs
 
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from plimsoll.config.settings import Settings
+from plimsoll.console import announce
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import DivergedError, PlimsollError, first_line
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose, remedy
 from plimsoll.plan.doctor.logs import Symptoms
 from plimsoll.report.history import History
-from plimsoll.store.metrics import METRICS
-from plimsoll.training.console import announce
+from plimsoll.store.layout import METRICS
 from plimsoll.training.recovery import RestartNeededError
 from plimsoll.training.trackers import load_trackers
 

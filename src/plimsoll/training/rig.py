@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.config.units import counted
-from plimsoll.data.cut import Cost
+from plimsoll.console import announce
+from plimsoll.data.sampling.batches import Cost
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES, choose_kernels
@@ -19,11 +20,9 @@ from plimsoll.engine.select import open_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.fp8 import convert_to_fp8
 from plimsoll.model.lora import initial_adapter
-from plimsoll.model.objective import Objective
-from plimsoll.model.tensors import initial_weight
-from plimsoll.training.console import announce
+from plimsoll.model.network import Objective, initial_weight
+from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.training.recovery import remedies
 
 

@@ -10,15 +10,15 @@ from functools import partial
 
 import torch
 
-from plimsoll.data.cache import cache_folder
-from plimsoll.data.steps import Feed
+from plimsoll.data.sampling.steps import Feed
+from plimsoll.data.shards.cache import cache_folder
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import first_line
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.compile import keep_compiled_code_in, root_cause
 from plimsoll.model.families import why_not_fast
-from plimsoll.model.loss import default_chunk
-from plimsoll.model.route import Part, Route
+from plimsoll.model.network import Part, Route
+from plimsoll.model.ops.compile import keep_compiled_code_in, root_cause
+from plimsoll.model.ops.layers import default_chunk
 from plimsoll.training.comparison import Comparison
 from plimsoll.training.compiling import should_compile, showing_progress
 from plimsoll.training.notes import Notes

@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass
 
 from plimsoll.checkpoint.state import Progress, Records, Scaler, StoredSettings
-from plimsoll.config.changes import storable
+from plimsoll.config.resolve import storable
 from plimsoll.config.units import counted
-from plimsoll.data.steps import Cursor, Resize, Skip
+from plimsoll.data.sampling.steps import Cursor, Resize, Skip
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import DivergedError
-from plimsoll.store.events import record_event
+from plimsoll.store.logs import record_event
 from plimsoll.training import health, ladder
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.restore import SharedTensors

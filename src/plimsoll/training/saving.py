@@ -12,8 +12,8 @@ from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.tensors import state_name, write_tensors
 from plimsoll.errors import PlimsollError
-from plimsoll.store.events import record_event
-from plimsoll.store.manifest import Manifest, Verified
+from plimsoll.store.catalogue import Manifest, Verified
+from plimsoll.store.logs import record_event
 from plimsoll.training.folder import RunFolder
 from plimsoll.training.rig import Rig
 

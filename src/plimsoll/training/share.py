@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 
 from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Batching
-from plimsoll.data.batch import Batch, collate
-from plimsoll.data.corpus import Corpus
-from plimsoll.data.cut import cut, positions
-from plimsoll.data.sample import Entry
+from plimsoll.data.sampling.batches import Batch, collate, cut, positions
+from plimsoll.data.shards.corpus import Corpus, Entry
 
 Loaded = tuple[Batch, dict[int, bytes]]
 """With the digests of the samples that were really read, by their numbers."""

@@ -8,22 +8,22 @@ import torch
 
 from plimsoll.checkpoint.companions import Companions
 from plimsoll.checkpoint.state import Execution, Ladder, Progress
-from plimsoll.config.changes import storable
+from plimsoll.config.resolve import storable
 from plimsoll.config.settings import Precision, Settings
-from plimsoll.data.steps import Feed
+from plimsoll.config.units import FP32_BYTES
+from plimsoll.console import announce
+from plimsoll.data.sampling.steps import Feed
 from plimsoll.engine.footprint import Footprint
 from plimsoll.engine.ranks import Ranks
-from plimsoll.memory.meter import open_meter
-from plimsoll.memory.oom import is_oom
-from plimsoll.model.route import Part, Route
-from plimsoll.plan.arithmetic import FP32_BYTES, ModelState
+from plimsoll.memory.meter import is_oom, open_meter
+from plimsoll.model.network import Part, Route
+from plimsoll.plan.arithmetic import ModelState
 from plimsoll.plan.schedule import Schedule
-from plimsoll.store.events import record_event
-from plimsoll.store.files import write_atomically
+from plimsoll.storage.files import write_atomically
+from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import PROBE
-from plimsoll.store.manifest import Verified
+from plimsoll.store.logs import record_event
 from plimsoll.training.briefing import announce_execution
-from plimsoll.training.console import announce
 from plimsoll.training.executor import Executor
 from plimsoll.training.folder import Origin, RunFolder
 from plimsoll.training.inputs import Inputs

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from plimsoll.checkpoint.state import Execution
-from plimsoll.data.batch import Batch
-from plimsoll.data.sample import batch_sha
-from plimsoll.data.steps import Step
+from plimsoll.data.sampling.batches import Batch
+from plimsoll.data.sampling.steps import Step
+from plimsoll.data.shards.corpus import batch_sha
 from plimsoll.engine.base import Update
-from plimsoll.memory.oom import is_oom
-from plimsoll.model.tensors import seed_for
+from plimsoll.memory.meter import is_oom
+from plimsoll.model.network import seed_for
 from plimsoll.training.executor import Executor, Tally
 from plimsoll.training.prefetch import Prefetcher
 from plimsoll.training.recovery import RestartNeededError

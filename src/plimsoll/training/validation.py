@@ -8,9 +8,9 @@ from functools import cached_property
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.state import Execution
-from plimsoll.data.corpus import Corpus
-from plimsoll.data.growth import Pieces
-from plimsoll.data.steps import Cursor, Step
+from plimsoll.data.sampling.growth import Pieces
+from plimsoll.data.sampling.steps import Cursor, Step
+from plimsoll.data.shards.corpus import Corpus
 from plimsoll.training.executor import Executor
 from plimsoll.training.rig import Rig
 

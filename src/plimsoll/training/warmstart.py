@@ -16,11 +16,11 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
-from plimsoll.data.source import is_hub_name
+from plimsoll.console import announce
+from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.training.console import announce
 from plimsoll.training.rig import Rig
 
 log = logging.getLogger(__name__)

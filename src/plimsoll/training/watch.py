@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from plimsoll.config.changes import storable
-from plimsoll.data.steps import Step
+from plimsoll.config.resolve import storable
+from plimsoll.data.sampling.steps import Step
 from plimsoll.plan.gpus import find_gpu
 from plimsoll.training.console import ProgressView, Status
 from plimsoll.training.rig import Rig

@@ -8,10 +8,9 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plimsoll.data.origin import Origin, Reading
 from plimsoll.data.reading.fields import as_row
 from plimsoll.data.reading.layouts import Layout, deciding, layout_of, unrecognised
-from plimsoll.data.rows import FieldNames
+from plimsoll.data.reading.rows import FieldNames, Origin, Reading
 from plimsoll.errors import InputError, first_line
 
 _ROWS_AT_A_TIME = 128

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plimsoll.config.text import first_bad_byte, plain_name
-from plimsoll.data.origin import RowError
+from plimsoll.data.reading.rows import RowError
 
 MAX_ROW_CHARACTERS = 32 << 20
 TOO_LONG = f"this row is longer than {MAX_ROW_CHARACTERS:,} characters"

@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal
 
 from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES
 from plimsoll.errors import InputError
-from plimsoll.store.files import sha256_of
+from plimsoll.storage.files import sha256_of
 
 Format = Literal["json", "table", "parquet", "arrow", "text"]
 

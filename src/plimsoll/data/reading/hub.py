@@ -14,9 +14,9 @@ from plimsoll.config.units import counted
 from plimsoll.data.reading.files import KNOWN_FORMATS, DataFile, format_of
 from plimsoll.data.reading.splits import CARD, choose_files
 from plimsoll.errors import InputError
-from plimsoll.store.hub.repo import RemoteFile, Repo
-from plimsoll.store.hub.retries import HubError, MovedError, RepoMissingError
-from plimsoll.store.records import DamageError
+from plimsoll.hub.repo import RemoteFile, Repo
+from plimsoll.hub.retries import HubError, MovedError, RepoMissingError
+from plimsoll.storage.files import DamageError
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, Self, TextIO
 
-from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, as_row
 from plimsoll.data.reading.json_tables import table_within
 from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, Layout, layout_of, recognise, unrecognised
-from plimsoll.data.rows import Example, FieldNames, Text
+from plimsoll.data.reading.rows import Example, FieldNames, Origin, Reading, RowError, Text
 from plimsoll.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 18

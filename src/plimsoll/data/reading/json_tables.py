@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, TypeGuard
 
-from plimsoll.data.origin import RowError
 from plimsoll.data.reading.fields import as_row
 from plimsoll.data.reading.layouts import Layout, recognise
-from plimsoll.data.rows import EveryField, FieldNames
+from plimsoll.data.reading.rows import EveryField, FieldNames, RowError
 
 Object = dict[str, Any]
 

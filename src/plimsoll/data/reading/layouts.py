@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
-from plimsoll.data.origin import RowError
 from plimsoll.data.reading.fields import Row, checked, field, integers, is_null, key, string
 from plimsoll.data.reading.messages import read_chat, read_chat_exchange
-from plimsoll.data.rows import (
+from plimsoll.data.reading.rows import (
     IGNORE,
     PROMPT_TEMPLATES,
     EveryField,
     Example,
     Exchange,
     FieldNames,
+    RowError,
     Style,
     Text,
     TokenIds,

@@ -4,9 +4,8 @@ import json
 from collections import deque
 from typing import Any
 
-from plimsoll.data.origin import RowError
 from plimsoll.data.reading.fields import Row, as_row, checked, field, is_null, key, string, structure
-from plimsoll.data.rows import Chat
+from plimsoll.data.reading.rows import Chat, RowError
 
 Message = dict[str, Any]
 

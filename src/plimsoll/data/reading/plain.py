@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from plimsoll.config.text import first_bad_byte
-from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG
-from plimsoll.data.rows import Text
+from plimsoll.data.reading.rows import Origin, Reading, RowError, Text
 
 _PIECE_CHARACTERS = 1 << 14
 # Tokenizers split at a single space between two words anyway, so cutting there changes no token.

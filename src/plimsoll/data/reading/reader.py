@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from plimsoll.config.text import BLOCK_BYTES, decoded, wide_encoding
-from plimsoll.data.origin import Reading
 from plimsoll.data.reading.files import DataFile, Format, format_of
 from plimsoll.data.reading.json_rows import is_a_row, json_examples, layout_of_lines
 from plimsoll.data.reading.layouts import Layout, recognise
 from plimsoll.data.reading.plain import document_examples, line_examples
+from plimsoll.data.reading.rows import FieldNames, Reading
 from plimsoll.data.reading.tables import table_examples
 from plimsoll.data.reading.unpack import is_compressed, unpacked
-from plimsoll.data.rows import FieldNames
 from plimsoll.errors import InputError
 
 if TYPE_CHECKING:

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from plimsoll.data.origin import Origin, Reading, RowError
 from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key, structure
 from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, WHOLE_ROW, Layout, layout_of, recognise, unrecognised
 from plimsoll.data.reading.plain import lines_of
-from plimsoll.data.rows import EveryField, FieldNames
+from plimsoll.data.reading.rows import EveryField, FieldNames, Origin, Reading, RowError
 from plimsoll.errors import InputError
 
 _SEPARATORS = (",", ";", "\t", "|")

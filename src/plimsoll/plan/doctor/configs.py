@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from plimsoll.config.aliases import ALIASES
-from plimsoll.config.defaults import with_defaults
 from plimsoll.config.files import load_settings
+from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import ABOUT
 from plimsoll.config.text import plain_name
 from plimsoll.errors import InputError

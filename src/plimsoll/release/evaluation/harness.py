@@ -15,13 +15,13 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from plimsoll.data.corpus import fingerprint_of
+from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.errors import InputError
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.evaluation.task_files import declaration, files_of, is_task_file
 from plimsoll.release.loading import muting
 from plimsoll.release.options import EvaluationOptions
-from plimsoll.store.files import sha256_of
+from plimsoll.storage.files import sha256_of
 
 # Those of lm-eval's own command, so that the figures can be compared with published ones.
 _PYTHON_SEED, _OTHER_SEED = 0, 1234

@@ -14,18 +14,18 @@ from transformers import PreTrainedModel
 
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.config.units import counted, format_duration
-from plimsoll.data.steps import Cursor
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.errors import DoesNotFitError, InputError, PlimsollError, first_line, missing_extra
-from plimsoll.memory.oom import is_oom
+from plimsoll.hub.pace import Pace
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.retries import HubError
+from plimsoll.memory.meter import is_oom
 from plimsoll.model.blueprint import position_limit
 from plimsoll.release.evaluation.perplexity import Perplexity
 from plimsoll.release.evaluation.results import Conditions, Result, Score, Shelf, as_table
 from plimsoll.release.identity import Identity
 from plimsoll.release.loading import Compute, last_position, tokenizer_of, using
 from plimsoll.release.options import EvaluationOptions
-from plimsoll.store.hub.pace import Pace
-from plimsoll.store.hub.repo import Repo
-from plimsoll.store.hub.retries import HubError
 
 log = logging.getLogger(__name__)
 

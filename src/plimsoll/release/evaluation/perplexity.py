@@ -11,21 +11,17 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.data.batch import collate
-from plimsoll.data.cache import FINDINGS, cache_folder, tokenized
-from plimsoll.data.corpus import Corpus, fingerprint_of, open_corpus
-from plimsoll.data.cut import cut
-from plimsoll.data.fitting import Findings, require_embeddings
-from plimsoll.data.mix import Mix, find_mix
-from plimsoll.data.prompts import PromptFormat
-from plimsoll.data.rows import FieldNames
-from plimsoll.data.sample import Sample
-from plimsoll.data.shards import Shards
-from plimsoll.data.source import Listing, Source, is_hub_name, pinned
-from plimsoll.data.tokenizer import equivalent_shas
+from plimsoll.data.encoding.fitting import Findings, require_embeddings
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.reading.rows import FieldNames
+from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
+from plimsoll.data.sampling.batches import collate, cut
+from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
+from plimsoll.data.shards.corpus import Corpus, Sample, Shards, fingerprint_of, open_corpus
+from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.errors import InputError
-from plimsoll.model.objective import Objective
-from plimsoll.model.route import Part
+from plimsoll.model.network import Objective, Part
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from plimsoll.errors import InputError
+from plimsoll.hub.repo import Repo, without_progress_bars
+from plimsoll.hub.transfer import put_verified
 from plimsoll.release.options import EVALS
-from plimsoll.store.files import aside, write_atomically
-from plimsoll.store.hub.repo import Repo, without_progress_bars
-from plimsoll.store.hub.transfer import put_verified
-from plimsoll.store.records import DamageError, FileEntry, Frozen, Record
+from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, aside, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from plimsoll.checkpoint.state import Execution
 from plimsoll.config.settings import Batching, Settings
 from plimsoll.engine.footprint import Footprint
 from plimsoll.errors import DoesNotFitError
-from plimsoll.model.loss import default_chunk
-from plimsoll.model.route import Part
+from plimsoll.model.network import Part
+from plimsoll.model.ops.layers import default_chunk
 from plimsoll.plan.arithmetic import ModelState
 from plimsoll.training.probe.forecast import Shape, budgets_up_to, lengths_up_to
 from plimsoll.training.probe.trials import Ascent, Trials

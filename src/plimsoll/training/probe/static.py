@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from plimsoll.config.settings import EngineName, Precision, Settings
+from plimsoll.config.units import FP32_BYTES
 from plimsoll.engine.footprint import Footprint, measure_footprint
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
@@ -12,7 +13,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.host import available_bytes
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import FP32_BYTES, NF4_BYTES, ModelState, model_state
+from plimsoll.plan.arithmetic import NF4_BYTES, ModelState, model_state
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.training.probe.search import refusal
 from plimsoll.training.probe.verdict import Parts

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from plimsoll.checkpoint.state import Execution
-from plimsoll.data.batch import collate, synthetic_samples
+from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.engine.footprint import Footprint
 from plimsoll.errors import DoesNotFitError
-from plimsoll.memory.oom import is_oom
+from plimsoll.memory.meter import is_oom
 from plimsoll.plan.arithmetic import ModelState
 from plimsoll.training.ladder import descend
 from plimsoll.training.probe.forecast import Shape, Trial, predict, upper_bound

@@ -2,7 +2,7 @@
 
 from plimsoll.config.settings import Batching
 from plimsoll.config.units import format_size
-from plimsoll.store.records import Frozen, Record
+from plimsoll.storage.files import Frozen, Record
 
 
 class Parts(Frozen):

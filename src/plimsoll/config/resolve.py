@@ -1,0 +1,260 @@
+"""From the settings that were given to those that a run has: the defaults of a new run, and what a resume inherits."""
+
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from plimsoll.config.presets import (
+    DEFAULT_PRESET,
+    DEFAULT_TOKENIZER,
+    FORMER_DATA,
+    OUNCE_100M,
+    PRESETS,
+    Geometry,
+    derive_geometry,
+)
+from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
+from plimsoll.errors import InputError
+
+DEFAULT_BATCH_SIZE = 32
+
+_FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
+_LORA = {"lr": 2e-4}
+_DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
+_DEMO_BATCH_SIZE = 16
+_DEMO_STEPS = 500
+_SIXTEENTHS_OF_THE_LENGTH = (9, 10, 12, 14, 16)
+# Not checked with the flags, because a resume may give the first of a pair and inherit the second.
+_DEPENDENT = (
+    ("lora_rank", "model"),
+    *((name, "lora_rank") for name in ("lora_alpha", "lora_targets", "lora_dropout", "load_in_4bit")),
+    ("grow_plan", "auto_grow"),
+    ("grow_every_steps", "auto_grow"),
+    ("auto_grow", "grow_every_steps"),
+)
+
+_SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
+# Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
+_ALTERNATIVES = (
+    LENGTHS,
+    STEP_SIZES,
+    _SHAPE,
+    ("val_data", "val_frac"),
+    ("text_field", "prompt_field", "response_field"),
+)
+_WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
+
+
+def run_folder(given: Settings) -> Path:
+    if given.out is not None:
+        return Path(given.out).expanduser()
+    if given.model is not None:
+        model = model_name(given.model) + "-lora" * bool(given.lora_rank)
+    else:
+        model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
+    source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
+    name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
+    folder = Path("runs", f"{name}-{'demo' if source is None else _short_name(source)}")
+    # The same command continues a run, also one that began on the preset's former data.
+    former = Path("runs", f"{name}-{_short_name(FORMER_DATA)}")
+    return former if source and not given.data and (former / "latest.json").exists() and not folder.exists() else folder
+
+
+def model_name(model: str) -> str:
+    """Every run's export is called `final`, so that goes by its run's name."""
+    path = Path(model)
+    return path.absolute().parent.name if path.name == "final" else path.name
+
+
+def _short_name(data: str) -> str:
+    """Of a glob: the last part that has no wildcard."""
+    plain = [part for part in Path(data).parts if not set(part) & set("*?[")]
+    return Path(*plain).stem or "data"
+
+
+def is_demo(settings: Settings) -> bool:
+    """Whether this is the default preset, unchanged, with no data of the user's."""
+    if settings.data or settings.model or settings.head_rank or settings.preset not in (None, DEFAULT_PRESET):
+        return False
+    sizes = _given_geometry(settings)
+    return not sizes or (settings.preset is not None and sizes == asdict(PRESETS[DEFAULT_PRESET].geometry))
+
+
+def geometry_of(settings: Settings) -> Geometry:
+    sizes, preset = _given_geometry(settings), PRESETS[settings.preset or DEFAULT_PRESET]
+    shape = sizes if settings.preset is None and sizes else asdict(preset.geometry) | sizes
+    if not (settings.head_rank or preset.head_rank):
+        return derive_geometry(**shape)
+    geometry = derive_geometry(**shape | {"kv_heads": 1})
+    if settings.kv_heads not in (None, geometry.heads):
+        raise InputError("Each head of the ALiBi decoder has its own keys and values.", "Drop --kv-heads.")
+    return replace(geometry, kv_heads=geometry.heads)
+
+
+def with_defaults(given: Settings, world_size: int) -> Settings:
+    """`given`, with everything filled in that does not depend on the data or on the model's files."""
+    values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
+    if given.lora_rank:
+        values |= _LORA
+    values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
+    if given.batch_tokens is None:
+        values["batch_size"] = _default_batch_size(given, world_size)
+    if is_demo(given):
+        values |= _DEMO
+        if not any(getattr(given, name) for name in LENGTHS):
+            values["max_steps"] = _DEMO_STEPS
+    settings = Settings.model_validate(values | given.given())
+    if settings.auto_grow:
+        plan = _grow_plan(settings, given)
+        settings = Settings.model_validate(settings.given() | {"grow_plan": plan, "seq_len": plan[-1]})
+    _check(settings)
+    return settings
+
+
+def _given_geometry(settings: Settings) -> dict[str, int]:
+    return {name: getattr(settings, name) for name in GEOMETRY if getattr(settings, name) is not None}
+
+
+def _new_model_defaults(given: Settings) -> dict[str, Any]:
+    geometry = geometry_of(given)
+    preset = given.preset or (None if _given_geometry(given) else DEFAULT_PRESET)
+    tokenizer = PRESETS[preset].tokenizer if preset else DEFAULT_TOKENIZER
+    # Adam's best rate falls about as 1 / width, but does not rise without end. docs/benchmarks.md has the curves.
+    highest = 3e-3 if given.optim == "muon" else 1e-3
+    lr = min(highest, Settings.model_fields["lr"].default * OUNCE_100M.hidden / geometry.hidden)
+    return asdict(geometry) | {
+        "preset": preset,
+        "head_rank": PRESETS[preset].head_rank if preset else None,
+        "data": PRESETS[preset].data if preset else None,
+        "streaming": _streams(given),
+        "tokenizer": os.environ.get("TOKENIZER_ID") or tokenizer,
+        "lr": float(f"{lr:.2g}"),
+    }
+
+
+def _streams(given: Settings) -> bool:
+    """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
+    if given.preset is None or PRESETS[given.preset].data is None or given.epochs:
+        return False
+    return given.data is None or not glob.glob(os.path.expanduser(given.data), recursive=True)  # noqa: PTH111, PTH207
+
+
+def _grow_plan(settings: Settings, given: Settings) -> list[int]:
+    """A --seq-len below the plan's end is where it begins, as in the trainers that call it --block."""
+    plan = list(settings.grow_plan) or sorted({max(2, settings.seq_len * n // 16) for n in _SIXTEENTHS_OF_THE_LENGTH})
+    if plan != sorted(set(plan)):
+        raise InputError("The lengths of --grow-plan do not rise.", "Give them in order, such as 512,768,1024.")
+    if "seq_len" not in given.model_fields_set or given.seq_len == plan[-1]:
+        return plan
+    if given.seq_len > plan[-1]:
+        raise InputError(f"--seq-len {given.seq_len} is beyond the end of --grow-plan.", "Drop --seq-len.")
+    return [given.seq_len, *(length for length in plan if length > given.seq_len)]
+
+
+def _default_batch_size(given: Settings, world_size: int) -> int:
+    if given.micro_batch is not None:
+        return given.micro_batch * (given.accum or 1) * world_size
+    return _DEMO_BATCH_SIZE if is_demo(given) else DEFAULT_BATCH_SIZE
+
+
+def _check(settings: Settings) -> None:
+    """Refuse what only shows once the defaults are known."""
+    if settings.data is None and not is_demo(settings) and not settings.dry_run:
+        raise InputError(
+            "There is no data to train on: only the default preset trains on the built-in text.",
+            "Give --data FILE.",
+        )
+    for name, needed in _DEPENDENT:
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
+    if settings.min_lr > settings.lr:
+        raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
+    if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:
+        raise InputError(
+            f"--warmup-frac {settings.warmup_frac:g} and --decay-frac {settings.decay_frac:g} exceed the whole run.",
+            "Lower one of them, so that they add up to 1 at most.",
+        )
+    if settings.push_every_steps and settings.push_every_steps % (settings.save_every_steps or 1):
+        raise InputError(
+            f"--push-every-steps {settings.push_every_steps} is not a multiple of --save-every-steps "
+            f"{settings.save_every_steps}, so there would be no checkpoint to push.",
+            f"Give --save-every-steps {settings.push_every_steps}, or a number that divides it.",
+        )
+    if settings.streaming and settings.model is not None and not (settings.max_steps or settings.tokens):
+        raise InputError(
+            "A fine-tune lasts one epoch by default, and the length of a stream is not known.",
+            "Give --tokens or --max-steps.",
+        )
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    old: object
+    new: object
+
+    def __str__(self) -> str:
+        old, new = ("unset" if value is None else value for value in (self.old, self.new))
+        return f"{flag(self.name)}: {old} -> {new}"
+
+    @property
+    def refused(self) -> bool:
+        if self.name == "model" and self.old and self.new:
+            return not _has_moved(str(self.old), str(self.new))
+        if self.name == "warmstart_from" and self.old and self.new:
+            # A resume does not read it, so it need not be anywhere.
+            return model_name(str(self.old)) != model_name(str(self.new))
+        return ABOUT[self.name].on_resume is OnResume.FIXED
+
+
+def _has_moved(old: str, new: str) -> bool:
+    """The weights come from the checkpoint, so a model's folder may move with the machine, but not become another."""
+    if not Path(new).is_dir():
+        return False
+    return Path(old).samefile(new) if Path(old).is_dir() else model_name(old) == model_name(new)
+
+
+def storable(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(
+        mode="json", include={name for name, about in ABOUT.items() if about.on_resume is not OnResume.START}
+    )
+
+
+def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
+    """The settings that a resume runs with, and how they differ from the checkpoint's."""
+    values = given.given()
+    replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
+    if stored.get("warmstart_from"):
+        # The shape may have come from the earlier model, which a resume does not need.
+        replaced -= set(_SHAPE)
+    if "model" in values and stored.get("tokenizer") == stored.get("model"):
+        replaced.add("tokenizer")
+    if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
+        replaced.add("save_every_steps")
+    if values.get("data", stored["data"]) != stored["data"]:
+        replaced |= _WITHIN_THE_DATA
+    inherited = {
+        name: stored[name]
+        for name, about in ABOUT.items()
+        if about.on_resume in (OnResume.FIXED, OnResume.ADJUSTABLE)
+        and name not in replaced
+        and stored.get(name) is not None
+    }
+    settings = with_defaults(Settings.model_validate(inherited | values), world_size)
+    changes = [
+        Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new
+    ]
+    refused = [change for change in changes if change.refused]
+    if refused:
+        raise another_run("These settings differ from the checkpoint's:\n" + "\n".join(f"  {c}" for c in refused))
+    return settings, changes
+
+
+def another_run(difference: str) -> InputError:
+    return InputError(
+        f"{difference}\nThat would be another run, so this one cannot be resumed.",
+        "Undo the change to continue the run. A new run needs its own --out and --hub-repo, or --resume never.",
+    )

@@ -1,0 +1,47 @@
+"""What a command prints of the logger `plimsoll`: warnings, and lines of a topic and its text."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+EVERY_RANK = {"every_rank": True}
+"""The `extra` of a log record that is about one rank. Other records are shown from the lead alone."""
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        rank = int(os.environ.get("RANK", 0))
+        about_one_rank = getattr(record, "every_rank", False)
+        if rank and not about_one_rank:
+            return
+        message = record.getMessage()
+        if about_one_rank and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            message = f"rank {rank}: {message}"
+        # The streams are looked up each time, because a live bar replaces them to keep itself below the text.
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+        else:
+            print(message, flush=True)
+
+
+@contextmanager
+def printing_notes() -> Iterator[None]:
+    logger, handler = logging.getLogger("plimsoll"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def announce(topic: str, text: object) -> None:
+    log.info("%-11s%s", topic, text)

@@ -1,0 +1,1 @@
+"""From rows to tokens: tokenizers, chat templates and loss masks."""

@@ -1,0 +1,89 @@
+"""Fitting whole samples to --seq-len, and keeping count of what is lost on the way."""
+
+from plimsoll.config.units import counted
+from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import BrokenRows, Example, Exchange, Origin, Text
+from plimsoll.data.shards.corpus import Sample
+from plimsoll.errors import InputError
+from plimsoll.storage.files import Frozen, Record
+
+
+class Losses(Frozen):
+    rows_read: int = 0
+    rows_without_targets: int = 0
+    rows_truncated: int = 0
+    rows_broken: int = 0
+    first_broken: str | None = None
+
+    def warnings(self, seq_len: int, packed: bool) -> list[str]:
+        rows = counted(self.rows_read + self.rows_broken, "row")
+        why = "they are empty" if packed else f"they are empty or no target lies within --seq-len {seq_len}"
+        fates = (
+            (self.rows_broken, f"are broken, and are left out. The first is {self.first_broken}"),
+            (self.rows_without_targets, f"are left out, because {why}"),
+            (self.rows_truncated, f"are truncated at --seq-len {seq_len}"),
+        )
+        return [f"{count:,} of {rows} {fate}." for count, fate in fates if count]
+
+    def nothing_to_learn(self, name: str, seq_len: int) -> InputError:
+        if self.rows_broken > self.rows_read:
+            return InputError(f"{name} has no usable rows. The first is {self.first_broken}.", "Mend the rows.")
+        return InputError(
+            f"None of the {self.rows_read:,} rows of {name} has a target token within --seq-len {seq_len}.",
+            "Raise --seq-len if the prompts fill it. Otherwise check that the replies are not empty or wholly masked.",
+        )
+
+
+class Findings(Losses, Record):
+    """What a pass over a source found."""
+
+    longest: int
+    longest_origin: str
+    highest_id: int
+    prompts: PromptFormat
+
+
+class Fitter:
+    def __init__(self, seq_len: int, packed: bool, skip_broken: bool, before: Losses | None = None) -> None:
+        self._seq_len, self._packed = seq_len, packed
+        before = before or Losses()
+        self._counts = before.model_dump(include={"rows_read", "rows_without_targets", "rows_truncated"})
+        self.broken = BrokenRows(skip_broken, before.rows_broken, before.first_broken)
+        self._longest = self._highest_id = 0
+        self._longest_origin = Origin("", 0)
+        self._one_of_each_kind: dict[object, Example] = {}
+
+    def fit(self, origin: Origin, example: Example, whole: Sample) -> Sample | None:
+        """The sample as it is trained on, or `None` if it has nothing to teach."""
+        sample = whole if self._packed else whole.part(0, self._seq_len)
+        self._counts["rows_read"] += 1
+        # In a packed stream, even a text's only token has something before it to be predicted from.
+        if not len(sample.tokens if self._packed and isinstance(example, Text) else sample.targets):
+            self._counts["rows_without_targets"] += 1
+            return None
+        self._counts["rows_truncated"] += len(sample) < len(whole)
+        self._highest_id = max(self._highest_id, int(sample.tokens.max()), int(sample.labels.max()))
+        if len(sample) > self._longest:
+            self._longest, self._longest_origin = len(sample), origin
+        self._one_of_each_kind.setdefault(example.style if isinstance(example, Exchange) else type(example), example)
+        return sample
+
+    def losses(self) -> Losses:
+        return Losses(**self._counts, rows_broken=self.broken.count, first_broken=self.broken.first)
+
+    def findings(self) -> Findings:
+        return Findings(
+            **self.losses().model_dump(),
+            longest=self._longest,
+            longest_origin=str(self._longest_origin),
+            highest_id=self._highest_id,
+            prompts=PromptFormat.leading(map(PromptFormat.of, self._one_of_each_kind.values())),
+        )
+
+
+def require_embeddings(name: str, highest_id: int, embedding_rows: int) -> None:
+    if highest_id >= embedding_rows:
+        raise InputError(
+            f"{name} has token id {highest_id:,}, and the model has {embedding_rows:,} embeddings.",
+            "Give the --model or the --tokenizer that the ids were made for.",
+        )

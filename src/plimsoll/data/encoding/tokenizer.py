@@ -1,0 +1,71 @@
+"""Loading a tokenizer, and telling whether two are the same."""
+
+import hashlib
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from plimsoll.config.presets import BYTE_TOKENIZER
+from plimsoll.data.encoding.chat import default_template
+from plimsoll.errors import InputError, first_line
+
+_END_OF_TEXT = "<|endoftext|>"
+_NAME_ANOTHER = "Give --tokenizer a Hub id, a folder with tokenizer files, or `bytes`."
+
+
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, download: bool = True, fix_if_missing: str = _NAME_ANOTHER
+) -> PreTrainedTokenizerBase:
+    if name == BYTE_TOKENIZER:
+        return _byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, local_files_only=not download
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load a tokenizer from {name}: {first_line(error)}", fix_if_missing) from None
+    # Given a model's folder with no tokenizer in it, transformers makes up one that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name} has no tokenizer files.", fix_if_missing)
+    if tokenizer.eos_token is None:
+        if tokenizer.sep_token is None:
+            raise InputError(
+                f"The tokenizer {name} has no EOS or SEP token, so nothing can mark the end of a text.",
+                "Set `eos_token` in its tokenizer_config.json.",
+            )
+        tokenizer.eos_token = tokenizer.sep_token
+    return tokenizer
+
+
+def tokenizer_sha(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A hash of what the tokenizer does, which outlives a move, a re-save, and an upgrade of the library."""
+    return _sha(tokenizer, tokenizer.chat_template)
+
+
+def equivalent_shas(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """Its own, and the one that it had before a run on chats saved the default template with it."""
+    had_none = tokenizer.chat_template == default_template(tokenizer)
+    return {tokenizer_sha(tokenizer), _sha(tokenizer, None)} if had_none else {tokenizer_sha(tokenizer)}
+
+
+def _sha(tokenizer: PreTrainedTokenizerBase, chat_template: object) -> str:
+    # The library's serialisation changes between releases, so rules are covered by their effect on the vocabulary's
+    # own words and on text that exercises case, accents, digits and white space.
+    vocabulary = sorted((index, token) for token, index in tokenizer.get_vocab().items())
+    words = "".join(token for _, token in vocabulary[:: max(1, len(vocabulary) // 2000)])
+    trial = f"It's  1234567 O'CLOCK,\tcafé ﬁn\n\n    日本語 🙂 {words}"
+    behaviour = [vocabulary, tokenizer(trial, verbose=False).input_ids, tokenizer.eos_token_id, chat_template]
+    return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerBase:
+    """Ids 0 to 255 are the UTF-8 bytes, and 256 is EOS. It is an ordinary tokenizer, so an export needs no Plimsoll."""
+    # The byte-level scheme spells a printable byte as itself, and the others, in order, from U+0100 up.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(char for char in alphabet if ord(char) > 255))
+    vocabulary = {(chr(byte) if chr(byte) in alphabet else next(stand_ins)): byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_OF_TEXT)

@@ -1,0 +1,109 @@
+"""The one reader behind training and corpus building: a source's examples, and its fingerprint."""
+
+import hashlib
+import json
+import re
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from plimsoll.config.settings import Settings
+from plimsoll.data.reading.files import DataFile, format_of
+from plimsoll.data.reading.local import local_files
+from plimsoll.data.reading.reader import Reader
+from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, Origin, RowError
+from plimsoll.errors import InputError
+
+_REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A file, a folder, a glob, or the name of a data set on the Hub."""
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    fields: FieldNames = FieldNames()  # noqa: RUF009 (it is immutable)
+    skip_broken: bool = False
+    by_line: bool = False
+    """Whether plain text is a document for each line, and not one for each file."""
+    patience: float = 600
+    """The seconds for which a request to the Hub is retried."""
+
+    @classmethod
+    def of(cls, name: str, settings: Settings) -> Self:
+        fields = FieldNames(settings.text_field, settings.prompt_field, settings.response_field)
+        where = (name, settings.data_config, settings.data_split, settings.data_revision)
+        return cls(*where, fields, settings.skip_broken_rows, patience=settings.hub_patience)
+
+    @property
+    def may_have_splits(self) -> bool:
+        return is_hub_name(self.name) or Path(self.name).expanduser().is_dir()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A source with its files found, of which there is at least one."""
+
+    source: Source
+    files: list[DataFile]
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        if is_hub_name(source.name):
+            # Imported here, since local files have no need of the Hub's client.
+            from plimsoll.data.reading.hub import hub_files
+
+            return cls(source, hub_files(source.name, source.config, source.split, source.revision, source.patience))
+        if source.revision is not None:
+            raise InputError(f"{source.name} is not on the Hub, so it has no revisions.", "Drop --data-revision.")
+        return cls(source, local_files(source.name, source.config, source.split))
+
+    def packed(self, is_packed: bool) -> Self:
+        """Plain text that is not packed has to be cut into rows somewhere, and its lines are the place."""
+        return replace(self, source=replace(self.source, by_line=not is_packed))
+
+    def open(self, file: DataFile) -> Reader:
+        return Reader(file, self.source.fields, self.source.by_line)
+
+    def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[Origin, Example], None, None]:
+        broken = broken or BrokenRows(self.source.skip_broken)
+        for file in self.files:
+            with closing(self.open(file)) as reader:
+                for origin, example in reader.examples():
+                    if isinstance(example, RowError):
+                        broken.add(origin, example)
+                    else:
+                        yield origin, example
+
+    def first(self) -> Example:
+        broken = BrokenRows(self.source.skip_broken)
+        with closing(self.examples(broken)) as examples:
+            for _, example in examples:
+                return example
+        problem = f"has only broken rows. The first is {broken.first}" if broken.count else "has no rows"
+        raise InputError(f"{self.source.name} {problem}.", "Check that it is the right data.")
+
+    def fingerprint(self, quickly: bool = False) -> str:
+        """`quickly` covers only the size and the two ends of a local file."""
+        content = [(format_of(file.name), file.digest(quickly)) for file in self.files]
+        manner = [asdict(self.source.fields), self.source.by_line]
+        return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()
+
+
+def pinned(source: Source) -> Source:
+    """With a commit for its revision, if it is on the Hub, so that it cannot change while it is read."""
+    if not is_hub_name(source.name) or _COMMIT.fullmatch(source.revision or ""):
+        return source
+    from plimsoll.data.reading.hub import commit_of
+
+    return replace(source, revision=commit_of(source.name, source.revision, source.patience))
+
+
+def is_hub_name(name: str) -> bool:
+    """A name with a data file's extension, or within a folder that exists, is a path even if it is mistyped."""
+    return bool(_REPO_NAME.fullmatch(name)) and format_of(name) is None and not Path(name).parent.exists()

@@ -1,0 +1,131 @@
+"""A step's way to tensors: dealt to the ranks, cut into micro-batches, and collated. None changes its gradient."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plimsoll.config.settings import Batching
+from plimsoll.data.reading.rows import IGNORE
+from plimsoll.data.shards.corpus import Entry, Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor
+    """One row of samples end to end, or a row for each sample, padded on the right."""
+    position_ids: Tensor
+    attention_mask: Tensor
+    target_positions: Tensor
+    """The positions that predict a target, as indices into the flattened `input_ids`."""
+    target_ids: Tensor
+    boundaries: Tensor
+    """Where each sample begins in the flattened `input_ids`, and where the last ends. A sample includes its padding."""
+    host_boundaries: Tensor
+    """The same, and never moved, so that the host can read it without waiting for the device."""
+
+    def pinned(self) -> Self:
+        """From pageable memory, a copy to the device would wait for all the work that is queued there."""
+        return self.moved(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> Self:
+        return self.moved(lambda tensor: to_device(tensor, device))
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        names = (field.name for field in fields(self) if field.name != "host_boundaries")
+        return replace(self, **{name: move(getattr(self, name)) for name in names})
+
+
+def collate(samples: Sequence[Sample], batching: Batching) -> Batch:
+    """Targets are found here on the host, so that the device is never asked how many there are."""
+    lengths = [len(sample) for sample in samples]
+    widths = lengths if batching == "flat" else [max(lengths)] * len(samples)
+    boundaries = np.cumsum([0, *widths], dtype=np.int32)
+    # Any id serves as padding: it comes after every real token, and it is never a target.
+    ids, next_ids = np.zeros(sum(widths), dtype=np.int64), np.full(sum(widths), IGNORE)
+    for sample, start in zip(samples, boundaries, strict=False):
+        ids[start : start + len(sample)] = sample.tokens
+        next_ids[start : start + len(sample) - 1] = sample.labels[1:]
+    rows = 1 if batching == "flat" else len(samples)
+    positions = np.arange(sum(widths)) - np.repeat(boundaries[:-1], widths)
+    targets = np.flatnonzero(next_ids != IGNORE)
+    return Batch(
+        input_ids=torch.from_numpy(ids.reshape(rows, -1)),
+        position_ids=torch.from_numpy(positions.reshape(rows, -1)),
+        attention_mask=torch.from_numpy((positions < np.repeat(lengths, widths)).astype(np.int64).reshape(rows, -1)),
+        target_positions=torch.from_numpy(targets),
+        target_ids=torch.from_numpy(next_ids[targets]),
+        boundaries=torch.from_numpy(boundaries),
+        host_boundaries=torch.from_numpy(boundaries.copy()),
+    )
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def synthetic_samples(lengths: Sequence[int], vocabulary: int) -> list[Sample]:
+    """Samples in which every position is a target, the same on every call."""
+    generator = np.random.default_rng(0)
+    ids = (generator.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
+    return [Sample(tokens, tokens) for tokens in ids]
+
+
+def filler() -> Batch:
+    """The smallest batch, for a rank that has to take part in a collective and has no samples to bring."""
+    return collate(synthetic_samples([2], vocabulary=1), "pad")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The multiplications that a sample takes."""
+
+    per_token: int
+    per_target: int
+    per_pair_of_tokens: int
+
+    def __call__(self, entry: Entry) -> int:
+        attention = self.per_pair_of_tokens * entry.length**2 // 2
+        return self.per_token * entry.length + self.per_target * entry.targets + attention
+
+
+def deal(entries: Sequence[Entry], world_size: int, cost: Cost) -> list[list[Entry]]:
+    """Each rank's share. The dearest sample left goes to the rank with the least work; every rank computes the same."""
+    shares: list[list[Entry]] = [[] for _ in range(world_size)]
+    loads = [(0, rank) for rank in range(world_size)]
+    for entry in sorted(entries, key=cost, reverse=True):
+        load, rank = loads[0]
+        shares[rank].append(entry)
+        heapq.heapreplace(loads, (load + cost(entry), rank))
+    return shares
+
+
+def cut(entries: Sequence[Entry], budget: int, batching: Batching) -> list[list[Entry]]:
+    """Micro-batches of at most `budget` positions, each with its longest sample first. A longer sample goes alone."""
+    pieces: list[list[Entry]] = []
+    with_room: list[tuple[int, int]] = []
+    for entry in sorted(entries, key=lambda entry: entry.length, reverse=True):
+        # A heap on the room left. When padding, only the newest piece has any: it holds the most similar lengths.
+        if with_room and -with_room[0][0] >= _positions_for(entry, pieces[with_room[0][1]], batching):
+            room, index = heapq.heappop(with_room)
+            room = -room
+        else:
+            room, index = budget, len(pieces)
+            pieces.append([])
+            with_room = with_room if batching == "flat" else []
+        pieces[index].append(entry)
+        heapq.heappush(with_room, (_positions_for(entry, pieces[index], batching) - room, index))
+    return pieces
+
+
+def positions(piece: Sequence[Entry], batching: Batching) -> int:
+    """The positions that a micro-batch computes, padding included."""
+    return sum(_positions_for(entry, piece, batching) for entry in piece)
+
+
+def _positions_for(entry: Entry, piece: Sequence[Entry], batching: Batching) -> int:
+    return entry.length if batching == "flat" else piece[0].length

@@ -1,0 +1,34 @@
+"""Where a stream is, in a form that a cursor can hold. It has nothing of ranks, buffers or library versions."""
+
+from plimsoll.data.encoding.fitting import Losses
+from plimsoll.storage.files import Frozen
+
+
+class Lane(Frozen):
+    """How far one of the open files has been read."""
+
+    file: int
+    """Its place in the epoch's order of files."""
+    parts_done: int = 0
+    rows_done: int = 0
+    """Of the part after those."""
+
+
+class Bookmark(Frozen):
+    """All that decides a pool's samples, given the data and the seed."""
+
+    epoch: int = 0
+    pool: int = 0
+    files_begun: int = 0
+    lanes: tuple[Lane, ...] = ()
+    remainder: str = ""
+    """The tokens and labels, in Base64, that were too few for another window of the pool before."""
+    losses: Losses = Losses()
+
+
+class StreamState(Frozen):
+    bookmark: Bookmark = Bookmark()
+    taken: int = 0
+    """How many of that pool's samples have been used."""
+    pool_sha: str | None = None
+    """Of all its samples, once any have been used."""

@@ -1,0 +1,327 @@
+"""What each step trains on: a pure function of the data and the cursor.
+
+The shuffle is computed, not stored, so any position costs the same, and no library's generator is involved.
+"""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from plimsoll.data.sampling.bookmark import StreamState
+from plimsoll.data.shards.corpus import Corpus, Entry, Sample, fingerprint_of
+from plimsoll.errors import InputError
+from plimsoll.storage.files import Frozen, Record
+
+ALGORITHM = "feistel8-splitmix64-v1"
+_ROUNDS = 8
+# With only a few bits a side, a Feistel network reaches few of the possible orders.
+_MIN_HALF_BITS = 4
+
+Positions = npt.NDArray[np.uint64]
+
+_LOOKAHEAD = 128
+
+
+class Permutation:
+    """A bijection of `range(size)`: a Feistel network over a power of four, walked until it lands within `size`."""
+
+    def __init__(self, size: int, key: str) -> None:
+        self.size = size
+        self._half_bits = np.uint64(max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2))
+        self._round_keys = np.frombuffer(hashlib.shake_256(key.encode()).digest(8 * _ROUNDS), dtype="<u8")
+
+    def at(self, positions: npt.ArrayLike) -> list[int]:
+        values = self._advance(np.asarray(positions, dtype=np.uint64))
+        while (outside := values >= self.size).any():
+            values[outside] = self._advance(values[outside])
+        return [int(value) for value in values]
+
+    def _advance(self, values: Positions) -> Positions:
+        # A size of a few takes a hundred turns through the smallest network, so that one is looked up.
+        return self._table[values] if self._half_bits == _MIN_HALF_BITS else self._encrypt(values)
+
+    @cached_property
+    def _table(self) -> Positions:
+        return self._encrypt(np.arange(4**_MIN_HALF_BITS, dtype=np.uint64))
+
+    def _encrypt(self, values: Positions) -> Positions:
+        mask = (np.uint64(1) << self._half_bits) - np.uint64(1)
+        left, right = values >> self._half_bits, values & mask
+        for key in self._round_keys:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        encrypted: Positions = (left << self._half_bits) | right
+        return encrypted
+
+
+def epoch_order(size: int, seed: int, epoch: int) -> Permutation:
+    return Permutation(size, f"{seed}/{epoch}")
+
+
+def order_sha(size: int, seed: int) -> str:
+    first = epoch_order(size, seed, 0).at(range(min(size, 64)))
+    return hashlib.sha256(f"{ALGORITHM} {seed} {size} {first}".encode()).hexdigest()
+
+
+def _mix(values: Positions) -> Positions:
+    """The finaliser of SplitMix64, by which every input bit reaches every output bit."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+class _Part(Corpus):
+    """A range of a fixed shuffle of another corpus."""
+
+    def __init__(self, whole: Corpus, first: int, size: int, other_part: Corpus | None = None) -> None:
+        self._whole, self._first, self._other_part = whole, first, other_part
+        self._shuffle = Permutation(whole.size, "held out")
+        self.size, self.longest, self.packed = size, whole.longest, whole.packed
+        self.fingerprint = fingerprint_of(whole.fingerprint, first, size)
+
+    def entries(self, positions: Sequence[int]) -> list[Entry]:
+        return self._whole.entries(self._shuffle.at([self._first + position for position in positions]))
+
+    def read(self, entry: Entry) -> Sample:
+        return self._whole.read(entry)
+
+    @cached_property
+    def tokens(self) -> int:
+        if self._other_part is not None:
+            return self._whole.tokens - self._other_part.tokens
+        return sum(entry.length for slab in self.slabs() for entry in slab)
+
+
+def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
+    """The samples to train on and those to validate on. No seed is involved, so runs on one file are comparable."""
+    held = max(1, round(share * corpus.size))
+    if held >= corpus.size:
+        raise InputError(
+            f"--val-frac {share:g} leaves none of the {corpus.size:,} samples to train on.",
+            "Lower --val-frac, or use more data.",
+        )
+    validation = _Part(corpus, 0, held)
+    return _Part(corpus, held, corpus.size - held, other_part=validation), validation
+
+
+class Skip(Frozen):
+    """The samples at positions `start` to `stop` are left out, because the run diverged on them."""
+
+    kind: Literal["skip"] = "skip"
+    step: int
+    start: int
+    stop: int
+
+
+class Resize(Frozen):
+    """From `step` on the windows have another length: by the run's plan, or because memory ran out."""
+
+    kind: Literal["grow", "halve"]
+    step: int
+    seq_len: int
+
+
+class Cursor(Record):
+    """A position in the endless sequence of shuffled epochs, and what that position is relative to."""
+
+    seq_len: int
+    shuffle_seed: int
+    shuffle_perm_sha: str
+    dataset_files_sha: str
+    step: int = 0
+    samples_consumed: int = 0
+    tokens_consumed: int = 0
+    epoch: int = 0
+    events: tuple[Skip | Resize, ...] = ()
+    block_offset: int = 0
+    """Where windows change in length, the position counts blocks, and this many tokens of the next one are used."""
+    state: StreamState | None = None
+    """Where a stream is. A fixed corpus needs no more than the position."""
+
+    @property
+    def skips(self) -> list[Skip]:
+        return [event for event in self.events if isinstance(event, Skip)]
+
+    def allowed_length(self, wanted: int) -> int:
+        """A halving holds for the rest of the run."""
+        return min([wanted, *(event.seq_len for event in self.events if event.kind == "halve")])
+
+    @property
+    def next_position(self) -> int:
+        """Of the next sample to train on."""
+        position = self.samples_consumed
+        for skip in sorted(self.skips, key=lambda event: event.start):
+            position = skip.stop if skip.start <= position < skip.stop else position
+        return position
+
+    def past(self, entries: list[Entry], epoch: int, state: StreamState | None = None) -> "Cursor":
+        advanced = {
+            "step": self.step + 1,
+            "samples_consumed": self.next_position + len(entries),
+            "tokens_consumed": self.tokens_consumed + sum(entry.length for entry in entries),
+        }
+        return self.model_copy(update=advanced | {"epoch": epoch, "state": state})
+
+
+@dataclass(frozen=True)
+class Step:
+    entries: list[Entry]
+    after: Cursor
+    corpus: Corpus
+    """Where the entries are read from."""
+    first_position: int
+
+    @property
+    def number(self) -> int:
+        return self.after.step
+
+    @property
+    def tokens(self) -> int:
+        return sum(entry.length for entry in self.entries)
+
+    @property
+    def targets(self) -> int:
+        return sum(entry.targets for entry in self.entries)
+
+
+class Feed(ABC):
+    """Steps of `batch_size` samples, or of whole samples up to `batch_tokens`. None spans two epochs."""
+
+    def __init__(self, longest: int, packed: bool, batch_size: int | None, batch_tokens: int | None) -> None:
+        if batch_tokens is not None and batch_tokens < longest:
+            raise InputError(
+                f"--batch-tokens {batch_tokens:,} cannot hold the longest sample, of {longest:,} tokens.",
+                "Raise --batch-tokens, or lower --seq-len.",
+            )
+        if batch_tokens is not None and packed:
+            batch_size, batch_tokens = batch_tokens // longest, None
+        self.longest, self.packed = longest, packed
+        self.batch_size, self.batch_tokens = batch_size, batch_tokens
+
+    @abstractmethod
+    def start(self, seq_len: int) -> Cursor: ...
+
+    @abstractmethod
+    def after(self, cursor: Cursor) -> Step:
+        """All ranks call this together."""
+
+    def alone(self) -> "Feed":
+        """The same steps, for another thread. Its `after` raises a `LookupError` where it would need other ranks."""
+        return self
+
+    @abstractmethod
+    def count_for_tokens(self, tokens: int) -> int: ...
+
+    @property
+    def epoch_tokens(self) -> int | None:
+        """`None` for a stream, which cannot be measured in epochs."""
+        return None
+
+    def count_for_epochs(self, epochs: float) -> int:
+        assert self.epoch_tokens is not None
+        return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
+
+    @property
+    def mean_length(self) -> float:
+        """For a stream of rows, the longest."""
+        return self.longest
+
+    @property
+    def typical_samples(self) -> float:
+        """Of a step."""
+        return self._most_samples() if self.batch_tokens is None else self.batch_tokens / self.mean_length
+
+    def most_tokens_per_rank(self, world_size: int) -> int:
+        """A micro-batch budget above this would buy nothing."""
+        return math.ceil(self._most_samples() / world_size) * self.longest
+
+    def close(self) -> None:  # noqa: B027 (a fixed corpus holds nothing open)
+        pass
+
+    def _most_samples(self) -> int:
+        return self.batch_size or math.ceil((self.batch_tokens or 0) / self.longest)
+
+
+class Steps(Feed):
+    """The steps of a fixed corpus, in which any position can be reached at once."""
+
+    def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None) -> None:
+        super().__init__(corpus.longest, corpus.packed, batch_size, batch_tokens)
+        self.corpus = corpus
+        self._seed = seed
+
+    def start(self, seq_len: int) -> Cursor:
+        return Cursor(
+            seq_len=seq_len,
+            shuffle_seed=self._seed,
+            shuffle_perm_sha=order_sha(self.corpus.size, self._seed),
+            dataset_files_sha=self.corpus.fingerprint,
+        )
+
+    def after(self, cursor: Cursor) -> Step:
+        entries = self._entries_at(cursor.next_position)
+        epoch = (cursor.next_position + len(entries)) // self.corpus.size
+        return Step(entries, cursor.past(entries, epoch), self.corpus, cursor.next_position)
+
+    @property
+    def epoch_tokens(self) -> int:
+        return self.corpus.tokens
+
+    @property
+    def mean_length(self) -> float:
+        return self.corpus.tokens / self.corpus.size
+
+    def count_for_epochs(self, epochs: float) -> int:
+        samples = max(1, round(epochs * self.corpus.size))
+        if self.batch_size is None:
+            return self._walk(0, samples=samples)
+        whole, rest = divmod(samples, self.corpus.size)
+        return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
+
+    def count_for_tokens(self, tokens: int) -> int:
+        """The fewest steps that hold `tokens` real tokens."""
+        if self.batch_size is None:
+            return self._walk(0, tokens=tokens)
+        whole, rest = divmod(tokens, self.corpus.tokens)
+        if self.corpus.packed:
+            last = math.ceil(rest / (self.batch_size * self.corpus.longest))
+        else:
+            last = self._walk(whole * self.corpus.size, tokens=rest)
+        return whole * math.ceil(self.corpus.size / self.batch_size) + last
+
+    def _most_samples(self) -> int:
+        return min(super()._most_samples(), self.corpus.size)
+
+    def _walk(self, position: int, samples: float = math.inf, tokens: float = math.inf) -> int:
+        """Count steps through the index, where their number depends on the order."""
+        steps = 0
+        while samples > 0 and tokens > 0:
+            entries = self._entries_at(position)
+            steps, position = steps + 1, position + len(entries)
+            samples, tokens = samples - len(entries), tokens - sum(entry.length for entry in entries)
+        return steps
+
+    def _entries_at(self, position: int) -> list[Entry]:
+        entries: list[Entry] = []
+        room = self.batch_tokens or math.inf
+        for entry in self._rest_of_epoch(position):
+            if entry.length > room:
+                break
+            entries.append(entry)
+            room -= entry.length
+            if len(entries) == self.batch_size:
+                break
+        return entries
+
+    def _rest_of_epoch(self, position: int) -> Iterator[Entry]:
+        epoch, offset = divmod(position, self.corpus.size)
+        order = epoch_order(self.corpus.size, self._seed, epoch)
+        stride = self.batch_size or _LOOKAHEAD
+        for start in range(offset, self.corpus.size, stride):
+            yield from self.corpus.entries(order.at(range(start, min(start + stride, self.corpus.size))))

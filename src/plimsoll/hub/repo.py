@@ -1,0 +1,248 @@
+"""A branch of a Hub repo, read only at known revisions and never through a cache.
+
+`hf_hub_download` answers an outage with an old file, or with an error that looks like "no such file", and checks only
+sizes. Here an absence is what a listing confirms, and every byte that arrives is hashed.
+"""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import huggingface_hub as hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from plimsoll.hub.retries import HubError, MovedError, RepoMissingError, Retrier
+from plimsoll.storage.files import MAX_RECORD_BYTES, DamageError, FileEntry
+
+T = TypeVar("T")
+
+_MOST_CONFLICTS = 20
+_BLOCK_BYTES = 1 << 20
+# Bytes that went wrong on the way should not be blamed on the stored copy.
+_DOWNLOAD_TRIES = 2
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    size: int
+    blob_id: str
+    """Git's name for the content. It changes whenever the content does."""
+    sha256: str | None
+    """Of a large file, as its uploader declared it. The Hub keeps none for a small one."""
+
+    def holds(self, content: bytes) -> bool:
+        if self.sha256 is not None:
+            return hashlib.sha256(content).hexdigest() == self.sha256
+        algorithm = "sha256" if len(self.blob_id) == 64 else "sha1"
+        return hashlib.new(algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest() == self.blob_id
+
+
+class Repo:
+    def __init__(
+        self,
+        name: str,
+        kind: Literal["model", "dataset"] = "model",
+        branch: str = "main",
+        anonymous: bool = False,
+        patience: float = 600,
+    ) -> None:
+        self.name, self.kind, self.branch = name, kind, branch
+        self._token: Literal[False] | None = False if anonymous else None
+        self._api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=self._token)
+        self._retry = Retrier(name, patience)
+        self._where: dict[str, Any] = {"repo_id": name, "repo_type": kind}
+
+    def abandon(self) -> None:
+        """From any thread: make no further request."""
+        self._retry.abandon()
+
+    def ensure_writable(self, private: bool = True) -> bool:
+        """Create the repo if there is none, and tell whether it is private. Only a commit proves the right to write."""
+        if hub.get_token() is None:
+            raise HubError(
+                f"Writing to {self.name} needs a Hugging Face token, and there is none.",
+                "Set HF_TOKEN, or run `hf auth login`, with a token that can write.",
+            )
+        with suppress(RepoMissingError):
+            return bool(self._info("main").private)
+        self._retry("create", lambda: self._api.create_repo(**self._where, private=private, exist_ok=True))
+        return bool(self._info("main").private)
+
+    def head(self) -> str:
+        """Raises `RepoMissingError` if there is no such repo, and `MovedError` if there is no such branch."""
+        return str(self._info(self.branch).sha)
+
+    def at_head(self, work: Callable[[str], T]) -> T:
+        """`work(head)`, again from the new head for as long as it finds that the branch has moved."""
+        for _ in range(_MOST_CONFLICTS):
+            head = self.head()
+            with suppress(MovedError):
+                return work(head)
+        return work(self.head())
+
+    def files(self, revision: str, folder: str = "") -> dict[str, RemoteFile]:
+        """All files under `folder`, by their path in the repo."""
+
+        def listing() -> dict[str, RemoteFile]:
+            with suppress(RemoteEntryNotFoundError):
+                tree = self._api.list_repo_tree(
+                    **self._where, path_in_repo=folder or None, recursive=True, revision=revision
+                )
+                return _by_path(tree)
+            return {}
+
+        return self._retry("list", listing)
+
+    def find(self, paths: Collection[str], revision: str) -> dict[str, RemoteFile]:
+        """Those of `paths` that exist."""
+        return self._retry(
+            "read", lambda: _by_path(self._api.get_paths_info(**self._where, paths=list(paths), revision=revision))
+        )
+
+    def read(self, path: str, revision: str, listed: RemoteFile | None = None) -> bytes | None:
+        """A small file. `None` is a confirmed absence."""
+        listed = listed or self.find([path], revision).get(path)
+        if listed is None:
+            return None
+        if listed.size > MAX_RECORD_BYTES:
+            raise DamageError(f"{path} is too large to be one of Plimsoll's")
+        for _ in range(_DOWNLOAD_TRIES):
+            content = self._stream(path, revision, listed.size, b"".join)
+            if listed.holds(content):
+                return content
+        problem = f"{path} does not match the Hub's own hash of it"
+        if listed.sha256 is None:
+            # Git names a small file by its content, so the fault is on the way.
+            raise HubError(f"In {self.name}, {problem}.", "Check the network, and run the same command again.")
+        raise DamageError(problem)
+
+    def read_range(self, path: str, revision: str, start: int, stop: int) -> bytes:
+        """Only a whole file has a hash, so these bytes are checked by their length alone."""
+        content = self._stream(path, revision, stop - start, b"".join, start)
+        if len(content) != stop - start:
+            raise DamageError(f"{path} has no bytes {start:,} to {stop:,}")
+        return content
+
+    def check(self, path: str, revision: str, entry: FileEntry) -> None:
+        """Download and hash a file, and keep none of it."""
+        self.download(path, revision, Path(os.devnull), entry)
+
+    def download(self, path: str, revision: str, to: Path, entry: FileEntry) -> None:
+        """`to` is written in place, so it should lie aside until this has returned."""
+
+        def write_and_hash(blocks: Iterable[bytes]) -> str:
+            digest = hashlib.sha256()
+            with to.open("wb") as file:
+                for block in blocks:
+                    digest.update(block)
+                    file.write(block)
+            return digest.hexdigest()
+
+        to.parent.mkdir(parents=True, exist_ok=True)
+        if all(
+            self._stream(path, revision, entry.size, write_and_hash) != entry.sha256 for _ in range(_DOWNLOAD_TRIES)
+        ):
+            raise DamageError(f"{path} does not match its SHA-256")
+
+    def commit(
+        self,
+        message: str,
+        add: Mapping[str, Path | bytes] | None = None,
+        delete: Iterable[str] = (),
+        parent: str | None = None,
+    ) -> str:
+        """One atomic commit; returns the new head. It may have landed even if this raises.
+
+        `MovedError` means that the head is not `parent`, or that a file to delete is gone. A commit that would change
+        nothing succeeds whatever `parent` is.
+        """
+        deletions = [hub.CommitOperationDelete(path, is_folder=False) for path in delete]
+
+        def send() -> str:
+            additions = [hub.CommitOperationAdd(path, content) for path, content in (add or {}).items()]
+            options: dict[str, Any] = {"commit_message": message, "revision": self.branch, "parent_commit": parent}
+            return str(self._api.create_commit(**self._where, operations=[*additions, *deletions], **options).oid)
+
+        return self._retry("write to", send)
+
+    def create_branch(self) -> None:
+        """From main's head, unless it exists."""
+        self._retry("branch", lambda: self._api.create_branch(**self._where, branch=self.branch, exist_ok=True))
+
+    def squash(self) -> None:
+        """Destroy this branch's history."""
+        self._retry("squash", lambda: self._api.super_squash_history(**self._where, branch=self.branch))
+
+    def other_heads(self) -> set[str]:
+        """The revisions of all other branches, tags and pull requests."""
+        refs = self._retry("list", lambda: self._api.list_repo_refs(**self._where, include_pull_requests=True))
+        others = [*refs.branches, *refs.converts, *refs.tags, *(refs.pull_requests or [])]
+        return {ref.target_commit for ref in others if ref.ref != f"refs/heads/{self.branch}"}
+
+    def purge(self, hashes: Collection[str], rewrite_history: bool = True) -> None:
+        """Destroy large files by content, under every name and in every commit. Only this frees quota."""
+
+        def destroy() -> None:
+            doomed = [blob for blob in self._api.list_lfs_files(**self._where) if blob.file_oid in hashes]
+            self._api.permanently_delete_lfs_files(**self._where, lfs_files=doomed, rewrite_history=rewrite_history)
+
+        if hashes:
+            self._retry("free storage in", destroy)
+
+    def _info(self, revision: str) -> Any:
+        return self._retry("read", lambda: self._api.repo_info(**self._where, revision=revision))
+
+    def _stream(
+        self, path: str, revision: str, size: int, consume: Callable[[Iterable[bytes]], T], start: int | None = None
+    ) -> T:
+        url = hub.hf_hub_url(self.name, path, repo_type=self.kind, revision=revision, endpoint=self._api.endpoint)
+        part = {} if start is None else {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+
+        def attempt() -> T:
+            with hub.get_session().stream("GET", url, headers=build_hf_headers(token=self._token) | part) as response:
+                _require_content(response, path)
+                if start and response.status_code != 206:
+                    raise DamageError(f"{path} cannot be read in parts")
+                # One block too many shows that a file is too long, however long that is.
+                return consume(itertools.islice(response.iter_bytes(_BLOCK_BYTES), size // _BLOCK_BYTES + 1))
+
+        return self._retry("download from", attempt)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The library's own, which would cut through the output of whatever goes on meanwhile."""
+    # The variable, set either way, overrides these calls, and they warn if it does.
+    is_ours_to_change = hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
+    if is_ours_to_change:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if is_ours_to_change:
+            enable_progress_bars()
+
+
+def _require_content(response: Any, path: str) -> None:
+    code = response.headers.get("X-Error-Code")
+    # A 404 with no code comes from the blob store: the repo names bytes that are gone.
+    if response.status_code in (404, 410) and code in (None, "EntryNotFound"):
+        raise DamageError(f"{path} is missing")
+    if response.is_error:
+        response.read()
+    hf_raise_for_status(response)
+
+
+def _by_path(entries: Iterable[Any]) -> dict[str, RemoteFile]:
+    return {
+        entry.path: RemoteFile(entry.size, entry.blob_id, entry.lfs.sha256 if entry.lfs else None)
+        for entry in entries
+        if isinstance(entry, hub.RepoFile)
+    }

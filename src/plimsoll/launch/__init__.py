@@ -1,0 +1,1 @@
+"""torchrun, its workers, and the restarts and signals between them."""

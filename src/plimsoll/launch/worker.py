@@ -1,0 +1,134 @@
+"""A process that torchrun started: how its end is reported, and whether that leads to a restart."""
+
+import os
+import signal
+import sys
+import traceback
+from dataclasses import asdict
+from typing import NoReturn
+
+from plimsoll.config.settings import Settings, parse_settings
+from plimsoll.errors import PlimsollError, first_line
+from plimsoll.launch.launcher import die_with_parent
+from plimsoll.libraries import loading_for_good, quieten_libraries
+from plimsoll.memory.malloc import prefer_huge_pages
+from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
+from plimsoll.training.signals import STOP_SIGNALS
+from plimsoll.training.stopping import is_listening
+
+# How a lost peer, a broken link or a sick GPU shows. New workers may well do better; after any other error they won't.
+_LOST_PEER = ("gloo", "connection", "timed out", "distnetworkerror")
+_TRANSIENT = (*_LOST_PEER, "nccl", "cuda error", "distbackenderror")
+# Whatever their text says: "libnccl.so.2: cannot open shared object file" is there to stay.
+_LASTING = (ImportError, AttributeError, LookupError, NameError, TypeError, AssertionError, NotImplementedError)
+_LASTING_ON_CUDA = ("no kernel image", "device-side assert", "driver version is insufficient", "invalid usage")
+
+
+def work(settings: Settings, notes: Notes) -> int:
+    """Returns 0, or leaves the process at once: after a failure, tearing down a process group can hang."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    if has_launcher():
+        _report_to_launcher(notes)
+    quieten_libraries()
+    prefer_huge_pages()
+    try:
+        with loading_for_good():
+            from plimsoll.preflight.dry_run import dry_run
+            from plimsoll.training.job import run_training
+            from plimsoll.training.recovery import RestartNeededError
+    except Exception as error:
+        crash(error, notes)
+    try:
+        result = dry_run(settings) if settings.dry_run else run_training(settings, notes)
+    except RestartNeededError as error:
+        if error.smaller is not None:
+            notes.put(f"execution-{os.environ['LOCAL_RANK']}", error.smaller.model_dump())
+        # With nothing to give up, the same failure in the same place twice would only come a third time.
+        is_new = error.smaller is not None or notes.first(_slug(error.where), _attempt()) == _attempt()
+        _restart(error, notes) if is_new else fail(error, notes)
+    except PlimsollError as error:
+        fail(error, notes)
+    except Exception as error:
+        _lose_peers(error, notes) if _is_transient(error, notes) else crash(error, notes)
+    notes.put("result", asdict(result))
+    return 0
+
+
+def _report_to_launcher(notes: Notes) -> None:
+    """Until the loop listens there is nothing to save, so a stop simply ends this process, even inside a collective."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_DFL)
+    # The pid comes first: a launcher that has not left its note yet will find it.
+    notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())
+    if notes.get("stop") or notes.get("failure"):
+        _leave(0)
+
+
+def _is_transient(error: Exception, notes: Notes) -> bool:
+    text, gist = f"{type(error).__name__} {error}".lower(), first_line(error)
+    if isinstance(error, _LASTING) or any(sign in gist for sign in _LASTING_ON_CUDA):
+        return False
+    if is_listening(notes, os.getpid()) or any(sign in text for sign in _LOST_PEER):
+        return any(sign in text for sign in _TRANSIENT)
+    # A device that fails in the same words twice, before any step, would do so a third time.
+    return any(sign in text for sign in _TRANSIENT) and notes.first(_slug(gist)[:200], _attempt()) == _attempt()
+
+
+def _lose_peers(error: Exception, notes: Notes) -> NoReturn:
+    if notes.get("failure") is not None:
+        fail(PlimsollError("Another rank failed.", "See its error."), notes)
+    lost = PlimsollError(f"This rank lost its peers or its device: {first_line(error)}", "Run again.")
+    # If all the restarts have not cured it, then it was something else, and only the traceback can say what.
+    _restart(lost, notes, trace=error if _attempt() else None)
+
+
+def crash(error: Exception, notes: Notes, who: str = "A worker") -> NoReturn:
+    cause = f"{who} crashed with {type(error).__name__}: {first_line(error)}"
+    fix = "The traceback is above. The last checkpoint stands."
+    if isinstance(error, ImportError):
+        fix = "The traceback above names the library. Install it again, in a version that Plimsoll allows."
+    fail(PlimsollError(cause, fix), notes, trace=error)
+
+
+def _restart(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
+    if notes.get("stop"):
+        cause = f"The run could not stop on a new checkpoint. {error.cause}"
+        fail(PlimsollError(cause, "The same command resumes it from the last one."), notes)
+    if _attempt() >= int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        fail(error, notes, trace)
+    if notes.first(f"restart-{_attempt()}", os.getpid()) == os.getpid():
+        print(f"warning: rank {os.environ['RANK']}: {error.cause} The workers restart.", file=sys.stderr)
+    _leave(1)
+
+
+def fail(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
+    """The first failure on a node is the one that is shown: by our launcher if there is one, or else from here."""
+    mine = {"status": error.exit_status, "cause": error.cause, "fix": error.fix, "pid": os.getpid()}
+    with notes.lock:
+        is_first = notes.first("failure", mine) == mine
+        if is_first and trace is not None:
+            traceback.print_exception(trace)
+        if is_first and not has_launcher():
+            print(f"error: {error}", file=sys.stderr, flush=True)
+    # torchrun restarts on any status but 0, and would lose the status anyway.
+    _leave(0 if has_launcher() else error.exit_status)
+
+
+def _attempt() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def _slug(text: str) -> str:
+    return "".join(character if character.isascii() and character.isalnum() else "-" for character in text)
+
+
+def _leave(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    notes = notes_of_this_launch()
+    raise SystemExit(work(parse_settings(notes.get("settings")), notes))

@@ -1,0 +1,1 @@
+"""The kernels that stand in for a model's own code."""

@@ -1,0 +1,313 @@
+"""Causal attention that is told where the samples end, so that none sees another and no batch-wide mask exists.
+
+To the compiler it is one opaque operator, which looks at the samples' lengths only when it runs. So one graph serves
+any lengths, and the same graph serves every kernel.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface
+
+from plimsoll.data.sampling.batches import to_device
+from plimsoll.memory.torch_private import autograd_inside_an_operator
+from plimsoll.model.alibi import alibi_bias
+from plimsoll.model.ops.varlen import Efficient, Flash, Gradients, has_flash, repeat_heads, varlen_kernel
+
+# A GPU pays for every launch, so samples that are nearly as long as a group's first join it, padded. A CPU pays for
+# the padding instead.
+_SHORTEST_SHARE = {"cuda": 0.875}
+
+ATTENTION = "plimsoll"
+"""The name under which transformers finds `attend`. It builds no mask for a name that has no mask function."""
+
+
+class Options(NamedTuple):
+    scale: float
+    dropout: float
+    window: int | None
+    cap: float | None
+    alibi: bool
+    eager: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    """Neighbouring samples that are attended to as one rectangular batch."""
+
+    lengths: tuple[int, ...]
+    device: torch.device
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    def to_rectangle(self, flat: Tensor) -> Tensor:
+        """[tokens, ...] to [samples, longest, ...]. Causal attention never looks at the padding."""
+        padded = flat if self._indices is None else flat.index_select(0, self._indices[0])
+        return torch.unflatten(padded, 0, (len(self.lengths), self.lengths[0]))
+
+    def to_flat(self, rectangle: Tensor) -> Tensor:
+        padded = rectangle.flatten(0, 1)
+        return padded if self._indices is None else padded.index_select(0, self._indices[1])
+
+    @cached_property
+    def _indices(self) -> list[Tensor] | None:
+        """The token that fills each cell of the rectangle, and the cells that are real."""
+        if len(set(self.lengths)) == 1:
+            return None
+        lengths, columns = np.array(self.lengths)[:, None], np.arange(self.lengths[0])
+        sources = lengths.cumsum(axis=0) - lengths + np.minimum(columns, lengths - 1)
+        both = (sources.ravel(), np.flatnonzero(columns < lengths))
+        return [to_device(torch.from_numpy(each), self.device) for each in both]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the layers of a micro-batch share."""
+
+    lengths: list[int]
+    device: torch.device
+    _biases: dict[torch.dtype, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    def alibi_bias(self, heads: int, dtype: torch.dtype) -> Tensor:
+        """For the longest sample. It is causal itself, and a shorter sample's is its upper left corner."""
+        if dtype not in self._biases:
+            self._biases[dtype] = alibi_bias(heads, self.longest, self.longest, self.device).to(dtype)[None]
+        return self._biases[dtype]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        share = _SHORTEST_SHARE.get(self.device.type, 1.0)
+        groups: list[list[int]] = []
+        for length in self.lengths:
+            if groups and share * groups[-1][0] <= length <= groups[-1][0]:
+                groups[-1].append(length)
+            else:
+                groups.append([length])
+        return [Group(tuple(lengths), self.device) for lengths in groups]
+
+
+_layouts = WeakIdKeyDictionary()
+
+
+def layout_of(host_boundaries: Tensor, device: torch.device) -> Layout:
+    """Compiled code passes on nothing but tensors, so the layout is found by its tensor, and lives as long."""
+    if host_boundaries not in _layouts:
+        lengths = [stop - start for start, stop in itertools.pairwise(host_boundaries.tolist())]
+        _layouts[host_boundaries] = Layout(lengths, device)
+    layout: Layout = _layouts[host_boundaries]
+    return layout
+
+
+def attend_by_group(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+    """Takes and gives [tokens, heads, width]."""
+    bias = layout.alibi_bias(query.shape[1], value.dtype) if options.alibi else None
+
+    def attend(group: Group, *tensors: Tensor) -> Tensor:
+        query, key, value = map(group.to_rectangle, tensors)
+        return group.to_flat(_rectangular(query, key, value, bias, options))
+
+    if len(layout.groups) == 1:
+        return attend(layout.groups[0], query, key, value).contiguous()
+    # `split`, not slicing: the backward of each slice would fill a tensor of the whole batch's size.
+    sizes = [group.tokens for group in layout.groups]
+    return torch.cat(list(map(attend, layout.groups, query.split(sizes), key.split(sizes), value.split(sizes))))
+
+
+def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """Takes and gives [samples, positions, heads, width]."""
+    length, heads = query.shape[1:3]
+    windowed = options.window is not None and length > options.window
+    visible = _visible(length, options.window, query.device) if windowed or options.eager else None
+    bias = None if bias is None else bias[..., :length, :length]
+    mask = visible if bias is None else bias
+    if options.eager or not _shares_keys(value, masked=mask is not None):
+        key, value = repeat_heads(key, heads), repeat_heads(value, heads)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if visible is not None and options.eager:
+        return _eager(query, key, value, visible, bias, options).transpose(1, 2)
+    return functional.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=mask,
+        dropout_p=options.dropout,
+        is_causal=mask is None,
+        scale=options.scale,
+        enable_gqa=key.shape[1] != heads,
+    ).transpose(1, 2)
+
+
+def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    scores = (query * options.scale) @ key.transpose(2, 3)
+    if options.cap is not None:
+        scores = options.cap * torch.tanh(scores / options.cap)
+    if bias is not None:
+        scores = scores + bias
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(value.dtype)
+    return functional.dropout(weights, options.dropout) @ value
+
+
+def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
+    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    return causal if window is None else causal.triu(1 - window)
+
+
+def _shares_keys(value: Tensor, masked: bool) -> bool:
+    """Without FlashAttention, as on a T4, `enable_gqa` silently selects the kernel that needs quadratic memory."""
+    return value.device.type == "cpu" or (has_flash(value) and not masked)
+
+
+class Boundaries(NamedTuple):
+    """What a model hands down to `attend`."""
+
+    on_device: Tensor
+    on_host: Tensor
+    eager: bool = False
+    varlen: bool = False
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    boundaries: Boundaries,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    alibi: bool = False,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    options = Options(scale, dropout, sliding_window, softcap, alibi, boundaries.eager or softcap is not None)
+    varlen = boundaries.varlen and not (options.eager or dropout or alibi)
+    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    call = _Call(boundaries.on_device, boundaries.on_host, varlen, *options)
+    if torch.compiler.is_compiling() or call.kernel(value) is not None:
+        return _attention(query, key, value, *call)[0][None], None
+    # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
+    return call.by_group(query, key, value)[None], None
+
+
+AttentionInterface.register(ATTENTION, attend)
+
+
+class _Call(NamedTuple):
+    """The arguments that both operators end with."""
+
+    boundaries: Tensor
+    host_boundaries: Tensor
+    varlen: bool
+    scale: float
+    dropout: float
+    window: int | None
+    cap: float | None
+    alibi: bool
+    eager: bool
+
+    def kernel(self, value: Tensor) -> Flash | Efficient | None:
+        longest = layout_of(self.host_boundaries, value.device).longest
+        return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
+
+    def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attend_by_group(query, key, value, layout_of(self.host_boundaries, value.device), Options(*self[3:]))
+
+
+_CALL = (
+    "Tensor boundaries, Tensor host_boundaries, bool varlen, "
+    "float scale, float dropout, int? window, float? cap, bool alibi, bool eager"
+)
+
+
+@torch.library.custom_op(
+    "plimsoll::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_CALL}) -> (Tensor, Tensor, Tensor)",
+)
+def _attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and for backward the kernel's log-sum-exp and the seed of the dropout."""
+    call = _Call(*arguments)
+    seed = torch.randint(2**62, ()) if call.dropout else torch.zeros((), dtype=torch.int64)
+    if kernel := call.kernel(value):
+        return *kernel.forward(query.contiguous(), key.contiguous(), value.contiguous()), seed
+    with _seeded(seed, query.device):
+        return call.by_group(query, key, value), query.new_empty(0, dtype=torch.float32), seed
+
+
+@_attention.register_fake
+def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    log_sum_exp = query.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.float32)
+    return query.new_empty(query.shape), log_sum_exp, torch.empty((), dtype=torch.int64)
+
+
+@torch.library.custom_op(
+    "plimsoll::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor upstream, Tensor q, Tensor k, Tensor v, Tensor[] outputs, {_CALL}) -> (Tensor, Tensor, Tensor)",
+)
+def _attention_backward(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, outputs: list[Tensor], *arguments: Any
+) -> Gradients:
+    call, (output, log_sum_exp, seed) = _Call(*arguments), outputs
+    gradients: Sequence[Tensor]
+    if kernel := call.kernel(value):
+        upstream, query, key, value = (tensor.contiguous() for tensor in (upstream, query, key, value))
+        gradients = kernel.backward(upstream, query, key, value, output, log_sum_exp)
+    else:
+        # An operator cannot keep an autograd graph, so the forward is done again.
+        with _seeded(seed, query.device), autograd_inside_an_operator():
+            inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+            gradients = torch.autograd.grad(call.by_group(*inputs), inputs, upstream)
+    return gradients[0].contiguous(), gradients[1].contiguous(), gradients[2].contiguous()
+
+
+@_attention_backward.register_fake
+def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Gradients:
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.constants = inputs[5:]
+
+
+def _differentiate(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    query, key, value, boundaries, host_boundaries, *outputs = ctx.saved_tensors
+    call = _Call(boundaries, host_boundaries, *ctx.constants)
+    return *_attention_backward(upstream, query, key, value, outputs, *call), *[None] * len(call)
+
+
+_attention.register_autograd(_differentiate, setup_context=_keep_for_backward)
+
+
+@contextmanager
+def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(int(seed))
+    try:
+        yield
+    finally:
+        generator.set_state(before)

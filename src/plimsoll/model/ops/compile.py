@@ -1,0 +1,105 @@
+"""`torch.compile` as Plimsoll uses it: whole graphs, in which the number of tokens is the only thing that varies."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from plimsoll.model.ops.attention import Boundaries
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+# Blocks that differ in a constant, such as their window, get a graph each. At worst that is all of them.
+_MOST_GRAPHS = 256
+_OPTIONS = {
+    # As on a GPU: the halves that a rotary embedding swaps are read where they lie.
+    "force_pointwise_cat": True,
+    # This fusion holds for a range of sizes only, so a larger batch would be compiled again.
+    "triton.mix_order_reduction": False,
+}
+
+
+def keep_compiled_code_in(cache: Path) -> None:
+    """Unless the user has chosen a place. torch's own is among the temporary files, which a reboot clears."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch's keys name a custom operator, and do not cover its code.
+    source = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+    # torch sets the variable itself, when it first looks.
+    if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():
+        os.environ[_CACHE_VARIABLE] = str(_plainly_named(cache / "compiled" / source[:16], Path(default_cache_dir())))
+
+
+def _plainly_named(folder: Path, home: Path) -> Path:
+    """torch passes the name to the C++ compiler unquoted, so one with a space is reached by a link in `home`."""
+    if shlex.quote(str(folder)) == str(folder):
+        return folder
+    link = home / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+    for each in (folder, home):
+        each.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(folder)
+    return link
+
+
+def compiled(function: F) -> F:
+    """Its sizes are fixed, but for those that are marked with `may_vary`."""
+    from torch._inductor import list_options
+
+    # torch keeps graphs with a function's code. With a copy, a program that trains again starts with none.
+    own = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    options: dict[str, Any] = {name: _OPTIONS[name] for name in _OPTIONS.keys() & list_options()}
+    return cast(F, torch.compile(own, fullgraph=True, dynamic=False, options=options))
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The compiler wraps what went wrong in errors of its own, whose first lines say nothing."""
+    inner = getattr(error, "inner_exception", None)
+    return error if inner is None else root_cause(inner)
+
+
+def may_vary(tensor: Tensor, dimension: int) -> Tensor:
+    torch._dynamo.mark_dynamic(tensor, dimension)
+    return tensor
+
+
+class CompiledBlocks:
+    """One graph for all blocks, which differ only in the weights that they pass to it. No parameter is renamed."""
+
+    def __init__(self) -> None:
+        self._forward = compiled(_own_forward)
+        self.recomputes = False
+
+    def forward(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Validation is not worth a graph of its own, and torch makes one for a size of 1.
+        if not torch.is_grad_enabled() or hidden.shape[1] == 1:
+            return _own_forward(block, hidden, args, kwargs)
+        # On frozen embeddings, the first block would otherwise need a graph of its own too.
+        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        for leaf in tree_leaves((hidden, args, kwargs), lambda each: isinstance(each, Boundaries)):
+            if isinstance(leaf, Boundaries):
+                may_vary(leaf.on_device, 0), may_vary(leaf.on_host, 0)
+            elif isinstance(leaf, Tensor):
+                may_vary(leaf, 1)
+        if self.recomputes:
+            # Around the graph and not in it, so that turning it on after an OOM compiles nothing.
+            return checkpoint(self._run, block, hidden, args, kwargs, use_reentrant=False)
+        return self._run(block, hidden, args, kwargs)
+
+    def _run(self, *arguments: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            return self._forward(*arguments)
+
+
+def _own_forward(block: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(block).forward(block, hidden, *args, **kwargs)

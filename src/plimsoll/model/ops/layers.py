@@ -1,0 +1,409 @@
+"""Layers with hand-written backward passes, which keep less and walk memory fewer times than autograd's.
+
+- The norm and the gated feed-forward layer replace only the arithmetic between linear layers. Those are still called as
+  modules, so adapters, FP8 and ZeRO-3's hooks work as they do in the model's own forward.
+- Linear layers and embeddings add their weight's gradient straight into its fp32 total. Left to autocast and autograd,
+  every micro-batch would cast each weight, and then write its gradient, widen it, and add it.
+- The head and the cross-entropy are one operation, a chunk of targets at a time. A chunk's logits are turned into their
+  own gradient in place and used at once, so the full logits never exist and no matmul is computed twice.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from plimsoll.model.families import LogitTransform
+from plimsoll.model.ops.compile import compiled, may_vary
+
+Forward = Callable[[Tensor], Tensor]
+
+# transformers gives each family a class of its own. These compute the same as Llama's.
+_NORMS = {f"{family}RMSNorm" for family in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+_GATED = {f"{family}MLP" for family in ("Cohere", "Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")}
+
+# In fp16 a typical probability, 1 / vocabulary, is subnormal. Lifting by a fixed power of two keeps its digits. The
+# loss scale cannot do that job: it comes divided by the step's target count, and so is applied last, in fp32.
+_FP16_LIFT = 2.0**10
+_FP16_LARGEST_SUM = 2.0**15
+# A GPU's fast 16-bit matmuls want sizes and strides that are multiples of this.
+_ALIGNMENT = 64
+
+ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tensor]
+"""From logits, targets, bias, transform and lift. Gives the summed loss, and leaves its gradient in the logits."""
+
+
+def fused_forward(layer: Any) -> Forward | None:
+    """What may stand in for this layer's forward, if anything."""
+    # A model that brings its own code may use the same names for other layers.
+    kind = type(layer).__name__ if type(layer).__module__.startswith("transformers.models.") else None
+    if kind in _NORMS:
+        return partial(_norm, layer)
+    if kind in _GATED and layer.config.hidden_act == "silu":
+        return partial(_feed_forward, layer)
+    return None
+
+
+def _norm(layer: Any, hidden: Tensor) -> Tensor:
+    normed: Tensor = _RmsNorm.apply(hidden.contiguous(), layer.weight, layer.variance_epsilon)
+    return normed
+
+
+def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
+    output: Tensor = layer.down_proj(_SwiGlu.apply(layer.gate_proj(hidden), layer.up_proj(hidden)))
+    return output
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Computes in fp32, and keeps only its input as it came. torch's `rms_norm` is fused on a GPU alone."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight).to(torch.promote_types(hidden.dtype, weight.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        upstream, hidden, weight = upstream.float().contiguous(), hidden.float(), weight.float()
+        # A layer norm whose mean is zero is this norm, and its backward is one kernel on every device. That kernel also
+        # takes off the gradient that flows through the mean, which is put back.
+        wanted = [True, ctx.needs_input_grad[1], False]
+        of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        with torch.autocast(upstream.device.type, enabled=False):
+            through_mean = (upstream @ weight).unsqueeze(-1) * scale / len(weight)
+        return of_hidden.add_(through_mean), of_weight, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    """`silu(gate) * up`. Backward computes the activation again, which saves one of a block's four widest tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        of_gate = upstream * up
+        torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
+        return of_gate, functional.silu(gate).mul_(upstream)
+
+
+def accumulate(total: Tensor, left: Tensor, right: Tensor, fp32_output: bool, factor: float = 1.0) -> None:
+    """`total += factor * left @ right`. Only CUDA has a matmul with 16-bit inputs and an `fp32_output`."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, alpha=factor)
+    elif fp32_output:
+        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=factor, out=total)
+    else:
+        total.add_(left @ right, alpha=factor)
+
+
+# For the compiler, `left` comes untransposed, or it would be written out twice: once for this, and once for its other
+# matmul. Not a `custom_op`, whose wrappers cost more than the launch that they wrap.
+_OPERATOR = "plimsoll::accumulate_transposed"
+torch.library.define(_OPERATOR, "(Tensor(a!) total, Tensor left, Tensor right, bool fp32_output) -> ()")
+torch.library.impl(_OPERATOR, "default", lambda total, left, *rest: accumulate(total, left.T, *rest))
+torch.library.register_fake(_OPERATOR, lambda *_: None)
+
+
+class Accumulator(NamedTuple):
+    cast: Tensor
+    """The weight in the precision that is computed in. In fp32 it is the weight itself."""
+    total: Tensor
+    """Its gradient."""
+    fp32_output: bool
+
+
+class Accumulators:
+    """For the trainable weights of a model whose gradients exist, and are never replaced."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, fp32_output: bool) -> None:
+        # By their exact types: a subclass, such as a scaled embedding or an FP8 layer, computes something else.
+        layers: list[Any] = [layer for layer in model.modules() if type(layer) in _STAND_INS]
+        self._layers = {layer: type(layer) for layer in layers if layer.weight.grad is not None}
+        self._casts: dict[Tensor, Tensor] = {}
+        for layer, kind in self._layers.items():
+            # The compiler shares a graph between layers of one class, but not if each has a `forward` of its own.
+            layer.__class__ = _STAND_INS[kind]
+            if kind is not nn.Embedding:
+                layer.accumulator = Accumulator(self._cast(layer.weight, dtype), layer.weight.grad, fp32_output)
+
+    @torch.no_grad()
+    def cast_weights(self) -> None:
+        """Call this whenever the weights have changed."""
+        if self._casts:
+            torch._foreach_copy_(list(self._casts.values()), list(self._casts))
+
+    def remove(self) -> None:
+        for layer, kind in self._layers.items():
+            layer.__class__ = kind
+            vars(layer).pop("accumulator", None)
+
+    def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.detach() if weight.dtype == dtype else self._casts.setdefault(weight, weight.detach().to(dtype))
+
+
+class AccumulatingLinear(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return _project(self, hidden, is_transposed=False)
+
+
+class AccumulatingConv1D(Conv1D):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return _project(self, hidden, is_transposed=True)
+
+
+class AccumulatingEmbedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        embedded: Tensor = _Embedding.apply(ids, self.weight, self.padding_idx)
+        return embedded
+
+
+_STAND_INS = {nn.Linear: AccumulatingLinear, Conv1D: AccumulatingConv1D, nn.Embedding: AccumulatingEmbedding}
+
+
+def _project(layer: Any, hidden: Tensor, is_transposed: bool) -> Tensor:
+    cast, total, fp32_output = layer.accumulator
+    if cast.dtype != layer.weight.dtype and not torch.is_autocast_enabled(hidden.device.type):
+        # The model has turned autocast off for this layer, as some do for a router.
+        cast = layer.weight.detach()
+    bias = None if layer.bias is None else layer.bias.to(cast.dtype)
+    output: Tensor = _Linear.apply(hidden.to(cast.dtype), layer.weight, bias, cast, total, fp32_output, is_transposed)
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    """`weight` is passed only so that autograd calls backward, even where `hidden` needs no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cast: Tensor,
+        total: Tensor,
+        fp32_output: bool,
+        is_transposed: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, cast)
+        # Not among the saved tensors, which autograd expects to find unchanged.
+        ctx.total, ctx.fp32_output, ctx.is_transposed = total, fp32_output, is_transposed
+        return functional.linear(hidden, cast.T if is_transposed else cast, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, cast = ctx.saved_tensors
+        inputs, errors = hidden.reshape(-1, hidden.shape[-1]), upstream.reshape(-1, upstream.shape[-1])
+        left, right = (inputs, errors) if ctx.is_transposed else (errors, inputs)
+        torch.ops.plimsoll.accumulate_transposed.default(ctx.total, left, right, ctx.fp32_output)
+        matrix = cast.T if ctx.is_transposed else cast
+        of_hidden = (errors @ matrix).view(hidden.shape) if ctx.needs_input_grad[0] else None
+        of_bias = errors.sum(dim=0) if ctx.needs_input_grad[2] else None
+        return of_hidden, None, of_bias, None, None, None, None
+
+
+class _Embedding(torch.autograd.Function):
+    """Autograd would make a gradient as large as the table, nearly all zeros, and add that."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.total, ctx.padding_id = weight.grad, padding_id
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
+        ids, rows = ctx.saved_tensors[0].flatten(), upstream.reshape(-1, upstream.shape[-1])
+        if ctx.padding_id is not None:
+            rows = rows.masked_fill((ids == ctx.padding_id)[:, None], 0)
+        ctx.total.index_add_(0, ids, rows)
+        return None, None, None
+
+
+def default_chunk(vocabulary: int, device: torch.device) -> int:
+    """Targets per chunk: enough that the matmuls run at full speed, and no more."""
+    logits = 2**26 if device.type == "cuda" else 2**24
+    return min(4096, max(128, 2 ** ((logits // vocabulary).bit_length() - 1)))
+
+
+class FusedHead(nn.Module):
+    """Shares the head's parameters as a tied layer does, so that ZeRO-3 gathers them for this module's forward."""
+
+    def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+        self.transform = transform
+        self.accumulator: Accumulator | None = None
+        self.is_compiled = False
+        self._compiled: ToErrors | None = None
+
+    def forward(self, hidden: Tensor, targets: Tensor, chunk: int, factor: float | None = None) -> Tensor:
+        """The sum of the targets' losses, in fp32.
+
+        A caller that will differentiate `factor` times this may say so. The weight's gradient then goes straight into
+        the accumulator, if there is one, and is never held on its own.
+        """
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
+        with torch.autocast(device, enabled=False):
+            if not torch.is_grad_enabled():
+                return _Pass(self, hidden, dtype).run(targets, chunk)
+            loss: Tensor = _FusedLoss.apply(hidden, self.weight, self.bias, self, targets, chunk, dtype, factor)
+            return loss
+
+    def to_errors(self, logits: Tensor, targets: Tensor, lift: float) -> Tensor:
+        # torch would make a graph of its own for a size of 1.
+        if not self.is_compiled or len(logits) == 1:
+            return _to_errors(logits, targets, self.bias, self.transform, lift)
+        self._compiled = self._compiled or compiled(_to_errors_fused)
+        logits, targets = (may_vary(tensor.detach(), 0) for tensor in (logits, targets))
+        return self._compiled(logits, targets, self.bias, self.transform, lift)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: FusedHead,
+        targets: Tensor,
+        chunk: int,
+        dtype: torch.dtype,
+        factor: float | None,
+    ) -> Tensor:
+        computation = _Pass(head, hidden, dtype)
+        ctx.factor = head.transform.scale / computation.lift
+        accumulator = None if factor is None else head.accumulator
+        needed = (ctx.needs_input_grad[0], ctx.needs_input_grad[1] and accumulator is None, ctx.needs_input_grad[2])
+        of_hidden, of_weight, of_bias = ctx.gradients = [
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_needed else None
+            for tensor, is_needed in zip((hidden, weight, bias), needed, strict=True)
+        ]
+        gradients = _Gradients(of_hidden, of_weight, of_bias)
+        if accumulator is not None and factor is not None:
+            gradients = _Gradients(of_hidden, accumulator.total, of_bias, factor * ctx.factor, accumulator.fp32_output)
+        return computation.run(targets, chunk, gradients)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over, not copied: the head's gradient is the largest tensor of a step. Autograd casts each to its
+        # input's dtype.
+        gradients, factor = ctx.gradients, upstream * ctx.factor
+        del ctx.gradients
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """What a pass adds to, in fp32."""
+
+    of_hidden: Tensor | None
+    of_weight: Tensor | None
+    of_bias: Tensor | None
+    weight_factor: float = 1.0
+    fp32_output: bool = False
+
+
+class _Pass:
+    """One walk over the targets. Matmuls run in `dtype`; the softmax and all sums are in fp32."""
+
+    def __init__(self, head: FusedHead, hidden: Tensor, dtype: torch.dtype) -> None:
+        self.head, self.hidden = head, hidden.to(dtype)
+        self.weight = (head.accumulator.cast if head.accumulator else head.weight).to(dtype)
+        self.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+        # Rows of logits are padded to an aligned stride, and the vocabulary's odd end gets a small matmul of its own.
+        # Unlike padding the weight, that copies nothing.
+        vocabulary, alignment = len(self.weight), 1 if dtype == torch.float32 else _ALIGNMENT
+        self.stride, even = math.ceil(vocabulary / alignment) * alignment, vocabulary // alignment * alignment
+        self.spans = [span for span in (slice(0, even), slice(even, vocabulary)) if span.start < span.stop]
+
+    def run(self, targets: Tensor, chunk: int, gradients: _Gradients | None = None) -> Tensor:
+        total = self.hidden.new_zeros((), dtype=torch.float32)
+        buffer = self.hidden.new_empty(min(chunk, len(targets)), self.stride)[:, : len(self.weight)]
+        for start in range(0, len(targets), chunk):
+            rows = slice(start, start + chunk)
+            logits = buffer[: len(targets[rows])]
+            for span in self.spans:
+                torch.mm(self.hidden[rows], self.weight[span].T, out=logits[:, span])
+            if gradients is None:
+                log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
+                total -= log_probabilities.gather(1, targets[rows, None]).sum()
+                continue
+            total += self.head.to_errors(logits, targets[rows], self.lift)
+            if gradients.of_bias is not None:
+                gradients.of_bias.add_(logits.sum(dim=0, dtype=torch.float32))
+            for span in self.spans:
+                self._accumulate(gradients, rows, span, logits[:, span])
+        return total
+
+    def _accumulate(self, gradients: _Gradients, rows: slice, span: slice, errors: Tensor) -> None:
+        if gradients.of_hidden is not None:
+            accumulate(gradients.of_hidden[rows], errors, self.weight[span], gradients.fp32_output)
+        if gradients.of_weight is None:
+            return
+        total, hidden, factor = gradients.of_weight[span], self.hidden[rows], gradients.weight_factor
+        if errors.dtype != torch.float16 or gradients.fp32_output:
+            accumulate(total, errors.T, hidden, gradients.fp32_output, factor)
+        else:
+            # No loss scale could cure an overflow here, so the inputs shrink until even the worst sum fits in fp16.
+            worst_sum = self.lift * hidden.abs().sum(dim=0, dtype=torch.float32).max()
+            shrink = (worst_sum / _FP16_LARGEST_SUM).clamp(min=1)
+            total.addcmul_(errors.T @ (hidden.float() / shrink).half(), shrink.view(1, 1), value=factor)
+
+
+def _to_errors(logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float) -> Tensor:
+    """Written for torch's own kernels: few passes, each in place."""
+    log_probabilities, squashed = _log_softmax(logits, bias, transform)
+    of_targets = log_probabilities.gather(1, targets[:, None])
+    errors = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+    if squashed is not None:
+        errors.mul_(squashed.square_().neg_().add_(1))
+    logits.copy_(errors if lift == 1 else errors.mul_(lift))
+    return -of_targets.sum()
+
+
+def _log_softmax(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+    wide, squashed = _transform(logits.float(), bias, transform)
+    return torch.log_softmax(wide, dim=1, out=wide), squashed
+
+
+def _to_errors_fused(
+    logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float
+) -> Tensor:
+    """The same, written for the compiler, which widens each logit as it reads it and stores none in fp32."""
+    wide, squashed = _transform(logits.to(torch.float32, copy=True), bias, transform)
+    log_sum = wide.logsumexp(dim=1, keepdim=True)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    # Not `gather`, after which the compiler would write the result beside the logits and copy it over them.
+    of_targets = torch.where(is_target, wide, 0).sum(dim=1, keepdim=True) - log_sum
+    errors = torch.where(is_target, of_targets.expm1(), (wide - log_sum).exp())
+    logits.copy_(lift * (errors if squashed is None else errors * (1 - squashed.square())))
+    return -of_targets.sum()
+
+
+def _transform(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+    """Apply the family's bias, scale and cap in place. Also gives the cap's tanh, which its derivative needs."""
+    if bias is not None:
+        logits.add_(bias)
+    if transform.scale != 1:
+        logits.mul_(transform.scale)
+    if transform.cap is None:
+        return logits, None
+    squashed = logits.div(transform.cap).tanh_()
+    return torch.mul(squashed, transform.cap, out=logits), squashed

@@ -1,0 +1,92 @@
+"""The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from plimsoll.config.settings import Precision
+from plimsoll.data.sampling.batches import Batch, collate, synthetic_samples
+from plimsoll.engine.precision import DTYPES
+from plimsoll.errors import InputError, PlimsollError, first_line
+from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.network import Objective, Route
+from plimsoll.training.probe.forecast import Shape
+
+# Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
+_DEVICE = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """All that the activations depend on, beside the model."""
+
+    shape: Shape
+    precision: Precision
+    autocast: bool
+    """The weights are fp32, and have copies in `precision`. Otherwise they are in `precision` themselves."""
+    grad_ckpt: bool
+    eager: bool
+    loss_chunk: int
+
+
+def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
+    """The peak above the weights and their gradients, which is what the probe measures."""
+    # A frozen base needs no master weights.
+    dtype = torch.float32 if plan.autocast and blueprint.lora is None else DTYPES[plan.precision]
+    # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
+    with torch.device("meta"):
+        model = blueprint.build_empty(dtype, "eager" if plan.eager else None)
+    batch = collate(synthetic_samples([plan.shape.length] * plan.shape.samples, blueprint.embedding_rows), "pad")
+    try:
+        with fake_tensors():
+            _fill_with_fakes(model)
+            return _peak(_objective(model, plan), _faked(batch), plan)
+    except PlimsollError:
+        raise
+    except Exception as error:  # A model that branches on its values, as a router does, fails in its own way.
+        raise InputError(
+            f"{blueprint.config.model_type} cannot run on fake tensors: {first_line(error)}",
+            f"Plan with --params {blueprint.n_params}, or measure it with `plimsoll train --probe-only`.",
+        ) from None
+
+
+def _fill_with_fakes(model: nn.Module) -> None:
+    """Tied parameters stay tied, and each has its gradient from the start, as in the engines."""
+    fakes = {}
+    for parameter in model.parameters():
+        fake = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
+        fake.grad = torch.empty_like(fake) if fake.requires_grad else None
+        fakes[parameter] = fake
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, fakes[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _objective(model: PreTrainedModel, plan: Pass) -> Objective:
+    objective = Objective(model).train()
+    dtype, is_known = DTYPES[plan.precision], bool(objective.blocks)
+    kernel = "sdpa" if is_known and not plan.eager else objective.route.kernel
+    route = Route.fastest(kernel, _DEVICE, dtype, is_known, accumulates=plan.autocast, compiled=False)
+    objective.take(route, dtype)
+    objective.checkpoint_activations(plan.grad_ckpt)
+    objective.loss_chunk = plan.loss_chunk
+    return objective
+
+
+def _faked(batch: Batch) -> Batch:
+    """The host's boundaries are read, so they stay real."""
+    return batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
+
+
+def _peak(objective: Objective, batch: Batch, plan: Pass) -> int:
+    tracker = AllocationTracker()
+    with tracker:
+        with torch.autocast(_DEVICE.type, DTYPES[plan.precision], enabled=plan.autocast and plan.precision != "fp32"):
+            loss = objective(batch, 1.0)
+        loss.backward()
+    return tracker.peak

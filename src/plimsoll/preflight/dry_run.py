@@ -1,0 +1,87 @@
+"""`--dry-run`: what can be said of a run with no weights, no data, no tokenizer download and no GPU."""
+
+import os
+
+import torch
+
+from plimsoll.config.presets import DEFAULT_VOCABULARY, VOCABULARIES
+from plimsoll.config.resolve import run_folder, with_defaults
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import counted, format_size
+from plimsoll.console import announce, printing_notes
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.engine.precision import choose_precision
+from plimsoll.engine.select import check_combination
+from plimsoll.errors import InputError
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER, n_steps, train_flops
+from plimsoll.plan.schedule import Schedule
+from plimsoll.training.briefing import announce_model, announce_optimizer
+from plimsoll.training.inputs import describe_model
+from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer
+from plimsoll.training.result import TrainResult
+from plimsoll.training.review import advise
+from plimsoll.training.warmstart import shaped_by_earlier_model
+
+
+@printing_notes()
+def dry_run(given: Settings) -> TrainResult:
+    """The result has the run's steps, if they do not depend on the data."""
+    world_size = int(os.environ.get("WORLD_SIZE") or given.nproc or torch.cuda.device_count() or 1)
+    settings = with_defaults(shaped_by_earlier_model(given), world_size)
+    check_combination(settings)
+    settings, blueprint, assumption = outline(settings)
+    if assumption:
+        announce("Tokenizer", assumption)
+    announce_model(settings, blueprint)
+    embeddings = blueprint.n_embedding_params
+    announce("", f"{embeddings:,} in the embeddings and the head, {blueprint.n_params - embeddings:,} in the rest")
+    total_steps = _announce_steps(settings, blueprint.n_params, world_size)
+    announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
+    _announce_memory(settings, blueprint, world_size)
+    advise(settings)
+    return TrainResult(out=run_folder(given), total_steps=total_steps)
+
+
+def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
+    """The model with no tokenizer downloaded, and what had to be assumed for that."""
+    assert settings.tokenizer is not None
+    vocabulary, assumption = VOCABULARIES.get(settings.tokenizer, 0), None
+    try:
+        if not vocabulary:
+            vocabulary = len(load_tokenizer(settings.tokenizer, settings.trust_remote_code, download=False))
+    except InputError:
+        assumed = "the model's own vocabulary" if settings.model else f"a vocabulary of {DEFAULT_VOCABULARY:,}"
+        vocabulary = 0 if settings.model else DEFAULT_VOCABULARY
+        assumption = f"{settings.tokenizer} is not on this machine, so {assumed} is assumed"
+    return *describe_model(settings, vocabulary, tokenizer=None), assumption
+
+
+def _announce_steps(settings: Settings, n_params: int, world_size: int) -> int | None:
+    samples = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
+    step_tokens = samples * settings.seq_len
+    announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
+    tokens = settings.tokens
+    if settings.model is None and not (settings.max_steps or settings.tokens or settings.epochs):
+        tokens = TOKENS_PER_PARAMETER * n_params
+    counts = [count for count in (settings.max_steps, tokens and n_steps(tokens, step_tokens)) if count]
+    if not counts:
+        announce("Length", f"{settings.epochs or 1:g} x the data")
+        return None
+    steps = min(counts)
+    tokens = steps * step_tokens
+    announce("Length", f"{'at most ' if settings.epochs else ''}{counted(steps, 'step')}, if every sample is full")
+    announce("", f"{tokens:,} tokens, {tokens / n_params:.1f} per parameter, {train_flops(n_params, tokens):.2e} FLOPs")
+    return steps
+
+
+def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) -> None:
+    # A precision that is asked for is taken at its word: the plan may be for another machine.
+    device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
+    precision = choose_precision(settings.precision, device)
+    optimizer = whole_optimizer(settings, blueprint, torch.device("cpu")).state
+    state = state_per_rank(blueprint, optimizer, settings.engine, precision, world_size, settings.offload)
+    parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
+    announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")
+    announce("", "activations come on top; `plimsoll plan` estimates them, and --probe-only measures them")
+    announce("Checkpoint", f"{format_size(checkpoint_bytes(blueprint, optimizer))} each, keeping {settings.keep}")

@@ -1,0 +1,1 @@
+"""Atomic files and versioned records: what everything that Plimsoll stores is made of."""

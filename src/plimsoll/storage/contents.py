@@ -1,0 +1,79 @@
+"""A folder's table of contents, with which every byte of the folder can be verified, the table's own included."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import ClassVar, Self
+
+from plimsoll.config.units import counted, format_size
+from plimsoll.storage.files import DamageError, FileEntry, Record, RelativePath, Sha256
+
+Progress = Callable[[str, int, int | None], None]
+"""Is told what is being done, how much of it is done, and how much there is, if that is known."""
+
+_BLANK_SEAL = "0" * 64
+
+
+def silently(activity: str, done: int, total: int | None) -> None:
+    """The `Progress` that shows nothing."""
+
+
+class Contents(Record):
+    FILE: ClassVar[str]
+    """Its name, at the top of the folder."""
+
+    seal: Sha256 = _BLANK_SEAL
+    """The SHA-256 of this file with zeros here."""
+    files: dict[RelativePath, FileEntry]
+
+    def to_bytes(self) -> bytes:
+        blank = Record.to_bytes(self.model_copy(update={"seal": _BLANK_SEAL}))
+        return blank.replace(_BLANK_SEAL.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+
+    @classmethod
+    def parse(cls, content: bytes, name: str) -> Self:
+        contents = super().parse(content, name)
+        blank = content.replace(contents.seal.encode(), _BLANK_SEAL.encode(), 1)
+        if hashlib.sha256(blank).hexdigest() != contents.seal:
+            raise DamageError(f"{name} does not match its own SHA-256")
+        return contents
+
+
+def entry_of(content: bytes) -> FileEntry:
+    return FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+
+def total_size(files: Mapping[str, FileEntry]) -> int:
+    return sum(entry.size for entry in files.values())
+
+
+def described(files: Mapping[str, FileEntry]) -> str:
+    return f"{counted(len(files), 'file')} ({format_size(total_size(files))})"
+
+
+def damage_in(folder: Path, files: Mapping[str, FileEntry], progress: Progress = silently) -> dict[str, str]:
+    """What is wrong with each of `files` that is not intact."""
+
+    def check(name: str, entry: FileEntry) -> None:
+        try:
+            entry.check(folder / name)
+        except DamageError as error:
+            # The error begins with the file's name, without the folders that it lies in.
+            raise DamageError(name.removesuffix(Path(name).name) + str(error)) from None
+
+    return damage_by(check, files, "Hashing", progress)
+
+
+def damage_by(
+    check: Callable[[str, FileEntry], None], files: Mapping[str, FileEntry], activity: str, progress: Progress
+) -> dict[str, str]:
+    """Put every file through `check`, and give the message of each `DamageError`."""
+    damage, done, total = {}, 0, total_size(files)
+    for name, entry in files.items():
+        try:
+            check(name, entry)
+        except DamageError as error:
+            damage[name] = str(error)
+        done += entry.size
+        progress(activity, done, total)
+    return damage

@@ -1,1 +1,0 @@
-"""Verified storage on the Hugging Face Hub."""

@@ -1,0 +1,106 @@
+"""A run's two logs.
+
+`metrics.jsonl` is kept in immutable segments too, from which any resume can rebuild it. `events.jsonl` says when the
+run was launched, saved, pushed and rolled back. It is for reports, and no resume depends on it.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, write_atomically
+from plimsoll.store.layout import EVENTS, METRICS, SEGMENT_PATH, SEGMENTS
+
+log = logging.getLogger(__name__)
+
+
+class MetricsLog:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._path = root / METRICS
+        self._segments: dict[str, FileEntry] = {}
+
+    def rewind(self, step: int, segments: Mapping[str, FileEntry], origin: Path) -> None:
+        """Make the log end at `step`, from the `segments` that a checkpoint of the run in `origin` names."""
+        with aside(self._root) as partial:
+            try:
+                _join(partial, {origin / name: entry for name, entry in segments.items()})
+                self._segments = dict(segments) if origin.samefile(self._root) else {}
+            except DamageError as error:
+                lines = _salvage(origin / METRICS, partial, step)
+                self._segments = {}
+                log.warning("The metrics segment %s; %s keeps %d of %d steps.", error, METRICS, lines, step)
+            move_into_place(partial, self._path)
+
+    def append(self, row: Mapping[str, object]) -> None:
+        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def seal(self) -> dict[str, FileEntry]:
+        """Put all lines so far into segments, and name them.
+
+        A new segment swallows earlier ones that are under twice its size, so a manifest names O(log steps) of them.
+        """
+        segments = dict(self._segments)
+        start, end = sum(entry.size for entry in segments.values()), self._path.stat().st_size
+        while segments and next(reversed(segments.values())).size < 2 * (end - start):
+            start -= segments.popitem()[1].size
+        if start < end:
+            with self._path.open("rb") as file:
+                file.seek(start)
+                content = file.read()
+            sha256 = hashlib.sha256(content).hexdigest()
+            name = f"{SEGMENTS}/{start:012d}-{sha256[:16]}.jsonl"
+            write_atomically(self._root / name, content)
+            segments[name] = FileEntry(size=len(content), sha256=sha256)
+        self._segments = segments
+        return dict(segments)
+
+
+def drop_segments(root: Path, needed: Collection[str]) -> None:
+    for path in (root / SEGMENTS).glob("*"):
+        if SEGMENT_PATH.fullmatch(name := f"{SEGMENTS}/{path.name}") and name not in needed:
+            path.unlink()
+
+
+def _join(destination: Path, segments: Mapping[Path, FileEntry]) -> None:
+    with destination.open("wb") as joined:
+        for path, entry in segments.items():
+            entry.check(path)
+            with path.open("rb") as segment:
+                shutil.copyfileobj(segment, joined)
+
+
+def _salvage(source: Path, destination: Path, last_step: int) -> int:
+    """Copy the whole lines up to `last_step`. Lost history is a pity, but no reason to refuse good weights."""
+    kept = 0
+    with destination.open("wb") as salvaged, suppress(FileNotFoundError), source.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):
+                if line.endswith(b"\n") and json.loads(line)["step"] <= last_step:
+                    salvaged.write(line)
+                    kept += 1
+    return kept
+
+
+def record_event(
+    root: Path, event: Literal["start", "checkpoint", "push", "rollback"], step: int, **facts: object
+) -> None:
+    with suppress(OSError), (root / EVENTS).open("a") as file:
+        line = {"format": 1, "event": event, "step": step, "time": round(time.time(), 3), **facts}
+        file.write(json.dumps(line) + "\n")
+
+
+def has_events(root: Path) -> bool:
+    """Whether a run has started in this folder, even if it died before its first checkpoint."""
+    with suppress(OSError, ValueError, LookupError, TypeError), (root / EVENTS).open("rb") as file:
+        return {"format", "event", "step"} <= set(json.loads(file.readline(1 << 20)))
+    return False
