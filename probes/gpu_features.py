@@ -43,7 +43,7 @@ def write_inputs(folder: Path) -> None:
 
 
 def train(out: str, **settings: object) -> list[dict]:
-    """Fails if the run had to go without a part of its route."""
+    """Fails if the run had to go without one of its kernels."""
     left_out, logger, handler = [], logging.getLogger("plimsoll"), logging.Handler()
     handler.emit = lambda record: left_out.extend([record.getMessage()] * record.msg.startswith("Going on without"))
     logger.addHandler(handler)

@@ -21,18 +21,20 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import plimsoll
 from measuring import print_table, read_metrics, use_test_support
 from plimsoll.data.sampling.batches import collate, synthetic_samples
-from plimsoll.model.network import Objective, Part, Route
+from plimsoll.model.network import Kernel, KernelSet, Network
 
 use_test_support()
 from support.counting import Operators, counting_steps  # noqa: E402
 
 SHAPE = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
 TOKENS = (192, 384)
-TUNED = Route.fastest("sdpa", torch.device("cpu"), torch.bfloat16, known=True, accumulates=True, compiled=False)
-ROUTES = {
-    "The model's own forward": Route("sdpa"),
+TUNED = KernelSet(
+    "sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION, Kernel.FUSED_LAYERS, Kernel.ACCUMULATION})
+)
+KERNEL_SETS = {
+    "The model's own forward": KernelSet("sdpa"),
     "Plimsoll, not compiled": TUNED,
-    "Plimsoll, compiled": TUNED.adding(Part.COMPILED_BLOCKS),
+    "Plimsoll, compiled": TUNED.adding(Kernel.COMPILED_BLOCKS),
 }
 
 
@@ -50,35 +52,35 @@ class Generated:
         return nodes
 
 
-def count_block(route: Route, tokens: int) -> tuple[int, int, int]:
+def count_block(kernels: KernelSet, tokens: int) -> tuple[int, int, int]:
     """Kernels, the matmuls among them, and the bytes that are moved outside matmuls and attention."""
     config = LlamaConfig(num_hidden_layers=2, vocab_size=64, **SHAPE)
-    objective, generated = Objective(AutoModelForCausalLM.from_config(config)).train(), Generated()
-    for parameter in objective.parameters():
+    network, generated = Network(AutoModelForCausalLM.from_config(config)).train(), Generated()
+    for parameter in network.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    objective.take(route, torch.bfloat16)
+    network.use(kernels, torch.bfloat16)
     batch = collate(synthetic_samples([tokens], 64), "flat")
 
     def run(blocks: int) -> Operators:
         config.num_hidden_layers = blocks
         with Operators() as operators:
             with torch.autocast("cpu", torch.bfloat16):
-                loss = objective(batch, 1.0)
+                loss = network(batch, 1.0)
             loss.backward()
         return operators
 
     with inductor.patch(_post_fusion_custom_pass=generated, force_disable_caches=True):
         run(2)
         two, one = run(2), run(1)
-    assert bool(generated.kernels) == bool(route.compiled)
+    assert bool(generated.kernels) == bool(kernels.compiled)
     kernels, n_bytes = two.kernels - one.kernels, two.other_bytes - one.other_bytes
     return kernels + generated.kernels, two.matmuls - one.matmuls, n_bytes + generated.n_bytes
 
 
 def block_rows() -> list[list[object]]:
     rows = []
-    for name, route in ROUTES.items():
-        (kernels, matmuls, fewer), (_, _, more) = (count_block(route, tokens) for tokens in TOKENS)
+    for name, kernels in KERNEL_SETS.items():
+        (kernels, matmuls, fewer), (_, _, more) = (count_block(kernels, tokens) for tokens in TOKENS)
         rows.append([name, kernels, matmuls, f"{(more - fewer) / (TOKENS[1] - TOKENS[0]) / 1000:.1f}"])
     return rows
 

@@ -14,8 +14,8 @@ import torch
 
 from plimsoll.checkpoint import tensors
 from plimsoll.data.shards import cache
-from plimsoll.memory import host
-from plimsoll.training import loop, start, stopping
+from plimsoll.memory.meter import process_bytes
+from plimsoll.training import stopping, trainer
 from support.compiler import without_code_generation
 from support.faults import gradients_times, injected, rank, several, watching
 from support.models import save_model
@@ -64,7 +64,7 @@ def real_shortage(phase):
             resource.setrlimit(resource.RLIMIT_DATA, unlimited)
         elif not hit and (moment.phase, moment.step, rank()) == (phase, 2, 1):
             hit.append(moment.micro_batch)
-            resource.setrlimit(resource.RLIMIT_DATA, (host.process_bytes("VmData") + 6 * 2**20, unlimited[1]))
+            resource.setrlimit(resource.RLIMIT_DATA, (process_bytes("VmData") + 6 * 2**20, unlimited[1]))
 
     with ExitStack() as stack, watching(squeeze):
         stack.callback(resource.setrlimit, resource.RLIMIT_DATA, unlimited)
@@ -85,8 +85,7 @@ def skewed_clocks():
     def tick(moment):
         now[0] += 100 * (moment.phase == "optimizer")
 
-    stopper = partial(stopping.Stopper, clock=clock.monotonic)
-    with mock.patch.object(start, "Stopper", stopper), mock.patch.object(loop, "time", clock), watching(tick):
+    with mock.patch.object(stopping, "time", clock), mock.patch.object(trainer, "time", clock), watching(tick):
         yield
 
 

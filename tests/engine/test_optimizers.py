@@ -3,7 +3,7 @@ import torch
 
 from plimsoll import InputError, api
 from plimsoll.config.settings import parse_settings
-from plimsoll.engine import footprint
+from plimsoll.engine import optimizers
 from plimsoll.engine.muon import Muon
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import choose_precision
@@ -71,7 +71,7 @@ def test_each_learns_resumes_exactly_and_is_sized_by_the_probe(name):
 
 def test_the_footprint_of_a_large_model_is_exact_and_takes_no_memory():
     shapes = {"huge": (200_000, 100_000), "bias": (100,)}
-    adamw = footprint.measure_footprint(OptimizerRecipe(parse_settings({}), frozenset()), shapes, CPU)
+    adamw = optimizers.measure_footprint(OptimizerRecipe(parse_settings({}), frozenset()), shapes, CPU)
     assert (adamw.state, adamw.scratch) == (8 * (2 * 10**10 + 100) + 2 * 4, 0)
 
 
@@ -79,16 +79,16 @@ def test_the_footprint_of_a_large_model_is_exact_and_takes_no_memory():
 def test_fake_tensors_give_the_footprint_of_real_ones(name, monkeypatch):
     recipe = OptimizerRecipe(parse_settings({"optim": name}), frozenset())
     shapes = {"model.layers.0.up": (96, 64), "norm": (64,)}
-    real = footprint.measure_footprint(recipe, shapes, CPU)
-    monkeypatch.setattr(footprint, "_MINIATURE_ELEMENTS", 100)
-    fake = footprint.measure_footprint(recipe, shapes, CPU)
+    real = optimizers.measure_footprint(recipe, shapes, CPU)
+    monkeypatch.setattr(optimizers, "_MINIATURE_ELEMENTS", 100)
+    fake = optimizers.measure_footprint(recipe, shapes, CPU)
     assert fake == real
     assert real.state >= 4 * 97 * 64
 
 
 def test_an_optimizer_that_cannot_step_on_fake_tensors_is_measured_in_miniature():
     recipe, shape = OptimizerRecipe(parse_settings({"optim": "adafactor"}), frozenset()), (4096, 2048)
-    estimate, real = (f(recipe, {"w": shape}, CPU) for f in (footprint.measure_footprint, footprint._step_twice))
+    estimate, real = (f(recipe, {"w": shape}, CPU) for f in (optimizers.measure_footprint, optimizers._step_twice))
     assert real.state <= estimate.state < 2 * real.state
     assert estimate.scratch == pytest.approx(real.scratch, rel=0.01)
 

@@ -35,7 +35,8 @@ def test_it_equals_autocast_and_autograd_and_follows_an_update(dtype):
         torch.testing.assert_close(accumulated(ours, dtype), accumulated(plain, dtype))
         for parameter in (*ours.parameters(), *plain.parameters()):
             parameter.data.mul_(0.5)
-        accumulators.cast_weights()
+        for weight, cast in accumulators.casts.items():
+            cast.copy_(weight.detach())
     accumulators.remove()
     assert repr(ours) == repr(plain)
 

@@ -1,13 +1,15 @@
 """Every family trains as its own forward in plain transformers does."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM
 
 from plimsoll.data.sampling.batches import collate, synthetic_samples
-from plimsoll.model.families import FAMILIES, LogitTransform
-from plimsoll.model.network import Objective, Route
+from plimsoll.model.families import FAMILIES, Family
+from plimsoll.model.network import KernelSet, Network
 from plimsoll.model.ops import attention
 from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, save_model, tiny_model
@@ -58,7 +60,7 @@ def test_blocks_compile_whole_and_alike_ones_share_a_graph(family, capsys):
 def test_other_families_take_their_own_forward_and_say_so(family, capsys):
     train_both(family, batching="flat", micro_tokens=64)
     warnings = capsys.readouterr().err
-    assert "takes its own forward" in warnings
+    assert "transformers' own forward" in warnings
     assert "batches are padded" in warnings
 
 
@@ -75,7 +77,7 @@ def test_groups_of_like_length_as_on_a_gpu(monkeypatch):
 
 
 def test_start_up_comparison_catches_a_family_that_has_changed(monkeypatch, capsys):
-    monkeypatch.setitem(FAMILIES, "gemma2", lambda config: LogitTransform())
+    monkeypatch.setitem(FAMILIES, "gemma2", Family())
     train_both("gemma2")
     assert "Going on without the fused loss: it gave a loss of" in capsys.readouterr().err
 
@@ -91,16 +93,17 @@ def test_auxiliary_loss_is_kept():
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", FAST)
 def test_no_gradient_crosses_from_one_sample_to_another(family, kernel):
-    objective = Objective(tiny_model(family))
-    objective.take(Route.fastest(kernel, CPU, torch.float32, known=True, accumulates=False, compiled=False))
+    network = Network(tiny_model(family))
+    fastest = KernelSet.fastest(network.model, CPU, torch.float32, accumulates=False, compiled=False)
+    network.use(replace(fastest, attention=kernel))
     embedded = []
-    objective.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
+    network.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
     first, second = synthetic_samples([12, 9], 256)
     first = type(first)(first.tokens, first.labels * 0 - 100)
 
-    packed_loss = objective(collate([first, second], "flat"))
+    packed_loss = network(collate([first, second], "flat"))
     (gradient,) = torch.autograd.grad(packed_loss, embedded[0])
 
     assert gradient[0, :12].abs().max() == 0
     assert gradient[0, 12:20].abs().amax(dim=1).min() > 0
-    assert packed_loss.item() == pytest.approx(objective(collate([second], "flat")).item(), rel=1e-6)
+    assert packed_loss.item() == pytest.approx(network(collate([second], "flat")).item(), rel=1e-6)

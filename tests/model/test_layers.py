@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from plimsoll.data.sampling.batches import collate, synthetic_samples
-from plimsoll.model.network import Objective, Part, Route
-from plimsoll.model.ops import layers
-from plimsoll.model.ops.layers import fused_forward
-from support.layers import TOLERANCE, assert_fused_equals_own, output_and_gradients
+from plimsoll.model.families import FAMILIES
+from plimsoll.model.network import Kernel, KernelSet, Network
+from support.layers import TOLERANCE, assert_fused_equals_own, fused_forward, output_and_gradients
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train
+
+LISTED = {name for family in FAMILIES.values() for name in (family.norm, family.mlp) if name}
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +23,12 @@ def fusable():
 
 
 def test_every_listed_class_is_tested(fusable):
-    assert fusable.keys() == layers._NORMS | layers._GATED
+    assert fusable.keys() == LISTED
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("kind", sorted(layers._NORMS | layers._GATED))
+@pytest.mark.parametrize("kind", sorted(LISTED))
 def test_output_and_gradients_equal_the_layers_own(fusable, kind, dtype, frozen):
     assert_fused_equals_own(copy.deepcopy(fusable[kind]).to(dtype).requires_grad_(not frozen))
 
@@ -43,9 +44,11 @@ def test_another_activation_keeps_its_own_forward():
     assert fused_forward(tiny_model(hidden_act="gelu").model.layers[0].mlp) is None
 
 
-@pytest.mark.parametrize("name", ["LlamaMLP", "LlamaRMSNorm"])
-def test_a_models_own_code_under_a_listed_name_keeps_its_forward(name):
-    assert fused_forward(type(name, (torch.nn.Module,), {})()) is None
+def test_a_models_own_code_under_a_listed_name_keeps_its_forward():
+    model = tiny_model()
+    model.__class__ = type("LlamaForCausalLM", (type(model),), {"__module__": "transformers_modules.own"})
+    Network(model).use(KernelSet("sdpa", frozenset({Kernel.FUSED_LAYERS})))
+    assert not any("forward" in vars(layer) for layer in model.modules())
 
 
 def test_a_norms_backward_is_the_same_inside_autocast(fusable):
@@ -55,8 +58,8 @@ def test_a_norms_backward_is_the_same_inside_autocast(fusable):
         torch.testing.assert_close(output_and_gradients(fused_forward(norm), norm, hidden, upstream), expected)
 
 
-def bytes_kept_for_backward(objective, route):
-    objective.take(route)
+def bytes_kept_for_backward(network, kernels):
+    network.use(kernels)
     kept = {}
 
     def note(tensor):
@@ -64,20 +67,20 @@ def bytes_kept_for_backward(objective, route):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective(collate(synthetic_samples([50, 30], 256), "flat")).backward()
+        network(collate(synthetic_samples([50, 30], 256), "flat")).backward()
     return sum(kept.values())
 
 
-def test_the_fast_route_keeps_less_and_can_be_left_again():
-    objective, unfused = Objective(tiny_model()), Route("sdpa", frozenset({Part.FUSED_LOSS, Part.FLAT_ATTENTION}))
-    before = bytes_kept_for_backward(objective, unfused)
+def test_the_fused_layers_keep_less_and_can_be_left_again():
+    network, unfused = Network(tiny_model()), KernelSet("sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION}))
+    before = bytes_kept_for_backward(network, unfused)
     # For each of 80 tokens, in fp32: the normalised input of five norms, and the activation of two blocks.
-    assert before - bytes_kept_for_backward(objective, unfused.adding(Part.FUSED_LAYERS)) == 80 * 4 * (5 * 32 + 2 * 48)
-    assert bytes_kept_for_backward(objective, unfused) == before
+    assert before - bytes_kept_for_backward(network, unfused.adding(Kernel.FUSED_LAYERS)) == 80 * 4 * (5 * 32 + 2 * 48)
+    assert bytes_kept_for_backward(network, unfused) == before
 
 
 def test_a_pretrained_model_takes_no_kernels_from_the_hub_and_stays_fused_after_a_validation():
-    with mock.patch.object(Objective, "forward", autospec=True, side_effect=Objective.forward) as forward:
+    with mock.patch.object(Network, "forward", autospec=True, side_effect=Network.forward) as forward:
         train("run", model=save_model("model"), data=ragged_file(), max_steps=2, val_frac=0.1, val_every=1)
     model = forward.call_args.args[0].model
     assert not model.use_kernels

@@ -15,7 +15,7 @@ from plimsoll.errors import DoesNotFitError
 from plimsoll.plan.arithmetic import GB
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.preflight.dry_run import outline
-from plimsoll.training.probe import static
+from plimsoll.training.probe.memory_use import require_room_for_model
 
 # 4B parameters in two layers, so that the fake passes are short.
 FOUR_B = "--layers 2 --hidden 12288 --ffn 38912 --tokenizer bytes --seq-len 128 --batch-size 2"
@@ -95,19 +95,19 @@ def test_host_memory_is_refused_where_nothing_would_follow_from_it(capsys):
 
 
 @pytest.fixture
-def start_on_two_gpus(monkeypatch):
+def start_on_two_gpus():
     """The check before loading, for a pretrained model of 0.4B parameters in bf16."""
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 2, "vocab_size": 257}
     LlamaConfig(**shape, dtype="bfloat16").save_pretrained("base")
 
     def start(gpu_gb, host_gb, resumes=False, **given):
-        monkeypatch.setattr(static, "available_bytes", lambda: host_gb * GB)
         settings, blueprint, _ = outline(
             with_defaults(parse_settings({"model": "base", "tokenizer": "bytes", "dry_run": True} | given), 2)
         )
-        meter = SimpleNamespace(limit=gpu_gb * GB, used=lambda: 0, release=lambda: None)
+        meter = SimpleNamespace(limit=gpu_gb * GB, host_bytes=host_gb * GB, used=lambda: 0, release=lambda: None)
         ranks = Ranks(torch.device("cuda"), world_size=2, on_node=2)
-        return static.require_room_for_model(settings, blueprint, 8 * blueprint.n_stored, "fp16", ranks, meter, resumes)
+        spec = SimpleNamespace(settings=settings, blueprint=blueprint, precision="fp16")
+        return require_room_for_model(spec, 8 * blueprint.n_stored, ranks, meter, resumes)
 
     return start
 

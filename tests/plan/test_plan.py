@@ -4,7 +4,7 @@ import pytest
 
 from plimsoll import plan
 from plimsoll.cli.main import main
-from plimsoll.plan.arithmetic import ModelState, model_state
+from plimsoll.engine.specs import ENGINES, ModelState
 from plimsoll.plan.gpus import find_gpu
 from support.processes import ROOT, run
 
@@ -20,7 +20,7 @@ def test_the_public_functions_give_olmo_3s_figures():
 
 @pytest.mark.parametrize(("precision", "weights"), [("fp32", 4), ("bf16", 6), ("fp16", 6)])
 def test_ddp_keeps_a_16_bit_copy_of_what_it_trains_in_half_precision(precision, weights):
-    assert model_state(1000, 8000, "ddp", precision, 2, offload=False) == ModelState(weights * 1000, 4000, 8000)
+    assert ENGINES["ddp"].model_state(1000, 8000, precision, 2, offload=False) == ModelState(weights * 1000, 4000, 8000)
 
 
 def test_the_worked_example(capsys):

@@ -15,6 +15,7 @@ from plimsoll.checkpoint import piecewise
 from plimsoll.checkpoint.finding import open_model
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory import host, malloc
+from plimsoll.memory.meter import process_bytes
 from plimsoll.release import stranger
 from plimsoll.release.loading import Compute
 from support.models import save_model
@@ -84,11 +85,11 @@ def growth():
     gc.collect()
     malloc.return_freed_memory()
     malloc.trim()
-    before, seen, ended = host.process_bytes("RssAnon"), [0], threading.Event()
+    before, seen, ended = process_bytes("RssAnon"), [0], threading.Event()
 
     def sample():
         while not ended.wait(0.002):
-            seen.append(host.process_bytes("RssAnon") - before)
+            seen.append(process_bytes("RssAnon") - before)
 
     thread = threading.Thread(target=sample)
     thread.start()

@@ -17,38 +17,47 @@ from plimsoll.hub.pace import HEARTBEAT_SECONDS
 from plimsoll.hub.retries import HubError
 from plimsoll.kaggle.heartbeat import Heartbeat
 from plimsoll.storage.files import DamageError
-from plimsoll.store.keeper import Policy
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog
-from plimsoll.store.mirror import HubKeeper
+from plimsoll.store.mirror import HubMirror
 from plimsoll.store.remote import HubStore, SecondWriterError
 from plimsoll.store.retention import Retention
 from support.hub import corrupt, drop, land_then, refuse, slow
-from support.stores import REPO, WEIGHT_BYTES, commit, hub_folders, hub_pointer, hub_steps
+from support.stores import REPO, WEIGHT_BYTES, commit, hub_folders, hub_pointer, hub_steps, log_step
 
 _folders = itertools.count()
 
 
 class Session:
-    """One start of a run, by default on an empty disk."""
+    """One launch of a run, by default on an empty disk."""
 
     def __init__(self, root=None, keep=2, patience=5.0, method="download", **policy):
         self.local = LocalStore(Path(root or f"disk-{next(_folders)}"))
         self.local.root.mkdir(exist_ok=True)
-        self.keeper = HubKeeper(self.local, HubStore(REPO, patience, method))
-        self.origin = self.keeper.newest()
+        self.mirror = HubMirror(self.local, HubStore(REPO, patience, method))
+        self.origin = self.mirror.newest()
         self.log = MetricsLog(self.local.root)
         self.log.rewind(0, self.origin.manifest.metrics if self.origin else {}, self.local.root)
-        self.keeper.begin(Policy(Retention(keep), Retention(keep), **policy), self.origin)
+        self.retention = Retention(keep)
+        self.local.give_up(self.local.catalogue().abandoned())
+        self.mirror.begin(self.origin, self.retention, **policy)
+
+    def proven(self, checkpoint):
+        self.mirror.offer(checkpoint)
+        self.local.prune(checkpoint, self.retention, spare=self.mirror.pending())
+
+    def secure(self, checkpoint):
+        self.mirror.upload_now(checkpoint, is_healthy=True)
+        self.local.prune(checkpoint, self.retention)
 
     def save(self, step, **fields):
-        self.log.append({"step": step})
+        log_step(self.local.root, step)
         return commit(self.local, step, metrics=self.log.seal(), **fields)
 
     def push(self, *steps, **fields):
         for step in steps:
-            self.keeper.secure(self.save(step, **fields), is_healthy=True)
-            self.keeper.poll()
+            self.secure(self.save(step, **fields))
+            self.mirror.poll()
         return self
 
     def steps(self):
@@ -176,7 +185,7 @@ def test_the_wait_that_a_429_asks_for_is_honoured_whatever_the_patience(hub):
 
 
 def test_bytes_that_always_arrive_wrong_are_never_pointed_to(hub):
-    session = Session(keep=1, hand_over=True).push(1)
+    session = Session(keep=1, hands_over=True).push(1)
     hub.fail("put", corrupt, times=None)
     with pytest.raises(HubError, match=r"Step 2 is verified in .*does not match its SHA-256, after 3 uploads"):
         session.push(2)
@@ -240,14 +249,14 @@ def test_a_second_writer_is_stopped_and_leaves_no_trace(hub, route):
     late = second.save(2, files={"other.safetensors": b"second"})
     if route:
         arrived, released = held(hub, route)
-        second.keeper.proven(late)
+        second.proven(late)
         assert arrived.wait(60)
     first.push(2)
     winner = hub_pointer(hub)
     if route:
         released.set()
     with pytest.raises(SecondWriterError, match=r"moved latest\.json to step 2"):
-        second.keeper.secure(late, is_healthy=True)
+        second.secure(late)
     assert hub_pointer(hub) == winner
     first.push(3, 4)
     assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([3, 4], 2 * WEIGHT_BYTES)
@@ -268,7 +277,7 @@ def test_with_slow_uploads_the_newest_goes_next_but_no_milestone_is_passed_over(
     session = Session(keep=1)
     arrived, released = held(hub, "put")
     for step in range(1, 7):
-        session.keeper.proven(session.save(step, milestone=step == 3))
+        session.proven(session.save(step, milestone=step == 3))
         assert arrived.wait(60)
     assert session.steps() == [1, 3, 6]
     released.set()
@@ -345,20 +354,20 @@ def test_two_runs_are_never_mixed(hub):
     with pytest.raises(CheckpointError, match="holds another run"):
         Session("theirs")
     with pytest.raises(CheckpointError, match="--resume never would overwrite"):
-        session.keeper.admit(None)
+        session.mirror.admit(None)
 
 
 @pytest.mark.parametrize("disk", ["disk", None])
 def test_a_later_start_does_not_keep_what_a_retreat_left_behind(hub, disk):
-    Session("disk").push(4, 6).keeper.retreat("ours", 5)
+    Session("disk").push(4, 6).mirror.roll_back("ours", 5)
     assert Session(disk).push(12).steps() == hub_steps(hub) == [4, 12]
 
 
 def test_a_retreat_finds_its_checkpoint_on_the_hub_and_moves_the_pointer_there(hub):
-    session = Session(hand_over=True).push(2, 4)
+    session = Session(hands_over=True).push(2, 4)
     before = hub_pointer(hub)["generation"]
     assert session.steps() == []
-    assert session.keeper.retreat("ours", 3).manifest.step == 2
+    assert session.mirror.roll_back("ours", 3).manifest.step == 2
     assert hub_pointer(hub)["step"] == Session().origin.manifest.step == 2
     assert hub_pointer(hub)["generation"] > before
     session.push(3)
@@ -384,11 +393,11 @@ def train_for(session, clock, steps, milestones=0, beat=lambda: None):
         clock.advance(60)
         if clock.elapsed % HEARTBEAT_SECONDS == 0:
             beat()
-        session.keeper.poll()
+        session.mirror.poll()
         let_pushes_end()
-        session.keeper.proven(session.save(step, milestone=bool(milestones) and step % milestones == 0))
+        session.proven(session.save(step, milestone=bool(milestones) and step % milestones == 0))
         let_pushes_end()
-        on_hub.append(session.keeper.pushed_step)
+        on_hub.append(session.mirror.pushed_step)
     return on_hub
 
 
@@ -406,10 +415,10 @@ def test_a_save_every_minute_and_heartbeats_leave_room_for_the_last_push(hub, cl
 
 
 def test_a_stop_takes_all_waiting_milestones_along_in_one_push(hub, clock, caplog):
-    session = Session(keep=1, hand_over=True).push(*range(1, 7))
+    session = Session(keep=1, hands_over=True).push(*range(1, 7))
     before = hub.count("commit")
     for step in range(7, 47):
-        session.keeper.proven(session.save(step, milestone=True))
+        session.proven(session.save(step, milestone=True))
     session.push(47)
     assert hub.count("commit") - before == 4
     assert (hub_pointer(hub)["step"], hub_steps(hub), session.steps()) == (47, list(range(7, 48)), [])
@@ -421,10 +430,10 @@ def test_a_stop_takes_all_waiting_milestones_along_in_one_push(hub, clock, caplo
 def test_milestones_outlast_a_shared_push_that_fails(hub, clock):
     session = Session(keep=1, patience=0).push(*range(1, 7))
     for step in (7, 8, 9):
-        session.keeper.proven(session.save(step, milestone=step < 9))
+        session.proven(session.save(step, milestone=step < 9))
     hub.fail("put", refuse(418))
     clock.advance(300)
-    session.keeper.poll()
+    session.mirror.poll()
     let_pushes_end()
     assert hub_pointer(hub)["step"] == 6
     session.push(10)

@@ -8,11 +8,10 @@ import pytest
 from plimsoll import CheckpointError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Manifest, Pointer
-from plimsoll.store.keeper import Keeper
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog
 from plimsoll.store.retention import Retention
-from support.stores import commit
+from support.stores import commit, log_step
 
 ROOT = Path("run")
 
@@ -45,7 +44,7 @@ def test_a_redone_step_gets_a_new_folder_and_the_generation_only_rises():
     for step in (2, 4, 6):
         commit(store, step)
     assert pointer()["previous"]["step"] == 4
-    assert Keeper(store).retreat("ours", 3).manifest.step == 2
+    assert store.roll_back("ours", 3).manifest.step == 2
     assert (pointer()["step"], pointer()["generation"]) == (2, 7)
     store.prune(commit(store, 4), Retention(2))
     assert (pointer()["path"], pointer()["generation"]) == ("checkpoints/step-00000004-2", 9)
@@ -135,11 +134,11 @@ def test_metric_segments_stay_few_and_rebuild_the_log():
     ROOT.mkdir()
     log = MetricsLog(ROOT)
     for step in range(1, 301):
-        log.append({"step": step, "loss": float("nan")})
+        log_step(ROOT, step)
         segments = log.seal()
         assert len(segments) <= 9
     whole = (ROOT / "metrics.jsonl").read_text()
     (ROOT / "metrics.jsonl").unlink()
     MetricsLog(ROOT).rewind(300, segments, ROOT)
     assert (ROOT / "metrics.jsonl").read_text() == whole
-    assert json.loads(whole.splitlines()[-1]) == {"step": 300, "loss": None}
+    assert json.loads(whole.splitlines()[-1]) == {"step": 300}

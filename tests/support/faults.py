@@ -13,8 +13,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from plimsoll.model.network import Objective
-from plimsoll.training.loop import hooks
+from plimsoll.model.network import Network
+from plimsoll.training.trainer import hooks
 from support.ledger import expect
 
 _numbers = itertools.count()
@@ -41,7 +41,7 @@ def live_tensor_bytes():
 
 @dataclass
 class Moment:
-    """Where a run is. `step` is 0 during the probe, and `micro_batch` counts on through a step's retries."""
+    """Where a run is. `step` is 0 in the probe and between steps. `micro_batch` counts on through a step's retries."""
 
     phase: str = ""
     step: int = 0
@@ -82,8 +82,8 @@ def watching(callback):
         moment.step, moment.micro_batch = step.number, 0
 
     def before(module, args):
-        if isinstance(module, Objective):
-            # Another launch has another model, and begins with its probe.
+        if isinstance(module, Network):
+            # The launch before may have failed in a step. This one has another model.
             moment.step = moment.step if module in known else 0
             known.add(module)
             moment.positions, moment.samples = args[0].input_ids.numel(), len(args[0].boundaries) - 1
@@ -98,6 +98,7 @@ def watching(callback):
 
     with ExitStack() as stack:
         stack.enter_context(on_step("before", begin))
+        stack.enter_context(on_step("after", lambda *_: setattr(moment, "step", 0)))
         stack.enter_context(register_module_forward_pre_hook(before))
         stack.enter_context(register_module_forward_hook(between_layers))
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: moment.step and at("optimizer")))

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from plimsoll.memory.torch_private import autograd_inside_an_operator
-from plimsoll.model.network import Route
+from plimsoll.model.network import KernelSet
 from plimsoll.model.ops import varlen
 
 
@@ -73,8 +73,8 @@ def _efficient_backward(upstream, q, k, v, bias, output, *arguments, scale):
 
 
 def choosing_as_for_a_gpu():
-    fastest = Route.fastest
-    return mock.patch.object(Route, "fastest", lambda kernel, _, *rest: fastest(kernel, torch.device("cuda"), *rest))
+    fastest = KernelSet.fastest
+    return mock.patch.object(KernelSet, "fastest", lambda model, _, *rest: fastest(model, torch.device("cuda"), *rest))
 
 
 @contextmanager

@@ -4,10 +4,15 @@ import sys
 
 import torch
 
-from plimsoll.model.ops.layers import fused_forward
+from plimsoll.model.families import FAMILIES
+from plimsoll.model.ops import layers
 from support.models import tiny_model
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+
+
+def fused_forward(layer):
+    return next(filter(None, (layers.fused_forward(layer, family) for family in FAMILIES.values())), None)
 
 
 def output_and_gradients(forward, layer, hidden, upstream):

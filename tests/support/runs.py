@@ -59,7 +59,7 @@ def train(out, **settings):
 
 def without_reports():
     """Drawing the page is a third of a tiny run. Runs that the command starts still draw it."""
-    return mock.patch("plimsoll.training.review._write_page")
+    return mock.patch("plimsoll.training.finish._write_page")
 
 
 def metrics(out):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 from plimsoll.store.catalogue import Manifest
 
@@ -39,3 +40,8 @@ def hub_folders(hub, name=REPO):
 
 def hub_steps(hub, name=REPO):
     return [int(folder.split("-")[1]) for folder in hub_folders(hub, name)]
+
+
+def log_step(root, step):
+    with Path(root, "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"step": step}) + "\n")

@@ -8,7 +8,7 @@ import pytest
 
 from plimsoll import InputError
 from plimsoll.cli.flags import parse_flags
-from plimsoll.training import compiling
+from plimsoll.training.probe import compiling
 from support.compiler import without_code_generation
 from support.counting import counting_steps
 from support.curves import RUNS, assert_follows_its_curve, curve_settings, write_inputs

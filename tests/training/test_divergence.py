@@ -20,7 +20,7 @@ def poisoned_sample(position, factor=300.0):
 
     def wreck(step, engine):
         if step.after.samples_consumed == position:
-            engine.objective.model.model.norm.weight.data.mul_(factor)
+            engine.network.model.model.norm.weight.data.mul_(factor)
             fulfil()
 
     return on_step("updated", wreck)

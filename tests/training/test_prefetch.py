@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from plimsoll.data.sampling.batches import Batch, collate, synthetic_samples
-from plimsoll.training import share
-from plimsoll.training.prefetch import Prefetcher
+from plimsoll.data.sampling.batches import Batch, StepLoader, collate, synthetic_samples
+from plimsoll.objectives.causal_lm import CausalLm
 from support.runs import assert_identical, ragged_file, train, write_jsonl
 
 FEEDS = {
@@ -38,9 +37,9 @@ def test_only_the_first_step_is_collated_on_the_steps_own_thread(feed):
         on_main.append(threading.current_thread() is threading.main_thread())
         return collate(*call)
 
-    with mock.patch.object(share, "collate", noting):
+    with mock.patch.object(CausalLm, "collate", staticmethod(noting)):
         rows = train("run", micro_tokens=64, **FEEDS[feed])
     assert sum(on_main) == rows[0]["micro_batches"] < len(on_main)
-    with mock.patch.object(Prefetcher, "_prepare", side_effect=MemoryError):
+    with mock.patch.object(StepLoader, "_prepare", side_effect=MemoryError):
         train("without", micro_tokens=64, **FEEDS[feed])
     assert_identical("run", "without")

@@ -7,9 +7,8 @@ import torch
 
 from plimsoll import DoesNotFitError
 from plimsoll.memory.meter import Meter
-from plimsoll.training import start
-from plimsoll.training.probe.forecast import Shape, Trial, predict
-from plimsoll.training.probe.trials import Trials
+from plimsoll.training import job
+from plimsoll.training.probe.trials import BatchShape, Trial, Trials, predict
 from support.faults import gradients_times, memory_ceiling, watching
 from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu
 from support.models import save_model
@@ -71,7 +70,7 @@ def on_machine(monkeypatch):
 
     def train_with(rows_that_fit, out="run", quadratic=False, **settings):
         meter = ModelledMeter(16 * PARAMETERS + 1000 + int(rows_that_fit * 3 * MIB), quadratic)
-        monkeypatch.setattr(start, "open_meter", lambda *_: meter)
+        monkeypatch.setattr(job, "open_meter", lambda *_: meter)
         try:
             with watching(meter.on):
                 train(out, data=data, **WIDE | settings)
@@ -123,7 +122,7 @@ def test_an_explicit_budget_is_refused_with_a_table_and_flags_that_work(on_machi
 
 
 def test_a_model_that_is_too_large_is_refused_before_it_loads(on_machine, monkeypatch):
-    monkeypatch.setattr(start, "assemble", None)
+    monkeypatch.setattr(job, "build", None)
     with pytest.raises(DoesNotFitError, match=r"(?s)before any activations.*--optim adafactor"):
         on_machine(-1)
 
@@ -143,15 +142,15 @@ def test_one_long_row_late_in_the_order():
 def test_the_probe_leaves_no_trace(monkeypatch):
     model = save_model("model", "gpt2", resid_pdrop=0.1)
     run = {"model": model, "data": ragged_file(), "micro_tokens": 80, "precision": "fp16"}
-    generator_states, ascend = [], Trials.ascend
+    generator_states, real = [], Trials.sweep
 
     def watched(*args):
         generator_states.append(torch.get_rng_state())
-        ascent = ascend(*args)
+        sweep = real(*args)
         assert torch.equal(torch.get_rng_state(), generator_states[-1])
-        return ascent
+        return sweep
 
-    monkeypatch.setattr(Trials, "ascend", watched)
+    monkeypatch.setattr(Trials, "sweep", watched)
     train("probed", stop_after_steps=3, **run)
     train("probed", **run)
     monkeypatch.setattr(Trials, "_forward_and_backward", lambda *_: True)
@@ -171,10 +170,10 @@ def test_the_forecast_follows_quadratic_growth_in_length_and_linear_growth_in_sa
     def memory(shape):
         return 50 * MIB + shape.tokens * (10_000 + 100 * shape.length)
 
-    trials = [Trial(shape, memory(shape)) for shape in (Shape(1, 128), Shape(1, 256), Shape(1, 512))]
-    assert predict(trials, Shape(1, 1024)) == pytest.approx(memory(Shape(1, 1024)), rel=1e-6)
-    trials.append(Trial(Shape(2, 512), memory(Shape(2, 512))))
-    assert predict(trials, Shape(8, 512)) == pytest.approx(memory(Shape(8, 512)), rel=1e-6)
+    trials = [Trial(shape, memory(shape)) for shape in (BatchShape(1, 128), BatchShape(1, 256), BatchShape(1, 512))]
+    assert predict(trials, BatchShape(1, 1024)) == pytest.approx(memory(BatchShape(1, 1024)), rel=1e-6)
+    trials.append(Trial(BatchShape(2, 512), memory(BatchShape(2, 512))))
+    assert predict(trials, BatchShape(8, 512)) == pytest.approx(memory(BatchShape(8, 512)), rel=1e-6)
 
 
 # Samples the resident memory of a command from outside, since the trainer resets the kernel's own high-water mark.

@@ -12,9 +12,9 @@ import plimsoll
 from plimsoll import CheckpointError, DoesNotFitError, InputError
 from plimsoll.checkpoint import tensors as tensor_files
 from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.sampling.batches import RankShare
 from plimsoll.memory.meter import CpuMeter
-from plimsoll.training import folder, loop
-from plimsoll.training.share import Share
+from plimsoll.training import trainer
 from support.faults import gradients_times, injected, live_tensor_bytes, out_of_memory, watching
 from support.models import save_model
 from support.runs import (
@@ -234,7 +234,7 @@ def test_the_best_is_of_the_current_validation_data():
 
 def test_the_clocks_cadence_survives_a_resume(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: now[0]))
     run = RUN | {"save_every_sec": 30, "keep": 9, "max_steps": 10}
     with watching(lambda moment: now.__setitem__(0, now[0] + 10 * (moment.phase == "optimizer"))):
         train("run", stop_after_steps=4, **run)
@@ -253,7 +253,7 @@ def test_keep_best_keeps_the_lowest_validation_loss_across_a_resume():
 
 
 def test_too_little_disk_is_reported_before_step_1(monkeypatch):
-    monkeypatch.setattr(folder.shutil, "disk_usage", lambda _: SimpleNamespace(free=700_000))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=700_000))
     with pytest.raises(CheckpointError, match=r"has 683.6 KiB free.*3 checkpoints of \d+"):
         train("run", **RUN)
     assert metrics("run") == []
@@ -286,7 +286,7 @@ def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypat
     monkeypatch.setattr(CpuMeter, "host_has_room", lambda *_: False)
     seen = {}
     # The next step's batches would count or not, as the thread that makes them gets on.
-    monkeypatch.setattr(Share, "prepare", lambda *_, **__: None)
+    monkeypatch.setattr(RankShare, "prepare", lambda *_, **__: None)
     run = RUN | {"save_every_steps": 1, "val_every": 1, "max_steps": 12, "micro_tokens": 100}
     with watching(
         lambda m: m.phase == "optimizer" and m.step in (2, 10, 12) and seen.update({m.step: live_tensor_bytes()})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from plimsoll import DoesNotFitError
-from plimsoll.training.ladder import FIRST_PATIENCE
+from plimsoll.training.oom import FIRST_PATIENCE
 from support import ledger
 from support.faults import injected, memory_ceiling
 from support.models import save_model, tiny_model

@@ -4,9 +4,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ConfigDict, Field
+
 from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.storage.files import Frozen, Record
+from plimsoll.store.catalogue import Verified
+
+_SCALE_GROWTH_INTERVAL = 2000
 
 
 class Execution(Frozen):
@@ -16,16 +21,20 @@ class Execution(Frozen):
     batching: Batching
     grad_ckpt: bool
     loss_chunk: int
+    offload: bool = False
+    compiled: bool = False
 
 
-class Ladder(Frozen):
+class Backoff(Frozen):
+    """How far OOMs have lowered the execution, and when it is raised again."""
+
     top: Execution
     """What the probe proved."""
     now: Execution
     """Below `top` after an OOM."""
     quiet_steps: int = 0
     patience: int = 0
-    """Quiet steps before the next climb."""
+    """Steps without an OOM before the next try at a higher one."""
     climbing: bool = False
     """The last move was up, so an OOM now means that it came too soon."""
 
@@ -47,17 +56,19 @@ class Health(Frozen):
 
 
 class Progress(Record):
+    model_config = ConfigDict(frozen=False, validate_by_name=True, serialize_by_alias=True)
+
     total_steps: int
     tokenizer_sha: str
     validation_sha: str | None
     base_revision: str | None = None
     """Under LoRA, that of the frozen weights."""
-    ladder: Ladder
+    backoff: Backoff = Field(alias="ladder")
     health: Health = Health()
     skipped_steps: int = 0
     oom_retries: int = 0
     seconds: float = 0.0
-    """Training time over all starts, which is the clock of --save-every-sec."""
+    """Training time over all launches, which is the clock of --save-every-sec."""
     save_seconds: float | None = None
     loss: float | None = None
     val_loss: float | None = None
@@ -70,6 +81,24 @@ class Scaler(Record):
 
     scale: float = 2.0**16
     steps_since_change: int = 0
+
+    def after(self, applied: bool) -> "Scaler":
+        """The rule of torch's GradScaler, which itself keeps the scale on the device, and waits for it."""
+        if not applied:
+            return Scaler(scale=self.scale / 2)
+        if self.steps_since_change + 1 == _SCALE_GROWTH_INTERVAL:
+            return Scaler(scale=self.scale * 2)
+        return Scaler(scale=self.scale, steps_since_change=self.steps_since_change + 1)
+
+
+@dataclass
+class TrainState:
+    """Where a run is between two steps. It is the same on every rank: all that changes it has been agreed."""
+
+    cursor: Cursor
+    progress: Progress
+    val_loss: float | None = None
+    """Of the weights as they are now, if they have been validated."""
 
 
 class StoredSettings(Record):
@@ -98,3 +127,11 @@ class Records:
 
 
 RECORD_FILES = frozenset(f"{field.name}.json" for field in fields(Records))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that a run can go on from."""
+
+    files: Verified
+    records: Records

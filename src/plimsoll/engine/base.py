@@ -1,22 +1,25 @@
-"""What the training loop may ask of an engine."""
+"""What the trainer may ask of an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from plimsoll.checkpoint.state import Scaler
+from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.engine.footprint import Footprint
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
+from plimsoll.engine.ranks import Ranks
+from plimsoll.engine.specs import ENGINES
 from plimsoll.memory.meter import Meter
-from plimsoll.model.network import Objective, Route
+from plimsoll.model.network import KernelSet, Network
+from plimsoll.objectives.base import Objective
 
-BuildObjective = Callable[[torch.dtype], Objective]
+BuildNetwork = Callable[[torch.dtype], Network]
 """An engine builds its own model, because ZeRO-3 has to shard it while it loads."""
-
-_SCALE_GROWTH_INTERVAL = 2000
 _SAMPLED_ELEMENTS = 4096
 
 
@@ -27,11 +30,12 @@ class Update:
     grad_norm: float
     """Unscaled, and before clipping."""
     applied: bool
+    loss_scale: float
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What some micro-batches give on this rank, small enough to keep beside another route's."""
+    """What some micro-batches give on this rank, small enough to keep beside those of other kernels."""
 
     loss: float
     gradients: dict[str, Tensor]
@@ -47,15 +51,6 @@ def sample_of(gradient: Tensor) -> Tensor:
     return (flat if len(flat) <= _SAMPLED_ELEMENTS else flat[places.to(flat.device)]).to(torch.float32, copy=True)
 
 
-def next_scale(scaler: Scaler, applied: bool) -> Scaler:
-    """The rule of torch's GradScaler, which itself keeps the scale on the device, and waits for it."""
-    if not applied:
-        return Scaler(scale=scaler.scale / 2)
-    if scaler.steps_since_change + 1 == _SCALE_GROWTH_INTERVAL:
-        return Scaler(scale=scaler.scale * 2)
-    return Scaler(scale=scaler.scale, steps_since_change=scaler.steps_since_change + 1)
-
-
 # Both take a parameter's name, and give whole tensors on the host. They may be collective, so every rank must ask for
 # the same names in the same order.
 WeightSource = Callable[[str], Tensor]
@@ -63,18 +58,28 @@ StateSource = Callable[[str], Iterator[tuple[str, Tensor]]]
 
 
 class Engine(ABC):
-    """Methods are collective, except `backward` and `evaluate` on an engine that `recovers_in_place`."""
+    """Owns the weights, the optimizer and the reduction.
 
-    objective: Objective
-    recovers_in_place: bool
-    """Whether a rank's micro-batches are its own business, so that it can drop them after an OOM and start over.
-    If not, every rank must run the same number of them."""
+    Methods are collective, except `backward` and `evaluate` on an engine whose `spec` says that it `recovers_in_place`.
+    """
+
+    network: Network
     accumulates_in_place = False
     """Whether each parameter's `grad` is its fp32 total, and is never replaced."""
-    _scaler: Scaler | None
+
+    def __init__(
+        self, settings: Settings, objective: Objective, precision: Precision, ranks: Ranks, meter: Meter
+    ) -> None:
+        self.spec, self.precision, self.ranks, self.meter = ENGINES[settings.engine], precision, ranks, meter
+        self.scaler = Scaler() if precision == "fp16" else None
+        self._settings, self._objective = settings, objective
 
     @abstractmethod
-    def take(self, route: Route) -> None: ...
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
+        """Put the model on the device, and make its optimizer. Called once, first."""
+
+    @abstractmethod
+    def use(self, kernels: KernelSet) -> None: ...
 
     @abstractmethod
     def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
@@ -95,14 +100,14 @@ class Engine(ABC):
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
         """The batch's summed loss, with no dropout and no gradient."""
-        self.objective.eval()
+        self.network.eval()
         try:
-            return self._forward(batch)
+            return self._objective.loss(self._forward, batch, None)
         finally:
-            self.objective.train()
+            self.network.train()
 
     @abstractmethod
-    def _forward(self, batch: Batch) -> Tensor: ...
+    def _forward(self, batch: Batch, factor: float | None) -> Tensor: ...
 
     @abstractmethod
     def drop_gradients(self) -> None:
@@ -113,7 +118,7 @@ class Engine(ABC):
         """Sum the gradients over the ranks, unscale, clip, and update, unless they are not finite."""
 
     @abstractmethod
-    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
+    def prepare_probe(self, unsharded: Footprint) -> Footprint:
         """Allocate what the collectives need, and say what this rank's optimizer needs. Called once, before a step."""
 
     @abstractmethod
@@ -131,17 +136,20 @@ class Engine(ABC):
     @abstractmethod
     def load_optimizer_state(self, source: StateSource) -> None: ...
 
-    def scaler(self) -> Scaler | None:
-        """`None` unless the engine runs in fp16."""
-        return self._scaler
-
-    @property
-    def loss_scale(self) -> float:
-        return self._scaler.scale if self._scaler else 1.0
-
+    @abstractmethod
     def load_scaler(self, state: Scaler) -> None:
         """Ignored unless the engine runs in fp16."""
-        self._scaler = self._scaler and state
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For passes before step 1, which must move neither a generator nor a model's running statistics."""
+        device = self.ranks.device
+        buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+        self.drop_gradients()
+        for name, buffer in self.network.named_buffers():
+            buffer.data = buffers.get(name, buffer.data)
 
     @abstractmethod
     def close(self) -> None:

@@ -11,30 +11,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from plimsoll.checkpoint.state import Scaler
-from plimsoll.config.settings import Precision
 from plimsoll.data.sampling.batches import Batch, to_device
 from plimsoll.engine.base import (
-    BuildObjective,
+    BuildNetwork,
     Engine,
     Rehearsal,
     StateSource,
     Update,
     WeightSource,
-    next_scale,
     sample_of,
 )
-from plimsoll.engine.footprint import Footprint
-from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
-from plimsoll.memory.meter import Meter
-from plimsoll.model.network import Part, Route, named_state
+from plimsoll.model.network import Kernel, KernelSet, named_state
 from plimsoll.model.ops.compile import compiled
 
 _MOST_ELEMENTS_SENT = 1 << 24
@@ -44,25 +41,24 @@ _ALIGNMENT = 256
 
 
 class DdpEngine(Engine):
-    recovers_in_place = True
     accumulates_in_place = True
 
-    def __init__(self, build: BuildObjective, recipe: OptimizerRecipe, precision: Precision, ranks: Ranks) -> None:
-        self.objective = ranks.each(lambda: build(torch.float32)).to(ranks.device).train()
-        self._recipe, self._precision, self._ranks = recipe, precision, ranks
-        self._parameters = {name: p for name, p in self.objective.model.named_parameters() if p.requires_grad}
-        for tensor in named_state(self.objective.model).values():
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
+        ranks = self.ranks
+        self.network = ranks.each(lambda: build(torch.float32)).to(ranks.device).train()
+        self._stored_names = list(named_state(self.network.model))
+        self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        for tensor in named_state(self.network.model).values():
             # Also a copy: transformers leaves fp32 weights mapped from their file, where they are not yet resident.
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
             if ranks.world_size > 1:
                 dist.broadcast(tensor.data, src=0)
-        self._gradients = Gradients(list(self._parameters.values()), self.objective.blocks, ranks)
+        self._gradients = GradientBuffer(list(self._parameters.values()), self.network.blocks, ranks)
         self._optimizers = recipe.build(self._parameters)
-        self._scaler = Scaler() if precision == "fp16" else None
 
-    def take(self, route: Route) -> None:
-        self.objective.take(route, DTYPES[self._precision])
-        self._gradients.is_compiled = Part.COMPILED_CLIPPING in route
+    def use(self, kernels: KernelSet) -> None:
+        self.network.use(kernels, DTYPES[self.precision])
+        self._gradients.is_compiled = Kernel.COMPILED_CLIPPING in kernels
 
     def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
         try:
@@ -78,7 +74,7 @@ class DdpEngine(Engine):
 
     def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
         with self._gradients.sending_when_ready(is_last):
-            self._backward(batch, weight * self.loss_scale)
+            self._backward(batch, weight * self._loss_scale)
 
     @property
     def has_sent_gradients(self) -> bool:
@@ -93,28 +89,29 @@ class DdpEngine(Engine):
     def step(self, lr: float) -> Update:
         self._gradients.reduce()
         # Every rank now holds the same bits, so all come to the same decision.
-        loss, norm = self._gradients.clip(self.loss_scale, self._recipe.max_grad_norm or math.inf)
+        scale = self._loss_scale
+        loss, norm = self._gradients.clip(scale, self._settings.max_grad_norm or math.inf)
         if applied := math.isfinite(norm):
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = lr
                 optimizer.step()
-            self.objective.cast_weights()
-        self._scaler = self._scaler and next_scale(self._scaler, applied)
+            self._cast_weights()
+        self.scaler = self.scaler and self.scaler.after(applied)
         self.drop_gradients()
-        return Update(loss, norm, applied)
+        return Update(loss, norm, applied, scale)
 
-    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
-        meter.release()
-        before = meter.used()
-        meter.reset_peak()
+    def prepare_probe(self, unsharded: Footprint) -> Footprint:
+        self.meter.release()
+        before = self.meter.used()
+        self.meter.reset_peak()
         self._gradients.reduce()
         self.drop_gradients()
-        reduction = max(self._ranks.together(lambda: meter.peak() - max(before, meter.used())))
+        reduction = max(self.ranks.together(lambda: self.meter.peak() - max(before, self.meter.used())))
         return replace(unsharded, reduction=max(0, reduction))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, tensor.detach()) for name, tensor in named_state(self.objective.model).items())
+        return ((name, tensor.detach()) for name, tensor in named_state(self.network.model).items())
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         for name, parameter, optimizer in self._owners():
@@ -123,10 +120,9 @@ class DdpEngine(Engine):
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
-        state = named_state(self.objective.model)
-        for name in state if names is None else names:
-            state[name].copy_(source(name))
-        self.objective.cast_weights()
+        for name in self._stored_names if names is None else names:
+            attrgetter(name)(self.network.model).copy_(source(name))
+        self._cast_weights()
 
     def load_optimizer_state(self, source: StateSource) -> None:
         for name, parameter, optimizer in self._owners():
@@ -135,17 +131,30 @@ class DdpEngine(Engine):
                 is_counter = value.ndim == 0 and not value.is_floating_point()
                 optimizer.state[parameter][key] = value.item() if is_counter else value.to(parameter.device, copy=True)
 
+    def load_scaler(self, state: Scaler) -> None:
+        self.scaler = self.scaler and state
+
     def close(self) -> None:
-        del self.objective, self._parameters, self._gradients, self._optimizers
+        del self.network, self._parameters, self._gradients, self._optimizers
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0
+
+    @torch.no_grad()
+    def _cast_weights(self) -> None:
+        """The 16-bit copies last from one update to the next."""
+        if casts := self.network.accumulators and self.network.accumulators.casts:
+            torch._foreach_copy_(list(casts.values()), list(casts))
 
     def _backward(self, batch: Batch, factor: float) -> None:
-        loss = self._forward(batch, factor)
+        loss = self._objective.loss(self._forward, batch, factor)
         self._gradients.loss += loss.detach()
         (loss * factor).backward()
 
-    def _forward(self, batch: Batch, factor: float | None = None) -> Tensor:
-        with torch.autocast(self._ranks.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
-            loss: Tensor = self.objective(batch, factor)
+    def _forward(self, batch: Batch, factor: float | None) -> Tensor:
+        with torch.autocast(self.ranks.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
+            loss: Tensor = self.network(batch, factor)
         return loss
 
     def _owners(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
@@ -153,7 +162,14 @@ class DdpEngine(Engine):
         return ((name, parameter, owner[parameter]) for name, parameter in self._parameters.items())
 
 
-class Gradients:
+class GradientBuffer:
+    """One fp32 buffer that exists from the start, and is summed over the ranks in place.
+
+    It is sent in buckets, one for each block, the last block's first. In a rank's last backward each goes as soon as
+    its block is done, so it travels while the earlier blocks compute. Every rank sends every bucket, in the same order,
+    and sending allocates nothing. So a rank that has run out of memory can still send the rest.
+    """
+
     def __init__(self, parameters: Sequence[Tensor], blocks: Sequence[nn.Module], ranks: Ranks) -> None:
         self._blocks, self._ranks = blocks, ranks
         in_blocks: list[list[Tensor]] = [[p for p in block.parameters() if p.requires_grad] for block in blocks]

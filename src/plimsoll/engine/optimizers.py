@@ -1,5 +1,7 @@
-"""The optimizers, by name. A new one needs an entry here and its name in the settings, and nothing else."""
+"""The optimizers, by name, and the memory that one needs, which is measured by stepping it."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,22 +13,22 @@ from torch.optim import Optimizer
 from plimsoll.config.settings import Settings
 from plimsoll.engine.muon import Muon
 from plimsoll.engine.precision import has_bf16_hardware
-from plimsoll.errors import missing_extra
+from plimsoll.errors import PlimsollError, missing_extra
+from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
+
+log = logging.getLogger(__name__)
 
 Parameters = Mapping[str, Tensor]
 
-ELEMENTWISE = ("adamw", "sgd")
-"""Those whose update is the same on a flattened slice of the parameters, which is all that ZeRO gives them."""
+_MINIATURE_ELEMENTS = 1 << 22
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class OptimizerRecipe:
     settings: Settings
     embedding_names: frozenset[str]
-
-    @property
-    def max_grad_norm(self) -> float:
-        return self.settings.max_grad_norm
 
     def build(self, parameters: Parameters) -> list[Optimizer]:
         """Optimizers that together cover `parameters`."""
@@ -86,3 +88,56 @@ _BUILDERS: dict[str, Callable[[OptimizerRecipe, Parameters], list[Optimizer]]] =
     "adafactor": _adafactor,
     "sgd": _sgd,
 }
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """An optimizer's bytes on one rank."""
+
+    state: int
+    scratch: int
+    """What a step needs on top of the state, and gives back."""
+    reduction: int = 0
+    """What summing the gradients over the ranks needs for a moment, where that can be told apart from the step."""
+    state_is_resident: bool = False
+
+
+def measure_footprint(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
+    # Always run: a real step also loads the optimizer's kernels, whose pages count as resident memory.
+    miniature = _measure_miniature(recipe, shapes, device)
+    if _elements(shapes) <= _MINIATURE_ELEMENTS:
+        return miniature  # Nothing was shrunk.
+    try:
+        with fake_tensors():
+            return _step_twice(recipe, shapes, device)
+    except PlimsollError:
+        raise
+    except Exception as error:  # An optimizer that reads values, or calls its own kernels, fails in its own way.
+        log.debug("The optimizer cannot step on fake tensors (%r), so its miniature counts.", error)
+        return miniature
+
+
+def _measure_miniature(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
+    """Step on real tensors, all shrunk by one factor, and scale the result up."""
+    factor = max(1.0, _elements(shapes) / _MINIATURE_ELEMENTS)
+    small = {
+        name: tuple(math.ceil(size / factor ** (1 / len(shape))) for size in shape) for name, shape in shapes.items()
+    }
+    footprint, scale = _step_twice(recipe, small, device), _elements(shapes) / _elements(small)
+    return Footprint(round(footprint.state * scale), round(footprint.scratch * scale))
+
+
+def _step_twice(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
+    """Twice, because the first step allocates the state bit by bit, and so understates the peak."""
+    parameters = {name: torch.ones(shape, device=device, requires_grad=True) for name, shape in shapes.items()}
+    for parameter in parameters.values():
+        parameter.grad = torch.ones_like(parameter)
+    optimizers = recipe.build(parameters)
+    with AllocationTracker() as tracker:
+        for optimizer in optimizers * 2:
+            optimizer.step()
+        return Footprint(state=tracker.live, scratch=tracker.peak - tracker.live)
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes.values())

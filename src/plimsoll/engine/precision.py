@@ -36,16 +36,16 @@ def use_fp8(requested: str, fallback: bool, device: torch.device) -> bool:
     return False
 
 
-def choose_kernels(device: torch.device) -> None:
+def configure_cuda(device: torch.device) -> None:
     if device.type == "cuda":
-        # For the products that stay in fp32. A GPU before Ampere ignores it.
+        # For the matmuls that stay in fp32. A GPU before Ampere ignores it.
         torch.backends.cuda.matmul.allow_tf32 = True
         # cuDNN's attention builds a plan for every new shape, and hardly two micro-batches have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def choose_precision(requested: str, device: torch.device) -> Precision:
-    """FP8 is for the inputs of products alone. All around them is as under `auto`."""
+    """FP8 is for the inputs of matmuls alone. All around them is as under `auto`."""
     on_old_gpu = device.type == "cuda" and not has_bf16_hardware(device)
     if requested in ("auto", "fp8"):
         return "fp16" if on_old_gpu else "bf16" if device.type == "cuda" else "fp32"

@@ -21,22 +21,19 @@ from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch, filler
 from plimsoll.engine import deepspeed_private as private
 from plimsoll.engine.base import (
-    BuildObjective,
+    BuildNetwork,
     Engine,
     Rehearsal,
     StateSource,
     Update,
     WeightSource,
-    next_scale,
     sample_of,
 )
-from plimsoll.engine.footprint import Footprint
-from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
 from plimsoll.engine.precision import DTYPES
-from plimsoll.engine.ranks import Ranks
+from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
-from plimsoll.memory.meter import Meter
-from plimsoll.model.network import Route, named_state
+from plimsoll.model.network import KernelSet, named_state
 
 # DeepSpeed's own sizes are made for clusters: its default reduction bucket alone is 2 GB.
 _BUCKET_ELEMENTS = 1 << 22
@@ -44,7 +41,8 @@ _SUB_GROUP_ELEMENTS = 1 << 26
 
 
 class ZeroEngine(Engine):
-    def __init__(self, build: BuildObjective, recipe: OptimizerRecipe, precision: Precision, ranks: Ranks) -> None:
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
+        precision, ranks = self.precision, self.ranks
         if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("DeepSpeed has no fp16 on this CPU.", "Use --precision bf16 or fp32, or --engine ddp.")
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -53,25 +51,21 @@ class ZeroEngine(Engine):
         )  # DeepSpeed's calls
         private.skip_shared_memory_kernel()
         deepspeed.init_distributed()
-        private.make_world_group(timedelta(seconds=recipe.settings.collective_timeout))
-        config = zero_config(recipe.settings, precision, ranks.world_size)
-        self._stage, self._ranks = config["zero_optimization"]["stage"], ranks
-        # Later stages reduce inside backward, where a rank that gives up leaves the others waiting.
-        self.recovers_in_place = self._stage == 1
+        private.make_world_group(timedelta(seconds=self._settings.collective_timeout))
+        config = zero_config(self._settings, precision, ranks.world_size)
         # While this object lives, transformers shards each module as it is built, and each tensor as it is loaded.
         sharded_loading = HfDeepSpeedConfig(config)
-        self.objective = ranks.each(lambda: build(DTYPES[precision])).train()
+        self.network = ranks.each(lambda: build(DTYPES[precision])).train()
         del sharded_loading
-        self._parameters = {name: p for name, p in self.objective.model.named_parameters() if p.requires_grad}
+        self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
         (self._optimizer,) = recipe.build(self._parameters)
-        self._engine: Any = deepspeed.initialize(model=self.objective, optimizer=self._optimizer, config=config)[0]
+        self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
         self._has_gradients = False
         self._loss = torch.zeros((), device=ranks.device)
-        self._scaler = Scaler() if precision == "fp16" else None
         self.load_scaler(Scaler())
 
-    def take(self, route: Route) -> None:
-        self.objective.take(route)
+    def use(self, kernels: KernelSet) -> None:
+        self.network.use(kernels)
 
     def rehearse(self, batches: Sequence[Batch], weight: float) -> Rehearsal:
         samples: dict[str, Tensor] = {}
@@ -91,64 +85,64 @@ class ZeroEngine(Engine):
         return Rehearsal(total, samples)
 
     def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
-        loss = self._forward(batch)
+        loss = self._objective.loss(self._forward, batch, None)
         # DeepSpeed averages over the ranks, where a sum is wanted.
-        self._engine.backward(loss * (weight * self._ranks.world_size), scale_wrt_gas=False)
+        self._engine.backward(loss * (weight * self.ranks.world_size), scale_wrt_gas=False)
         self._has_gradients = True
         if weight:
             self._loss += loss.detach()
 
     def _differentiate(self, batch: Batch, weight: float) -> Tensor:
-        if self._stage < 3:
+        if not self.spec.shards_weights:
             # Past DeepSpeed, which could not go on after a kernel had failed in the middle of its backward.
-            loss: Tensor = self.objective(batch)
+            loss = self._objective.loss(self.network, batch, None)
             torch.autograd.grad(loss * weight, list(self._parameters.values()), allow_unused=True)
         else:
-            loss = self._forward(batch)
-            self._engine.backward(loss * (weight / self.loss_scale), scale_wrt_gas=False)
+            loss = self._objective.loss(self._forward, batch, None)
+            self._engine.backward(loss * (weight / (self.scaler.scale if self.scaler else 1)), scale_wrt_gas=False)
             self._has_gradients = True
         return loss
 
-    def _forward(self, batch: Batch) -> Tensor:
-        loss: Tensor = self._engine(batch)
+    def _forward(self, batch: Batch, factor: float | None) -> Tensor:
+        loss: Tensor = self._engine(batch, factor)
         return loss
 
     def drop_gradients(self) -> None:
-        if self.recovers_in_place:
+        if self.spec.recovers_in_place:
             private.forget_local_gradients(self._engine)
         elif self._has_gradients:
             # `zero_grad` misses what has been reduced, in buffers that differ by stage, dtype and offload. DeepSpeed
             # does clear them all for a step that overflows.
-            self.backward(filler().to(self._ranks.device), math.nan)
+            self.backward(filler().to(self.ranks.device), math.nan)
             assert not self._update(lr=0.0).applied
         self._has_gradients = False
         self._loss.zero_()
 
     def step(self, lr: float) -> Update:
         update = self._update(lr)
-        if self._scaler is not None:
-            self.load_scaler(next_scale(self._scaler, update.applied))
+        if self.scaler is not None:
+            self.load_scaler(self.scaler.after(update.applied))
         return update
 
-    def prepare_probe(self, meter: Meter, unsharded: Footprint) -> Footprint:
+    def prepare_probe(self, unsharded: Footprint) -> Footprint:
         """DeepSpeed makes the state at its first step, so this takes steps that move nothing, and measures one."""
         if not self._update(lr=0.0).applied:
             raise InputError("The model's output is not finite in this precision.", "Use --precision bf16 or fp32.")
-        if self._stage < 3:
+        if not self.spec.shards_weights:
             private.link_optimizer_state(self._engine)
-        self.backward(filler().to(self._ranks.device), 0.0)
-        meter.release()
-        before = meter.used()
-        meter.reset_peak()
+        self.backward(filler().to(self.ranks.device), 0.0)
+        self.meter.release()
+        before = self.meter.used()
+        self.meter.reset_peak()
         self._update(lr=0.0)
-        scratch = max(0, meter.peak() - before)
-        on_device = sum(each.nbytes for each in self._flat_state() if each.device == self._ranks.device)
+        scratch = max(0, self.meter.peak() - before)
+        on_device = sum(each.nbytes for each in self._flat_state() if each.device == self.ranks.device)
         self._reset_state()
-        state, scratch = (max(each) for each in zip(*self._ranks.together(lambda: (on_device, scratch)), strict=True))
+        state, scratch = (max(each) for each in zip(*self.ranks.together(lambda: (on_device, scratch)), strict=True))
         return Footprint(state, scratch, state_is_resident=True)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in named_state(self.objective.model).items():
+        for name, tensor in named_state(self.network.model).items():
             if tensor.requires_grad:
                 yield name, self._arrived(safe_get_full_fp32_param(tensor))
             else:
@@ -165,9 +159,9 @@ class ZeroEngine(Engine):
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
-        if self._stage == 3:
+        if self.spec.shards_weights:
             self._engine.empty_partition_cache()
-        state = named_state(self.objective.model)
+        state = named_state(self.network.model)
         for name in state if names is None else names:
             private.write_weight(state[name], source(name))
 
@@ -182,31 +176,32 @@ class ZeroEngine(Engine):
                         state[key].fill_(value.item())
 
     def load_scaler(self, state: Scaler) -> None:
-        super().load_scaler(state)
-        if self._scaler is not None:
+        if self.scaler is not None:
+            self.scaler = state
             private.set_static_loss_scale(self._engine, state.scale)
 
     def close(self) -> None:
         self._engine.destroy()
-        del self.objective, self._engine, self._optimizer, self._parameters
+        del self.network, self._engine, self._optimizer, self._parameters
 
     def _update(self, lr: float) -> Update:
         if not self._has_gradients:
             # A rank with no samples would reduce nothing, and the others would wait for it.
-            self.backward(filler().to(self._ranks.device), 0.0)
+            self.backward(filler().to(self.ranks.device), 0.0)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
         self._has_gradients = False
         applied = self._engine.was_step_applied()
         dist.all_reduce(self._loss)
-        update = Update(self._loss.item(), float(self._engine.get_global_grad_norm()) if applied else math.nan, applied)
+        norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
+        update = Update(self._loss.item(), norm, applied, self.scaler.scale if self.scaler else 1.0)
         self._loss.zero_()
         return update
 
     def _arrived(self, gathered: Tensor) -> Tensor:
         """Or the other ranks would queue all their gathers, whose timeouts would run while the lead writes them out."""
-        if self._ranks.device.type == "cuda":
+        if self.ranks.device.type == "cuda":
             torch.cuda.synchronize()
         return gathered
 
@@ -220,7 +215,8 @@ class ZeroEngine(Engine):
 
 
 def zero_config(settings: Settings, precision: Precision, world_size: int) -> dict[str, Any]:
-    stage = int(settings.engine.removeprefix("zero"))
+    """Most entries are here to undo a default of DeepSpeed's."""
+    stage = ENGINES[settings.engine].zero_stage
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": _BUCKET_ELEMENTS,

@@ -12,6 +12,7 @@ from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
 from plimsoll.corpus.recipe import Recipe
 from plimsoll.corpus.screen import refuse_test_split_by_name
+from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError, first_line
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.cargo import Cargo
@@ -149,13 +150,13 @@ def _has_begun(repo: str) -> bool:
 
 def _extras(given: Settings) -> list[str]:
     needs = {
-        "zero": given.engine != "ddp",
+        ENGINES[given.engine].extra: True,
         "8bit": given.optim == "adamw_8bit",
         "lora": given.lora_rank,
         "qlora": given.load_in_4bit,
         "fp8": given.precision == "fp8",
     }
-    return [*(extra for extra, is_needed in needs.items() if is_needed), *given.report_to]
+    return [*(extra for extra, is_needed in needs.items() if extra and is_needed), *given.report_to]
 
 
 def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from plimsoll.kaggle.job import GPUS, REHEARSAL_VARIABLE, Command, Job, Venue
 from plimsoll.kaggle.progress import Progress
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.storage.contents import total_size
-from plimsoll.training.signals import STOP_SIGNALS, handling
+from plimsoll.training.stopping import STOP_SIGNALS, handling
 
 _PATIENCE_SECONDS = 600.0
 _TAIL_CHARACTERS = 8000

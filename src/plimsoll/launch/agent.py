@@ -9,7 +9,7 @@ from plimsoll.launch.launcher import die_with_parent
 from plimsoll.launch.worker import crash
 from plimsoll.libraries import loading_for_good
 from plimsoll.training.notes import notes_of_this_launch
-from plimsoll.training.signals import STOP_SIGNALS
+from plimsoll.training.stopping import STOP_SIGNALS
 
 
 def main(launcher_pid: int, argv: list[str]) -> int:

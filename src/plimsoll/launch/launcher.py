@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from plimsoll.config.settings import Settings
+from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import PlimsollError
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 from plimsoll.training.result import TrainResult
-from plimsoll.training.signals import STOP_SIGNALS, handling
-from plimsoll.training.stopping import is_listening
+from plimsoll.training.stopping import STOP_SIGNALS, handling, is_listening
 
 # Enough for ZeRO to halve a budget from the largest to a single sample, one restart at a time.
 MAX_RESTARTS = 8
@@ -32,7 +32,8 @@ def ranks_to_launch(settings: Settings) -> int | None:
         return settings.nproc
     import torch
 
-    return torch.cuda.device_count() or (None if settings.engine == "ddp" else 1)
+    # Sharding needs a process group, even of one.
+    return torch.cuda.device_count() or (1 if ENGINES[settings.engine].shards_optimizer else None)
 
 
 def die_with_parent() -> None:
@@ -121,7 +122,7 @@ def _outcome(notes: Notes, signals: list[int]) -> TrainResult:
     if notes.get("save_is_due") and signals.count(signal.SIGINT) < 2:
         raise PlimsollError(
             f"A worker died while the run was stopping on {signal.Signals(signals[0]).name}.",
-            "Suspect the kernel's OOM killer. The same command resumes the run from its last checkpoint.",
+            "Suspect Linux's OOM killer. The same command resumes the run from its last checkpoint.",
         )
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
@@ -129,5 +130,5 @@ def _outcome(notes: Notes, signals: list[int]) -> TrainResult:
         raise SystemExit(128 + signals[0])
     raise PlimsollError(
         "The workers kept dying, and no restart is left.",
-        "Their last words are above; with none, suspect the kernel's OOM killer. The same command resumes the run.",
+        "Their errors are above. With none, suspect Linux's OOM killer. The same command resumes the run.",
     )

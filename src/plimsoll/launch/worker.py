@@ -13,8 +13,7 @@ from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
-from plimsoll.training.signals import STOP_SIGNALS
-from plimsoll.training.stopping import is_listening
+from plimsoll.training.stopping import STOP_SIGNALS, is_listening
 
 # How a lost peer, a broken link or a sick GPU shows. New workers may well do better; after any other error they won't.
 _LOST_PEER = ("gloo", "connection", "timed out", "distnetworkerror")
@@ -36,7 +35,7 @@ def work(settings: Settings, notes: Notes) -> int:
         with loading_for_good():
             from plimsoll.preflight.dry_run import dry_run
             from plimsoll.training.job import run_training
-            from plimsoll.training.recovery import RestartNeededError
+            from plimsoll.training.oom import RestartNeededError
     except Exception as error:
         crash(error, notes)
     try:
@@ -85,7 +84,7 @@ def _lose_peers(error: Exception, notes: Notes) -> NoReturn:
 
 def crash(error: Exception, notes: Notes, who: str = "A worker") -> NoReturn:
     cause = f"{who} crashed with {type(error).__name__}: {first_line(error)}"
-    fix = "The traceback is above. The last checkpoint stands."
+    fix = "The traceback is above. The last checkpoint is intact."
     if isinstance(error, ImportError):
         fix = "The traceback above names the library. Install it again, in a version that Plimsoll allows."
     fail(PlimsollError(cause, fix), notes, trace=error)

@@ -1,6 +1,5 @@
-"""What Linux says about this process's memory, and about how much more it may have."""
+"""What Linux says about the memory that is left on this machine."""
 
-import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,24 +8,9 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def process_bytes(field: str) -> int:
-    """A field of /proc/self/status, such as `VmRSS`."""
-    return _table(Path("/proc/self/status"))[field] * 1024
-
-
 def available_bytes() -> int:
     """What all processes here may still take together, before the kernel kills one."""
     return min(_table(Path("/proc/meminfo"))["MemAvailable"] * 1024, *_cgroup_room(), 2**62)
-
-
-def rlimit_room() -> int | None:
-    """What this process may still map, if an rlimit bounds that."""
-    rooms = [
-        limit - process_bytes(field)
-        for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    ]
-    return min(rooms, default=None)
 
 
 def _cgroup_room() -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import resource
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,10 @@ _MESSAGES = (
 
 class Meter(ABC):
     limit: int
+
+    def __init__(self) -> None:
+        self.host_bytes = host.available_bytes()
+        """What was available before the model was loaded."""
 
     @abstractmethod
     def used(self) -> int: ...
@@ -59,20 +64,21 @@ class Meter(ABC):
 
 class CpuMeter(Meter):
     def __init__(self, requested_limit: int | None, ranks_on_node: int) -> None:
+        super().__init__()
         malloc.return_freed_memory()
         # Starts the thread pool now: libgomp ends the process if it cannot do so later, under a limit.
         torch.ones(256, 256).matmul(torch.ones(256, 256)).sum()
-        rlimit_room = host.rlimit_room()
+        rlimit_room = _rlimit_room()
         room = host.available_bytes() // ranks_on_node
         self.limit = _lower(requested_limit, self.used() + (room if rlimit_room is None else min(room, rlimit_room)))
         self._strict = requested_limit is not None or rlimit_room is not None
         self._spare = 0
 
     def used(self) -> int:
-        return host.process_bytes("VmRSS")
+        return process_bytes("VmRSS")
 
     def peak(self) -> int:
-        return host.process_bytes("VmHWM")
+        return process_bytes("VmHWM")
 
     def reset_peak(self) -> None:
         # Some sandboxes forbid this. The peak then only rises, which errs on the safe side.
@@ -94,6 +100,7 @@ class CpuMeter(Meter):
 
 class CudaMeter(Meter):
     def __init__(self, device: torch.device, requested_limit: int | None) -> None:
+        super().__init__()
         self._device = device
         free, total = torch.cuda.mem_get_info(device)
         self.limit = _lower(requested_limit, free + self.used())
@@ -123,6 +130,21 @@ def open_meter(device: torch.device, requested_limit: int | None, ranks_on_node:
     if device.type == "cuda":
         return CudaMeter(device, requested_limit)
     return CpuMeter(requested_limit, ranks_on_node)
+
+
+def process_bytes(field: str) -> int:
+    """A field of /proc/self/status, such as `VmRSS`."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def _rlimit_room() -> int | None:
+    """What this process may still map, if an rlimit bounds that."""
+    rooms = [
+        limit - process_bytes(field)
+        for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(rooms, default=None)
 
 
 def _lower(requested: int | None, available: int) -> int:

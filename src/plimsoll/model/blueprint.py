@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -24,8 +26,8 @@ from plimsoll.config.presets import Geometry
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
-from plimsoll.model.lora import ADAPTER_CONFIG, Lora, adapter_config
-from plimsoll.model.network import named_state
+from plimsoll.model.lora import ADAPTER_CONFIG, Lora, adapter_config, initial_adapter
+from plimsoll.model.network import named_state, seed_for
 from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
@@ -129,6 +131,14 @@ class Blueprint:
     def adapter_config(self) -> dict[str, Any] | None:
         return adapter_config(self.skeleton, str(self.pretrained), self.revision) if self.lora else None
 
+    def first_weights(self, seed: int) -> Callable[[str], Tensor] | None:
+        """Gives each tensor that a new run trains its first value. `None` if the model comes with all that it needs."""
+        if self.lora is not None:
+            return lambda name: initial_adapter(name, self.shapes[name], seed)
+        if self.pretrained is None:
+            return lambda name: initial_weight(name, self.shapes[name], self.config.initializer_range, seed)
+        return None
+
     def generation_config(self, eos_token_id: int) -> GenerationConfig:
         """The model's own, made to stop at the token that training ends a text with."""
         config = GenerationConfig.from_model_config(self.skeleton.config)
@@ -189,6 +199,13 @@ class Blueprint:
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
         trusted = self.trust_remote_code and self.config.model_type != ALIBI
         return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": trusted}
+
+
+def initial_weight(name: str, shape: tuple[int, ...], std: float, seed: int) -> Tensor:
+    """Each tensor has a generator of its own, so a model starts the same whether it is built whole or sharded."""
+    if len(shape) == 1:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(seed_for(seed, name)))
 
 
 def _unloadable(source: str | Path, error: Exception) -> InputError:

@@ -1,4 +1,4 @@
-"""The model types that are known to be right on the fast path, and what each does to its logits.
+"""What Plimsoll knows about each model type that it trains with its own kernels.
 
 A type is listed only with a test against its own forward, with large logits and inputs beyond any sliding window. Its
 layers must mix positions through transformers' attention interface and in no other way.
@@ -7,8 +7,9 @@ layers must mix positions through transformers' attention interface and in no ot
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 @dataclass(frozen=True)
@@ -19,42 +20,62 @@ class LogitTransform:
     cap: float | None = None
 
 
-def _plain(config: PreTrainedConfig) -> LogitTransform:
-    return LogitTransform()
+@dataclass(frozen=True)
+class Family:
+    head: Callable[[PreTrainedConfig], LogitTransform] = lambda config: LogitTransform()
+    norm: str | None = None
+    """The name of its norm's class, if that computes what Llama's does. The fused norm then stands in for it."""
+    mlp: str | None = None
+    """The same for its gated feed-forward layer."""
+
+    def blocks(self, model: PreTrainedModel) -> list[nn.Module]:
+        """In the order in which they run."""
+        return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+    def attention(self, config: PreTrainedConfig) -> str:
+        """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
+        built_with: str = config._attn_implementation
+        return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
 
 
 def _capped(config: PreTrainedConfig) -> LogitTransform:
     return LogitTransform(cap=config.final_logit_softcapping)
 
 
-FAMILIES: dict[str, Callable[[PreTrainedConfig], LogitTransform]] = {
-    "cohere": lambda config: LogitTransform(scale=config.logit_scale),
-    "gemma": _plain,
-    "gemma2": _capped,
-    "gemma3_text": _capped,
-    "gpt2": _plain,
-    "gpt_neox": _plain,
-    "granite": lambda config: LogitTransform(scale=1 / config.logits_scaling),
-    "llama": _plain,
-    "lowrank_alibi": _plain,
-    "mistral": _plain,
-    "olmo2": _plain,
-    "phi": _plain,
-    "phi3": _plain,
-    "qwen2": _plain,
-    "qwen3": _plain,
-    "smollm3": _plain,
+FAMILIES = {
+    "cohere": Family(head=lambda config: LogitTransform(scale=config.logit_scale), mlp="CohereMLP"),
+    "gemma": Family(),
+    "gemma2": Family(head=_capped),
+    "gemma3_text": Family(head=_capped),
+    "gpt2": Family(),
+    "gpt_neox": Family(),
+    "granite": Family(
+        head=lambda config: LogitTransform(scale=1 / config.logits_scaling), norm="GraniteRMSNorm", mlp="GraniteMLP"
+    ),
+    "llama": Family(norm="LlamaRMSNorm", mlp="LlamaMLP"),
+    "lowrank_alibi": Family(norm="LlamaRMSNorm", mlp="LlamaMLP"),
+    "mistral": Family(norm="MistralRMSNorm", mlp="MistralMLP"),
+    "olmo2": Family(mlp="Olmo2MLP"),
+    "phi": Family(),
+    "phi3": Family(norm="Phi3RMSNorm"),
+    "qwen2": Family(norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
+    "qwen3": Family(norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
+    "smollm3": Family(norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
 }
 _DISQUALIFYING_OPTIONS = ("use_bidirectional_attention", "add_cross_attention", "reorder_and_upcast_attn")
 
 
+def family_of(model: PreTrainedModel) -> Family | None:
+    """`None` for a model that must take its own forward."""
+    return None if why_not_fast(model) else FAMILIES[model.config.model_type]
+
+
 def why_not_fast(model: PreTrainedModel) -> str | None:
-    """The reason that a model must take its own forward, if there is one."""
     config = model.config
     if config.model_type not in FAMILIES:
         return f"the model type {config.model_type} is not known to be right on the fast path"
     if not type(model).__module__.startswith(("transformers.models.", "plimsoll.")):
         return "the model brings its own code"
-    if type(model.get_output_embeddings()) is not torch.nn.Linear:
+    if type(model.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
     return next((f"it sets {option}" for option in _DISQUALIFYING_OPTIONS if getattr(config, option, False)), None)

@@ -1,27 +1,26 @@
 """The module that an engine trains: a transformers model, with some of Plimsoll's kernels in place of its own code."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import FAMILIES, why_not_fast
+from plimsoll.model.families import family_of
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
 
 
-class Part(Enum):
-    """Each comes after the part that it needs."""
+class Kernel(Enum):
+    """Code of Plimsoll's that can stand in for the model's own. Each comes after the one that it needs."""
 
     FUSED_LOSS = "the fused loss"
     FLAT_ATTENTION = "flat batches"
@@ -34,101 +33,103 @@ class Part(Enum):
     COMPILED_CLIPPING = "compiled clipping"
 
 
-_COMPILED = frozenset({Part.COMPILED_BLOCKS, Part.COMPILED_LOSS, Part.COMPILED_CLIPPING})
+_COMPILED = frozenset({Kernel.COMPILED_BLOCKS, Kernel.COMPILED_LOSS, Kernel.COMPILED_CLIPPING})
 _NEEDS = {
-    Part.FLAT_ATTENTION: Part.FUSED_LOSS,
-    Part.VARLEN_KERNEL: Part.FLAT_ATTENTION,
-    Part.FUSED_LAYERS: Part.FUSED_LOSS,
-    Part.FP32_OUTPUT: Part.ACCUMULATION,
-    Part.COMPILED_BLOCKS: Part.FLAT_ATTENTION,
-    Part.COMPILED_LOSS: Part.FUSED_LOSS,
+    Kernel.FLAT_ATTENTION: Kernel.FUSED_LOSS,
+    Kernel.VARLEN_KERNEL: Kernel.FLAT_ATTENTION,
+    Kernel.FUSED_LAYERS: Kernel.FUSED_LOSS,
+    Kernel.FP32_OUTPUT: Kernel.ACCUMULATION,
+    Kernel.COMPILED_BLOCKS: Kernel.FLAT_ATTENTION,
+    Kernel.COMPILED_LOSS: Kernel.FUSED_LOSS,
 }
 
 
 @dataclass(frozen=True)
-class Route:
-    kernel: str
-    """transformers' name for the attention."""
-    parts: frozenset[Part] = frozenset()
+class KernelSet:
+    attention: str
+    """transformers' name for it."""
+    members: frozenset[Kernel] = frozenset()
 
     @classmethod
     def fastest(
-        cls, kernel: str, device: torch.device, dtype: torch.dtype, known: bool, accumulates: bool, compiled: bool
+        cls, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, accumulates: bool, compiled: bool
     ) -> Self:
-        """For a model of a `known` family or not, and an engine that `accumulates` in the parameters' own gradients."""
-        on_gpu = device.type == "cuda"
+        """`accumulates` says that the engine sums gradients in the parameters' own `grad`."""
+        family, on_gpu = family_of(model), device.type == "cuda"
+        attention = family.attention(model.config) if family else model.config._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
-            Part.FUSED_LOSS: known,
-            Part.FLAT_ATTENTION: kernel in ("sdpa", "eager"),
-            Part.VARLEN_KERNEL: on_gpu and kernel == "sdpa",
-            Part.FUSED_LAYERS: True,
-            Part.ACCUMULATION: accumulates,
-            Part.FP32_OUTPUT: on_gpu and dtype != torch.float32,
-            Part.COMPILED_CLIPPING: compiled and accumulates,
+            Kernel.FUSED_LOSS: family is not None,
+            Kernel.FLAT_ATTENTION: attention in ("sdpa", "eager"),
+            Kernel.VARLEN_KERNEL: on_gpu and attention == "sdpa",
+            Kernel.FUSED_LAYERS: True,
+            Kernel.ACCUMULATION: accumulates,
+            Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
+            Kernel.COMPILED_CLIPPING: compiled and accumulates,
         }
-        route = cls(kernel)
-        for part in filter(is_possible.__getitem__, Part):
-            route = route.adding(part)
-        return route
+        return reduce(cls.adding, filter(is_possible.__getitem__, Kernel), cls(attention))
 
-    def adding(self, part: Part) -> Self:
-        """Unchanged, if it lacks what `part` needs."""
-        return self if part in _NEEDS and _NEEDS[part] not in self else replace(self, parts=self.parts | {part})
+    def adding(self, kernel: Kernel) -> Self:
+        """Unchanged, if it lacks what `kernel` needs."""
+        is_lacking = kernel in _NEEDS and _NEEDS[kernel] not in self
+        return self if is_lacking else replace(self, members=self.members | {kernel})
 
-    def __contains__(self, part: Part) -> bool:
-        return part in self.parts
+    def __contains__(self, kernel: Kernel) -> bool:
+        return kernel in self.members
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return filter(self.__contains__, Kernel)
 
     @property
     def compiled(self) -> str:
         """In words, and empty if nothing is."""
-        return ", ".join(part.value.split()[-1] for part in Part if part in self.parts & _COMPILED)
+        return ", ".join(kernel.value.split()[-1] for kernel in self if kernel in _COMPILED)
 
     def __str__(self) -> str:
-        loss = "fused loss" if Part.FUSED_LOSS in self else "its own forward"
-        attention = "variable-length" if Part.VARLEN_KERNEL in self else self.kernel
+        loss = "fused loss" if Kernel.FUSED_LOSS in self else "its own forward"
+        attention = "variable-length" if Kernel.VARLEN_KERNEL in self else self.attention
         return f"{loss}, {attention} attention" + f", compiled ({self.compiled})" * bool(self.compiled)
 
 
-class Objective(nn.Module):
+class Network(nn.Module):
+    """A micro-batch goes in, and the sum of its targets' cross-entropies comes out."""
+
     def __init__(self, model: PreTrainedModel) -> None:
-        """Starts on the model's own forward, with the attention kernel that it was built with."""
+        """Starts on the model's own forward, with the attention that it was built with."""
         super().__init__()
-        self.model = model
-        self.fused_head = None
+        self.model, self.family = model, family_of(model)
+        self.fused_head: FusedHead | None = None
         self.blocks: list[nn.Module] = []
-        """In the order in which they run. Empty unless the model is of a known family."""
-        if why_not_fast(model) is None:
-            self.fused_head = FusedHead(model.get_output_embeddings(), FAMILIES[model.config.model_type](model.config))
-            self.blocks = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        self.route = Route(model.config._attn_implementation)
+        if self.family is not None:
+            self.fused_head = FusedHead(model.get_output_embeddings(), self.family.head(model.config))
+            self.blocks = self.family.blocks(model)
+        self.kernels = KernelSet(model.config._attn_implementation)
         self.loss_chunk = 256
         self.checkpointing = False
-        self._accumulators: Accumulators | None = None
+        self.accumulators: Accumulators | None = None
         self._replaced: list[nn.Module] = []
 
-    def take(self, route: Route, dtype: torch.dtype = torch.float32) -> None:
+    def use(self, kernels: KernelSet, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is the one that matmuls will run in."""
         checkpointing = self.checkpointing
         self.checkpoint_activations(False)
-        self.route = route
-        self.model.set_attn_implementation(ATTENTION if Part.FLAT_ATTENTION in route else route.kernel)
+        self.kernels = kernels
+        self.model.set_attn_implementation(ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention)
         self._replace_forwards()
         self._attach_accumulators(dtype)
         if self.fused_head is not None:
-            self.fused_head.is_compiled = Part.COMPILED_LOSS in route
+            self.fused_head.is_compiled = Kernel.COMPILED_LOSS in kernels
         self.checkpoint_activations(checkpointing)
 
-    def cast_weights(self) -> None:
-        """Call this whenever the weights have changed."""
-        if self._accumulators is not None:
-            self._accumulators.cast_weights()
+    def configure(self, grad_ckpt: bool, loss_chunk: int) -> None:
+        self.checkpoint_activations(grad_ckpt)
+        self.loss_chunk = loss_chunk
 
     def checkpoint_activations(self, enabled: bool) -> None:
         if enabled == self.checkpointing:
             return
         # transformers renamed these methods within the range of versions that is supported.
         prefix = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
-        if Part.COMPILED_BLOCKS in self.route:
+        if Kernel.COMPILED_BLOCKS in self.kernels:
             self._compiled_blocks.recomputes = enabled
         elif enabled:
             getattr(self.model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
@@ -138,7 +139,7 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""
-        if self.fused_head is None or Part.FUSED_LOSS not in self.route:
+        if self.fused_head is None or Kernel.FUSED_LOSS not in self.kernels:
             return self._own_loss(batch)
         hidden = self._hidden_states(batch).flatten(0, 1).index_select(0, batch.target_positions)
         loss: Tensor = self.fused_head(hidden, batch.target_ids, self.loss_chunk, factor)
@@ -153,31 +154,31 @@ class Objective(nn.Module):
         while self._replaced:
             del self._replaced.pop().forward
         forwards: dict[nn.Module, Callable[..., Any]] = {}
-        if Part.COMPILED_BLOCKS in self.route:
+        if Kernel.COMPILED_BLOCKS in self.kernels:
             # The compiler is given the model's own layers, which it fuses itself.
             forwards = {block: partial(self._compiled_blocks.forward, block) for block in self.blocks}
-        elif Part.FUSED_LAYERS in self.route:
-            forwards = {layer: fused for layer in self.model.modules() if (fused := fused_forward(layer))}
+        elif self.family and Kernel.FUSED_LAYERS in self.kernels:
+            forwards = {layer: fused for layer in self.model.modules() if (fused := fused_forward(layer, self.family))}
         for layer, forward in forwards.items():
             layer.forward = forward
             self._replaced.append(layer)
 
     def _attach_accumulators(self, dtype: torch.dtype) -> None:
-        if self._accumulators is not None:
-            self._accumulators.remove()
-        self._accumulators = None
-        if Part.ACCUMULATION in self.route:
-            self._accumulators = Accumulators(self.model, dtype, Part.FP32_OUTPUT in self.route)
+        if self.accumulators is not None:
+            self.accumulators.remove()
+        self.accumulators = None
+        if Kernel.ACCUMULATION in self.kernels:
+            self.accumulators = Accumulators(self.model, dtype, Kernel.FP32_OUTPUT in self.kernels)
         if self.fused_head is not None:
             self.fused_head.accumulator = getattr(self.model.get_output_embeddings(), "accumulator", None)
 
     def _hidden_states(self, batch: Batch) -> Tensor:
         ids, positions = batch.input_ids, batch.position_ids
         extra: dict[str, object] = {"attention_mask": batch.attention_mask}
-        if Part.FLAT_ATTENTION in self.route:
+        if Kernel.FLAT_ATTENTION in self.kernels:
             # Padded rows go end to end as well, so that all batches have one form.
             ids, positions = ids.view(1, -1), positions.view(1, -1)
-            eager, varlen = self.route.kernel == "eager", Part.VARLEN_KERNEL in self.route
+            eager, varlen = self.kernels.attention == "eager", Kernel.VARLEN_KERNEL in self.kernels
             extra = {"boundaries": Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen)}
         else:
             assert _has_a_row_for_each_sample(batch)
@@ -216,10 +217,3 @@ def named_state(model: nn.Module) -> dict[str, Tensor]:
 def seed_for(*parts: object) -> int:
     """Independent seeds for things that must not depend on the order in which they happen."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
-
-
-def initial_weight(name: str, shape: tuple[int, ...], std: float, seed: int) -> Tensor:
-    """Each tensor has a generator of its own, so a model starts the same whether it is built whole or sharded."""
-    if len(shape) == 1:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(seed_for(seed, name)))

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from plimsoll.config.settings import EngineName, Precision
 from plimsoll.config.units import FP32_BYTES
+from plimsoll.engine.specs import OPTIMIZERS
 
 TOKENS_PER_PARAMETER = 25
 NF4_BYTES = 0.516
@@ -14,7 +13,7 @@ GB = 10**9
 SECONDS_PER_HOUR, HOURS_PER_DAY = 3600, 24
 
 # The textbook's figures for mixed precision, which stand in where the trainer is not Plimsoll's own.
-OPTIMIZER_STATE_BYTES = {"adamw": 8, "sgd": 4, "muon": 4, "adamw_8bit": 2, "adafactor": 0}
+OPTIMIZER_STATE_BYTES = {name: optimizer.state_bytes for name, optimizer in OPTIMIZERS.items()}
 CHECKPOINT_BYTES_PER_PARAMETER = 16
 CHECKPOINTED_SHARE = 0.25
 """What activation checkpointing leaves of the activations."""
@@ -64,37 +63,3 @@ def textbook_bytes_per_parameter(optimizer: str, zero_stage: int, ranks: int) ->
     whole = 2 + 2 + FP32_BYTES + state
     sharded = (0, state, state + 2, whole)[zero_stage]
     return whole - sharded + sharded / ranks
-
-
-@dataclass(frozen=True)
-class ModelState:
-    """The bytes that one rank holds for the whole run, whatever the batch."""
-
-    weights: int
-    gradients: int
-    optimizer_state: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer_state
-
-
-def model_state(
-    n_params: int, optimizer_bytes: int, engine: EngineName, precision: Precision, world_size: int, offload: bool
-) -> ModelState:
-    """What an engine keeps on the device. `optimizer_bytes` is the optimizer's state for the whole model."""
-    full = FP32_BYTES * n_params
-    if engine == "ddp":
-        # In half precision it computes with a resident 16-bit copy of the fp32 masters.
-        copy = 0 if precision == "fp32" else full // 2
-        return ModelState(weights=full + copy, gradients=full, optimizer_state=optimizer_bytes)
-    # ZeRO computes with a copy of the weights in the run's precision, and shards the fp32 masters.
-    working = full if precision == "fp32" else full // 2
-    shard = 0 if offload else full // world_size
-    if engine == "zero3":
-        working = 0 if offload else working // world_size
-    return ModelState(
-        weights=working + shard,
-        gradients=full if engine == "zero1" else shard,
-        optimizer_state=0 if offload else optimizer_bytes // world_size,
-    )

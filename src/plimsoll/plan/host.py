@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.config.units import FP32_BYTES, format_size
+from plimsoll.engine.specs import ENGINES, MOST_SHARDED
 from plimsoll.errors import DoesNotFitError
 from plimsoll.plan.arithmetic import GB, OPTIMIZER_STATE_BYTES
 from plimsoll.store.layout import FILES_PER_CHECKPOINT
@@ -70,7 +71,7 @@ class Host:
         return state.total <= self.limit * (1 - headroom)
 
     def can_offload(self, settings: Settings, model: ModelSize, precision: Precision) -> bool:
-        offloading = settings.model_copy(update={"engine": "zero3", "offload": True})
+        offloading = settings.model_copy(update={"engine": MOST_SHARDED.name, "offload": True})
         return self.holds(self.state(offloading, model, precision), settings.headroom)
 
     def require_room(self, settings: Settings, model: ModelSize, precision: Precision, resumes: bool = False) -> None:
@@ -79,13 +80,13 @@ class Host:
             raise DoesNotFitError(
                 f"The run needs about {format_size(state.total)} of host memory ({state}), and {self.name} has "
                 f"{format_size(self.limit)}, of which {settings.headroom:.0%} is kept free.",
-                f"Use {', or '.join(_remedies(settings, state))}. `plimsoll plan` looks for a way that fits.",
+                f"Use {', or '.join(_remedies(settings, state))}. `plimsoll plan` looks for settings that fit.",
             )
 
     def _flattening_bytes(self, settings: Settings, model: ModelSize, precision: Precision) -> int:
         """DeepSpeed joins the weights into one buffer, and does so on the host if the GPU cannot hold them twice."""
-        twice = 2 * _width(precision) * model.n_trained
-        return twice if settings.engine in ("zero1", "zero2") and twice > self.gpu_limit else 0
+        engine, twice = ENGINES[settings.engine], 2 * _width(precision) * model.n_trained
+        return twice if engine.shards_optimizer and not engine.shards_weights and twice > self.gpu_limit else 0
 
 
 def _width(precision: Precision) -> int:
@@ -94,9 +95,9 @@ def _width(precision: Precision) -> int:
 
 def _pretrained_bytes(settings: Settings, model: ModelSize, precision: Precision, resumes: bool) -> int:
     """On each rank. A new model, or one from a checkpoint, is filled in on the GPU, a tensor at a time."""
-    is_adapted, is_ddp = settings.lora_rank is not None, settings.engine == "ddp"
-    goes_straight_to_the_gpu = settings.engine == "zero3" or (is_adapted and is_ddp)
-    loaded_in: Precision = "fp32" if is_ddp else precision
+    is_adapted, engine = settings.lora_rank is not None, ENGINES[settings.engine]
+    goes_straight_to_the_gpu = engine.shards_weights or (is_adapted and not engine.shards_optimizer)
+    loaded_in: Precision = precision if engine.shards_optimizer else "fp32"
     if settings.model is None or (resumes and not is_adapted) or goes_straight_to_the_gpu:
         return 0
     return 0 if model.stored_in == loaded_in else _width(loaded_in) * model.n_params
@@ -107,7 +108,7 @@ def _offloaded_bytes(settings: Settings, model: ModelSize, precision: Precision)
     if not settings.offload:
         return 0
     updated = (2 * FP32_BYTES + OPTIMIZER_STATE_BYTES[settings.optim]) * model.n_trained
-    if settings.engine == "zero3":
+    if ENGINES[settings.engine].shards_weights:
         # All the weights, and the gradients as they accumulate.
         return updated + _width(precision) * model.n_params + FP32_BYTES * model.n_trained
     # The new weights on their way back, and a second sum of the gradients, which DeepSpeed makes only if it needs one.
@@ -116,12 +117,12 @@ def _offloaded_bytes(settings: Settings, model: ModelSize, precision: Precision)
 
 def _remedies(settings: Settings, state: HostState) -> list[str]:
     without_zero = "--engine ddp" + " --no-offload" * settings.offload
-    advice = []
-    if settings.lora_rank and settings.engine != "ddp":
+    engine, advice = ENGINES[settings.engine], []
+    if settings.lora_rank and engine.shards_optimizer:
         advice.append(f"{without_zero} --load-in-4bit")
     elif settings.model and not settings.lora_rank:
-        advice.append("--lora-rank 16" + f" {without_zero}" * (settings.engine != "ddp"))
-    if settings.engine != "zero3" and not settings.offload:
+        advice.append("--lora-rank 16" + f" {without_zero}" * engine.shards_optimizer)
+    if not engine.shards_weights and not settings.offload:
         advice.append("--engine zero3, which shards the model as it loads")
     enough = format_size(state.total / (1 - settings.headroom))
     return [*advice, "a smaller model", f"a machine with {enough} of host memory"]

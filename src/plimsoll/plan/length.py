@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from plimsoll.config.settings import Settings
-from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER, n_steps
+from plimsoll.plan.arithmetic import n_steps
 from plimsoll.plan.question import Question
+from plimsoll.plan.schedule import RunLength
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ def tokens_per_example(question: Question, settings: Settings) -> float:
 def shortest_length(question: Question, settings: Settings, samples: int | None, n_params: int | None) -> Length:
     step_tokens = settings.batch_tokens or (samples and samples * settings.seq_len)
     lengths = list(_given_lengths(question, settings, step_tokens))
-    if not lengths and n_params and not (settings.model or settings.epochs):
-        return _of_tokens(TOKENS_PER_PARAMETER * n_params, "the target", step_tokens)
+    if not lengths and n_params and (default := RunLength.of(settings, n_params).tokens):
+        return _of_tokens(default, "the target", step_tokens)
     return min(lengths, key=lambda length: length.tokens or math.inf, default=Length())
 
 

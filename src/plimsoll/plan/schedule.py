@@ -1,10 +1,39 @@
-"""The learning rate as a function of the step."""
+"""How long a run is, and its learning rate at each step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from plimsoll.config.settings import ScheduleName, Settings
+from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """The limits of a run. It ends at the first that it meets."""
+
+    steps: int | None = None
+    tokens: int | None = None
+    epochs: float | None = None
+    is_default: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, n_params: int) -> Self:
+        if settings.max_steps or settings.tokens or settings.epochs:
+            return cls(settings.max_steps, settings.tokens, settings.epochs)
+        if settings.model:
+            return cls(epochs=1, is_default=True)
+        return cls(tokens=TOKENS_PER_PARAMETER * n_params, is_default=True)
+
+    def in_steps(self, of_tokens: Callable[[int], int], of_epochs: Callable[[float], int] | None) -> int | None:
+        """Without the data, epochs cannot be counted, and the result may be `None`."""
+        counts = (
+            self.steps,
+            self.tokens and of_tokens(self.tokens),
+            self.epochs and of_epochs and of_epochs(self.epochs),
+        )
+        return min((int(count) for count in counts if count), default=None)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -12,18 +12,18 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.network import Objective, Route
-from plimsoll.training.probe.forecast import Shape
+from plimsoll.model.network import KernelSet, Network
+from plimsoll.training.probe.trials import BatchShape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
 _DEVICE = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatchPlan:
     """All that the activations depend on, beside the model."""
 
-    shape: Shape
+    shape: BatchShape
     precision: Precision
     autocast: bool
     """The weights are fp32, and have copies in `precision`. Otherwise they are in `precision` themselves."""
@@ -32,7 +32,7 @@ class Pass:
     loss_chunk: int
 
 
-def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
+def estimate_activations(blueprint: Blueprint, plan: MicroBatchPlan) -> int:
     """The peak above the weights and their gradients, which is what the probe measures."""
     # A frozen base needs no master weights.
     dtype = torch.float32 if plan.autocast and blueprint.lora is None else DTYPES[plan.precision]
@@ -43,7 +43,7 @@ def estimate_activations(blueprint: Blueprint, plan: Pass) -> int:
     try:
         with fake_tensors():
             _fill_with_fakes(model)
-            return _peak(_objective(model, plan), _faked(batch), plan)
+            return _peak(_network(model, plan), _faked(batch), plan)
     except PlimsollError:
         raise
     except Exception as error:  # A model that branches on its values, as a router does, fails in its own way.
@@ -67,15 +67,13 @@ def _fill_with_fakes(model: nn.Module) -> None:
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
-def _objective(model: PreTrainedModel, plan: Pass) -> Objective:
-    objective = Objective(model).train()
-    dtype, is_known = DTYPES[plan.precision], bool(objective.blocks)
-    kernel = "sdpa" if is_known and not plan.eager else objective.route.kernel
-    route = Route.fastest(kernel, _DEVICE, dtype, is_known, accumulates=plan.autocast, compiled=False)
-    objective.take(route, dtype)
-    objective.checkpoint_activations(plan.grad_ckpt)
-    objective.loss_chunk = plan.loss_chunk
-    return objective
+def _network(model: PreTrainedModel, plan: MicroBatchPlan) -> Network:
+    network = Network(model).train()
+    dtype = DTYPES[plan.precision]
+    kernels = KernelSet.fastest(model, _DEVICE, dtype, accumulates=plan.autocast, compiled=False)
+    network.use(replace(kernels, attention="sdpa") if network.family and not plan.eager else kernels, dtype)
+    network.configure(plan.grad_ckpt, plan.loss_chunk)
+    return network
 
 
 def _faked(batch: Batch) -> Batch:
@@ -83,10 +81,10 @@ def _faked(batch: Batch) -> Batch:
     return batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
 
 
-def _peak(objective: Objective, batch: Batch, plan: Pass) -> int:
+def _peak(network: Network, batch: Batch, plan: MicroBatchPlan) -> int:
     tracker = AllocationTracker()
     with tracker:
         with torch.autocast(_DEVICE.type, DTYPES[plan.precision], enabled=plan.autocast and plan.precision != "fp32"):
-            loss = objective(batch, 1.0)
+            loss = network(batch, 1.0)
         loss.backward()
     return tracker.peak

@@ -11,16 +11,15 @@ from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.engine.precision import choose_precision
-from plimsoll.engine.select import check_combination
+from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER, n_steps, train_flops
-from plimsoll.plan.schedule import Schedule
-from plimsoll.training.briefing import announce_model, announce_optimizer
-from plimsoll.training.inputs import describe_model
-from plimsoll.training.probe.static import checkpoint_bytes, state_per_rank, whole_optimizer
+from plimsoll.plan.arithmetic import n_steps, train_flops
+from plimsoll.plan.schedule import RunLength, Schedule
+from plimsoll.training.banner import advise, announce_model, announce_optimizer
+from plimsoll.training.probe.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
 from plimsoll.training.result import TrainResult
-from plimsoll.training.review import advise
+from plimsoll.training.spec import describe_model
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 
@@ -29,7 +28,7 @@ def dry_run(given: Settings) -> TrainResult:
     """The result has the run's steps, if they do not depend on the data."""
     world_size = int(os.environ.get("WORLD_SIZE") or given.nproc or torch.cuda.device_count() or 1)
     settings = with_defaults(shaped_by_earlier_model(given), world_size)
-    check_combination(settings)
+    ENGINES[settings.engine].check(settings)
     settings, blueprint, assumption = outline(settings)
     if assumption:
         announce("Tokenizer", assumption)
@@ -61,14 +60,10 @@ def _announce_steps(settings: Settings, n_params: int, world_size: int) -> int |
     samples = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
     step_tokens = samples * settings.seq_len
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
-    tokens = settings.tokens
-    if settings.model is None and not (settings.max_steps or settings.tokens or settings.epochs):
-        tokens = TOKENS_PER_PARAMETER * n_params
-    counts = [count for count in (settings.max_steps, tokens and n_steps(tokens, step_tokens)) if count]
-    if not counts:
-        announce("Length", f"{settings.epochs or 1:g} x the data")
+    length = RunLength.of(settings, n_params)
+    if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
+        announce("Length", f"{length.epochs:g} x the data")
         return None
-    steps = min(counts)
     tokens = steps * step_tokens
     announce("Length", f"{'at most ' if settings.epochs else ''}{counted(steps, 'step')}, if every sample is full")
     announce("", f"{tokens:,} tokens, {tokens / n_params:.1f} per parameter, {train_flops(n_params, tokens):.2e} FLOPs")
@@ -80,7 +75,7 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
     precision = choose_precision(settings.precision, device)
     optimizer = whole_optimizer(settings, blueprint, torch.device("cpu")).state
-    state = state_per_rank(blueprint, optimizer, settings.engine, precision, world_size, settings.offload)
+    state = state_per_rank(blueprint, optimizer, ENGINES[settings.engine], precision, world_size, settings.offload)
     parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
     announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")
     announce("", "activations come on top; `plimsoll plan` estimates them, and --probe-only measures them")

@@ -2,14 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 import torch
 
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.memory.host import available_bytes
 from plimsoll.memory.meter import CpuMeter
@@ -70,7 +71,8 @@ def _measure_this_process(settings: Settings, ranks: int) -> tuple[int, int]:
     loaded: list[object] = []
     with suppress(InputError):
         loaded.append(load_tokenizer(settings.tokenizer or "", settings.trust_remote_code, download=False))
-    if settings.engine != "ddp" and find_spec("deepspeed"):
-        loaded.append(import_module("plimsoll.engine.zero"))
+    engine = ENGINES[settings.engine]
+    if all(map(find_spec, engine.packages)):
+        loaded.append(resolve_name(engine.implementation))
     meter = CpuMeter(None, ranks)
     return meter.used(), meter.limit

@@ -22,7 +22,7 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.training.feeding import Found, find_data
-from plimsoll.training.inputs import load_model_files
+from plimsoll.training.spec import load_model_files
 
 log = logging.getLogger(__name__)
 

@@ -8,34 +8,28 @@ from functools import cache, partial
 import torch
 
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import EngineName, Settings
+from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES, counted, format_size
 from plimsoll.engine.precision import DTYPES
-from plimsoll.engine.select import check_combination
+from plimsoll.engine.specs import ENGINES, EngineSpec
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.ops.layers import default_chunk
 from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
-from plimsoll.preflight.activations import Pass, estimate_activations
+from plimsoll.preflight.activations import MicroBatchPlan, estimate_activations
 from plimsoll.preflight.dry_run import outline
 from plimsoll.preflight.machine import describe_machine
-from plimsoll.training.probe.forecast import Shape
+from plimsoll.training.probe.memory_use import MemoryUse, checkpoint_bytes, size_of, state_per_rank, whole_optimizer
 from plimsoll.training.probe.search import AMPLE_BUDGET
-from plimsoll.training.probe.static import checkpoint_bytes, size_of, state_per_rank, whole_optimizer
-from plimsoll.training.probe.verdict import Parts
+from plimsoll.training.probe.trials import BatchShape
 from plimsoll.training.warmstart import shaped_by_earlier_model
-
-_ENGINES: tuple[tuple[EngineName, bool], ...] = (
-    *((engine, False) for engine in ("ddp", "zero1", "zero2", "zero3")),
-    *((engine, True) for engine in ("zero2", "zero3")),
-)
 
 
 @dataclass(frozen=True)
 class _Way:
-    engine: EngineName
+    engine: EngineSpec
     offload: bool
     grad_ckpt: bool
     samples: int
@@ -51,7 +45,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     ranks = ranks_of(question, given)[0]
     given = Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False})
     settings = with_defaults(shaped_by_earlier_model(given), ranks)
-    check_combination(settings)
+    ENGINES[settings.engine].check(settings)
     settings, blueprint, assumption = outline(settings)
     sizer = _Sizer(settings, blueprint, question, ranks)
     way, parts = sizer.choose()
@@ -72,7 +66,7 @@ def _size_row(name: str, n_bytes: int, how: str = "") -> Row:
 
 def _is_allowed(settings: Settings) -> bool:
     try:
-        check_combination(settings)
+        ENGINES[settings.engine].check(settings)
     except InputError:
         return False
     return True
@@ -89,12 +83,12 @@ class _Sizer:
         step = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
         budget = explicit or AMPLE_BUDGET[self._machine.device.type]
         samples = max(1, min(budget // settings.seq_len, math.ceil(step / ranks)))
-        self._asked = _Way(settings.engine, settings.offload, bool(settings.grad_ckpt), samples)
+        self._asked = _Way(ENGINES[settings.engine], settings.offload, bool(settings.grad_ckpt), samples)
 
-    def fits(self, way: _Way, parts: Parts) -> bool:
+    def fits(self, way: _Way, parts: MemoryUse) -> bool:
         return self._device_holds(parts) and self._host_holds(way)
 
-    def _device_holds(self, parts: Parts) -> bool:
+    def _device_holds(self, parts: MemoryUse) -> bool:
         return parts.total <= self._machine.limit * (1 - self._settings.headroom)
 
     def _host_holds(self, way: _Way) -> bool:
@@ -103,10 +97,10 @@ class _Sizer:
 
     def _on_host(self, way: _Way) -> HostState:
         assert self._machine.host is not None
-        settings = self._settings.model_copy(update={"engine": way.engine, "offload": way.offload})
+        settings = self._settings.model_copy(update={"engine": way.engine.name, "offload": way.offload})
         return self._machine.host.state(settings, self._size, self._machine.precision)
 
-    def choose(self) -> tuple[_Way, Parts]:
+    def choose(self) -> tuple[_Way, MemoryUse]:
         """The first way that fits, or else the one that was asked for."""
         for way in self._ways():
             if not self.fits(way, self._parts(way, activations=0)):
@@ -122,17 +116,19 @@ class _Sizer:
     def _ways(self) -> Iterator[_Way]:
         """The settings as they are, and then each engine from the simplest on."""
         settings, machine = self._settings, self._machine
-        engines = [(settings.engine, settings.offload)]
-        for engine, offload in _ENGINES:
-            can_help = machine.device.type == "cuda" if offload else machine.ranks > 1 or engine == "ddp"
-            if can_help and _is_allowed(settings.model_copy(update={"engine": engine, "offload": offload})):
+        others = [(each, False) for each in ENGINES.values() if machine.ranks > 1 or not each.shards_optimizer]
+        if machine.device.type == "cuda":
+            others += [(each, True) for each in ENGINES.values() if each.shards_gradients]
+        engines = [(self._asked.engine, settings.offload)]
+        for engine, offload in others:
+            if _is_allowed(settings.model_copy(update={"engine": engine.name, "offload": offload})):
                 engines.append((engine, offload))
         may_checkpoint = self._blueprint.skeleton.supports_gradient_checkpointing
         for engine, offload in dict.fromkeys(engines):
             for grad_ckpt in dict.fromkeys([self._asked.grad_ckpt, may_checkpoint]):
                 yield _Way(engine, offload, grad_ckpt, self._asked.samples)
 
-    def _samples_between(self, single: Parts, full: Parts, most: int) -> int:
+    def _samples_between(self, single: MemoryUse, full: MemoryUse, most: int) -> int:
         """The probe doubles its samples. A peak is convex in them, so the line between two estimates errs upwards."""
         slope, samples = (full.total - single.total) / (most - 1), 1
         allowed = self._machine.limit * (1 - self._settings.headroom)
@@ -140,33 +136,33 @@ class _Sizer:
             samples *= 2
         return samples
 
-    def _estimate(self, way: _Way) -> Parts:
+    def _estimate(self, way: _Way) -> MemoryUse:
         settings, machine = self._settings, self._machine
-        plan = Pass(
-            shape=Shape(way.samples, settings.seq_len),
+        plan = MicroBatchPlan(
+            shape=BatchShape(way.samples, settings.seq_len),
             precision=machine.precision,
-            autocast=way.engine == "ddp",
+            autocast=not way.engine.shards_optimizer,
             grad_ckpt=way.grad_ckpt,
             eager=settings.attn == "eager",
             loss_chunk=default_chunk(self._blueprint.embedding_rows, machine.device),
         )
         # ZeRO-3 gathers the weights that are in use, and the largest of them is a table or a head.
-        gathered = self._size.largest * DTYPES[machine.precision].itemsize if way.engine == "zero3" else 0
+        gathered = self._size.largest * DTYPES[machine.precision].itemsize if way.engine.shards_weights else 0
         return self._parts(way, self._activations(plan) + gathered)
 
-    def _parts(self, way: _Way, activations: int) -> Parts:
+    def _parts(self, way: _Way, activations: int) -> MemoryUse:
         machine, offload = self._machine, way.offload and self._machine.device.type == "cuda"
         blueprint, optimizer = self._blueprint, self.optimizer
         state = state_per_rank(blueprint, optimizer.state, way.engine, machine.precision, machine.ranks, offload)
         # ZeRO copies its shard of the gradients for the update.
         shard = 0 if offload else FP32_BYTES * blueprint.n_stored // machine.ranks
-        scratch = optimizer.scratch if way.engine == "ddp" else shard
-        return Parts(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
+        scratch = shard if way.engine.shards_optimizer else optimizer.scratch
+        return MemoryUse(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
 
-    def rows(self, way: _Way, parts: Parts) -> Iterator[Row]:
+    def rows(self, way: _Way, parts: MemoryUse) -> Iterator[Row]:
         machine, settings, fits = self._machine, self._settings, self.fits(way, parts)
         where = f"{counted(machine.ranks, 'rank')} on {machine.name}"
-        yield Row("engine", way.engine, way.engine, where + ", offloaded to host memory" * way.offload)
+        yield Row("engine", way.engine.name, way.engine.name, where + ", offloaded to host memory" * way.offload)
         yield Row("precision", machine.precision, machine.precision)
         yield switch_row("grad_ckpt", way.grad_ckpt, "activation checkpointing")
         yield count_row(
@@ -194,14 +190,14 @@ class _Sizer:
         hopeful = [way for way in self._ways() if self._device_holds(self._parts(way, activations=0))]
         if needs := [self._on_host(way).total for way in hopeful if not self._host_holds(way)]:
             enough = format_size(min(needs) / (1 - self._settings.headroom))
-            return f"in no way: one that the GPUs may hold takes a host with {enough} of memory. Or {fix}"
-        return f"in no way: {fix}"
+            return f"with no settings: those that the GPUs may hold take a host with {enough} of memory. Or {fix}"
+        return f"with no settings: {fix}"
 
     def _flags(self, way: _Way) -> Iterator[str]:
         """What the trainer would not do by itself."""
         settings = self._settings
-        if way.engine != settings.engine:
-            yield f"--engine {way.engine}"
+        if way.engine != self._asked.engine:
+            yield f"--engine {way.engine.name}"
         if way.offload != settings.offload:
             yield "--offload" if way.offload else "--no-offload"
         if way.grad_ckpt and settings.grad_ckpt is False:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored
-from plimsoll.store.layout import MANIFEST
+from plimsoll.store.layout import MANIFEST, POINTER
 from plimsoll.store.retention import Retention
 
 Proof = TypeVar("Proof")
@@ -54,7 +54,7 @@ class Store(ABC, Generic[Proof]):
             raise DamageError(f"{MANIFEST} is missing")
         stored = Stored.parse(reference.path, content)
         if stored.manifest_sha256 != reference.manifest_sha256:
-            raise DamageError(f"{MANIFEST} is not the one that the pointer names")
+            raise DamageError(f"{MANIFEST} does not match its hash in {POINTER}")
         stored.manifest.require_whole()
         return stored
 

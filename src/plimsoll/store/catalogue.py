@@ -78,7 +78,7 @@ def verify(folder: Path, manifest_sha256: str | None = None) -> Verified:
     except OSError as error:
         raise DamageError(f"{MANIFEST} cannot be read ({error.strerror})") from None
     if manifest_sha256 not in (None, actual):
-        raise DamageError(f"{MANIFEST} is not the one that the pointer names")
+        raise DamageError(f"{MANIFEST} does not match its hash in {POINTER}")
     manifest = Manifest.read(path)
     manifest.require_whole()
     for name, entry in manifest.files.items():

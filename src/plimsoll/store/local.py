@@ -1,7 +1,9 @@
 """A run's checkpoints on a local disk: write aside, sync, rename, verify, point, read back, prune."""
 
+import logging
 import shutil
-from collections.abc import Callable, Collection, Iterator
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -43,9 +45,12 @@ from plimsoll.store.layout import (
     POINTER,
     REPORT,
     SEGMENTS,
+    SUMMARY,
 )
 from plimsoll.store.logs import drop_segments, has_events
 from plimsoll.store.retention import Retention
+
+log = logging.getLogger(__name__)
 
 # The workers of a run that was just killed may take a moment to be gone.
 _LOCK_WAIT_SECONDS = 2
@@ -88,6 +93,29 @@ class LocalStore(Store[Verified]):
                 "Give another --out.",
             )
 
+    def make_way(self) -> None:
+        """For a new run. What an earlier one has left is set aside, and not deleted."""
+        holds_a_run = self.catalogue().holds_a_run
+        if has_events(self.root) and not (holds_a_run or (self.root / FINAL).exists()):
+            # A launch that died before its first checkpoint has left nothing worth keeping.
+            for name in (METRICS, REPORT, EVENTS):
+                (self.root / name).unlink(missing_ok=True)
+        # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
+        stored = (SEGMENTS, CHECKPOINTS, POINTER) if holds_a_run else ()
+        paths = (self.root / name for name in (FINAL, REPORT, EVENTS, METRICS, *stored))
+        self._set_aside(
+            [path.name for path in paths if path.exists() and (path.name != METRICS or path.stat().st_size)]
+        )
+
+    def replace_final(self, finished: Path) -> None:
+        """What the new export does not supersede is somebody's own, and is set aside."""
+        final = self.root / FINAL
+        old = [path.relative_to(final) for path in files_under(final)]
+        if (final / SUMMARY).exists():
+            old = [name for name in old if not ((finished / name).exists() or name.match("model*.safetensors*"))]
+        self._set_aside([f"{FINAL}/{name}" for name in old])
+        move_into_place(finished, final)
+
     def catalogue(self) -> Catalogue:
         paths = [self._path_of(manifest.parent) for manifest in self.root.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
         paths = [path for path in paths if CHECKPOINT_PATH.fullmatch(path)]
@@ -120,6 +148,26 @@ class LocalStore(Store[Verified]):
         if not catalogue.holds_a_run:
             return None
         return first_intact(catalogue.candidates(), lambda each: self.continue_from(each.reference), self.name)
+
+    def named(self, path: Path) -> Verified:
+        """The checkpoint that --resume names, here or elsewhere, by its own folder or by its run's."""
+        try:
+            checkpoint = verify(path) if (path / MANIFEST).exists() else LocalStore(path).newest()
+        except DamageError as error:
+            raise CheckpointError(f"The checkpoint {path} is damaged: {error}.", "Give --resume another.") from None
+        if checkpoint is None:
+            raise CheckpointError(
+                f"There is no checkpoint at {path}.", "Give --resume a checkpoint, a run's folder, `auto` or `never`."
+            )
+        here = self.catalogue()
+        if here.run_id() not in (None, checkpoint.manifest.run_id):
+            raise CheckpointError(f"{self.root} holds another run than {path} does.", "Give a new --out.")
+        if here.pointer and here.pointer.step > checkpoint.manifest.step:
+            steps = (here.pointer.step, checkpoint.manifest.step)
+            log.warning(
+                "%s is at step %d, and goes back to step %d. Without --resume it would go on.", self.root, *steps
+            )
+        return checkpoint
 
     def continue_from(self, reference: Reference) -> Verified:
         try:
@@ -157,12 +205,16 @@ class LocalStore(Store[Verified]):
             generation = max(generation, self.catalogue().generation + 1)
             return self._point_to(self._install(partial, manifest.step, reference.manifest_sha256), generation)
 
-    def retreat_to(self, good: Verified) -> None:
-        """Point to an earlier checkpoint, and give up those after it."""
-        own = self.catalogue().of_run(good.manifest.run_id)
-        self.give_up(each.path for each in own if each.manifest.step > good.manifest.step)
-        self._current = None
-        self._point_to(good, self._generation() + 1)
+    def roll_back(self, run_id: str, last_good_step: int) -> Verified | None:
+        """Point to the newest intact checkpoint up to that step, if there is one, and give up those after it."""
+        for stored in self.fit(run_id):
+            if stored.manifest.step <= last_good_step:
+                with suppress(DamageError):
+                    good, own = self.verify(stored.reference), self.catalogue().of_run(run_id)
+                    self.give_up(each.path for each in own if each.manifest.step > good.manifest.step)
+                    self._current = None
+                    return self._point_to(good, self._generation() + 1)
+        return None
 
     def fit(self, run_id: str) -> list[Stored]:
         return [each for each in self.catalogue().of_run(run_id) if each.path not in self._unfit]
@@ -177,6 +229,15 @@ class LocalStore(Store[Verified]):
         own = self.catalogue().of_run(proof.manifest.run_id)
         older = [each for each in own if each.manifest.generation <= proof.manifest.generation]
         return self._delete(older, spare, proof.manifest)
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        folder = self.root / f"replaced-{uuid.uuid4().hex[:8]}"
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).rename(folder / name)
+        if names:
+            moved = f"{', '.join(names)} from {self.root}"
+            log.warning("Moved %s to %s. Delete that when you no longer need it.", moved, folder)
 
     def _delete(self, checkpoints: Collection[Stored], spare: Collection[str], current: Manifest) -> list[Stored]:
         doomed = [each for each in checkpoints if each.manifest_sha256 not in spare]

@@ -7,7 +7,6 @@ run was launched, saved, pushed and rolled back. It is for reports, and no resum
 import hashlib
 import json
 import logging
-import math
 import shutil
 import time
 from collections.abc import Collection, Mapping
@@ -22,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class MetricsLog:
+    """The segments of metrics.jsonl. The trainer appends to the file itself."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._path = root / METRICS
@@ -38,11 +39,6 @@ class MetricsLog:
                 self._segments = {}
                 log.warning("The metrics segment %s; %s keeps %d of %d steps.", error, METRICS, lines, step)
             move_into_place(partial, self._path)
-
-    def append(self, row: Mapping[str, object]) -> None:
-        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
 
     def seal(self) -> dict[str, FileEntry]:
         """Put all lines so far into segments, and name them.
@@ -100,7 +96,7 @@ def record_event(
 
 
 def has_events(root: Path) -> bool:
-    """Whether a run has started in this folder, even if it died before its first checkpoint."""
+    """Whether a run has been launched in this folder, even if it died before its first checkpoint."""
     with suppress(OSError, ValueError, LookupError, TypeError), (root / EVENTS).open("rb") as file:
         return {"format", "event", "step"} <= set(json.loads(file.readline(1 << 20)))
     return False

@@ -11,7 +11,6 @@ from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Candidate, Catalogue, Stored, Verified, first_intact
-from plimsoll.store.keeper import Policy
 from plimsoll.store.layout import POINTER
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog
@@ -94,8 +93,8 @@ def _own_retention(store: Store[Any], checkpoint: str) -> Retention:
     stored: dict[str, Any] = {}
     with suppress(ValueError, LookupError):
         stored = json.loads(store.read(f"{checkpoint}/settings.json") or b"")["settings"]
-    policy = Policy.of(Settings(**{name: stored[name] for name in ("keep", "keep_best", "hub_keep") if name in stored}))
-    return policy.local if isinstance(store, LocalStore) else policy.remote
+    settings = Settings(**{name: stored[name] for name in ("keep", "keep_best", "hub_keep") if name in stored})
+    return Retention.of(settings, on_hub=not isinstance(store, LocalStore))
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from plimsoll.hub.repo import without_progress_bars
 from plimsoll.hub.retries import HubError
 from plimsoll.storage.files import DamageError, write_atomically
 from plimsoll.store.catalogue import Candidate, Catalogue, Verified, VerifiedOnHub, first_intact
-from plimsoll.store.keeper import Keeper, Policy
 from plimsoll.store.layout import EVENTS, PROBE
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import record_event
@@ -29,7 +28,7 @@ _FOR_REPORTS = (EVENTS, PROBE)
 
 
 @dataclass(frozen=True)
-class Upload:
+class PendingUpload:
     checkpoint: Verified
     generation: int
     is_proven: bool
@@ -37,14 +36,17 @@ class Upload:
 
 
 class Uploader:
-    """Uploads wait for their turn in the `pace`, unless somebody waits for them."""
+    """A thread that uploads while training goes on. It runs no collective, and changes no checkpoint here.
 
-    def __init__(self, push: Callable[[Sequence[Upload]], None], keep_best: bool, pace: Pace) -> None:
+    Uploads wait for their turn in the `pace`, unless somebody waits for them.
+    """
+
+    def __init__(self, push: Callable[[Sequence[PendingUpload]], None], keep_best: bool, pace: Pace) -> None:
         self._push, self._pace = push, pace
-        self._precious = Retention(0, keep_best)
+        self._lasting = Retention(0, keep_best)
         self._lock = threading.Lock()
-        self._waiting: list[Upload] = []
-        self._current: list[Upload] = []
+        self._waiting: list[PendingUpload] = []
+        self._current: list[PendingUpload] = []
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._is_awaited = self._has_held_back = False
@@ -54,7 +56,7 @@ class Uploader:
         with self._lock:
             return [each.checkpoint for each in (*self._current, *self._waiting)]
 
-    def submit(self, upload: Upload) -> None:
+    def submit(self, upload: PendingUpload) -> None:
         """It takes the place of those that still wait, but for milestones and the best."""
         self._raise_if_fatal()
         with self._lock:
@@ -98,10 +100,10 @@ class Uploader:
         if self._failure is not None and not isinstance(self._failure, HubError):
             raise self._failure
 
-    def _worth_pushing(self, queue: Sequence[Upload]) -> set[int]:
+    def _worth_pushing(self, queue: Sequence[PendingUpload]) -> set[int]:
         """Indices into it."""
         manifests = {index: each.checkpoint.manifest for index, each in enumerate(queue)}
-        return self._precious.survivors(manifests) | {len(queue) - 1}
+        return self._lasting.survivors(manifests) | {len(queue) - 1}
 
     def _take_next(self) -> bool:
         """One by one, the pointer advances sooner. Without room for that, all go in one push, so no backlog grows."""
@@ -148,15 +150,18 @@ class Uploader:
             return False
 
 
-class HubKeeper(Keeper):
+class HubMirror:
+    """Its public methods are in the order of a launch."""
+
     def __init__(self, local: LocalStore, hub: HubStore) -> None:
-        super().__init__(local)
-        self._hub = hub
+        self.local, self._hub = local, hub
+        self.pushed_step: int | None = None
+        self._retention, self._every_steps, self._hands_over = Retention(1), 1, False
         self._pace = Pace(COMMITS_PER_PUSH)
         self._uploader = Uploader(self._push, keep_best=False, pace=self._pace)
         self._cleanup = ExitStack()
         self._remote = Catalogue(hub.name, False, None, [])
-        """As it was at the start, or after the last push."""
+        """As it was at the launch, or after the last push."""
         self._to_hand_over: list[VerifiedOnHub] = []
         self._push_seconds: float | None = None
 
@@ -170,15 +175,19 @@ class HubKeeper(Keeper):
         return first_intact(candidates, lambda each: self._obtain(each, local), f"{local.where}, with {remote.where},")
 
     def admit(self, run_id: str | None) -> None:
+        """Raise if this run, or with `None` a new one, would overwrite another on the Hub."""
         if self._connect().holds_a_run:
             self._require_same_run(run_id)
 
-    def begin(self, policy: Policy, origin: Verified | None) -> None:
-        super().begin(policy, origin)
+    def begin(
+        self, origin: Verified | None, retention: Retention, every_steps: int = 1, hands_over: bool = False
+    ) -> None:
+        """`hands_over` deletes the local copies of what the Hub holds."""
+        self._retention, self._every_steps, self._hands_over = retention, every_steps, hands_over
         self._cleanup.enter_context(without_progress_bars())
         self._pace.recall(self.local.read(EVENTS) or b"")
-        self._uploader = Uploader(self._push, policy.remote.keep_best, self._pace)
-        # Only a commit proves that the token can write. The events have a new line at every start.
+        self._uploader = Uploader(self._push, retention.keep_best, self._pace)
+        # Only a commit proves that the token can write. The events have a new line at every launch.
         self._hub.repo.commit("Start", self._extras())
         if origin is None:
             return
@@ -187,30 +196,35 @@ class HubKeeper(Keeper):
         else:
             self._catch_up(origin)
 
-    def proven(self, checkpoint: Verified) -> None:
-        is_due = checkpoint.manifest.step % (self._policy.push_every_steps or 1) == 0
-        if is_due or checkpoint.manifest_sha256 in self._precious(checkpoint.manifest.run_id):
+    def offer(self, checkpoint: Verified) -> None:
+        """A healthy step has followed this checkpoint. If it is due, it is uploaded in the background."""
+        is_due = checkpoint.manifest.step % self._every_steps == 0
+        if is_due or checkpoint.manifest_sha256 in self._lasting(checkpoint.manifest.run_id):
             self._submit(checkpoint, is_proven=True)
-        self.local.prune(checkpoint, self._policy.local, spare=self._pending())
+
+    def pending(self) -> set[str]:
+        """The manifests' hashes of what is on its way, and so must stay on the disk."""
+        return {checkpoint.manifest_sha256 for checkpoint in self._uploader.pending}
 
     def poll(self) -> None:
+        """Between steps, while no save is under way."""
         self._uploader.poll()
         while self._to_hand_over:
             proof = self._to_hand_over.pop(0)
-            only_here = {sha for sha in self._precious(proof.manifest.run_id) if self._remote.find(sha) is None}
-            self.local.hand_over(proof, spare=only_here | self._pending() - {proof.manifest_sha256})
+            only_here = {sha for sha in self._lasting(proof.manifest.run_id) if self._remote.find(sha) is None}
+            self.local.hand_over(proof, spare=only_here | self.pending() - {proof.manifest_sha256})
 
-    def seconds_to_secure(self, n_bytes: int) -> float:
+    def seconds_to_upload(self, n_bytes: int) -> float:
         return (1 + len(self._uploader.pending)) * (self._push_seconds or n_bytes / _ASSUMED_BYTES_PER_SECOND)
 
-    def retreat(self, run_id: str, last_good_step: int) -> Verified | None:
+    def roll_back(self, run_id: str, last_good_step: int) -> Verified | None:
         self._uploader.withdraw(after_step=last_good_step)
         with suppress(HubError):
             self._uploader.wait()
         self._uploader.withdraw(after_step=last_good_step)
         self._to_hand_over.clear()
         self._fetch_newest_up_to(last_good_step, run_id)
-        good, pointer = super().retreat(run_id, last_good_step), self._remote.pointer
+        good, pointer = self.local.roll_back(run_id, last_good_step), self._remote.pointer
         if good is not None and pointer is not None and pointer.step > good.manifest.step:
             self._hub.give_up(each.path for each in self._remote.checkpoints if each.manifest.step > good.manifest.step)
             self._submit(good, is_proven=False)
@@ -218,19 +232,20 @@ class HubKeeper(Keeper):
                 self._uploader.wait()
         return good
 
-    def secure(self, checkpoint: Verified, is_healthy: bool) -> None:
+    def upload_now(self, checkpoint: Verified, is_healthy: bool) -> None:
+        """Returns once the Hub's copy is verified."""
         self._submit(checkpoint, is_proven=is_healthy)
         try:
             self._uploader.wait()
         except HubError as error:
             safe = f"Step {checkpoint.manifest.step:,} is verified in {self.local.root}, but is not on the Hub."
             raise HubError(f"{safe} {error.cause}", error.fix) from None
-        super().secure(checkpoint, is_healthy)
 
-    def keeps_elsewhere(self, step: int) -> bool:
+    def holds(self, step: int) -> bool:
         return step == self.pushed_step or any(each.manifest.step == step for each in self._remote.checkpoints)
 
     def conclude(self, final: Path | None) -> None:
+        """Nothing will read the last checkpoint any more."""
         if final is not None:
             push_final(self._hub, final)
         self.poll()
@@ -305,32 +320,29 @@ class HubKeeper(Keeper):
         return pointer is not None and pointer.manifest_sha256 == sha256 and self._remote.find(sha256) is not None
 
     def _catch_up(self, origin: Verified) -> None:
-        """The last start ended before it had pushed everything."""
+        """The last launch ended before it had pushed everything."""
         pushed = self._remote.pointer.generation if self._remote.pointer else 0
-        precious = self._precious(origin.manifest.run_id)
+        lasting = self._lasting(origin.manifest.run_id)
         for each in reversed(self.local.fit(origin.manifest.run_id)):
-            if each.manifest_sha256 in precious and pushed < each.manifest.generation < origin.manifest.generation:
+            if each.manifest_sha256 in lasting and pushed < each.manifest.generation < origin.manifest.generation:
                 with suppress(DamageError):
-                    self._uploader.submit(Upload(self.local.verify(each.reference), each.manifest.generation, False))
+                    self._uploader.submit(
+                        PendingUpload(self.local.verify(each.reference), each.manifest.generation, False)
+                    )
         self._submit(origin, is_proven=False)
 
-    def _precious(self, run_id: str) -> set[str]:
+    def _lasting(self, run_id: str) -> set[str]:
         """The milestones and the best, of both copies."""
         checkpoints = [*self._remote.of_run(run_id), *self.local.fit(run_id)]
-        return replace(self._policy.remote, keep=0).survivors(
-            {each.manifest_sha256: each.manifest for each in checkpoints}
-        )
-
-    def _pending(self) -> set[str]:
-        return {checkpoint.manifest_sha256 for checkpoint in self._uploader.pending}
+        return replace(self._retention, keep=0).survivors({each.manifest_sha256: each.manifest for each in checkpoints})
 
     def _submit(self, checkpoint: Verified, is_proven: bool) -> None:
         pointer = self.local.catalogue().pointer
         is_named = pointer is not None and pointer.manifest_sha256 == checkpoint.manifest_sha256
         generation = pointer.generation if pointer and is_named else checkpoint.manifest.generation
-        self._uploader.submit(Upload(checkpoint, generation, is_proven))
+        self._uploader.submit(PendingUpload(checkpoint, generation, is_proven))
 
-    def _push(self, uploads: Sequence[Upload]) -> None:
+    def _push(self, uploads: Sequence[PendingUpload]) -> None:
         """On the uploader's thread. The pointer goes to the last."""
         started, upload = time.monotonic(), uploads[-1]
         step, earlier = upload.checkpoint.manifest.step, [each.checkpoint for each in uploads[:-1]]
@@ -339,11 +351,11 @@ class HubKeeper(Keeper):
         record_event(self.local.root, "push", step)
         try:
             if upload.is_proven:
-                self._hub.prune(proof, self._policy.remote)
+                self._hub.prune(proof, self._retention)
             self._note(self._hub.catalogue())
         except HubError as error:
             log.warning("Step %d is on the Hub, but older ones stay until the next push. %s", step, error.cause)
-        if upload.is_proven and self._policy.hand_over:
+        if upload.is_proven and self._hands_over:
             self._to_hand_over.append(proof)
         self._push_seconds = (time.monotonic() - started) / len(uploads)
 

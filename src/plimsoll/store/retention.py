@@ -1,9 +1,10 @@
-"""Which of a run's checkpoints are worth keeping."""
+"""Which of a run's checkpoints are kept, on the disk and on the Hub. Pruning deletes the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
+from plimsoll.config.settings import Settings
 from plimsoll.store.catalogue import Manifest
 
 Key = TypeVar("Key")
@@ -13,6 +14,10 @@ Key = TypeVar("Key")
 class Retention:
     keep: int
     keep_best: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, on_hub: bool = False) -> Self:
+        return cls(settings.hub_keep if on_hub and settings.hub_keep else settings.keep, settings.keep_best)
 
     def survivors(self, manifests: Mapping[Key, Manifest]) -> set[Key]:
         """The newest `keep`, the milestones and the best. A redone step counts once."""

@@ -1,5 +1,8 @@
-"""The end of a start: its result, a complete run's `final/`, and for the demo a sample of what was learnt."""
+"""The end of a launch: a complete run's `final/`, the result, and the report, with a diagnosis after a failure."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -9,38 +12,50 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.summary import exported_from
 from plimsoll.config.resolve import is_demo
+from plimsoll.config.settings import Settings
 from plimsoll.console import announce
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import DivergedError, PlimsollError, first_line
+from plimsoll.plan.doctor.diagnosis import remedy
+from plimsoll.report.history import History
 from plimsoll.storage.files import aside
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import FINAL
-from plimsoll.training.folder import RunFolder
+from plimsoll.store.layout import FINAL, METRICS
+from plimsoll.training.banner import advise
+from plimsoll.training.checkpointer import Checkpointer
+from plimsoll.training.oom import RestartNeededError
 from plimsoll.training.result import TrainResult
-from plimsoll.training.start import Plan
+from plimsoll.training.spec import RunSpec
+from plimsoll.training.trackers import load_trackers
+
+log = logging.getLogger(__name__)
 
 _DEMO_PROMPT = "Return the"
 
 
-def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> TrainResult:
-    settings, total_steps = plan.settings, plan.schedule.total_steps
+def conclude(spec: RunSpec, checkpointer: Checkpointer) -> TrainResult:
+    """On the lead."""
+    settings, total_steps, checkpoint = spec.settings, spec.schedule.total_steps, checkpointer.newest
     if checkpoint is None:
-        return TrainResult(out=folder.path, total_steps=total_steps)
+        return TrainResult(out=checkpointer.folder, total_steps=total_steps)
     progress, step, final = Records.read(checkpoint.folder).progress, checkpoint.manifest.step, None
     announce("Checkpoint", f"{checkpoint.folder}: {len(checkpoint.manifest.files)} files verified by SHA-256")
     if settings.hub_repo:
         check = "downloaded again and hashed" if settings.hub_verify == "download" else "checked by the Hub's hashes"
         announce("Hub", f"{settings.hub_repo}: step {step:,}, {check}" + "; no copy stays here" * settings.prune)
     if settings.keep_best and progress.best_step is not None:
-        where = _place_of(progress.best_step, plan, folder)
+        where = _place_of(progress.best_step, spec, checkpointer)
         announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}{where}")
     if step == total_steps:
-        final = _write_final(folder, checkpoint, settings.trust_remote_code)
+        final = _write_final(checkpointer, checkpoint, settings.trust_remote_code)
         announce("Final", f"{final}, for transformers' from_pretrained")
         if is_demo(settings):
             announce("Sample", _sample_text(final))
-    with folder.explaining_faults("finish the run"):
-        folder.keeper.conclude(final)
+    if checkpointer.mirror is not None:
+        with checkpointer.explaining_faults("finish the run"):
+            checkpointer.mirror.conclude(final)
     return TrainResult(
-        out=folder.path,
+        out=checkpointer.folder,
         step=step,
         total_steps=total_steps,
         loss=progress.loss,
@@ -50,21 +65,21 @@ def conclude(plan: Plan, folder: RunFolder, checkpoint: Verified | None) -> Trai
     )
 
 
-def _place_of(step: int, plan: Plan, folder: RunFolder) -> str:
-    here = [each.path for each in folder.store.catalogue().of_run(plan.run_id) if each.manifest.step == step]
-    if folder.keeper.keeps_elsewhere(step) and (plan.settings.prune or not here):
-        return f": plimsoll checkpoints pull {plan.settings.hub_repo} --step {step} --out DIR"
+def _place_of(step: int, spec: RunSpec, checkpointer: Checkpointer) -> str:
+    here = [each.path for each in checkpointer.store.catalogue().of_run(spec.run_id) if each.manifest.step == step]
+    if checkpointer.mirror and checkpointer.mirror.holds(step) and (spec.settings.prune or not here):
+        return f": plimsoll checkpoints pull {spec.settings.hub_repo} --step {step} --out DIR"
     if here:
-        return f": {folder.path / here[0]}"
+        return f": {checkpointer.folder / here[0]}"
     return ", was not kept. To have it, train again with --keep-best from the start, into a new --out"
 
 
-def _write_final(folder: RunFolder, checkpoint: Verified, trust_remote_code: bool) -> Path:
-    final = folder.path / FINAL
-    if exported_from(folder.store) != checkpoint.manifest_sha256:
-        with folder.explaining_faults(f"write {FINAL}/"), aside(folder.path) as partial:
+def _write_final(checkpointer: Checkpointer, checkpoint: Verified, trust_remote_code: bool) -> Path:
+    final = checkpointer.folder / FINAL
+    if exported_from(checkpointer.store) != checkpoint.manifest_sha256:
+        with checkpointer.explaining_faults(f"write {FINAL}/"), aside(checkpointer.folder) as partial:
             SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
-            folder.replace_final(partial)
+            checkpointer.store.replace_final(partial)
     return final
 
 
@@ -79,3 +94,40 @@ def _sample_text(final: Path) -> str:
         ids = model.generate(**prompt, min_new_tokens=length, max_new_tokens=length, do_sample=True, temperature=0.6)
     text: str = tokenizer.decode(ids[0], skip_special_tokens=True)
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+@contextmanager
+def reviewing(settings: Settings, out: Path, ranks: Ranks) -> Iterator[None]:
+    if ranks.is_lead:
+        advise(settings)
+        load_trackers(settings.report_to)
+    try:
+        yield
+    except DivergedError:
+        # All ranks raise this one together. The others wait, because torchrun ends the lead when one of them leaves.
+        ranks.on_lead(lambda: _look_back(out, has_failed=True))
+        raise
+    except PlimsollError as error:
+        if ranks.is_lead and not isinstance(error, RestartNeededError):
+            _look_back(out, has_failed=True)
+        raise
+    if ranks.is_lead and not settings.probe_only:
+        _look_back(out, has_failed=False)
+
+
+def _look_back(out: Path, has_failed: bool) -> None:
+    try:
+        if not ((out / METRICS).exists() and (out / METRICS).stat().st_size):
+            return
+        for finding in History.read(out).diagnose().findings if has_failed else []:
+            log.warning("%s: %s; %s. Try %s", finding.code, finding.evidence, finding.arithmetic, remedy(finding))
+        _write_page(out)
+    except Exception as error:  # The run's outcome stands, whatever becomes of its report.
+        log.warning("The report was not written: %s", first_line(error))
+
+
+def _write_page(out: Path) -> None:
+    # Imported late, so that matplotlib takes no memory from training.
+    from plimsoll.report.page import write_report
+
+    announce("Report", write_report([out]))

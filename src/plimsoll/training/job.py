@@ -1,145 +1,140 @@
-"""One start of a run, on one rank: find the checkpoint, load the inputs, probe, train, export."""
+"""One launch of a run, on one rank: find the checkpoint, resolve the run, build, probe, train, export."""
 
-import logging
+import math
 import os
 import sys
-import uuid
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from pathlib import Path
 
+import torch
 import transformers
 
-from plimsoll.config.resolve import resumed_settings, with_defaults
-from plimsoll.config.settings import LENGTHS, Settings
+from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
+from plimsoll.config.resolve import storable
+from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
-from plimsoll.engine.precision import choose_precision, use_fp8
+from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
-from plimsoll.engine.select import check_combination
 from plimsoll.errors import InputError
-from plimsoll.model.lora import base_revision
-from plimsoll.plan.schedule import Schedule
-from plimsoll.store.catalogue import Verified
-from plimsoll.training import length
-from plimsoll.training.briefing import announce_plan
-from plimsoll.training.finish import conclude
-from plimsoll.training.folder import Origin, RunFolder
-from plimsoll.training.inputs import Inputs, load_inputs
+from plimsoll.memory.meter import open_meter
+from plimsoll.storage.files import write_atomically
+from plimsoll.store.layout import PROBE
+from plimsoll.training.banner import announce_execution, announce_run
+from plimsoll.training.build import build
+from plimsoll.training.checkpointer import Checkpointer
+from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.notes import Notes
-from plimsoll.training.restore import require_same_run
+from plimsoll.training.oom import restarting_after_an_oom
+from plimsoll.training.probe.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
+from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
-from plimsoll.training.review import reviewing
-from plimsoll.training.start import Plan, Start
-from plimsoll.training.warmstart import shaped_by_earlier_model
-
-log = logging.getLogger(__name__)
+from plimsoll.training.spec import RunSpec, resolve_run
+from plimsoll.training.stopping import Deadline
+from plimsoll.training.trainer import Trainer
 
 
+@printing_notes()
 def run_training(given: Settings, notes: Notes) -> TrainResult:
-    _hide_loading_bars()
-    with printing_notes(), ExitStack() as stack:
-        ranks = stack.enter_context(connect(given.collective_timeout))
+    if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
+        transformers.utils.logging.disable_progress_bar()
+    with connect(given.collective_timeout) as ranks, ExitStack() as stack:
         if given.nproc not in (None, ranks.on_node):
             raise InputError(
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
-        folder = RunFolder(given)
-        ranks.on_lead(lambda: stack.enter_context(folder.store.claimed()))
-        stack.callback(folder.keeper.close)
-        plan = _make_plan(given, folder, ranks, notes)
-        stack.enter_context(reviewing(plan.settings, folder.path, ranks))
-        stack.callback(plan.steps.close)
-        checkpoint = _train(plan, folder, ranks, notes)
-        return ranks.on_lead(lambda: conclude(plan, folder, checkpoint))
-
-
-def _hide_loading_bars() -> None:
-    if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
-        transformers.utils.logging.disable_progress_bar()
-
-
-def _make_plan(given: Settings, folder: RunFolder, ranks: Ranks, notes: Notes) -> Plan:
-    # Once a launch has made the folder its own, its restarts continue whatever is there.
-    resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
-    origin = ranks.on_lead(lambda: folder.find_origin(resume))
-    shaped = given if origin else ranks.on_lead(lambda: shaped_by_earlier_model(given))
-    settings = _settle_settings(shaped, origin, folder.path, ranks.world_size)
-    check_combination(settings)
-    precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
-    fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
-    inputs = _with_base_revision(load_inputs(settings, shaped, ranks), origin, ranks)
-    settings, steps = inputs.settings, inputs.data.steps
-    if origin is not None:
-        require_same_run(origin.records, inputs, steps.start(settings.seq_len))
-    schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(inputs, origin)))
-    announce_plan(inputs, schedule)
-    return Plan(
-        run_id=origin.checkpoint.manifest.run_id if origin else ranks.on_lead(lambda: uuid.uuid4().hex),
-        origin=origin,
-        adopts_origin=origin is not None and resume != "auto",
-        inputs=inputs,
-        steps=steps,
-        schedule=schedule,
-        precision=precision,
-        fp8=fp8,
-        companions=inputs.companions(),
-    )
-
-
-def _settle_settings(given: Settings, origin: Origin | None, out: Path, world_size: int) -> Settings:
-    if origin is None:
-        announce("Run", f"{out}, from the start")
-        return with_defaults(given, world_size)
-    announce("Run", f"{out}, resuming at step {origin.records.cursor.step:,} from {origin.checkpoint.folder}")
-    settings, changes = resumed_settings(given, origin.records.settings.settings, world_size)
-    for change in changes:
-        announce("Changed", change)
-    return settings
-
-
-def _with_base_revision(inputs: Inputs, origin: Origin | None, ranks: Ranks) -> Inputs:
-    """A checkpoint under LoRA holds no base, so every start and every node must load the very same."""
-    if inputs.blueprint.lora is None:
-        return inputs
-    base, stored = str(inputs.settings.model), origin.records.progress.base_revision if origin else None
-    revision = ranks.on_lead(lambda: base_revision(base, stored))
-    ranks.once_per_node(lambda: ranks.is_lead or base_revision(base, revision))
-    return replace(inputs, blueprint=replace(inputs.blueprint, revision=revision))
-
-
-def _total_steps(inputs: Inputs, origin: Origin | None) -> int:
-    settings, steps = inputs.settings, inputs.data.steps
-    if origin is None:
-        return length.total_steps(settings, steps, inputs.blueprint.n_params)
-    stored, before = origin.records, origin.records.progress.total_steps
-    if all(stored.settings.settings[name] == getattr(settings, name) for name in LENGTHS):
-        return before
-    total = length.total_steps(settings, steps, inputs.blueprint.n_params)
-    if total < stored.cursor.step:
-        raise InputError(
-            f"The run is at step {stored.cursor.step:,}, past its new length of {total:,} steps.",
-            "Give a longer length, or start a new run in another --out.",
+        checkpointer = Checkpointer(given, ranks)
+        stack.enter_context(checkpointer.claimed())
+        # Once a launch has made the folder its own, its restarts continue whatever is there.
+        resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
+        stored = checkpointer.find(resume)
+        origin = (
+            f"resuming at step {stored.records.cursor.step:,} from {stored.files.folder}"
+            if stored
+            else "from the start"
         )
-    if total != before:
-        log.warning("The run now has %d steps instead of %d, and the schedule is laid over those.", total, before)
-    return total
+        announce("Run", f"{checkpointer.folder}, {origin}")
+        spec = resolve_run(given, stored, ranks)
+        announce_run(spec)
+        stack.enter_context(reviewing(spec.settings, checkpointer.folder, ranks))
+        stack.enter_context(closing(spec.data.steps))
+        # The folder's pointer does not lead to a checkpoint that the user has named.
+        is_pointed = stored is not None and resume == "auto"
+        if (
+            stored
+            and is_pointed
+            and stored.records.cursor.step == spec.schedule.total_steps
+            and not spec.settings.probe_only
+        ):
+            announce("Complete", "the run has no steps left")
+            checkpointer.finish_again(spec, stored)
+        else:
+            with restarting_after_an_oom("loading or saving the model"):
+                _train(spec, stored, is_pointed, checkpointer, ranks, notes)
+        # The engine is gone by now, which leaves memory for the export.
+        return ranks.on_lead(lambda: conclude(spec, checkpointer))
 
 
-def _train(plan: Plan, folder: RunFolder, ranks: Ranks, notes: Notes) -> Verified | None:
-    """The checkpoint that this start ends on. The engine is gone by then, which leaves memory for the export."""
-    origin = plan.origin
-    is_complete = origin is not None and origin.records.cursor.step == plan.schedule.total_steps
-    if origin is not None and is_complete and not (plan.adopts_origin or plan.settings.probe_only):
-        announce("Complete", "the run has no steps left")
-        ranks.on_lead(lambda: _secure_again(origin, plan.settings, folder))
-        return origin.checkpoint
-    with closing(Start(plan, folder, ranks, notes)) as start:
-        return start.train()
+def _train(
+    spec: RunSpec, stored: Checkpoint | None, is_pointed: bool, checkpointer: Checkpointer, ranks: Ranks, notes: Notes
+) -> None:
+    settings = spec.settings
+    optimizer = whole_optimizer(settings, spec.blueprint, ranks.device)
+    n_bytes = checkpoint_bytes(spec.blueprint, optimizer.state)
+    if not settings.probe_only:
+        checkpointer.require_space(spec, n_bytes)
+    with ExitStack() as stack:
+        meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
+        stack.callback(meter.release, thoroughly=True)
+        model_state = ranks.each(
+            lambda: require_room_for_model(spec, optimizer.state, ranks, meter, stored is not None)
+        )
+        engine = stack.enter_context(build(spec, stored, checkpointer, ranks, meter, notes))
+        announce_execution(settings, engine)
+        execution, result = probe(spec, engine, model_state, optimizer, stored.records if stored else None, notes)
+        with checkpointer.explaining_faults(f"write {PROBE}"):
+            ranks.on_lead(lambda: write_atomically(checkpointer.folder / PROBE, result.to_bytes()))
+        announce("Probe", result)
+        if settings.probe_only:
+            return
+        stack.callback(checkpointer.stop_saving)
+        state = _starting_state(spec, stored, engine, execution, checkpointer)
+        checkpointer.begin(spec, n_bytes, stored if is_pointed else None)
+        # A named checkpoint becomes the folder's own. A rollback needs somewhere to go back to from the first step on.
+        if (stored and not is_pointed) or (stored is None and settings.on_divergence == "rollback"):
+            checkpointer.save(engine, state)
+        notes.put("began", True)
+        _run_trainer(spec, engine, checkpointer, state, notes)
 
 
-def _secure_again(origin: Origin, settings: Settings, folder: RunFolder) -> None:
-    """The start that completed the run may have died before it had pushed or pruned."""
-    folder.rewind(origin)
-    folder.begin_keeping(settings, origin)
-    with folder.explaining_faults("finish a checkpoint"):
-        folder.keeper.secure(origin.checkpoint, is_healthy=origin.records.progress.health.trouble is None)
+def _starting_state(
+    spec: RunSpec, stored: Checkpoint | None, engine: Engine, execution: Execution, checkpointer: Checkpointer
+) -> TrainState:
+    if stored is None:
+        checkpointer.start_afresh()
+        state = spec.first_state(execution)
+    else:
+        # The optimizer's state comes after the probe, which therefore sees the same memory as on a first launch.
+        state = spec.carried_over(checkpointer.restore(stored, engine, has_weights=True), execution)
+    device = engine.ranks.device
+    checkpointer.record_event(
+        "start",
+        state.cursor.step,
+        settings=storable(spec.settings),
+        total_steps=spec.schedule.total_steps,
+        parameters=spec.blueprint.n_params,
+        world_size=engine.ranks.world_size,
+        precision=spec.precision,
+        route=[kernel.name.lower() for kernel in engine.network.kernels],
+        gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+    )
+    return state
+
+
+def _run_trainer(spec: RunSpec, engine: Engine, checkpointer: Checkpointer, state: TrainState, notes: Notes) -> None:
+    settings = spec.settings
+    # Both limits count from the launch's first attempt, so a restart extends neither.
+    last_step = notes.first("first_step", state.cursor.step) + (settings.stop_after_steps or math.inf)
+    deadline = Deadline(notes.get("started") + settings.max_time) if settings.max_time else None
+    trainer = Trainer(spec, engine, checkpointer, state, last_step, deadline)
+    if reason := trainer.train():
+        command = "the same command" + " without --resume" * (settings.resume != "auto")
+        announce("Stopped", f"at step {trainer.state.cursor.step:,}, on {reason}; {command} continues the run")

@@ -1,17 +1,53 @@
-"""Reasons to stop before the run's end. Each rank has its own opinion, and the loop has them agree."""
+"""Reasons to stop before the run's end: a signal, or the clock. The trainer has the ranks agree on them."""
 
 import os
 import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
-from plimsoll.training.signals import STOP_SIGNALS, handling
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
+
+
+@contextmanager
+def handling(
+    signals: Iterable[signal.Signals], handler: Callable[[int], None], for_good: bool = False
+) -> Iterator[None]:
+    # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals if in_main_thread}
+    try:
+        yield
+    finally:
+        for each, old in () if for_good else previous.items():
+            signal.signal(each, old)
+
+
+@contextmanager
+def listening() -> Iterator[list[signal.Signals]]:
+    """Gives a list that gains each signal which asks the run to stop."""
+    received: list[signal.Signals] = []
+
+    def note(number: int) -> None:
+        """Only takes note: a handler may run in the middle of anything."""
+        received.append(signal.Signals(number))
+        interrupts = received.count(signal.SIGINT)
+        # The launcher counts for its workers, which get a signal twice if it is sent to every process.
+        if interrupts > 1 and not has_launcher():
+            os._exit(128 + signal.SIGINT)
+        if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
+            os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
+
+    notes_of_this_launch().put(f"listening-{os.getpid()}", True)
+    # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
+    with handling(STOP_SIGNALS, note, for_good=has_launcher()):
+        yield received
 
 
 def is_listening(notes: Notes, pid: int) -> bool:
@@ -19,35 +55,15 @@ def is_listening(notes: Notes, pid: int) -> bool:
     return bool(notes.get(f"listening-{pid}"))
 
 
-class Stopper:
-    def __init__(self, last_step: float, deadline: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._last_step, self._deadline, self._clock = last_step, deadline, clock
-        self._signals: list[int] = []
+class Deadline:
+    """--max-time, by which the last checkpoint has to be verified."""
+
+    def __init__(self, at: float) -> None:
+        self._at = at
         self._step_seconds: deque[float] = deque(maxlen=20)
 
-    def listening(self) -> AbstractContextManager[None]:
-        notes_of_this_launch().put(f"listening-{os.getpid()}", True)
-        # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
-        return handling(STOP_SIGNALS, self._on_signal, for_good=has_launcher())
-
-    def reason(self, step: int, step_seconds: float, seconds_to_come: float) -> str | None:
+    def is_near(self, step_seconds: float, seconds_to_come: float) -> bool:
         """`seconds_to_come` is what one more step would bring with it, such as a validation and the save."""
         self._step_seconds.append(step_seconds)
-        if self._signals:
-            return signal.Signals(self._signals[0]).name
-        if step >= self._last_step:
-            return "--stop-after-steps"
         needed = _SAFETY_FACTOR * (max(self._step_seconds) + seconds_to_come) + _EXIT_SECONDS
-        if self._clock() + needed > self._deadline:
-            return "--max-time"
-        return None
-
-    def _on_signal(self, number: int) -> None:
-        """Only takes note: a handler may run in the middle of anything."""
-        self._signals.append(number)
-        interrupts = self._signals.count(signal.SIGINT)
-        # The launcher counts for its workers, which get a signal twice if it is sent to every process.
-        if interrupts > 1 and not has_launcher():
-            os._exit(128 + signal.SIGINT)
-        if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
+        return time.monotonic() + needed > self._at

@@ -11,7 +11,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ _MOST_WAITING_ROWS = 100_000
 _SECONDS_TO_FINISH = 20.0
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb", "trackio": "trackio"}
 
-Row = Mapping[str, object]
+Metrics = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -46,33 +46,14 @@ def load_trackers(names: Sequence[str]) -> None:
             _import(name)
 
 
-@contextmanager
-def tracking(names: Sequence[str], run: TrackedRun) -> Iterator[Callable[[int, Row], None]]:
-    """Gives the function that takes a step and its metrics."""
-    feeds = [_Feed(name, run) for name in dict.fromkeys(names)]
-
-    def send(step: int, row: Row) -> None:
-        for feed in feeds:
-            feed.put(step, row)
-
-    try:
-        yield send
-    finally:
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
-        for feed in feeds:
-            feed.rows.put(None)
-        for feed in feeds:
-            feed.wait(deadline)
-
-
-class _Feed:
+class Tracker:
     def __init__(self, name: str, run: TrackedRun) -> None:
-        self.rows: queue.SimpleQueue[tuple[int, Row] | None] = queue.SimpleQueue()
+        self.rows: queue.SimpleQueue[tuple[int, Metrics] | None] = queue.SimpleQueue()
         self._name, self._run, self._is_off = name, run, False
         self._thread = threading.Thread(target=self._work, name=f"tracker-{name}", daemon=True)
         self._thread.start()
 
-    def put(self, step: int, row: Row) -> None:
+    def put(self, step: int, row: Metrics) -> None:
         if self.rows.qsize() >= _MOST_WAITING_ROWS:
             self._give_up("it has fallen too far behind")
         if not self._is_off:
@@ -103,6 +84,19 @@ class _Feed:
             log.warning("--report-to %s is off, and metrics.jsonl still has every step: %s.", self._name, reason)
 
 
+@contextmanager
+def tracking(names: Sequence[str], run: TrackedRun) -> Iterator[list[Tracker]]:
+    trackers = [Tracker(name, run) for name in dict.fromkeys(names)]
+    try:
+        yield trackers
+    finally:
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for tracker in trackers:
+            tracker.rows.put(None)
+        for tracker in trackers:
+            tracker.wait(deadline)
+
+
 def _import(name: str) -> Any:
     importlib.import_module(name)
     importlib.import_module(_MODULES[name])
@@ -114,7 +108,7 @@ def _start(name: str, run: TrackedRun) -> Any:
     # The trackers log through this state. Making it runs no collective, since the process group exists already.
     importlib.import_module("accelerate").PartialState()
     if name == "tensorboard":
-        # TensorBoard hides what an earlier start logged beyond the checkpoint that this one continues from.
+        # TensorBoard hides what an earlier launch logged beyond the checkpoint that this one continues from.
         tracker = trackers.TensorBoardTracker(short_id, run.folder / "tensorboard", purge_step=run.first_step + 1)
     elif name == "wandb":
         options = {"id": run.run_id, "name": run.folder.name, "dir": run.folder, "settings": {"console": "off"}}
@@ -129,6 +123,6 @@ def _start(name: str, run: TrackedRun) -> Any:
     return tracker
 
 
-def _numbers(row: Row) -> dict[str, float]:
+def _numbers(row: Metrics) -> dict[str, float]:
     numbers = {name: float(value) for name, value in row.items() if isinstance(value, int | float) and name != "step"}
     return {name: value for name, value in numbers.items() if math.isfinite(value)}

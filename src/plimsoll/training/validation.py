@@ -2,81 +2,57 @@
 
 import math
 import time
-from dataclasses import dataclass
 from functools import cached_property
 
-from transformers import PreTrainedTokenizerBase
-
-from plimsoll.checkpoint.state import Execution
+from plimsoll.checkpoint.state import TrainState
+from plimsoll.console import announce
+from plimsoll.data.sampling.batches import StepLoader
 from plimsoll.data.sampling.growth import Pieces
-from plimsoll.data.sampling.steps import Cursor, Step
+from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus
-from plimsoll.training.executor import Executor
-from plimsoll.training.rig import Rig
+from plimsoll.engine.base import Engine
+from plimsoll.objectives.causal_lm import TextScore, target_bytes
+from plimsoll.training.spec import RunSpec
+from plimsoll.training.step import eval_step
 
 _FORWARD_SHARE_OF_A_STEP = 0.5
 
 
-@dataclass(frozen=True)
-class Validation:
-    loss: float
-    targets: int
-    text_bytes: int
-    oom_retries: int
-
-    @property
-    def perplexity(self) -> float:
-        return math.exp(self.loss) if self.loss < 700 else math.inf
-
-    @property
-    def bits_per_byte(self) -> float:
-        """Comparable between tokenizers, unlike the other two."""
-        return self.loss * self.targets / math.log(2) / self.text_bytes if self.text_bytes else math.nan
-
-    def metrics(self) -> dict[str, float]:
-        return {
-            "val_loss": self.loss,
-            "val_perplexity": self.perplexity,
-            "val_bits_per_byte": self.bits_per_byte,
-            "val_targets": self.targets,
-        }
-
-    def __str__(self) -> str:
-        return f"loss {self.loss:.4f}, perplexity {self.perplexity:,.2f}, {self.bits_per_byte:.3f} bits per byte"
-
-
 class Validator:
-    def __init__(
-        self, rig: Rig, executor: Executor, corpus: Corpus, tokenizer: PreTrainedTokenizerBase, total_steps: int
-    ) -> None:
-        self._rig, self._executor, self._corpus, self._tokenizer = rig, executor, corpus, tokenizer
-        self._total_steps = total_steps
-        self._every = rig.settings.val_every or math.ceil(total_steps / 10)
+    def __init__(self, spec: RunSpec, engine: Engine, loader: StepLoader, corpus: Corpus) -> None:
+        self._spec, self._engine, self._loader, self._corpus = spec, engine, loader, corpus
         self._measured_seconds: float | None = None
-
-    def is_due(self, step: int) -> bool:
-        return step % self._every == 0 or step == self._total_steps
 
     def expected_seconds(self, step: Step, step_seconds: float) -> float:
         return self._measured_seconds or _FORWARD_SHARE_OF_A_STEP * step_seconds * self._corpus.tokens / step.tokens
 
-    def run(self, execution: Execution, cursor: Cursor) -> Validation:
-        """An OOM here shrinks the budget for this validation only: training may well still fit."""
-        started = time.monotonic()
-        loss, targets, retries = 0.0, 0, 0
-        length = cursor.allowed_length(self._corpus.longest)
+    def run(self, state: TrainState) -> dict[str, float]:
+        """Notes the result in `state`, and gives its metrics."""
+        started, progress = time.monotonic(), state.progress
+        score, retries = self._score(state)
+        self._measured_seconds = time.monotonic() - started
+        progress.oom_retries += retries
+        if math.isfinite(score.loss):
+            state.val_loss = progress.val_loss = score.loss
+            if progress.best_val_loss is None or score.loss < progress.best_val_loss:
+                progress.best_val_loss, progress.best_step = score.loss, state.cursor.step
+        announce("Validation", f"step {state.cursor.step:,}: {score}")
+        figures = {f"val_{name}": value for name, value in score.figures().items()}
+        return figures | {"val_targets": score.targets, "oom_retries": retries}
+
+    def _score(self, state: TrainState) -> tuple[TextScore, int]:
+        """And the OOMs on the way. They shrink the micro-batches of this validation only: training may still fit."""
+        execution, loss, targets, retries = state.progress.backoff.now, 0.0, 0, 0
+        length = state.cursor.allowed_length(self._corpus.longest)
         corpus = self._corpus if length == self._corpus.longest else Pieces(self._corpus, length)
         for entries in corpus.slabs():
-            tally = self._executor.evaluate(self._executor.share(corpus, entries), execution)
-            execution, retries = tally.execution, retries + tally.oom_retries
-            loss, targets = loss + tally.loss, targets + sum(entry.targets for entry in entries)
-        validation = Validation(loss / targets if targets else math.nan, targets, self._text_bytes, retries)
-        self._measured_seconds = time.monotonic() - started
-        return validation
+            totals = eval_step(self._spec, self._engine, self._loader.share(corpus, entries), execution)
+            execution, retries = totals.execution, retries + totals.oom_retries
+            loss, targets = loss + totals.loss, targets + self._spec.objective.divisor(entries)
+        return TextScore(loss, targets, self._text_bytes), retries
 
     @cached_property
     def _text_bytes(self) -> int:
-        ranks = self._rig.ranks
-        own = (entry for slab in self._corpus.slabs() for entry in slab[ranks.rank :: ranks.world_size])
-        texts = (self._tokenizer.decode(self._corpus.read(e).targets.tolist(), skip_special_tokens=True) for e in own)
-        return sum(ranks.together(lambda: sum(len(text.encode()) for text in texts)))
+        ranks, corpus = self._engine.ranks, self._corpus
+        own = (entry for slab in corpus.slabs() for entry in slab[ranks.rank :: ranks.world_size])
+        return sum(ranks.together(lambda: sum(target_bytes(corpus.read(each), self._spec.tokenizer) for each in own)))

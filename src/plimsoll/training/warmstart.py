@@ -18,10 +18,10 @@ from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.reading.source import is_hub_name
+from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.training.rig import Rig
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def shaped_by_earlier_model(given: Settings) -> Settings:
     return Settings.model_validate(values)
 
 
-def warm_start(rig: Rig, blueprint: Blueprint) -> None:
+def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None:
     """The lead reads the earlier model, and passes its tensors on one by one."""
-    settings, ranks, earlier = rig.settings, rig.ranks, dict[str, Tensor]()
+    ranks, earlier = engine.ranks, dict[str, Tensor]()
 
     def read() -> dict[str, tuple[int, ...]]:
         saved = open_model(str(settings.warmstart_from), settings.trust_remote_code)
@@ -63,11 +63,11 @@ def warm_start(rig: Rig, blueprint: Blueprint) -> None:
             f"No tensor of {settings.warmstart_from} has the name and the shape of one of this model's.",
             "Give a model of the same family and width, or leave out the model flags to take its shape.",
         )
-    rig.engine.load_weights(lambda name: ranks.from_lead(lambda: earlier[name]), matching)
+    engine.load_weights(lambda name: ranks.from_lead(lambda: earlier[name]), matching)
     if settings.x2:
         # The added layers then pass their input through, so the new model begins where the earlier one ended.
         silent = [name for name in blueprint.shapes if name not in shapes and name.endswith(_WRITE_TO_THE_RESIDUAL)]
-        rig.engine.load_weights(lambda name: torch.zeros(blueprint.shapes[name]), silent)
+        engine.load_weights(lambda name: torch.zeros(blueprint.shapes[name]), silent)
     announce(
         "Warm start", f"{len(matching):,} of {counted(len(blueprint.shapes), 'tensor')}, from {settings.warmstart_from}"
     )

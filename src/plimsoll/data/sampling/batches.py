@@ -2,7 +2,8 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from plimsoll.config.settings import Batching
 from plimsoll.data.reading.rows import IGNORE
-from plimsoll.data.shards.corpus import Entry, Sample
+from plimsoll.data.sampling.steps import Cursor, Feed, Step
+from plimsoll.data.shards.corpus import Corpus, Entry, Sample
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Tensors only, so that it can be made ahead, moved without waiting, and passed to compiled code."""
+
     input_ids: Tensor
     """One row of samples end to end, or a row for each sample, padded on the right."""
     position_ids: Tensor
@@ -36,8 +40,7 @@ class Batch:
         return self.moved(lambda tensor: to_device(tensor, device))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
-        names = (field.name for field in fields(self) if field.name != "host_boundaries")
-        return replace(self, **{name: move(getattr(self, name)) for name in names})
+        return replace(self, **{name: move(tensor) for name, tensor in vars(self).items() if name != "host_boundaries"})
 
 
 def collate(samples: Sequence[Sample], batching: Batching) -> Batch:
@@ -129,3 +132,78 @@ def positions(piece: Sequence[Entry], batching: Batching) -> int:
 
 def _positions_for(entry: Entry, piece: Sequence[Entry], batching: Batching) -> int:
     return entry.length if batching == "flat" else piece[0].length
+
+
+Collate = Callable[[Sequence[Sample], Batching], Batch]
+Loaded = tuple[Batch, dict[int, bytes]]
+"""With the digests of the samples that were really read, by their numbers."""
+
+
+@dataclass
+class RankShare:
+    """One rank's part of some samples."""
+
+    corpus: Corpus
+    entries: Sequence[Entry]
+    samples_on_all_ranks: int
+    budget_cap: int
+    collate: Collate
+    _ready: dict[tuple[tuple[Entry, ...], Batching], Loaded] = field(default_factory=dict)
+
+    def cut(self, budget: int, batching: Batching) -> list[list[Entry]]:
+        return cut(self.entries, min(budget, self.budget_cap), batching)
+
+    def load(self, piece: Sequence[Entry], batching: Batching) -> Loaded:
+        if ready := self._ready.get((tuple(piece), batching)):
+            return ready
+        samples = [self.corpus.read(entry) for entry in piece]
+        digests = {entry.number: sample.digest() for entry, sample in zip(piece, samples, strict=True)}
+        return self.collate(samples, batching), digests
+
+    def prepare(self, budget: int, batching: Batching, pinned: bool) -> None:
+        """Read, hash and collate it all now. Another cut, as after an OOM, is loaded as it runs."""
+        for piece in self.cut(budget, batching):
+            batch, digests = self.load(piece, batching)
+            self._ready[tuple(piece), batching] = batch.pinned() if pinned else batch, digests
+
+
+class StepLoader:
+    """Gives a rank its share of each step, and makes the next on another thread while the device works.
+
+    That only ever saves time. A step is a function of the cursor, so what was made for another cursor, as after a
+    rollback, is dropped, and whatever failed on the thread is done again where its error can be raised on all ranks.
+    """
+
+    def __init__(
+        self, feed: Feed, collate: Collate, cost: Cost, rank: int, world_size: int, device: torch.device
+    ) -> None:
+        self._feed, self._collate, self._cost, self._rank, self._world_size = feed, collate, cost, rank, world_size
+        self._budget_cap, self._on_gpu = feed.most_tokens_per_rank(world_size), device.type == "cuda"
+        # A new thread would pin memory through the first GPU, and so open a context there.
+        set_device = (lambda: torch.cuda.set_device(device)) if self._on_gpu else None
+        self._thread = ThreadPoolExecutor(1, "plimsoll-prefetch", set_device)
+        self._requested: tuple[Cursor, Future[tuple[Step, RankShare]]] | None = None
+
+    def load(self, cursor: Cursor) -> tuple[Step, RankShare]:
+        """The step after `cursor`. All ranks call this together."""
+        requested, self._requested = self._requested, None
+        if requested is not None and requested[0] == cursor and requested[1].exception() is None:
+            return requested[1].result()
+        step = self._feed.after(cursor)
+        return step, self.share(step.corpus, step.entries)
+
+    def share(self, corpus: Corpus, entries: Sequence[Entry]) -> RankShare:
+        own = deal(entries, self._world_size, self._cost)[self._rank]
+        return RankShare(corpus, own, len(entries), self._budget_cap, self._collate)
+
+    def prefetch(self, cursor: Cursor, budget: int, batching: Batching) -> None:
+        self._requested = cursor, self._thread.submit(self._prepare, self._feed.alone(), cursor, budget, batching)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _prepare(self, feed: Feed, cursor: Cursor, budget: int, batching: Batching) -> tuple[Step, RankShare]:
+        step = feed.after(cursor)
+        share = self.share(step.corpus, step.entries)
+        share.prepare(budget, batching, pinned=self._on_gpu)
+        return step, share

@@ -76,7 +76,7 @@ def _mix(values: Positions) -> Positions:
     return values ^ (values >> np.uint64(31))
 
 
-class _Part(Corpus):
+class _Subset(Corpus):
     """A range of a fixed shuffle of another corpus."""
 
     def __init__(self, whole: Corpus, first: int, size: int, other_part: Corpus | None = None) -> None:
@@ -106,8 +106,8 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
             f"--val-frac {share:g} leaves none of the {corpus.size:,} samples to train on.",
             "Lower --val-frac, or use more data.",
         )
-    validation = _Part(corpus, 0, held)
-    return _Part(corpus, held, corpus.size - held, other_part=validation), validation
+    validation = _Subset(corpus, 0, held)
+    return _Subset(corpus, held, corpus.size - held, other_part=validation), validation
 
 
 class Skip(Frozen):

@@ -21,7 +21,7 @@ from transformers import AttentionInterface
 from plimsoll.data.sampling.batches import to_device
 from plimsoll.memory.torch_private import autograd_inside_an_operator
 from plimsoll.model.alibi import alibi_bias
-from plimsoll.model.ops.varlen import Efficient, Flash, Gradients, has_flash, repeat_heads, varlen_kernel
+from plimsoll.model.ops.varlen import EfficientKernel, FlashKernel, QkvGradients, has_flash, repeat_heads, varlen_kernel
 
 # A GPU pays for every launch, so samples that are nearly as long as a group's first join it, padded. A CPU pays for
 # the padding instead.
@@ -31,7 +31,7 @@ ATTENTION = "plimsoll"
 """The name under which transformers finds `attend`. It builds no mask for a name that has no mask function."""
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float
     dropout: float
     window: int | None
@@ -41,7 +41,7 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class SampleGroup:
     """Neighbouring samples that are attended to as one rectangular batch."""
 
     lengths: tuple[int, ...]
@@ -72,7 +72,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SampleLengths:
     """What the layers of a micro-batch share."""
 
     lengths: list[int]
@@ -90,7 +90,7 @@ class Layout:
         return self._biases[dtype]
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SampleGroup]:
         share = _SHORTEST_SHARE.get(self.device.type, 1.0)
         groups: list[list[int]] = []
         for length in self.lengths:
@@ -98,26 +98,28 @@ class Layout:
                 groups[-1].append(length)
             else:
                 groups.append([length])
-        return [Group(tuple(lengths), self.device) for lengths in groups]
+        return [SampleGroup(tuple(lengths), self.device) for lengths in groups]
 
 
 _layouts = WeakIdKeyDictionary()
 
 
-def layout_of(host_boundaries: Tensor, device: torch.device) -> Layout:
+def lengths_of(host_boundaries: Tensor, device: torch.device) -> SampleLengths:
     """Compiled code passes on nothing but tensors, so the layout is found by its tensor, and lives as long."""
     if host_boundaries not in _layouts:
         lengths = [stop - start for start, stop in itertools.pairwise(host_boundaries.tolist())]
-        _layouts[host_boundaries] = Layout(lengths, device)
-    layout: Layout = _layouts[host_boundaries]
+        _layouts[host_boundaries] = SampleLengths(lengths, device)
+    layout: SampleLengths = _layouts[host_boundaries]
     return layout
 
 
-def attend_by_group(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: Options) -> Tensor:
+def attend_by_group(
+    query: Tensor, key: Tensor, value: Tensor, layout: SampleLengths, options: AttentionOptions
+) -> Tensor:
     """Takes and gives [tokens, heads, width]."""
     bias = layout.alibi_bias(query.shape[1], value.dtype) if options.alibi else None
 
-    def attend(group: Group, *tensors: Tensor) -> Tensor:
+    def attend(group: SampleGroup, *tensors: Tensor) -> Tensor:
         query, key, value = map(group.to_rectangle, tensors)
         return group.to_flat(_rectangular(query, key, value, bias, options))
 
@@ -128,7 +130,7 @@ def attend_by_group(query: Tensor, key: Tensor, value: Tensor, layout: Layout, o
     return torch.cat(list(map(attend, layout.groups, query.split(sizes), key.split(sizes), value.split(sizes))))
 
 
-def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions) -> Tensor:
     """Takes and gives [samples, positions, heads, width]."""
     length, heads = query.shape[1:3]
     windowed = options.window is not None and length > options.window
@@ -152,7 +154,9 @@ def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None,
     ).transpose(1, 2)
 
 
-def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def _eager(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
     scores = (query * options.scale) @ key.transpose(2, 3)
     if options.cap is not None:
         scores = options.cap * torch.tanh(scores / options.cap)
@@ -198,7 +202,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = Options(scale, dropout, sliding_window, softcap, alibi, boundaries.eager or softcap is not None)
+    options = AttentionOptions(scale, dropout, sliding_window, softcap, alibi, boundaries.eager or softcap is not None)
     varlen = boundaries.varlen and not (options.eager or dropout or alibi)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -225,12 +229,14 @@ class _Call(NamedTuple):
     alibi: bool
     eager: bool
 
-    def kernel(self, value: Tensor) -> Flash | Efficient | None:
-        longest = layout_of(self.host_boundaries, value.device).longest
+    def kernel(self, value: Tensor) -> FlashKernel | EfficientKernel | None:
+        longest = lengths_of(self.host_boundaries, value.device).longest
         return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
 
     def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_by_group(query, key, value, layout_of(self.host_boundaries, value.device), Options(*self[3:]))
+        return attend_by_group(
+            query, key, value, lengths_of(self.host_boundaries, value.device), AttentionOptions(*self[3:])
+        )
 
 
 _CALL = (
@@ -267,7 +273,7 @@ def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 )
 def _attention_backward(
     upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, outputs: list[Tensor], *arguments: Any
-) -> Gradients:
+) -> QkvGradients:
     call, (output, log_sum_exp, seed) = _Call(*arguments), outputs
     gradients: Sequence[Tensor]
     if kernel := call.kernel(value):
@@ -282,7 +288,7 @@ def _attention_backward(
 
 
 @_attention_backward.register_fake
-def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Gradients:
+def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> QkvGradients:
     return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 

@@ -1,4 +1,4 @@
-"""FP8 matrix products through torchao. Weights, gradients and checkpoints stay as they are."""
+"""FP8 matmuls through torchao. Weights, gradients and checkpoints stay as they are."""
 
 from importlib.util import find_spec
 
@@ -17,7 +17,7 @@ def convert_to_fp8(model: PreTrainedModel, emulate: bool) -> int:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     head = model.get_output_embeddings()
-    # The head's logits need the precision, and an adapter's products are too small to gain.
+    # The head's logits need the precision, and an adapter's matmuls are too small to gain.
     chosen = {
         name
         for name, layer in model.named_modules()

@@ -19,14 +19,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from plimsoll.model.families import LogitTransform
+from plimsoll.model.families import Family, LogitTransform
 from plimsoll.model.ops.compile import compiled, may_vary
 
 Forward = Callable[[Tensor], Tensor]
-
-# transformers gives each family a class of its own. These compute the same as Llama's.
-_NORMS = {f"{family}RMSNorm" for family in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
-_GATED = {f"{family}MLP" for family in ("Cohere", "Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")}
 
 # In fp16 a typical probability, 1 / vocabulary, is subnormal. Lifting by a fixed power of two keeps its digits. The
 # loss scale cannot do that job: it comes divided by the step's target count, and so is applied last, in fp32.
@@ -39,13 +35,11 @@ ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tens
 """From logits, targets, bias, transform and lift. Gives the summed loss, and leaves its gradient in the logits."""
 
 
-def fused_forward(layer: Any) -> Forward | None:
+def fused_forward(layer: Any, family: Family) -> Forward | None:
     """What may stand in for this layer's forward, if anything."""
-    # A model that brings its own code may use the same names for other layers.
-    kind = type(layer).__name__ if type(layer).__module__.startswith("transformers.models.") else None
-    if kind in _NORMS:
+    if type(layer).__name__ == family.norm:
         return partial(_norm, layer)
-    if kind in _GATED and layer.config.hidden_act == "silu":
+    if type(layer).__name__ == family.mlp and layer.config.hidden_act == "silu":
         return partial(_feed_forward, layer)
     return None
 
@@ -134,18 +128,13 @@ class Accumulators:
         # By their exact types: a subclass, such as a scaled embedding or an FP8 layer, computes something else.
         layers: list[Any] = [layer for layer in model.modules() if type(layer) in _STAND_INS]
         self._layers = {layer: type(layer) for layer in layers if layer.weight.grad is not None}
-        self._casts: dict[Tensor, Tensor] = {}
+        self.casts: dict[Tensor, Tensor] = {}
+        """The 16-bit copy of each weight. Whoever changes a weight renews its copy."""
         for layer, kind in self._layers.items():
             # The compiler shares a graph between layers of one class, but not if each has a `forward` of its own.
             layer.__class__ = _STAND_INS[kind]
             if kind is not nn.Embedding:
                 layer.accumulator = Accumulator(self._cast(layer.weight, dtype), layer.weight.grad, fp32_output)
-
-    @torch.no_grad()
-    def cast_weights(self) -> None:
-        """Call this whenever the weights have changed."""
-        if self._casts:
-            torch._foreach_copy_(list(self._casts.values()), list(self._casts))
 
     def remove(self) -> None:
         for layer, kind in self._layers.items():
@@ -153,7 +142,7 @@ class Accumulators:
             vars(layer).pop("accumulator", None)
 
     def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return weight.detach() if weight.dtype == dtype else self._casts.setdefault(weight, weight.detach().to(dtype))
+        return weight.detach() if weight.dtype == dtype else self.casts.setdefault(weight, weight.detach().to(dtype))
 
 
 class AccumulatingLinear(nn.Linear):
@@ -295,9 +284,11 @@ class _FusedLoss(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_needed else None
             for tensor, is_needed in zip((hidden, weight, bias), needed, strict=True)
         ]
-        gradients = _Gradients(of_hidden, of_weight, of_bias)
+        gradients = _HeadGradients(of_hidden, of_weight, of_bias)
         if accumulator is not None and factor is not None:
-            gradients = _Gradients(of_hidden, accumulator.total, of_bias, factor * ctx.factor, accumulator.fp32_output)
+            gradients = _HeadGradients(
+                of_hidden, accumulator.total, of_bias, factor * ctx.factor, accumulator.fp32_output
+            )
         return computation.run(targets, chunk, gradients)
 
     @staticmethod
@@ -310,7 +301,7 @@ class _FusedLoss(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _Gradients:
+class _HeadGradients:
     """What a pass adds to, in fp32."""
 
     of_hidden: Tensor | None
@@ -333,7 +324,7 @@ class _Pass:
         self.stride, even = math.ceil(vocabulary / alignment) * alignment, vocabulary // alignment * alignment
         self.spans = [span for span in (slice(0, even), slice(even, vocabulary)) if span.start < span.stop]
 
-    def run(self, targets: Tensor, chunk: int, gradients: _Gradients | None = None) -> Tensor:
+    def run(self, targets: Tensor, chunk: int, gradients: _HeadGradients | None = None) -> Tensor:
         total = self.hidden.new_zeros((), dtype=torch.float32)
         buffer = self.hidden.new_empty(min(chunk, len(targets)), self.stride)[:, : len(self.weight)]
         for start in range(0, len(targets), chunk):
@@ -352,7 +343,7 @@ class _Pass:
                 self._accumulate(gradients, rows, span, logits[:, span])
         return total
 
-    def _accumulate(self, gradients: _Gradients, rows: slice, span: slice, errors: Tensor) -> None:
+    def _accumulate(self, gradients: _HeadGradients, rows: slice, span: slice, errors: Tensor) -> None:
         if gradients.of_hidden is not None:
             accumulate(gradients.of_hidden[rows], errors, self.weight[span], gradients.fp32_output)
         if gradients.of_weight is None:

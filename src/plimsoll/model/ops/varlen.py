@@ -14,11 +14,11 @@ _FLASH_WIDTH = 256
 _ALIGNMENT = 8
 _CAUSAL = 1
 
-Gradients = tuple[Tensor, Tensor, Tensor]
+QkvGradients = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Flash:
+class FlashKernel:
     """FlashAttention 2."""
 
     boundaries: Tensor
@@ -35,10 +35,10 @@ class Flash:
 
     def backward(
         self, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum_exp: Tensor
-    ) -> Gradients:
+    ) -> QkvGradients:
         no_dropout = query.new_empty(2, dtype=torch.uint64), query.new_empty(0)
         by_head = log_sum_exp.view(query.shape[1], -1)
-        gradients: Gradients = torch.ops.aten._flash_attention_backward(
+        gradients: QkvGradients = torch.ops.aten._flash_attention_backward(
             upstream, query, key, value, output, by_head, *self._arguments, *no_dropout, **self._options
         )
         return gradients
@@ -55,7 +55,7 @@ class Flash:
 
 
 @dataclass(frozen=True)
-class Efficient:
+class EfficientKernel:
     """The memory-efficient kernel, for a T4 and for fp32. It wants a key and a value for every head."""
 
     boundaries: Tensor
@@ -70,7 +70,7 @@ class Efficient:
 
     def backward(
         self, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum_exp: Tensor
-    ) -> Gradients:
+    ) -> QkvGradients:
         no_seed = torch.empty((), dtype=torch.int64)
         of_query, *of_repeated, _ = torch.ops.aten._efficient_attention_backward(
             upstream[None],
@@ -100,13 +100,13 @@ class Efficient:
 
 def varlen_kernel(
     value: Tensor, boundaries: Tensor, longest: int, scale: float, window: int | None
-) -> Flash | Efficient | None:
+) -> FlashKernel | EfficientKernel | None:
     binding = window if window is not None and window < longest else None
     if has_flash(value):
-        return Flash(boundaries, longest, scale, binding)
+        return FlashKernel(boundaries, longest, scale, binding)
     # The other kernel has a window too, but torch's own backward leaves it out, so it is not a trodden path.
     is_supported = _generation(value.device) and _is_aligned(value) and binding is None
-    return Efficient(boundaries, longest, scale) if is_supported else None
+    return EfficientKernel(boundaries, longest, scale) if is_supported else None
 
 
 def has_flash(value: Tensor) -> bool:

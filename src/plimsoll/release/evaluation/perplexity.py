@@ -21,14 +21,13 @@ from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
 from plimsoll.data.shards.corpus import Corpus, Sample, Shards, fingerprint_of, open_corpus
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.errors import InputError
-from plimsoll.model.network import Objective, Part
+from plimsoll.model.network import Kernel, Network
+from plimsoll.objectives.causal_lm import TextScore, target_bytes
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions
 
 log = logging.getLogger(__name__)
-
-_LARGEST_EXPONENT = 700
 
 
 class Perplexity:
@@ -52,28 +51,26 @@ class Perplexity:
 
     @torch.no_grad()
     def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]:
-        objective = Objective(model).eval()
+        network = Network(model).eval()
         # Where there is a fused loss, a batch's logits never exist at once.
-        if objective.fused_head is not None:
-            objective.take(objective.route.adding(Part.FUSED_LOSS))
+        if network.fused_head is not None:
+            network.use(network.kernels.adding(Kernel.FUSED_LOSS))
         loss, examples, targets, text_bytes = 0.0, 0, 0, 0
         for samples in self._batches(batch_size, limit):
             highest_id = max(int(max(sample.tokens.max(), sample.labels.max())) for sample in samples)
             require_embeddings(self.name, highest_id, model.get_input_embeddings().weight.shape[0])
-            batch_loss = objective(collate(samples, "pad").to(model.device))
+            batch_loss = network(collate(samples, "pad").to(model.device))
             require_finite(batch_loss)
             loss, examples = loss + batch_loss.item(), examples + len(samples)
             for sample in samples:
                 targets += len(sample.targets)
-                text_bytes += len(self._tokenizer.decode(sample.targets.tolist(), skip_special_tokens=True).encode())
+                text_bytes += target_bytes(sample, self._tokenizer)
         if not targets:
             raise InputError(f"No token of {self.name} that was read is a target.", "Raise --limit, or use --no-pack.")
-        figures = {
-            "loss": loss / targets,
-            "perplexity": math.exp(loss / targets) if loss / targets < _LARGEST_EXPONENT else None,
-            "bits_per_byte": loss / math.log(2) / text_bytes if text_bytes else None,
-        }
-        return [Score(task=self.name, metric=name, value=value, examples=examples) for name, value in figures.items()]
+        return [
+            Score(task=self.name, metric=name, value=value if math.isfinite(value) else None, examples=examples)
+            for name, value in TextScore(loss, targets, text_bytes).figures().items()
+        ]
 
     def _batches(self, batch_size: int, limit: int | None) -> Iterator[list[Sample]]:
         corpus = self._corpus

@@ -4,18 +4,23 @@ import logging
 import math
 import time
 from dataclasses import dataclass
+from typing import Self
 
-from plimsoll.checkpoint.state import Execution
-from plimsoll.config.settings import Batching, Settings
-from plimsoll.engine.footprint import Footprint
+from plimsoll.checkpoint.state import Execution, Records
+from plimsoll.config.settings import Batching
+from plimsoll.config.units import format_size
+from plimsoll.engine.base import Engine
+from plimsoll.engine.optimizers import Footprint
+from plimsoll.engine.specs import ModelState
 from plimsoll.errors import DoesNotFitError
-from plimsoll.model.network import Part
+from plimsoll.model.network import Kernel
 from plimsoll.model.ops.layers import default_chunk
-from plimsoll.plan.arithmetic import ModelState
-from plimsoll.training.probe.forecast import Shape, budgets_up_to, lengths_up_to
-from plimsoll.training.probe.trials import Ascent, Trials
-from plimsoll.training.probe.verdict import Parts, Verdict
-from plimsoll.training.rig import Rig
+from plimsoll.storage.files import Record
+from plimsoll.training.notes import Notes
+from plimsoll.training.oom import lowest
+from plimsoll.training.probe.memory_use import MemoryUse, refusal, remedies
+from plimsoll.training.probe.trials import BatchShape, Sweep, Trials, budgets_up_to, lengths_up_to
+from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +29,31 @@ log = logging.getLogger(__name__)
 AMPLE_BUDGET = {"cpu": 2048, "cuda": 32768}
 
 
+class ProbeResult(Record):
+    """probe.json"""
+
+    micro_tokens: int
+    estimate_bytes: int
+    limit_bytes: int
+    headroom: float
+    batching: Batching
+    grad_ckpt: bool
+    loss_chunk: int
+    longest_sample: int
+    parts: MemoryUse
+    trials: int
+    seconds: float
+
+    def __str__(self) -> str:
+        checkpointing = ", activation checkpointing" if self.grad_ckpt else ""
+        return (
+            f"fits: {format_size(self.estimate_bytes)} of {format_size(self.limit_bytes)} per rank, with "
+            f"micro-batches of up to {self.micro_tokens:,} tokens, --batching {self.batching}{checkpointing}"
+        )
+
+
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     """What the data will ask of a rank."""
 
     longest: int
@@ -33,133 +61,140 @@ class Demand:
     ragged: bool
     most_tokens: int
     most_samples: int
-    vocabulary: int
+
+    @classmethod
+    def of(cls, spec: RunSpec, stored: Records | None, world_size: int) -> Self:
+        data, feed = spec.data, spec.data.steps
+        return cls(
+            longest=stored.cursor.allowed_length(data.longest) if stored else data.longest,
+            longest_origin=data.longest_origin,
+            ragged=not feed.packed,
+            most_tokens=feed.most_tokens_per_rank(world_size),
+            most_samples=math.ceil(feed.typical_samples / world_size),
+        )
 
 
 def probe(
-    rig: Rig,
-    demand: Demand,
-    state: ModelState,
-    optimizer: Footprint,
-    stored: Execution | None,
-    imposed: Execution | None,
-) -> tuple[Execution, Verdict]:
-    """`stored` is kept while it fits and no flag says otherwise. `imposed`, after a restart, overrides the flags."""
+    spec: RunSpec, engine: Engine, state: ModelState, optimizer: Footprint, stored: Records | None, notes: Notes
+) -> tuple[Execution, ProbeResult]:
+    """A resume keeps its execution while that fits and no flag says otherwise.
+
+    What a worker noted before it restarted for an OOM overrides the flags.
+    """
+    ranks, workload = engine.ranks, Workload.of(spec, stored, engine.ranks.world_size)
+    noted = [Execution(**each) for each in ranks.together(lambda: notes.get(f"execution-{ranks.local_rank}")) if each]
     started = time.monotonic()
-    limit = min(rig.ranks.together(lambda: rig.meter.limit))
+    limit = min(engine.ranks.together(lambda: engine.meter.limit))
     # A GPU's memory-efficient attention keeps room for every sample of a batch as if it were the longest.
-    samples = demand.most_samples if demand.ragged and Part.VARLEN_KERNEL in rig.engine.objective.route else 0
-    search = _Search(rig, demand, Trials(rig, state, optimizer, demand.vocabulary, limit, samples), limit)
-    execution, parts = search.run(stored, imposed)
-    rig.meter.settle(parts.total)
-    return execution, Verdict(
-        **execution.model_dump(),
+    samples = workload.most_samples if workload.ragged and Kernel.VARLEN_KERNEL in engine.network.kernels else 0
+    search = _Search(spec, engine, workload, Trials(spec, engine, state, optimizer, limit, samples), limit)
+    execution, parts = search.run(stored.progress.backoff.top if stored else None, lowest(noted) if noted else None)
+    engine.meter.settle(parts.total)
+    return execution, ProbeResult(
+        **execution.model_dump(exclude={"offload", "compiled"}),
         estimate_bytes=parts.total,
         limit_bytes=limit,
-        headroom=rig.settings.headroom,
-        longest_sample=demand.longest,
+        headroom=spec.settings.headroom,
+        longest_sample=workload.longest,
         parts=parts,
         trials=search.trials.count,
         seconds=round(time.monotonic() - started, 3),
     )
 
 
-def refusal(what: str, parts: Parts, limit: int, settings: Settings, advice: list[str]) -> DoesNotFitError:
-    enough = math.ceil(parts.total / (1 - settings.headroom) * 1.02 / 2**20)
-    if parts.total <= limit * (1 - settings.headroom):
-        what += " A trial ran out of memory below the limit, so something else is using it, or bounds it."
-    elif parts.total < limit * 0.97:
-        advice = [*advice, f"--headroom {math.floor(98 - 100 * parts.total / limit) / 100:g}"]
-    if settings.memory_limit is not None and enough * 2**20 > settings.memory_limit:
-        advice = [*advice, f"--memory-limit {enough}MiB"]
-    return DoesNotFitError(
-        f"{what}\n{parts.table(limit, settings.headroom)}",
-        f"Use {', or '.join(advice)}." if advice else "Use a smaller model, or a machine with more memory.",
-    )
-
-
 @dataclass(frozen=True)
 class _Search:
-    rig: Rig
-    demand: Demand
+    spec: RunSpec
+    engine: Engine
+    workload: Workload
     trials: Trials
     limit: int
 
-    def run(self, stored: Execution | None, imposed: Execution | None) -> tuple[Execution, Parts]:
+    def run(self, stored: Execution | None, imposed: Execution | None) -> tuple[Execution, MemoryUse]:
         explicit = self._explicit_budget() if imposed is None else None
         execution = self._first_choice(explicit, stored, imposed)
-        ascent = self._ascend(execution)
-        if not self._fits_longest(ascent) and self.rig.may_checkpoint and not execution.grad_ckpt:
-            log.info("One sample of %d tokens does not fit, so activation checkpointing is on.", self.demand.longest)
+        sweep = self._sweep(execution)
+        if not self._fits_longest(sweep) and self.spec.may_checkpoint and not execution.grad_ckpt:
+            log.info("One sample of %d tokens does not fit, so activation checkpointing is on.", self.workload.longest)
             execution = execution.model_copy(update={"grad_ckpt": True})
-            ascent = self._ascend(execution)
-        if ascent.wanted is None:
-            return execution, ascent.parts
-        if ascent.fitting is None or not self._fits_longest(ascent):
+            sweep = self._sweep(execution)
+        if sweep.wanted is None:
+            return execution, sweep.parts
+        if sweep.fitting is None or not self._fits_longest(sweep):
             raise self._refuse_length(execution)
         if explicit is not None:
-            raise self._refuse_budget(execution, ascent.fitting, ascent.wanted)
+            raise self._refuse_budget(execution, sweep.fitting, sweep.wanted)
         if stored is not None:
-            log.warning("The run's budget of %d tokens does not fit here, so it shrinks.", execution.micro_tokens)
-        return execution.model_copy(update={"micro_tokens": ascent.fitting.tokens}), ascent.parts
+            log.warning("The run's micro-batches of %d tokens do not fit here, so they shrink.", execution.micro_tokens)
+        return execution.model_copy(update={"micro_tokens": sweep.fitting.tokens}), sweep.parts
 
     def _explicit_budget(self) -> int | None:
-        settings = self.rig.settings
+        settings = self.spec.settings
         return settings.micro_tokens or (settings.micro_batch and settings.micro_batch * settings.seq_len)
 
     def _first_choice(self, explicit: int | None, stored: Execution | None, imposed: Execution | None) -> Execution:
-        earlier, asked = imposed or stored, self.rig.settings.grad_ckpt
+        earlier, asked = imposed or stored, self.spec.settings.grad_ckpt
         return Execution(
             micro_tokens=explicit or (earlier.micro_tokens if earlier else self._ample_budget()),
             batching=self._batching(earlier),
             grad_ckpt=bool(earlier and earlier.grad_ckpt) if asked is None else asked,
-            loss_chunk=earlier.loss_chunk if earlier else default_chunk(self.demand.vocabulary, self.rig.ranks.device),
+            loss_chunk=earlier.loss_chunk
+            if earlier
+            else default_chunk(self.spec.blueprint.embedding_rows, self.engine.ranks.device),
+            offload=self.spec.settings.offload,
+            compiled=bool(self.engine.network.kernels.compiled),
         )
 
     def _ample_budget(self) -> int:
-        tokens = min(AMPLE_BUDGET[self.rig.ranks.device.type], self.demand.most_tokens)
-        return max(1, tokens // self.demand.longest) * self.demand.longest
+        tokens = min(AMPLE_BUDGET[self.engine.ranks.device.type], self.workload.most_tokens)
+        return max(1, tokens // self.workload.longest) * self.workload.longest
 
     def _batching(self, earlier: Execution | None) -> Batching:
-        asked = self.rig.settings.batching
-        if Part.FLAT_ATTENTION not in self.rig.engine.objective.route:
+        asked = self.spec.settings.batching
+        if Kernel.FLAT_ATTENTION not in self.engine.network.kernels:
             if asked == "flat":
                 log.warning("--batching flat needs Plimsoll's own attention, so this model's batches are padded.")
             return "pad"
         if asked != "auto":
             return asked
         # Windows of one length need no padding, and as a rectangle they need no splitting either.
-        return earlier.batching if earlier else "flat" if self.demand.ragged else "pad"
+        return earlier.batching if earlier else "flat" if self.workload.ragged else "pad"
 
-    def _ascend(self, execution: Execution) -> Ascent:
-        budget, longest = min(execution.micro_tokens, self.demand.most_tokens), self.demand.longest
-        shapes = [*lengths_up_to(longest), *budgets_up_to(budget, longest, self.demand.ragged)]
+    def _sweep(self, execution: Execution) -> Sweep:
+        budget, longest = min(execution.micro_tokens, self.workload.most_tokens), self.workload.longest
+        shapes = [*lengths_up_to(longest), *budgets_up_to(budget, longest, self.workload.ragged)]
         # The last shape may trade length for tokens, and then proves nothing about full-length samples.
         required = [shape for shape in shapes if shape.length == longest][-1]
-        return self.trials.ascend(shapes, required, execution)
+        return self.trials.sweep(shapes, required, execution)
 
-    def _fits_longest(self, ascent: Ascent) -> bool:
-        return ascent.fitting is not None and ascent.fitting.tokens >= self.demand.longest
+    def _fits_longest(self, sweep: Sweep) -> bool:
+        return sweep.fitting is not None and sweep.fitting.tokens >= self.workload.longest
 
     def _refuse_length(self, execution: Execution) -> DoesNotFitError:
-        ascent = self._ascend(execution.model_copy(update={"micro_tokens": 1}))
-        advice = [f"--seq-len {ascent.fitting.length}"] if ascent.fitting and ascent.wanted else []
+        sweep = self._sweep(execution.model_copy(update={"micro_tokens": 1}))
+        advice = [f"--seq-len {sweep.fitting.length}"] if sweep.fitting and sweep.wanted else []
         how = "even with" if execution.grad_ckpt else "without"
         what = (
-            f"The longest sample, of {self.demand.longest:,} tokens ({self.demand.longest_origin}), "
+            f"The longest sample, of {self.workload.longest:,} tokens ({self.workload.longest_origin}), "
             f"does not fit in memory {how} activation checkpointing."
         )
-        return self._refusal(what, ascent.wanted or ascent.parts, advice)
+        return self._refusal(what, sweep.wanted or sweep.parts, advice)
 
-    def _refuse_budget(self, execution: Execution, fitting: Shape, wanted: Parts) -> DoesNotFitError:
+    def _refuse_budget(self, execution: Execution, fitting: BatchShape, wanted: MemoryUse) -> DoesNotFitError:
         advice = [f"--micro-tokens {fitting.tokens}", "--micro-tokens auto"]
-        if self.rig.settings.micro_batch:
-            advice = [f"--micro-batch {max(1, fitting.tokens // self.rig.settings.seq_len)} with a larger --accum"]
-        if self.rig.may_checkpoint and not execution.grad_ckpt:
+        if self.spec.settings.micro_batch:
+            advice = [f"--micro-batch {max(1, fitting.tokens // self.spec.settings.seq_len)} with a larger --accum"]
+        if self.spec.may_checkpoint and not execution.grad_ckpt:
             advice.append("--grad-ckpt")
         return self._refusal(
             f"Micro-batches of {execution.micro_tokens:,} tokens do not fit in memory.", wanted, advice
         )
 
-    def _refusal(self, what: str, parts: Parts, advice: list[str]) -> DoesNotFitError:
-        return refusal(what, parts, self.limit, self.rig.settings, [*advice, *self.rig.remedies])
+    def _refusal(self, what: str, parts: MemoryUse, advice: list[str]) -> DoesNotFitError:
+        return refusal(
+            what,
+            parts,
+            self.limit,
+            self.spec.settings,
+            [*advice, *remedies(self.spec, self.engine.ranks, self.engine.meter)],
+        )

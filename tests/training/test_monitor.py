@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from plimsoll.training import trackers, watch
+from plimsoll.training import monitor, trackers
 from support.faults import injected
 from support.processes import run
 from support.runs import (
@@ -46,7 +46,7 @@ def test_the_progress_line(capsys):
 
 def test_utilisation_is_the_models_flops_over_the_peak(capsys):
     data = write_jsonl("full.jsonl", id_rows([64] * 8, masked=lambda length: 0))
-    with mock.patch.object(watch, "_peak_flops", return_value=1e10):
+    with mock.patch.object(monitor, "_peak_flops", return_value=1e10):
         rows = train("run", data=data, report_to="tensorboard")
     parameters, attention = read_json("run/final/run_summary.json")["parameters"], 6 * 2 * 32 * 64
     expected = [(6 * parameters + attention) * row["tokens"] / row["seconds"] / 1e10 for row in rows]

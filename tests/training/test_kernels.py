@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from plimsoll import InputError
 from plimsoll.config.files import load_settings
 from plimsoll.engine import ddp, precision
-from plimsoll.model.network import Part
+from plimsoll.model.network import Kernel
 from plimsoll.model.ops import layers, varlen
-from plimsoll.training import compiling, routing
 from plimsoll.training.job import run_training
 from plimsoll.training.notes import Notes
-from plimsoll.training.recovery import RestartNeededError
+from plimsoll.training.oom import RestartNeededError
+from plimsoll.training.probe import compiling
 from support.compiler import without_code_generation
 from support.curves import assert_follows_its_curve, curve_settings, write_inputs
 from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu
@@ -66,13 +66,18 @@ def failing(_):
 @pytest.mark.parametrize(
     ("fault", "compile_", "part", "reason"),
     [
-        (keys_without_a_gradient, False, Part.VARLEN_KERNEL, r"it gave a gradient norm|the gradient of .* off"),
-        (wrong_activation, False, Part.FUSED_LAYERS, "it gave a gradient norm"),
-        (no_accumulation, False, Part.ACCUMULATION, "it gave a gradient norm"),
-        (lambda: compiled_as(layers, failing), True, Part.COMPILED_LOSS, "RuntimeError: no kernel image is available$"),
-        (lambda: compiled_as(ddp, doubled), True, Part.COMPILED_CLIPPING, "it gave a gradient norm"),
+        (keys_without_a_gradient, False, Kernel.VARLEN_KERNEL, r"it gave a gradient norm|the gradient of .* off"),
+        (wrong_activation, False, Kernel.FUSED_LAYERS, "it gave a gradient norm"),
+        (no_accumulation, False, Kernel.ACCUMULATION, "it gave a gradient norm"),
+        (
+            lambda: compiled_as(layers, failing),
+            True,
+            Kernel.COMPILED_LOSS,
+            "RuntimeError: no kernel image is available$",
+        ),
+        (lambda: compiled_as(ddp, doubled), True, Kernel.COMPILED_CLIPPING, "it gave a gradient norm"),
     ],
-    ids=lambda each: each.name if isinstance(each, Part) else "",
+    ids=lambda each: each.name if isinstance(each, Kernel) else "",
 )
 def test_only_the_part_that_fails_is_left_out(fault, compile_, part, reason, capsys):
     write_inputs()
@@ -88,7 +93,7 @@ def test_a_small_parameters_wrong_gradient_is_found_though_the_norm_agrees(capsy
     real = layers._RmsNorm.backward
     with mock.patch.object(layers._RmsNorm, "backward", lambda *call: (real(*call)[0], None, None)):
         train("run", **RUN | {"precision": "bf16", "max_steps": 1})
-    assert re.match(r"the gradient of \S+norm.weight was 100% off", left_out(capsys)[Part.FUSED_LAYERS.value])
+    assert re.match(r"the gradient of \S+norm.weight was 100% off", left_out(capsys)[Kernel.FUSED_LAYERS.value])
 
 
 def test_a_matmul_that_the_device_lacks_leaves_the_rest(capsys):
@@ -96,7 +101,7 @@ def test_a_matmul_that_the_device_lacks_leaves_the_rest(capsys):
     write_inputs()
     with as_on_a_gpu(8) as calls, choosing_as_for_a_gpu():
         rows = train("run", **RUN | {"precision": "bf16"})
-    assert list(left_out(capsys)) == [Part.FP32_OUTPUT.value]
+    assert list(left_out(capsys)) == [Kernel.FP32_OUTPUT.value]
     assert set(calls) == {("flash forward", 2), ("flash backward", 2)}
     assert_follows_its_curve(rows, "fine-tuning", "bf16")
 
@@ -115,12 +120,12 @@ def test_a_part_that_ends_the_process_is_left_out_by_the_restarts(capsys):
     notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
     notes.put("started", time.monotonic())
     with mock.patch.object(layers._SwiGlu, "forward", side_effect=SystemExit):
-        # The first start dies on all parts at once, and the second on the one that is to blame.
+        # The first start dies on all kernels at once, and the second on the one that is to blame.
         for _ in range(2):
             with pytest.raises(SystemExit):
                 run_training(settings, notes)
         run_training(settings, notes)
-    assert left_out(capsys) == {Part.FUSED_LAYERS.value: "the workers died while they tried it"}
+    assert left_out(capsys) == {Kernel.FUSED_LAYERS.value: "the workers died while they tried it"}
     assert_follows_its_curve(metrics("run"), "fine-tuning", "fp32")
 
 
@@ -128,13 +133,13 @@ def test_a_part_that_leaves_the_device_of_no_use_has_no_other_blamed(capsys, mon
     write_inputs()
     notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
     notes.put("started", time.monotonic())
-    monkeypatch.setattr(routing, "_still_works", lambda _: False)
+    monkeypatch.setattr("plimsoll.training.probe.kernels._still_works", lambda _: False)
     with mock.patch.object(layers._SwiGlu, "forward", side_effect=RuntimeError("an illegal memory access")):
-        for where in ("all parts", Part.FUSED_LAYERS.value):
+        for where in ("all kernels", Kernel.FUSED_LAYERS.value):
             with pytest.raises(RestartNeededError, match=f"lost in the check of {where}: .* illegal memory"):
                 run_training(settings, notes)
         run_training(settings, notes)
-    assert left_out(capsys) == {Part.FUSED_LAYERS.value: "it failed with RuntimeError: an illegal memory access"}
+    assert left_out(capsys) == {Kernel.FUSED_LAYERS.value: "it failed with RuntimeError: an illegal memory access"}
 
 
 def test_a_model_with_dropout_is_compared_without_it(capsys):

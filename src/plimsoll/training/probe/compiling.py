@@ -11,9 +11,8 @@ import torch
 
 from plimsoll.config.units import format_duration
 from plimsoll.console import announce
-from plimsoll.data.sampling.steps import Feed
-from plimsoll.model.blueprint import Blueprint
-from plimsoll.training.rig import Rig
+from plimsoll.engine.base import Engine
+from plimsoll.training.spec import RunSpec
 
 # Assumptions: neither has been measured on a GPU.
 COMPILE_SECONDS = 45
@@ -39,18 +38,18 @@ class RunSize:
         return self.steps * self.layers * max(_LAUNCHES_SPARED * _LAUNCH_SECONDS, traffic)
 
 
-def should_compile(rig: Rig, blueprint: Blueprint, feed: Feed, total_steps: int) -> bool:
-    """By the whole run's length, so that a resume chooses as the first start did."""
-    if rig.settings.torch_compile != "auto":
-        return rig.settings.torch_compile
-    bandwidth = _bytes_per_second(rig.ranks.device)
-    if bandwidth is None or rig.settings.engine == "zero3" or not rig.engine.objective.blocks:
+def should_compile(spec: RunSpec, engine: Engine) -> bool:
+    """By the whole run's length, so that a resume chooses as the first launch did."""
+    if spec.settings.torch_compile != "auto":
+        return spec.settings.torch_compile
+    bandwidth = _bytes_per_second(engine.ranks.device)
+    if bandwidth is None or not engine.spec.can_compile or not engine.network.blocks:
         return False
-    width = blueprint.skeleton.get_input_embeddings().weight.shape[1]
-    tokens = feed.typical_samples * feed.mean_length / rig.ranks.world_size
-    size = RunSize(total_steps, tokens, len(rig.engine.objective.blocks), width)
+    feed, width = spec.data.steps, spec.blueprint.skeleton.get_input_embeddings().weight.shape[1]
+    tokens = feed.typical_samples * feed.mean_length / engine.ranks.world_size
+    size = RunSize(spec.schedule.total_steps, tokens, len(engine.network.blocks), width)
     # The least, since cards may differ, and all ranks must come to one choice.
-    spared = min(rig.ranks.together(lambda: size.seconds_spared(bandwidth)))
+    spared = min(engine.ranks.together(lambda: size.seconds_spared(bandwidth)))
     choice = "on" if spared > COMPILE_SECONDS else "off"
     estimate = f"it would spare about {format_duration(spared)}, and take about {format_duration(COMPILE_SECONDS)}"
     announce("Compile", f"{choice}: by an estimate, {estimate}")

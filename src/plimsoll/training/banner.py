@@ -6,10 +6,13 @@ from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
 from plimsoll.console import announce
 from plimsoll.data.encoding.chat import default_template
+from plimsoll.engine.base import Engine
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.plan.doctor.configs import config_of_run
+from plimsoll.plan.doctor.diagnosis import diagnose
+from plimsoll.plan.doctor.logs import Symptoms
 from plimsoll.plan.schedule import Schedule
-from plimsoll.training.inputs import Inputs
-from plimsoll.training.rig import Rig
+from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +37,14 @@ def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
     announce("Schedule", schedule or f"{settings.schedule} with peak {settings.lr:g}")
 
 
-def announce_plan(inputs: Inputs, schedule: Schedule) -> None:
-    settings, data, steps = inputs.settings, inputs.data, inputs.data.steps
-    announce_model(settings, inputs.blueprint)
-    announce("Tokenizer", f"{settings.tokenizer}: {len(inputs.tokenizer):,} tokens")
+def announce_run(spec: RunSpec) -> None:
+    settings, data, steps, schedule = spec.settings, spec.data, spec.data.steps, spec.schedule
+    announce_model(settings, spec.blueprint)
+    announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
     held_out = f"; {data.validation.size:,} more for validation" if data.validation else ""
     announce("Data", f"{data.summary} (--seq-len {settings.seq_len}){held_out}")
     if data.prompts.kind == "chat":
-        is_default = inputs.tokenizer.chat_template == default_template(inputs.tokenizer)
+        is_default = spec.tokenizer.chat_template == default_template(spec.tokenizer)
         announce("Chats", "in the default template, saved with the model" if is_default else "in the model's template")
     if settings.auto_grow:
         lengths = ", ".join(f"{length:,}" for length in settings.grow_plan)
@@ -51,11 +54,11 @@ def announce_plan(inputs: Inputs, schedule: Schedule) -> None:
     announce_optimizer(settings, schedule)
 
 
-def announce_execution(rig: Rig) -> None:
-    settings, ranks = rig.settings, rig.ranks
+def announce_execution(settings: Settings, engine: Engine) -> None:
+    ranks = engine.ranks
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
     extras = ", offloaded" * settings.offload
-    announce("Execution", f"{settings.engine}, {where}, {rig.precision}, {rig.engine.objective.route}{extras}")
+    announce("Execution", f"{settings.engine}, {where}, {engine.precision}, {engine.network.kernels}{extras}")
     cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
     kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best
     announce("Saving", f"every {cadence}{format_duration(settings.save_every_sec)}, {kept}")
@@ -64,3 +67,11 @@ def announce_execution(rig: Rig) -> None:
         announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")
     elif settings.push_every_steps or settings.hub_keep:
         log.warning("Nothing is pushed, because there is no --hub-repo. A resume does not inherit it.")
+
+
+def advise(settings: Settings) -> None:
+    """Warnings only: whoever asks for a high rate may know why."""
+    diagnosis = diagnose(config_of_run(settings.model_dump(mode="json"), {}), Symptoms())
+    for note in diagnosis.notes:
+        if note.is_warning:
+            log.warning("%s", note.text)

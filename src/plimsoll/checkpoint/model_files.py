@@ -1,4 +1,4 @@
-"""The files that are the same in every checkpoint of a start, and that an export needs too."""
+"""What a checkpoint and an export hold beside the tensors: the config, the tokenizer, and the versions."""
 
 import json
 import platform
@@ -18,7 +18,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed",
 
 
 @dataclass(frozen=True)
-class Companions:
+class ModelFiles:
     config: PreTrainedConfig
     generation_config: GenerationConfig
     tokenizer: PreTrainedTokenizerBase

@@ -1,4 +1,4 @@
-"""Whether a route gives the loss and the gradients that the model's own forward gives, on two micro-batches."""
+"""Whether some kernels give the loss and the gradients that the model's own forward gives, on two micro-batches."""
 
 import math
 import statistics
@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 
 from plimsoll.config.settings import Batching
-from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.data.sampling.batches import synthetic_samples
 from plimsoll.data.shards.corpus import Sample
-from plimsoll.engine.base import Rehearsal
+from plimsoll.engine.base import Engine, Rehearsal
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.network import Part, Route
-from plimsoll.training.rig import Rig
+from plimsoll.model.network import Kernel, KernelSet
+from plimsoll.training.spec import RunSpec
 
 # The samples of the two micro-batches. On a GPU, one is longer than a tile of its attention kernels.
 _LENGTHS = {"cpu": ((16, 15, 7), (5,)), "cuda": ((150, 33, 7), (20,))}
 # A GPU's compiler tunes its kernels for the first size that it sees, so the first batch is repeated up to this.
 _TUNING_TOKENS = {"cpu": 0, "cuda": 4096}
 _FP16_SCALES = (2.0**10, 1.0, 2.0**-10)
-# A route may come nearer to an overflow than the model's own forward does, so that is tried at a higher scale.
+# A kernel may come nearer to an overflow than the model's own forward does, so that is tried at a higher scale.
 _OVERFLOW_MARGIN = 4
 _TIMES_THE_NOISE = 4
 
@@ -65,11 +64,12 @@ class _Reference:
 class Comparison:
     """All ranks make it, and call it, together."""
 
-    def __init__(self, rig: Rig, blueprint: Blueprint, longest: int, own: Route) -> None:
-        self._rig, self._engine, device = rig, rig.engine, rig.ranks.device.type
+    def __init__(self, spec: RunSpec, engine: Engine, own: KernelSet) -> None:
+        self._spec, self._engine, device = spec, engine, engine.ranks.device.type
+        blueprint, longest = spec.blueprint, spec.data.steps.longest
         # On a GPU fp32 is TF32, which has the digits of fp16.
-        digits = "fp16" if (rig.precision, device) == ("fp32", "cuda") else rig.precision
-        self._rounding = _ROUNDING["fp8" if rig.settings.precision == "fp8" else digits]
+        digits = "fp16" if (spec.precision, device) == ("fp32", "cuda") else spec.precision
+        self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else digits]
         first, second = (
             synthetic_samples([min(length, max(2, longest)) for length in lengths], blueprint.embedding_rows)
             for lengths in _LENGTHS[device]
@@ -79,12 +79,12 @@ class Comparison:
         can_recompute = bool(blueprint.skeleton.supports_gradient_checkpointing)
         self._cases = [_Case(first, repeats, can_recompute), _Case(second, 1, recomputes=False)]
         self._has_dropout = False
-        self._engine.take(own)
+        self._engine.use(own)
         self._references = [self._reference(case) for case in self._cases]
 
-    def difference(self, route: Route) -> str | None:
+    def difference(self, kernels: KernelSet) -> str | None:
         """All is run before any is judged, because under ZeRO-3 a rank that stopped early would hang the others."""
-        self._engine.take(route)
+        self._engine.use(kernels)
         pairs = [
             (self._run(case, each.loss_scale), each) for case, each in zip(self._cases, self._references, strict=True)
         ]
@@ -93,35 +93,35 @@ class Comparison:
         return next((each for pair in pairs for each in _differences(*pair, self._rounding)), None)
 
     def _reference(self, case: _Case) -> _Reference:
-        for scale in _FP16_SCALES if self._rig.precision == "fp16" else (1.0,):
-            before = _generator_state(self._rig.ranks.device)
+        for scale in _FP16_SCALES if self._spec.precision == "fp16" else (1.0,):
+            before = _generator_state(self._engine.ranks.device)
             plain = self._run(case, scale * _OVERFLOW_MARGIN, each_alone=True)
-            if not torch.equal(before, _generator_state(self._rig.ranks.device)) and not self._has_dropout:
-                # Two routes draw different masks, so they are compared without any.
+            if not torch.equal(before, _generator_state(self._engine.ranks.device)) and not self._has_dropout:
+                # Two kernels draw different masks, so they are compared without any.
                 self._has_dropout = True
                 return self._reference(case)
             is_finite = math.isfinite(plain.loss) and all(each.isfinite().all() for each in plain.gradients.values())
-            if not all(self._rig.ranks.together(partial(bool, is_finite))):
+            if not all(self._engine.ranks.together(partial(bool, is_finite))):
                 continue
             if not self._rounding.of_an_activation:
                 return _Reference(scale, plain, plain)
             with self._jittering():
                 return _Reference(scale, plain, self._run(case, scale, each_alone=True))
-        raise _not_finite(self._rig)
+        raise _not_finite(self._spec, self._engine)
 
     def _run(self, case: _Case, scale: float, each_alone: bool = False, with_dropout: bool = False) -> Rehearsal:
         """For each target, and unscaled."""
-        objective = self._engine.objective
+        network = self._engine.network
         pieces = [[sample] for sample in case.samples] if each_alone else [case.samples * case.repeats]
         targets = sum(len(sample) - 1 for piece in pieces for sample in piece)
-        batching: Batching = "flat" if Part.FLAT_ATTENTION in objective.route else "pad"
-        objective.checkpoint_activations(case.recomputes)
-        objective.train(with_dropout or not self._has_dropout)
+        batching: Batching = "flat" if Kernel.FLAT_ATTENTION in network.kernels else "pad"
+        network.checkpoint_activations(case.recomputes)
+        network.train(with_dropout or not self._has_dropout)
         try:
-            batches = [collate(piece, batching).to(self._rig.ranks.device) for piece in pieces]
+            batches = [self._spec.objective.collate(piece, batching).to(self._engine.ranks.device) for piece in pieces]
             result = self._engine.rehearse(batches, scale / targets)
         finally:
-            objective.train()
+            network.train()
         gradients = {name: gradient.cpu() / scale for name, gradient in result.gradients.items()}
         return Rehearsal(result.loss / targets, gradients, result.grad_norm / scale)
 
@@ -133,7 +133,7 @@ class Comparison:
             signs = 2 * torch.randint(2, embedded.shape, generator=generator) - 1
             return embedded * (1 + self._rounding.of_an_activation * signs).to(embedded)
 
-        with self._engine.objective.model.get_input_embeddings().register_forward_hook(jitter):
+        with self._engine.network.model.get_input_embeddings().register_forward_hook(jitter):
             yield
 
 
@@ -167,11 +167,11 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def _not_finite(rig: Rig) -> InputError:
+def _not_finite(spec: RunSpec, engine: Engine) -> InputError:
     symptom = "before any training, its loss or its gradients are not finite"
-    if rig.precision != "fp16":
+    if spec.precision != "fp16":
         return InputError(f"This model is broken: {symptom}.", "Check its weights for NaN.")
-    kernel = ", or drop --attn eager, which overflows sooner" * (rig.settings.attn == "eager")
+    kernel = ", or drop --attn eager, which overflows sooner" * (spec.settings.attn == "eager")
     return InputError(
-        f"This model overflows fp16: {symptom}.", f"Use --precision {wider_precisions(rig.ranks.device)}{kernel}."
+        f"This model overflows fp16: {symptom}.", f"Use --precision {wider_precisions(engine.ranks.device)}{kernel}."
     )

@@ -1,0 +1,330 @@
+"""Finding, restoring, saving and pruning a run's checkpoints, on the disk and on the Hub.
+
+All ranks make the same calls. Only the lead touches the folder, so the other nodes need no shared disk. A save is
+written by a thread, from a snapshot, where host memory has room for one. It is *proven* once a healthy step has
+followed it. Only then is it uploaded, and only then are older ones pruned.
+"""
+
+import errno
+import logging
+import shutil
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from plimsoll.checkpoint.model_files import ModelFiles
+from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
+from plimsoll.checkpoint.tensors import StoredTensors, state_name, write_tensors
+from plimsoll.config.resolve import run_folder, storable
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import FP32_BYTES, counted, format_size
+from plimsoll.engine.base import Engine
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import CheckpointError, PlimsollError
+from plimsoll.storage.files import DamageError
+from plimsoll.store.catalogue import Manifest, Verified
+from plimsoll.store.layout import FINAL, POINTER
+from plimsoll.store.local import LocalStore
+from plimsoll.store.logs import MetricsLog, record_event
+from plimsoll.store.mirror import HubMirror
+from plimsoll.store.remote import HubStore
+from plimsoll.store.retention import Retention
+from plimsoll.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+# Until a save has been timed: a slow disk, written and then read twice.
+_ASSUMED_BYTES_PER_SECOND = 50e6
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+class Checkpointer:
+    _spec: RunSpec
+    _model_files: ModelFiles
+    _n_bytes: int
+    """These three are set by `begin`."""
+
+    def __init__(self, given: Settings, ranks: Ranks) -> None:
+        self.folder, self._ranks = run_folder(given), ranks
+        self.store, self._metrics = LocalStore(self.folder), MetricsLog(self.folder)
+        self.mirror = None
+        if given.hub_repo is not None and ranks.is_lead and not given.probe_only:
+            self.mirror = HubMirror(self.store, HubStore(given.hub_repo, given.hub_patience, given.hub_verify))
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-save")
+        self._saved_step: int | None = None
+        self._save_is_owed = False
+        # The rest is known to the lead alone.
+        self.newest: Verified | None = None
+        self.has_unproven_save = False
+        self._in_flight: Future[None] | None = None
+        self._save_seconds: float | None = None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the folder's only writer."""
+        with ExitStack() as stack:
+            self._ranks.on_lead(lambda: stack.enter_context(self.store.claimed()))
+            if self.mirror is not None:
+                stack.callback(self.mirror.close)
+            yield
+
+    def find(self, resume: str) -> Checkpoint | None:
+        """The one to go on from, by --resume. `None` means a confirmed absence, and never damage."""
+        return self._ranks.on_lead(lambda: self._find(resume))
+
+    def restore(self, checkpoint: Checkpoint, engine: Engine, has_weights: bool = False) -> TrainState:
+        """Put the engine and metrics.jsonl back to a checkpoint, for a resume or a rollback.
+
+        A resume `has_weights` already, from `restore_weights`, because the checks before step 1 run on them.
+        """
+        if not has_weights:
+            self.restore_weights(checkpoint, engine)
+        stored, records = StoredTensors(checkpoint.files), checkpoint.records
+        engine.load_optimizer_state(
+            lambda name: ((key, self._shared(stored, state_name(name, key))) for key in stored.state_keys(name))
+        )
+        engine.load_scaler(records.scaler)
+        self._go_on_from(checkpoint)
+        return TrainState(records.cursor, records.progress.model_copy(), checkpoint.files.manifest.val_loss)
+
+    def restore_weights(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        stored = StoredTensors(checkpoint.files)
+        engine.load_weights(lambda name: self._shared(stored, name))
+
+    def require_space(self, spec: RunSpec, n_bytes: int) -> None:
+        """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
+        settings, total = spec.settings, spec.schedule.total_steps
+        milestones = total // settings.milestone_steps if settings.milestone_steps and not settings.prune else 0
+        # One that is on its way to the Hub stays, however many newer ones there are.
+        count = min(settings.keep + settings.keep_best + milestones + bool(settings.hub_repo), total) + 1
+        self._ranks.on_lead(
+            lambda: self._require_space(spec.run_id, n_bytes, count, FP32_BYTES * spec.blueprint.n_stored)
+        )
+
+    def start_afresh(self) -> None:
+        def on_lead() -> None:
+            with self.explaining_faults("prepare the folder"):
+                self.store.make_way()
+                self._metrics.rewind(0, {}, self.folder)
+
+        self._ranks.on_lead(on_lead)
+
+    def begin(self, spec: RunSpec, n_bytes: int, pointed: Checkpoint | None) -> None:
+        """Before the first save, of about `n_bytes`. `pointed` is where the folder's pointer leads."""
+        self._spec, self._model_files, self._n_bytes, settings = spec, spec.model_files(), n_bytes, spec.settings
+
+        def on_lead() -> None:
+            with self.explaining_faults("prepare the folder"):
+                self.store.give_up(self.store.catalogue().abandoned())
+                if self.mirror is not None:
+                    retention = Retention.of(settings, on_hub=True)
+                    self.mirror.begin(
+                        pointed.files if pointed else None, retention, settings.push_every_steps or 1, settings.prune
+                    )
+
+        self._ranks.on_lead(on_lead)
+
+    def save_if_due(self, engine: Engine, state: TrainState, step_seconds: float, has_unproven_save: bool) -> None:
+        """The last two are the lead's, so that all ranks come to one decision."""
+        settings, progress, step = self._spec.settings, state.progress, state.cursor.step
+        period = settings.save_every_sec
+        by_clock = progress.seconds // period > (progress.seconds - step_seconds) // period
+        by_steps = _is_multiple(step, settings.save_every_steps) or _is_multiple(step, settings.milestone_steps)
+        is_due = self._save_is_owed or by_clock or by_steps or (settings.keep_best and progress.best_step == step)
+        # Nothing is pruned while the run is in trouble, so further saves wait, or they would fill the disk.
+        self._save_is_owed = is_due and has_unproven_save and progress.health.trouble is not None
+        if is_due and not self._save_is_owed:
+            self.save(engine, state, in_background=True)
+
+    def save(self, engine: Engine, state: TrainState, in_background: bool = False) -> None:
+        progress = state.progress.model_copy(update={"save_seconds": self._save_seconds})
+        settings = StoredSettings(settings=storable(self._spec.settings))
+        records = Records(settings, state.cursor, progress, engine.scaler or Scaler())
+        self._ranks.on_lead(lambda: self.poll(progress.health.trouble is None, wait=True))
+        self._ranks.together(lambda: self._gather_and_write(engine, records, state.val_loss, in_background))
+        self._saved_step = state.cursor.step
+
+    def poll(self, is_healthy: bool, wait: bool = False) -> None:
+        """Not collective. Raise what went wrong in the background, and act on a save that is now proven."""
+        if self._in_flight is not None and (wait or self._in_flight.done()):
+            in_flight, self._in_flight = self._in_flight, None
+            in_flight.result()
+        if self._in_flight is not None:
+            return
+        with self.explaining_faults("prune checkpoints"):
+            if self.mirror is not None:
+                self.mirror.poll()
+            if is_healthy and self.has_unproven_save and self.newest is not None:
+                if self.mirror is not None:
+                    self.mirror.offer(self.newest)
+                self._prune(self.newest)
+                self.has_unproven_save = False
+
+    def point_back(self, last_good_step: int) -> Checkpoint | None:
+        """Move the pointer to the newest checkpoint that is no later than that step, if there is one."""
+
+        def on_lead() -> Checkpoint | None:
+            self.poll(is_healthy=False, wait=True)
+            with self.explaining_faults(f"update {POINTER}"):
+                good = (self.mirror or self.store).roll_back(self._spec.run_id, last_good_step)
+                self.newest = good or self.newest
+                return Checkpoint(good, Records.read(good.folder)) if good else None
+
+        return self._ranks.on_lead(on_lead)
+
+    def finish(self, engine: Engine, state: TrainState) -> None:
+        """End the launch on a checkpoint of `state` that is verified, on the Hub too."""
+        if self._saved_step != state.cursor.step:
+            self.save(engine, state)
+        self._ranks.on_lead(lambda: self._secure(is_healthy=state.progress.health.trouble is None))
+
+    def finish_again(self, spec: RunSpec, checkpoint: Checkpoint) -> None:
+        """The launch that completed the run may have died before it had uploaded or pruned."""
+        self._go_on_from(checkpoint)
+        self.begin(spec, checkpoint.files.manifest.size, checkpoint)
+        self._ranks.on_lead(lambda: self._secure(is_healthy=checkpoint.records.progress.health.trouble is None))
+
+    def stop_saving(self) -> None:
+        """Also on the way out of a failure, a save that has begun is worth finishing."""
+        self._thread.shutdown()
+
+    def seconds_to_finish(self) -> float:
+        """If `finish` began now. It may have to wait for the save in flight. Only the lead knows."""
+        if not self._ranks.is_lead:
+            return 0.0
+        seconds = self._save_seconds or self._n_bytes / _ASSUMED_BYTES_PER_SECOND
+        uploading = self.mirror.seconds_to_upload(self._n_bytes) if self.mirror else 0.0
+        return (seconds if self._in_flight is None else 2 * seconds) + uploading
+
+    def verified_steps(self) -> dict[str, int | None]:
+        saved = self.newest.manifest.step if self.newest else None
+        return {"saved": saved, "pushed": self.mirror.pushed_step if self.mirror else None}
+
+    def record_event(self, event: Literal["start", "rollback"], step: int, **facts: object) -> None:
+        self._ranks.on_lead(lambda: record_event(self.folder, event, step, **facts))
+
+    @contextmanager
+    def explaining_faults(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, DamageError) as error:
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
+            raise CheckpointError(
+                f"Cannot {action} in {self.folder}: {error}. Checkpoints from before are untouched.",
+                f"{'Free some space' if is_full else 'Check the disk'}, and run the same command again.",
+            ) from None
+
+    def _find(self, resume: str) -> Checkpoint | None:
+        with self.explaining_faults("read a checkpoint"):
+            if resume != "never":
+                self.store.require_no_foreign_files()
+            if resume == "auto":
+                files = (self.mirror or self.store).newest()
+            else:
+                files = None if resume == "never" else self.store.named(Path(resume).expanduser())
+                if self.mirror is not None:
+                    self.mirror.admit(files.manifest.run_id if files else None)
+            return Checkpoint(files, Records.read(files.folder)) if files else None
+
+    def _shared(self, stored: StoredTensors, name: str) -> Tensor:
+        """The lead reads it and passes it on, so that no other rank needs the files, or more than one tensor."""
+        return self._ranks.from_lead(lambda: stored.read(name))
+
+    def _go_on_from(self, checkpoint: Checkpoint) -> None:
+        manifest, home = checkpoint.files.manifest, checkpoint.files.folder.absolute().parent.parent
+        self.newest, self._saved_step = checkpoint.files, manifest.step
+        self._save_seconds = self._save_seconds or checkpoint.records.progress.save_seconds
+
+        def on_lead() -> None:
+            with self.explaining_faults("prepare the folder"):
+                self._metrics.rewind(manifest.step, manifest.metrics, home)
+
+        self._ranks.on_lead(on_lead)
+
+    def _require_space(self, run_id: str, n_bytes: int, count: int, final_bytes: int) -> None:
+        stored = sum(each.manifest.size for each in self.store.catalogue().of_run(run_id))
+        needed, free = max(n_bytes, count * n_bytes + final_bytes - stored), shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise CheckpointError(
+                f"The disk of {self.folder} has {format_size(free)} free, and the run needs "
+                f"{format_size(needed)} more: {counted(count, 'checkpoint')} of "
+                f"{format_size(n_bytes)} at a time, and {format_size(final_bytes)} for {FINAL}/.",
+                "Free some space, keep fewer checkpoints, or give an --out on a larger disk.",
+            )
+
+    def _gather_and_write(self, engine: Engine, records: Records, val_loss: float | None, in_background: bool) -> None:
+        started, tensors = time.monotonic(), _tensors_of(engine)
+        try:
+            if self._ranks.is_lead:
+                draft = self._draft(records, val_loss)
+                self.has_unproven_save = True
+                if in_background and engine.meter.host_has_room(self._n_bytes):
+                    self._in_flight = self._thread.submit(self._commit, draft, records, _snapshot(tensors), started)
+                else:
+                    self._commit(draft, records, tensors, started)
+        except PlimsollError:
+            # Producing a tensor may be a collective, so even a lead that cannot write goes on asking for them.
+            deque(tensors, maxlen=0)
+            raise
+        deque(tensors, maxlen=0)
+
+    def _draft(self, records: Records, val_loss: float | None) -> Manifest:
+        with self.explaining_faults("write a checkpoint"):
+            segments = self._metrics.seal()
+        return Manifest(
+            run_id=self._spec.run_id,
+            step=records.cursor.step,
+            val_loss=val_loss,
+            validation_sha=records.progress.validation_sha,
+            milestone=_is_multiple(records.cursor.step, self._spec.settings.milestone_steps),
+            metrics=segments,
+        )
+
+    def _commit(self, draft: Manifest, records: Records, tensors: NamedTensors, started: float) -> None:
+        """Perhaps on the thread, so it runs no collective."""
+
+        def write(folder: Path) -> Manifest:
+            index = write_tensors(folder, tensors, self._n_bytes)
+            records.write(folder)
+            self._model_files.write(folder)
+            return draft.model_copy(update={"tensors": index})
+
+        with self.explaining_faults("write a checkpoint"):
+            self.newest = self.store.commit(write)
+        record_event(self.folder, "checkpoint", draft.step)
+        self._save_seconds = time.monotonic() - started
+
+    def _secure(self, is_healthy: bool) -> None:
+        self.poll(is_healthy=False, wait=True)
+        assert self.newest is not None
+        with self.explaining_faults("finish a checkpoint"):
+            if self.mirror is not None:
+                self.mirror.upload_now(self.newest, is_healthy)
+            if is_healthy:
+                self._prune(self.newest)
+
+    def _prune(self, proof: Verified) -> None:
+        self.store.prune(proof, Retention.of(self._spec.settings), spare=self.mirror.pending() if self.mirror else ())
+
+
+def _is_multiple(step: int, cadence: int | None) -> bool:
+    return cadence is not None and step > 0 and step % cadence == 0
+
+
+def _tensors_of(engine: Engine) -> Iterator[tuple[str, Tensor]]:
+    yield from engine.weights()
+    yield from ((state_name(name, key), tensor) for name, key, tensor in engine.optimizer_state())
+
+
+def _snapshot(tensors: NamedTensors) -> NamedTensors:
+    """A copy on the host, made now, that frees each tensor as it is read."""
+    copies = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
+    return (copies.popleft() for _ in range(len(copies)))

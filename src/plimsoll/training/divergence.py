@@ -1,0 +1,62 @@
+"""Telling a run that has diverged from one that has had a bad step, and what a rollback leaves out."""
+
+import logging
+
+from plimsoll.checkpoint.state import TrainState, Trouble
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import counted
+from plimsoll.data.sampling.steps import Skip
+from plimsoll.errors import DivergedError
+from plimsoll.store.layout import POINTER
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_AT_THE_END = 5
+_MAX_ROLLBACKS = 3
+
+
+def has_diverged(trouble: Trouble, patience: int, step: int, total_steps: int) -> bool:
+    """A run that ends in trouble gets less patience: it has no steps left in which to recover."""
+    if step == total_steps:
+        patience = min(patience, _PATIENCE_AT_THE_END, total_steps)
+    return trouble.skipped + trouble.spiked >= patience
+
+
+def last_good_step(trouble: Trouble) -> int:
+    return max(0, trouble.first_step - 2)
+
+
+def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, good_step: int | None) -> Skip:
+    """For a rollback to `good_step`. Raises a `DivergedError` if the run is not to go on.
+
+    `wider` names the precisions that the device has in place of fp16, if the run is in that.
+    """
+    cursor, trouble = state.cursor, state.progress.health.trouble
+    assert trouble is not None
+    cause, fix = _cause(trouble, state.progress.health.loss_level, good_step), _fix(trouble, settings, wider)
+    if settings.on_divergence == "stop" or good_step is None:
+        raise DivergedError(cause, fix)
+    recent = [event for event in cursor.skips if event.step >= good_step]
+    if len(recent) >= _MAX_ROLLBACKS:
+        raise DivergedError(f"{cause} {counted(len(recent), 'rollback')} did not help.", fix)
+    stop = cursor.samples_consumed + bool(cursor.block_offset)
+    log.warning("%s Going back to it, and leaving out %d samples.", cause, stop - trouble.skip_from)
+    return Skip(step=trouble.first_step, start=trouble.skip_from, stop=stop)
+
+
+def _cause(trouble: Trouble, loss_level: float | None, good_step: int | None) -> str:
+    symptoms = [f"{trouble.skipped} had a gradient that was not finite"] if trouble.skipped else []
+    if trouble.spiked:
+        symptoms.append(f"{trouble.spiked} had a loss far above its earlier level of {loss_level:.3g}")
+    saved = "No checkpoint is known to be from before that."
+    if good_step is not None:
+        saved = f"{POINTER} names step {good_step:,}, from before that."
+    return f"The run has diverged. Of the steps from {trouble.first_step:,} on, {' and '.join(symptoms)}. {saved}"
+
+
+def _fix(trouble: Trouble, settings: Settings, wider: str | None) -> str:
+    advice = [f"a lower --lr than {settings.lr:g}"]
+    advice += ["--max-grad-norm 1"] if not settings.max_grad_norm else []
+    advice += [f"--precision {wider}"] if wider and trouble.skipped else []
+    advice += ["--on-divergence rollback, if the data is to blame"] if settings.on_divergence == "stop" else []
+    return f"Run again with {', or '.join(advice)}."

@@ -1,0 +1,98 @@
+"""The user's card is the last test: before step 1, the run keeps those of Plimsoll's kernels that pass on it.
+
+The tests are the first guard. This one is against what they cannot see: another card, driver, compiler or release.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from plimsoll.data.shards.cache import cache_folder
+from plimsoll.engine.base import Engine
+from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import first_line
+from plimsoll.model.families import why_not_fast
+from plimsoll.model.network import Kernel, KernelSet
+from plimsoll.model.ops.compile import keep_compiled_code_in, root_cause
+from plimsoll.model.ops.layers import default_chunk
+from plimsoll.training.notes import Notes
+from plimsoll.training.oom import DeviceLostError
+from plimsoll.training.probe.comparison import Comparison
+from plimsoll.training.probe.compiling import should_compile, showing_progress
+from plimsoll.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+
+def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
+    """Leaves the engine on the fastest that passed, and says what it had to go without."""
+    wanted = _wanted(spec, engine, should_compile(spec, engine))
+    # The compiled loss is tuned for the chunk that it first sees.
+    engine.network.loss_chunk = default_chunk(spec.blueprint.embedding_rows, engine.ranks.device)
+    with engine.leaving_no_trace():
+        failure_of = partial(_failure_of, engine.ranks, notes, Comparison(spec, engine, KernelSet(wanted.attention)))
+        kernels = wanted if failure_of(wanted, "all kernels") is None else _those_that_pass(wanted, failure_of)
+    engine.use(kernels)
+    engine.network.checkpoint_activations(False)
+    engine.meter.release()
+
+
+def _wanted(spec: RunSpec, engine: Engine, compiled: bool) -> KernelSet:
+    model = engine.network.model
+    if reason := why_not_fast(model):
+        log.warning("Using transformers' own forward, on padded batches and with full logits: %s.", reason)
+    kernels = KernelSet.fastest(
+        model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled
+    )
+    if compiled:
+        keep_compiled_code_in(cache_folder(spec.settings.cache_dir))
+        if Kernel.COMPILED_BLOCKS not in kernels:
+            log.warning("Going on without %s, which need Plimsoll's own attention.", Kernel.COMPILED_BLOCKS.value)
+    return kernels
+
+
+def _those_that_pass(wanted: KernelSet, failure_of: Callable[[KernelSet, str], str | None]) -> KernelSet:
+    """Adds one at a time, to find which is to blame."""
+    passed = KernelSet(wanted.attention)
+    for kernel in wanted:
+        larger = passed.adding(kernel)
+        if larger == passed:
+            log.warning("Going on without %s too, for the same reason.", kernel.value)
+        elif failure := failure_of(larger, kernel.value):
+            log.warning("Going on without %s: %s.", kernel.value, failure)
+        else:
+            passed = larger
+    return passed
+
+
+def _failure_of(ranks: Ranks, notes: Notes, comparison: Comparison, kernels: KernelSet, name: str) -> str | None:
+    """Why they cannot be used, on any rank."""
+    note = f"check of {name} on {ranks.local_rank}"
+    if not any(ranks.together(lambda: notes.get(note))):
+        # A bad kernel can end the process. The restart then finds this note.
+        notes.put(note, "the workers died while they tried it")
+        notes.put(note, failure := _try(comparison, kernels))
+        if failure and not _still_works(ranks.device):
+            # Every later kernel would fail too, and be blamed.
+            raise DeviceLostError(f"the check of {name}", failure)
+    return next(filter(None, ranks.together(lambda: notes.get(note))), None)
+
+
+def _try(comparison: Comparison, kernels: KernelSet) -> str | None:
+    try:
+        with showing_progress(kernels.compiled) if kernels.compiled else nullcontext():
+            return comparison.difference(kernels)
+    except Exception as error:
+        cause = root_cause(error)
+        return f"it failed with {type(cause).__name__}: {first_line(cause)}"
+
+
+def _still_works(device: torch.device) -> bool:
+    try:
+        return bool(torch.ones((), device=device))
+    except RuntimeError:
+        return False

@@ -1,0 +1,236 @@
+"""One optimizer step: this rank's share is cut into micro-batches, and cut finer and redone after an OOM."""
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from plimsoll.checkpoint.state import Execution, Health, TrainState, Trouble
+from plimsoll.config.units import counted
+from plimsoll.console import EVERY_RANK
+from plimsoll.data.sampling.batches import RankShare, StepLoader, filler, positions
+from plimsoll.data.sampling.steps import Step
+from plimsoll.data.shards.corpus import Entry, batch_sha
+from plimsoll.engine.base import Engine, Update
+from plimsoll.errors import DoesNotFitError
+from plimsoll.memory.meter import is_oom
+from plimsoll.model.network import seed_for
+from plimsoll.training.oom import RestartNeededError, lower, lowest, next_backoff, too_long
+from plimsoll.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+# A spike is far above the level in both senses: the ratio alone would alarm near zero, the gap alone at the start.
+_SPIKE_RATIO, _SPIKE_GAP = 1.5, 1.0
+_LEVEL_MEMORY = 0.9
+
+
+@dataclass
+class Totals:
+    """Of one rank's micro-batches, or of all ranks'."""
+
+    execution: Execution
+    """The one that they ended on."""
+    loss: float = 0.0
+    """In validation. In training the engine sums it, on the device."""
+    padding: int = 0
+    micro_batches: int = 0
+    oom_retries: int = 0
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """Of the samples that were really read, by their numbers."""
+    unfit_length: int | None = None
+    spoiled: bool = False
+    """A rank ran out of memory after it had sent some gradients, which are now mixed into every rank's."""
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """Over a share: forward and backward for a `step`, or without one forward alone."""
+
+    share: RankShare
+    phase: str
+    step: int | None = None
+    weight: float = 0.0
+
+
+def train_step(
+    spec: RunSpec, engine: Engine, loader: StepLoader, state: TrainState, step: Step, share: RankShare
+) -> dict[str, object]:
+    """Updates the weights and `state`, and gives the step's metrics. All ranks call it together."""
+    divisor, lr = spec.objective.divisor(step.entries), spec.schedule.rate(step.number)
+    work = _Pass(share, f"step {step.number}", step.number, weight=1 / max(1, divisor))
+    totals = _accumulate(spec, engine, work, state.progress.backoff.now)
+    # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
+    loader.prefetch(step.after, totals.execution.micro_tokens, totals.execution.batching)
+    update = _update(engine, step, lr) if divisor else _skip(engine, step)
+    losses = spec.objective.metrics(update.loss, divisor)
+    _advance(state, step, totals, update, losses["loss"])
+    if divisor:
+        state.progress.health = _health_after(state.progress.health, step, losses["loss"], update.applied)
+    return {
+        "step": step.number,
+        **losses,
+        "grad_norm": update.grad_norm,
+        "lr": lr,
+        "samples": len(step.entries),
+        "tokens": step.tokens,
+        "targets": step.targets,
+        "padding": totals.padding,
+        "micro_batches": totals.micro_batches,
+        "oom_retries": totals.oom_retries,
+        "skipped": not update.applied,
+        "loss_scale": update.loss_scale,
+        "batch_sha": batch_sha(totals.digests[entry.number] for entry in step.entries),
+    }
+
+
+def eval_step(spec: RunSpec, engine: Engine, share: RankShare, execution: Execution) -> Totals:
+    """The summed loss of some held-out samples, over all ranks."""
+    work = _Pass(share, "validation")
+    return _agree(spec, engine, work, _run_share(spec, engine, work, execution))
+
+
+def _accumulate(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals:
+    """Gradient accumulation, on all ranks."""
+    retries = 0
+    while True:
+        own = _run_share(spec, engine, work, execution)
+        # Before any rank waits for another, each has sent all that it owes, whatever became of its share.
+        engine.send_gradients()
+        totals = _agree(spec, engine, work, own)
+        execution, retries = own.execution, retries + totals.oom_retries
+        if not totals.spoiled:
+            return replace(totals, oom_retries=retries)
+        engine.drop_gradients()
+
+
+def _run_share(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals:
+    """On this rank alone, until it fits."""
+    retries = 0
+    while not isinstance(outcome := _attempt(spec, engine, work, execution), Totals):
+        samples, size = len(outcome), positions(outcome, execution.batching)
+        smaller = lower(execution, size, samples, spec.may_checkpoint)
+        where = f"{work.phase}, on {counted(samples, 'sample')} ({size:,} tokens)"
+        if not engine.spec.recovers_in_place:
+            # The other ranks know nothing of it, so it is not the error that the trainer would answer with a save.
+            raise (
+                RestartNeededError(where, smaller)
+                if smaller
+                else DoesNotFitError(*too_long(spec, engine, size, work.phase).args)
+            )
+        spoiled = engine.has_sent_gradients
+        if not spoiled:
+            # A backward that failed halfway has added to some gradients and not to others, so all of them go.
+            engine.drop_gradients()
+        engine.meter.release(thoroughly=True)
+        if smaller is None:
+            return Totals(execution, unfit_length=size)
+        change = (
+            "activation checkpointing" if samples == 1 else f"micro-batches of up to {smaller.micro_tokens:,} tokens"
+        )
+        log.warning("Out of memory in %s. Retrying with %s.", where, change, extra=EVERY_RANK)
+        execution, retries = smaller, retries + 1
+        if spoiled:
+            return Totals(execution, oom_retries=retries, spoiled=True)
+    return replace(outcome, oom_retries=retries)
+
+
+def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals | list[Entry]:
+    """After an OOM, the micro-batch that had it. Returning is what frees the memory: a traceback holds its tensors."""
+    engine.network.configure(execution.grad_ckpt, execution.loss_chunk)
+    pieces, batching = work.share.cut(execution.micro_tokens, execution.batching), execution.batching
+    rounds = len(pieces) if engine.spec.recovers_in_place else max(engine.ranks.gather(len(pieces)))
+    totals, losses, piece = Totals(execution, micro_batches=len(pieces)), [], [Entry(-1, 2, 1)]
+    try:
+        for number in range(rounds):
+            if is_real := number < len(pieces):
+                batch, digests = work.share.load(piece := pieces[number], batching)
+                totals.digests |= digests
+                totals.padding += positions(piece, batching) - sum(entry.length for entry in piece)
+            else:
+                # It only keeps step with ranks that have more. If even that does not fit, the largest is to blame.
+                batch, piece = filler(), pieces[0] if pieces else piece
+            batch = batch.to(engine.ranks.device)
+            if work.step is None:
+                losses.append(engine.evaluate(batch))
+            else:
+                _seed_dropout(engine, seed_for(spec.settings.seed, work.step, engine.ranks.rank, number))
+                engine.backward(batch, work.weight if is_real else 0.0, is_last=number == len(pieces) - 1)
+        if real := losses[: len(pieces)]:
+            totals.loss = sum(torch.stack(real).tolist())
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        return piece
+    return totals
+
+
+def _agree(spec: RunSpec, engine: Engine, work: _Pass, own: Totals) -> Totals:
+    ranks = engine.ranks.gather(own)
+    if unfit := [each.unfit_length for each in ranks if each.unfit_length is not None]:
+        if engine.has_sent_gradients:
+            engine.drop_gradients()
+        raise too_long(spec, engine, max(unfit), work.phase)
+    executions = [each.execution for each in ranks]
+    totals = Totals(
+        execution=own.execution if len(set(executions)) == 1 else lowest(executions),
+        loss=sum(each.loss for each in ranks),
+        padding=sum(each.padding for each in ranks),
+        micro_batches=sum(each.micro_batches for each in ranks),
+        oom_retries=sum(each.oom_retries for each in ranks),
+        digests={number: digest for each in ranks for number, digest in each.digests.items()},
+        spoiled=any(each.spoiled for each in ranks),
+    )
+    read = sum(len(each.digests) for each in ranks)
+    assert totals.spoiled or read == len(totals.digests) == work.share.samples_on_all_ranks, "a sample was lost"
+    return totals
+
+
+def _seed_dropout(engine: Engine, seed: int) -> None:
+    """This is why a checkpoint needs no generator state."""
+    torch.default_generator.manual_seed(seed)
+    if engine.ranks.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _update(engine: Engine, step: Step, lr: float) -> Update:
+    try:
+        update = engine.step(lr)
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        # Some parameters have moved and some have not. That can be neither repeated nor saved.
+        raise RestartNeededError(f"the optimizer's update of step {step.number}") from None
+    if not update.applied:
+        log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
+    return update
+
+
+def _skip(engine: Engine, step: Step) -> Update:
+    engine.drop_gradients()
+    log.warning("Step %d is skipped: its windows hold nothing but prompts.", step.number)
+    return Update(math.nan, math.nan, applied=False, loss_scale=engine.scaler.scale if engine.scaler else 1.0)
+
+
+def _advance(state: TrainState, step: Step, totals: Totals, update: Update, loss: float) -> None:
+    state.cursor, state.val_loss, progress = step.after, None, state.progress
+    progress.skipped_steps += not update.applied
+    progress.oom_retries += totals.oom_retries
+    progress.loss = loss if math.isfinite(loss) else None
+    if totals.execution != progress.backoff.top:
+        progress.backoff = next_backoff(progress.backoff, totals.execution)
+
+
+def _health_after(health: Health, step: Step, loss: float, applied: bool) -> Health:
+    """A skipped step or a spike in the loss begins a stretch of trouble, and a good step ends it."""
+    start, level = step.first_position, health.loss_level
+    spiked = level is not None and loss > max(_SPIKE_RATIO * level, level + _SPIKE_GAP)
+    if applied and math.isfinite(loss) and not spiked:
+        level = loss if level is None else _LEVEL_MEMORY * level + (1 - _LEVEL_MEMORY) * loss
+        return Health(loss_level=level, last_step_start=start)
+    # A step's loss judges the weights that the step before it made, so that one is under suspicion too.
+    trouble = health.trouble or Trouble(first_step=step.number, skip_from=health.last_step_start)
+    kind = "spiked" if applied else "skipped"
+    trouble = trouble.model_copy(update={kind: getattr(trouble, kind) + 1})
+    return Health(loss_level=level, last_step_start=start, trouble=trouble)

@@ -1,0 +1,197 @@
+"""The order of events in training. Every rank runs it, and they agree before any of them saves, stops or goes back."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from signal import Signals
+from typing import Any
+
+from plimsoll.checkpoint.state import TrainState
+from plimsoll.data.sampling.batches import RankShare, StepLoader
+from plimsoll.data.sampling.steps import Step
+from plimsoll.engine.base import Engine
+from plimsoll.engine.precision import wider_precisions
+from plimsoll.errors import PlimsollError
+from plimsoll.training.checkpointer import Checkpointer
+from plimsoll.training.divergence import has_diverged, last_good_step, samples_to_skip
+from plimsoll.training.monitor import Monitor
+from plimsoll.training.oom import SampleTooLongError, with_halved_windows
+from plimsoll.training.spec import RunSpec
+from plimsoll.training.step import train_step
+from plimsoll.training.stopping import Deadline, listening
+from plimsoll.training.validation import Validator
+
+hooks: list[Callable[[str, Step, Engine], object]] = []
+"""For tests and probes. Each is called on every rank `before` a step, when it has `updated`, and `after` its save."""
+
+
+@dataclass(frozen=True)
+class _Readings:
+    """What only one rank can know at the end of a step: its clock, its memory, its signals, and how its save stands."""
+
+    seconds: float
+    peak_bytes: int
+    stop_reason: str | None
+    has_unproven_save: bool
+
+
+class Trainer:
+    def __init__(
+        self,
+        spec: RunSpec,
+        engine: Engine,
+        checkpointer: Checkpointer,
+        state: TrainState,
+        last_step: float = math.inf,
+        deadline: Deadline | None = None,
+    ) -> None:
+        self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
+        self._last_step, self._deadline = last_step, deadline
+        ranks, data = engine.ranks, spec.data
+        self._loader = StepLoader(
+            data.steps, spec.objective.collate, spec.blueprint.cost, ranks.rank, ranks.world_size, ranks.device
+        )
+        self._validator = Validator(spec, engine, self._loader, data.validation) if data.validation else None
+        self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None
+        self._signals: list[Signals] = []
+        self._last_tick = 0.0
+
+    def train(self) -> str | None:
+        """Returns on a verified checkpoint, with the reason for stopping if the run is not complete."""
+        stop_reason, showing = None, self._monitor.showing() if self._monitor else nullcontext()
+        self.engine.meter.reset_peak()
+        self._last_tick = time.monotonic()
+        with closing(self._loader), listening() as self._signals, showing:
+            while not self._is_complete and stop_reason is None:
+                started = time.monotonic()
+                step, metrics = self._take_step()
+                step_seconds = time.monotonic() - started
+                if self._validation_is_due(step.number):
+                    metrics = self._validate(step, metrics, step_seconds)
+                readings = self._record(step, metrics, step_seconds)
+                stop_reason = readings.stop_reason
+                if self._has_diverged():
+                    self._roll_back()
+                elif not (self._is_complete or stop_reason):
+                    self.checkpointer.save_if_due(self.engine, self.state, readings.seconds, readings.has_unproven_save)
+                self._notify("after", step)
+            self.checkpointer.finish(self.engine, self.state)
+        return None if self._is_complete else stop_reason
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.state.cursor.step >= self.spec.schedule.total_steps
+
+    def _take_step(self) -> tuple[Step, dict[str, Any]]:
+        while True:
+            step, share = self._load_step()
+            self._notify("before", step)
+            try:
+                metrics = train_step(self.spec, self.engine, self._loader, self.state, step, share)
+            except SampleTooLongError as error:
+                if not self._halve_windows(error.length):
+                    self._keep_what_is_done()
+                    raise
+            else:
+                self._notify("updated", step)
+                return step, metrics
+
+    def _load_step(self) -> tuple[Step, RankShare]:
+        try:
+            return self._loader.load(self.state.cursor)
+        except PlimsollError:
+            # A stream has met a broken row or an outage.
+            self._keep_what_is_done()
+            raise
+
+    def _validation_is_due(self, step: int) -> bool:
+        total = self.spec.schedule.total_steps
+        every = self.spec.settings.val_every or math.ceil(total / 10)
+        return self._validator is not None and (step % every == 0 or step == total)
+
+    def _validate(self, step: Step, metrics: dict[str, Any], step_seconds: float) -> dict[str, Any]:
+        """The step's metrics, with those of the validation."""
+        assert self._validator is not None
+        while True:
+            try:
+                more = self._validator.run(self.state)
+            except SampleTooLongError as error:
+                if not self._halve_windows(error.length):
+                    # The step itself is whole, and the checkpoint must have its line.
+                    self._record(step, metrics, step_seconds)
+                    self._keep_what_is_done()
+                    raise
+            else:
+                return metrics | more | {"oom_retries": metrics["oom_retries"] + more["oom_retries"]}
+
+    def _halve_windows(self, length: int) -> bool:
+        """Whether the run goes on with shorter ones."""
+        cursor = with_halved_windows(self.state.cursor, length) if self.spec.settings.halve_on_oom else None
+        self.state.cursor = cursor or self.state.cursor
+        return cursor is not None
+
+    def _keep_what_is_done(self) -> None:
+        """Before an error that all ranks raise."""
+        if self.state.cursor.step:
+            self.checkpointer.finish(self.engine, self.state)
+
+    def _record(self, step: Step, metrics: dict[str, Any], step_seconds: float) -> _Readings:
+        """Agree on the ranks' readings, and write the step's line."""
+        ranks = self.engine.ranks.together(lambda: self._read(step, step_seconds))
+        readings = _Readings(
+            seconds=ranks[0].seconds,
+            peak_bytes=max(each.peak_bytes for each in ranks),
+            stop_reason=next((each.stop_reason for each in ranks if each.stop_reason), None),
+            has_unproven_save=ranks[0].has_unproven_save,
+        )
+        self.state.progress.seconds += readings.seconds
+        if self._monitor is not None:
+            line = metrics | {"seconds": readings.seconds, "peak_bytes": readings.peak_bytes}
+            self._monitor.record(step, line, is_last=self._is_complete or readings.stop_reason is not None)
+        return readings
+
+    def _read(self, step: Step, step_seconds: float) -> _Readings:
+        self.checkpointer.poll(is_healthy=self.state.progress.health.trouble is None)
+        peak, now = self.engine.meter.peak(), time.monotonic()
+        self.engine.meter.reset_peak()
+        seconds, self._last_tick = now - self._last_tick, now
+        return _Readings(seconds, peak, self._stop_reason(step, step_seconds), self.checkpointer.has_unproven_save)
+
+    def _stop_reason(self, step: Step, step_seconds: float) -> str | None:
+        if self._signals:
+            return self._signals[0].name
+        if step.number >= self._last_step:
+            return "--stop-after-steps"
+        if self._deadline is None:
+            return None
+        to_come = self.checkpointer.seconds_to_finish()
+        if self._validator is not None and self._validation_is_due(step.number + 1):
+            to_come += self._validator.expected_seconds(step, step_seconds)
+        return "--max-time" if self._deadline.is_near(step_seconds, to_come) else None
+
+    def _has_diverged(self) -> bool:
+        progress, patience = self.state.progress, self.spec.settings.divergence_patience
+        trouble = progress.health.trouble
+        return trouble is not None and has_diverged(trouble, patience, self.state.cursor.step, progress.total_steps)
+
+    def _roll_back(self) -> None:
+        """Point to a checkpoint from before the trouble. Then go back to it, or raise."""
+        before, trouble = self.state, self.state.progress.health.trouble
+        assert trouble is not None
+        good = self.checkpointer.point_back(last_good_step(trouble))
+        wider = wider_precisions(self.engine.ranks.device) if self.engine.precision == "fp16" else None
+        skip = samples_to_skip(before, self.spec.settings, wider, good.records.cursor.step if good else None)
+        assert good is not None
+        self.state = state = self.checkpointer.restore(good, self.engine)
+        self.checkpointer.record_event("rollback", state.cursor.step)
+        state.cursor = state.cursor.model_copy(update={"events": (*before.cursor.events, skip)})
+        for of_this_launch in ("total_steps", "backoff", "seconds"):
+            setattr(state.progress, of_this_launch, getattr(before.progress, of_this_launch))
+        # At once, so that a crash cannot forget the skip and walk into the same samples again.
+        self.checkpointer.save(self.engine, state)
+
+    def _notify(self, phase: str, step: Step) -> None:
+        for hook in hooks:
+            hook(phase, step, self.engine)
