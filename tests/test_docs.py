@@ -11,6 +11,7 @@ import pytest
 
 import plimsoll
 import plimsoll.plan
+from plimsoll.cli.flags import build_parser
 from plimsoll.cli.main import main
 from support import manual
 from support.processes import ROOT
@@ -89,6 +90,14 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)$", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings], link
+
+
+def test_every_flag_in_the_table_for_other_trainers_exists():
+    rows = [line for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line.startswith("|")]
+    # Ours open a code span. Theirs do not, as in `accelerate launch --num_processes`.
+    named = set(re.findall(r"`(--[\w-]+)", "\n".join(rows)))
+    assert {"--accum", "--lr", "--no-grad-ckpt"} <= named
+    assert named - set(re.findall(r"(?:^  |, )(--[\w-]+)", build_parser().format_help(), re.MULTILINE)) == set()
 
 
 def test_the_settings_page_is_current():
