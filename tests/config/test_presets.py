@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 import plimsoll
-from plimsoll.config.presets import FORMER_DATA
 from support.runs import assert_identical, write_jsonl
 
+FORMER_DATA = "cerebras/SlimPajama-627B"
 SHRUNK = {"preset": "small", "layers": 1, "hidden": 32, "heads": 2, "ffn": 32, "tokenizer": "bytes"}
 RUN = SHRUNK | {"seq_len": 32, "batch_size": 2, "max_steps": 2}
 ROWS = [{"text": f"Ship {number} draws {number % 29} feet.", "id": f"<{number}>", "score": 3.5} for number in range(50)]
@@ -38,9 +38,9 @@ def test_a_preset_streams_fineweb_edu():
     assert (result.out, result.step) == (Path("runs/small-fineweb-edu"), 2)
 
 
-def test_the_same_command_continues_a_run_on_the_former_data():
+def test_a_run_on_other_data_keeps_it_when_resumed_by_its_folder():
     plimsoll.train(**RUN, data=FORMER_DATA, stop_after_steps=1)
-    result = plimsoll.train(**RUN)
+    result = plimsoll.train(**RUN, out="runs/small-SlimPajama-627B")
     assert (result.out, result.step) == (Path("runs/small-SlimPajama-627B"), 2)
     plimsoll.train(**RUN, data=FORMER_DATA, out="unbroken")
     assert_identical(result.out, "unbroken")

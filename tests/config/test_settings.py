@@ -56,7 +56,7 @@ def test_bad_settings_name_the_cause_and_the_fix(values, message):
         with_defaults(parse_settings(values), world_size=1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -21,7 +21,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings_give_one_recipe(name, encoding):
     Path(name).write_text(SPELLINGS[name], encoding=encoding, newline="\r\n")

@@ -39,7 +39,7 @@ def save(content, name):
 
 
 def read(content, name="data.jsonl", by_line=False, broken=None, **fields):
-    source = Source(save(content, name), fields=FieldNames(**fields), by_line=by_line)
+    source = Source(save(content, name), fields=FieldNames(**fields), by_line=by_line, skip_broken=bool(broken))
     return [example for _, example in Listing.of(source).examples(broken)]
 
 
@@ -61,11 +61,11 @@ SAVINGS = {
     "no last line end": str.rstrip,
     "blank lines": lambda text: f"\n{text}  \n\n",
     "names in another case": lambda text: text.replace("prompt", " Prompt").replace("completion", "COMPLETION "),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
     "zstd in two frames": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
-    **{name: lambda text, name=name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "utf-8 with a BOM": lambda text: text.encode("utf-8-sig"),
 }
 
 
@@ -127,7 +127,7 @@ def test_every_layout_of_a_table_reads_the_same(content):
         ("a.feather", columnar(pa.feather.write_feather)),
         ("a.jsonl.zst", zstandard.compress(LINES.encode())),
         ("a.csv.txt", table().encode()),
-        ("from-excel.txt", table(delimiter="\t").encode("utf-16")),
+        ("from-excel.txt", table(delimiter="\t").encode()),
         ("rows.txt", LINES.encode()),
         ("no-extension.gz", gzip.compress(LINES.encode())),
     ],
@@ -243,11 +243,10 @@ def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
         ("a.jsonl", '{"input_ids": [1, -2]}', "list of token ids"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: .* the role 'narrator'"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "of type 'image'"),
-        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xff"}', "line 2: `text` has bytes that are not UTF-8"),
+        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xff"}', "line 2, byte 26: this is not UTF-8"),
         ("a.jsonl", gzip.compress(LINES.encode())[:-9], "\n.*cut off"),
         ("a.jsonl", zstandard.compress(LINES.encode())[:-9], "\n.*cut off"),
-        ("a.txt", "é\n\n".encode() + b"\xff", "line 3: the bytes are not UTF-8"),
-        ("a.txt", "a\nПривет".encode("cp1251"), "line 2: the bytes are neither UTF-8 nor Windows-1252"),  # noqa: RUF001
+        ("a.txt", "é\n\n".encode() + b"\xff", "line 3, byte 5: this is not UTF-8"),
         ("a.txt", b"PK\x03\x04", "binary file"),
         ("a.csv", "Report\n\ntitle;body\na;b", "line 3: .* among the fields title, body"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
@@ -300,13 +299,6 @@ def test_a_huge_row_is_refused_or_skipped(name, form, monkeypatch):
     with pytest.raises(InputError, match="line 1: this row is longer than"):
         read(content, name, by_line=True)
     assert read(content, name, by_line=True, broken=BrokenRows(skip=True)) == [Text("b")]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_encoding_is_told_however_late_and_wherever_a_block_ends(encoding):
-    for padding in range((1 << 16) - 3, (1 << 16) + 1):
-        text = "a" * padding + "€ and „groß“, für Müller, Jürgen"
-        assert "".join(piece.text for piece in read(text.encode(encoding), "data.txt")) == text
 
 
 def test_plain_text_is_one_document_or_a_row_for_each_line():

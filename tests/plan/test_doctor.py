@@ -400,14 +400,14 @@ def test_a_plimsoll_config_and_what_plimsoll_prints(doctor):
 @pytest.mark.parametrize(
     "log",
     [
-        SPIKE.replace("\n", "\r\n").encode("utf-16"),
+        SPIKE.replace("\n", "\r\n").encode("utf-8-sig"),
         gzip.compress(SPIKE.encode()),
-        b"\xff\x00 stray bytes\n" + SPIKE.replace("\n", "\r").encode(),
+        b"\x00 a stray NUL\n" + SPIKE.replace("\n", "\r").encode(),
         SPIKE.replace("loss=", "\x1b[1mLoss:\x1b[0m ").replace("grad_norm=", "| Grad norm: ").encode(),
         SPIKE.replace("loss=", "val_loss=1.0 train/loss=").encode(),
         SPIKE.replace("loss=", "| loss: ").replace("grad_norm=", "| norm: ").encode(),
     ],
-    ids=["utf-16", "gzip", "stray", "coloured", "prefixed", "bars"],
+    ids=["bom", "gzip", "stray", "coloured", "prefixed", "bars"],
 )
 def test_logs_as_they_come(log, doctor):
     assert doctor({"max_grad_norm": 0}, log)["diagnosis"] == ["NO_GRADIENT_CLIPPING"]

@@ -28,8 +28,8 @@ def run(argv: Sequence[str]) -> int:
     how = {name: getattr(args, name) for name in _READING if getattr(args, name)}
     if how and not args.benchmark:
         raise InputError(f"{_READING[next(iter(how))][0]} means nothing without --benchmark.", "Put it in the recipe.")
-    named = load_recipe(None, {"benchmarks": [{"data": name} | how for name in args.benchmark]})
-    benchmarks = [*load_recipe(args.recipe, {}).benchmarks, *named.benchmarks]
+    named = load_recipe(None, {"benchmarks": [{"data": name} | how for name in args.benchmark]}, args.encoding)
+    benchmarks = [*load_recipe(args.recipe, {}, args.encoding).benchmarks, *named.benchmarks]
     if not benchmarks and not args.reset:
         raise InputError("There is no benchmark to compare with.", "Give --benchmark, or a --recipe that lists some.")
     before = read_manifest(args.folder)
@@ -59,6 +59,7 @@ def _parser() -> Parser:
     parser.add_argument("--recipe", type=arguments.path, metavar="FILE", help="Take the benchmarks that it lists.")
     parser.add_argument("--dry-run", action="store_true", help="Count, and write nothing.")
     parser.add_argument("--reset", action="store_true", help="Drop the masks of earlier audits, instead of adding.")
+    arguments.add_encoding(parser, "the benchmarks that name none", default=None)
     arguments.add_workers(parser)
     reading = parser.add_argument_group("reading each --benchmark")
     for name, (flag, text) in _READING.items():

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from plimsoll.cli.arguments import add_encoding
 from plimsoll.cli.parser import Parser
 from plimsoll.config.units import counted
 from plimsoll.errors import InputError
@@ -19,7 +20,7 @@ _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".bin")
 
 def run(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
-    diagnosis = _diagnose(args.config, _further_facts(args.fact), args.log)
+    diagnosis = _diagnose(args.config, _further_facts(args.fact), args.log, args.encoding)
     if args.json:
         print(json.dumps(diagnosis.as_json()))
         sys.stderr.writelines(f"{line}\n" for line in _remarks(diagnosis))
@@ -48,6 +49,7 @@ def _parser() -> Parser:
         default=[],
         help="What the config does not say, such as gpu_name=T4. It may be repeated.",
     )
+    add_encoding(parser, "the log, or with no --log of the config")
     parser.add_argument("--json", action="store_true", help="Print the codes, the fix and the work as JSON.")
     return parser
 
@@ -58,15 +60,15 @@ def _further_facts(pairs: Sequence[str]) -> Document:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _diagnose(where: str, further: Document, log: Path | None) -> Diagnosis:
+def _diagnose(where: str, further: Document, log: Path | None, encoding: str) -> Diagnosis:
     path = Path(where).expanduser()
     if not path.is_dir() and (path.exists() or path.suffix.lower() in _FILE_SUFFIXES):
-        config = read_config(path, further)
-        return diagnose(config, read_log(log, config.facts.audit_step) if log else Symptoms())
+        config = read_config(path, further, None if log else encoding)
+        return diagnose(config, read_log(log, config.facts.audit_step, encoding) if log else Symptoms())
     # Imported late: a config file needs no store.
     from plimsoll.report.history import History
 
-    return History.read(where).diagnose(further, log)
+    return History.read(where).diagnose(further, log, encoding)
 
 
 def _findings(diagnosis: Diagnosis) -> Iterator[str]:

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from plimsoll.cli.arguments import add_encoding
 from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES, other_names
 from plimsoll.config.settings import flag
+from plimsoll.config.text import decode
 from plimsoll.console import printing_notes
 from plimsoll.errors import InputError
 from plimsoll.release.options import GenerationOptions
@@ -20,7 +22,11 @@ def run(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if (args.model is None) == (args.ckpt is None):
         parser.error("name one model, as MODEL or with --ckpt")
-    options, prompt, output = read_options(args, GenerationOptions), _read_prompt(args.prompt), sys.stdout
+    options, prompt, output = (
+        read_options(args, GenerationOptions),
+        _read_prompt(args.prompt, args.encoding),
+        sys.stdout,
+    )
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from plimsoll.release.generate import generate
 
@@ -39,11 +45,13 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _read_prompt(given: str) -> str:
+def _read_prompt(given: str, encoding: str) -> str:
+    if given == "-":
+        return decode(sys.stdin.buffer.read(), "Standard input", encoding)
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig") if given == "-" else given.encode().decode()
+        return given.encode().decode()
     except UnicodeError:
-        raise InputError("The prompt is not UTF-8.", "Convert it, for example with iconv.") from None
+        raise InputError("The prompt is not UTF-8.", "Pipe it into `--prompt -`, with --encoding NAME.") from None
 
 
 def _parser() -> Parser:
@@ -52,5 +60,6 @@ def _parser() -> Parser:
     spellings = map(flag, other_names("model", ALIASES["generate"]))
     parser.add_argument(*spellings, dest="ckpt", metavar="MODEL", help="Another way to name the model.")
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="`-` reads it from standard input.")
+    add_encoding(parser, "a prompt on standard input")
     add_options(parser, GenerationOptions, ALIASES["generate"])
     return parser

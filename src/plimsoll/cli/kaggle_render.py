@@ -67,8 +67,9 @@ def _mix(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Draft]:
     arguments.add_private(parser, default=False)
     text = "The repo for the job's files and its heartbeat. Default: --repo, followed by -job."
     add("--hub-repo", type=arguments.repo, metavar="OWNER/NAME", help=text)
+    arguments.add_encoding(parser, "the sources and benchmarks that name none", default=None)
     args = parser.parse_args(argv)
-    recipe = load_mix_recipe(args.recipe, {})
+    recipe = load_mix_recipe(args.recipe, {}, args.encoding)
     return args, kinds.mix(recipe, args.repo, args.private, args.hub_repo or f"{args.repo}-job")
 
 

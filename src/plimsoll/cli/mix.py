@@ -24,7 +24,7 @@ def run(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if args.out is None and not args.dry_run:
         parser.error("give --out DIR for the mix, or --dry-run")
-    recipe = load_mix_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES})
+    recipe = load_mix_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES}, args.encoding)
     if args.dry_run:
         print(outline(recipe))
         return 0
@@ -48,6 +48,7 @@ def _parser() -> Parser:
     parser.add_argument("recipe", type=arguments.path, metavar="RECIPE", help="A file like those in config/mixes/.")
     parser.add_argument("--out", type=arguments.path, metavar="DIR", help="The mix's folder.")
     parser.add_argument("--dry-run", action="store_true", help="Check the recipe and show its quotas, reading no data.")
+    arguments.add_encoding(parser, "the sources and benchmarks that name none", default=None)
     arguments.add_workers(parser)
     overrides = parser.add_argument_group("overriding the recipe")
     for name, (metavar, text) in _OVERRIDES.items():

@@ -11,8 +11,7 @@ from plimsoll.cli.flags import build_parser
 from plimsoll.cli.parser import Parser
 from plimsoll.config.aliases import ALIASES
 from plimsoll.config.files import load_settings
-from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag
-from plimsoll.config.text import plain_name
+from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag, plain_name
 from plimsoll.errors import InputError
 from plimsoll.plan.documents import read_document
 from plimsoll.plan.question import Question, parse_question
@@ -22,7 +21,7 @@ from plimsoll.plan.textbook import size_by_the_textbook
 _DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from numbers such as 32B, 5.5T or 1e9.
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
 --batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
---lr and --schedule. CONFIG may hold any of them."""
+--lr and --schedule. CONFIG may hold any of them. As a flag, --encoding NAME is that of CONFIG."""
 _MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", *GEOMETRY)
 # What an answer takes beside the figure that asks for it.
 _NEEDS = {
@@ -66,7 +65,9 @@ def _parse(argv: Sequence[str]) -> tuple[Question, Settings, bool]:
             _name(rest[0].partition("=")[0].lstrip("-"))
         raise InputError(f"{rest[0]!r} is not a flag, nor the value of one.", "`plimsoll plan --help` lists the flags.")
     overridden = {_name(name) for name in given}
-    from_file = read_document(Path(config)) if config else {}
+    # The config is the only text that a plan reads.
+    encoding = load_settings(None, {"encoding": given.get("encoding")}).encoding
+    from_file = read_document(Path(config), encoding) if config else {}
     values = {name: value for name, value in from_file.items() if _name(name) not in overridden} | given
     numbers = {_name(name): values.pop(name) for name in list(values) if _name(name) in Question.model_fields}
     return parse_question(numbers), load_settings(None, values), as_json

@@ -10,7 +10,8 @@ from typing import Any
 
 import yaml
 
-from plimsoll.config.text import config_text
+from plimsoll.config.settings import UTF8
+from plimsoll.config.text import EncodingError, text_stream
 from plimsoll.errors import InputError
 
 
@@ -18,12 +19,13 @@ class Section(list[tuple[str, Any]]):
     """Pairs and not a dict, so that a name that is given twice is noticed. A value may be a section, or hold some."""
 
 
-def read_sections(path: Path) -> Section:
+def read_sections(path: Path, encoding: str | None = None) -> Section:
+    """With no `encoding`, the command's --encoding is about its data or its log, and this file has to be UTF-8."""
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"Cannot tell the format of {path}.", "Name the file .toml, .yaml or .json.")
     try:
-        root = parse(config_text(path))
+        root = parse(_without_pasted_marks(_read(path, encoding)))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise unparsable(path, error) from None
     if not isinstance(root, Section):
@@ -33,6 +35,22 @@ def read_sections(path: Path) -> Section:
 
 def unparsable(path: Path, problem: object) -> InputError:
     return InputError(f"{path} cannot be parsed: {' '.join(str(problem).split())}.", "Correct the file.")
+
+
+def _read(path: Path, encoding: str | None) -> str:
+    try:
+        return text_stream([path.read_bytes()], str(path), encoding or UTF8).read()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    except EncodingError as error:
+        fix = "Save it as UTF-8. Here --encoding NAME is for the data or the log, and not for this file."
+        raise (error if encoding else EncodingError(error.cause, fix)) from None
+
+
+def _without_pasted_marks(text: str) -> str:
+    """What copying from a web page adds: a Markdown fence, and no-break spaces before a value."""
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
+    return re.sub(r'(?m)^[\w\- \xa0"]*[:=][ \xa0]*', lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _parse_json(text: str) -> object:

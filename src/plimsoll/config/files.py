@@ -9,14 +9,14 @@ from plimsoll.config.settings import Settings, flag, meaning_of, parse_settings
 from plimsoll.errors import InputError
 
 
-def load_settings(config: str | Path | None, overrides: Mapping[str, object]) -> Settings:
-    """The settings of the file `config`, if any, with `overrides` laid over them."""
-    from_file = {} if config is None else _read_config(Path(config))
+def load_settings(config: str | Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> Settings:
+    """The settings of the file `config`, if any, and `overrides`. `encoding` is that file's own."""
+    from_file = {} if config is None else _read_config(Path(config), encoding)
     return parse_settings(from_file | _by_name(overrides.items(), "The settings"))
 
 
-def _read_config(path: Path) -> dict[str, object]:
-    pairs = read_sections(path)
+def _read_config(path: Path, encoding: str | None) -> dict[str, object]:
+    pairs = read_sections(path, encoding)
     for name, value in pairs:
         if isinstance(value, Section) or (isinstance(value, list) and any(isinstance(each, list) for each in value)):
             raise unparsable(path, f"`{name}` is nested, and settings are flat, with no sections")

@@ -12,8 +12,6 @@ DEFAULT_VOCABULARY = 49_152
 _QWEN3_TOKENIZER = "Qwen/Qwen3-0.6B"
 VOCABULARIES = {DEFAULT_TOKENIZER: DEFAULT_VOCABULARY, _QWEN3_TOKENIZER: 151_669}
 """So that a dry run needs no download."""
-FORMER_DATA = "cerebras/SlimPajama-627B"
-"""What the presets once streamed. It is in the folder names of the runs that began then."""
 
 
 @dataclass(frozen=True)

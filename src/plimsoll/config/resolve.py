@@ -10,7 +10,6 @@ from typing import Any
 from plimsoll.config.presets import (
     DEFAULT_PRESET,
     DEFAULT_TOKENIZER,
-    FORMER_DATA,
     OUNCE_100M,
     PRESETS,
     Geometry,
@@ -57,10 +56,7 @@ def run_folder(given: Settings) -> Path:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
-    folder = Path("runs", f"{name}-{'demo' if source is None else _short_name(source)}")
-    # The same command continues a run, also one that began on the preset's former data.
-    former = Path("runs", f"{name}-{_short_name(FORMER_DATA)}")
-    return former if source and not given.data and (former / "latest.json").exists() and not folder.exists() else folder
+    return Path("runs", f"{name}-{'demo' if source is None else _short_name(source)}")
 
 
 def model_name(model: str) -> str:
@@ -243,7 +239,9 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         and name not in replaced
         and stored.get(name) is not None
     }
-    settings = with_defaults(Settings.model_validate(inherited | values), world_size)
+    # A run that is older than --encoding goes on reading each file as it did.
+    migrated = {"encoding": None}
+    settings = with_defaults(Settings.model_validate(migrated | inherited | values), world_size)
     changes = [
         Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new
     ]

@@ -1,5 +1,6 @@
 """The schema of a training run's settings."""
 
+import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -8,12 +9,22 @@ from difflib import get_close_matches
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from plimsoll.config.aliases import ALIASES, Alias
-from plimsoll.config.text import plain_name
 from plimsoll.config.units import parse_count, parse_duration, parse_size
 from plimsoll.errors import InputError
+
+UTF8 = "utf-8"
 
 
 class OnResume(Enum):
@@ -52,6 +63,15 @@ def repo_name(value: object) -> object:
     return value
 
 
+def encoding_name(value: str) -> str:
+    """Python's own name for it, so that `Windows-1250` and `cp1250` are one setting."""
+    try:
+        "a".encode(value)  # Unlike a look-up, this refuses the codecs that are not for text, such as base64.
+    except (LookupError, ValueError):
+        raise ValueError("expected the name of a text encoding, such as utf-8, cp1252, cp1250 or utf-16") from None
+    return codecs.lookup(value).name.removesuffix("-sig")
+
+
 def _split_list(value: object) -> object:
     return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
 
@@ -70,6 +90,7 @@ def _auto_or_switch(value: object) -> object:
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 IdOrFolder = Annotated[str, BeforeValidator(_with_home_spelled_out), Field(min_length=1)]
 RepoName = Annotated[str, BeforeValidator(repo_name)]
+Encoding = Annotated[str, AfterValidator(encoding_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
@@ -135,6 +156,9 @@ class Settings(BaseModel):
         "The split of a data set or a folder. Default: train, if it has splits.")] = None
     data_revision: Annotated[Text | None, About("Data", _ADJUSTABLE, "REVISION",
         "A branch, tag or commit on the Hub. Default: the newest at the run's first start.")] = None
+    # No user can give `None`. It is what a run has that was stored before this setting existed.
+    encoding: Annotated[Encoding | None, About("Data", _ADJUSTABLE, "NAME",
+        "The encoding of the data's text files, such as cp1252, cp1250 or utf-16. --config is always UTF-8.")] = UTF8
     streaming: Annotated[bool, About("Data", _FIXED, "",
         "Read and tokenize while training, and keep nothing on the disk.")] = False
     skip_broken_rows: Annotated[bool, About("Data", _ADJUSTABLE, "",
@@ -312,6 +336,11 @@ ABOUT = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def plain_name(name: str) -> str:
+    """A name, whatever its case and however its words are joined."""
+    return "_".join(name.lower().replace("-", " ").split())
 
 
 def canonical_name(spelling: str) -> str:

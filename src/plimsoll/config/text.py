@@ -1,154 +1,73 @@
-"""Reading text that any editor may have saved, in one pass, so that it may also come from a network or an archive."""
+"""Turning bytes into text, in the encoding that the user has named. Nothing is guessed."""
 
 import codecs
-import functools
 import io
 import itertools
-import logging
-import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
+from plimsoll.config.settings import UTF8
 from plimsoll.errors import InputError
 
-log = logging.getLogger(__name__)
-
 BLOCK_BYTES = 1 << 16
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding with --encoding NAME, such as cp1252, cp1250, utf-16, "
+    "or utf-16-le if it has no byte-order mark."
 )
-_BINARY_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd", b"%PDF-", b"\xd0\xcf\x11\xe0")
-_NOT_ASCII_RUN = re.compile(rb"[\x80-\xff]{4,}")
-_SAVE_AS_UTF8 = "Save the file as UTF-8 text."
+_BINARY_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"%PDF-", b"\xd0\xcf\x11\xe0")
 
 
-def open_text(path: Path) -> TextIO:
-    """A file that fits in memory, all of which is known to be text."""
-    try:
-        text = decoded([path.read_bytes()], str(path)).read()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
-    if (position := first_bad_byte(text)) is not None:
-        line = text.count("\n", 0, position) + 1
-        raise InputError(f"{path}, line {line}: the bytes are not UTF-8 text.", _SAVE_AS_UTF8)
-    return io.StringIO(text)
+class EncodingError(InputError):
+    """Bytes are not text in the encoding that they were read in."""
 
 
-def plain_name(name: str) -> str:
-    """A name, whatever its case and however its words are joined."""
-    return "_".join(name.lower().replace("-", " ").split())
+def decode(content: bytes, name: str, encoding: str = UTF8) -> str:
+    """Less a byte-order mark, and with line ends as they are."""
+    return "".join(_pieces([content], name, encoding, "strict", 0)).removeprefix("\ufeff")
 
 
-def config_text(path: Path) -> str:
-    """Without what copying from a web page adds: a Markdown fence, and no-break spaces before a value."""
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", open_text(path).read())
-    return re.sub(r'(?m)^[\w\- \xa0"]*[:=][ \xa0]*', lambda start: start[0].replace("\xa0", " "), text)
+def text_stream(
+    blocks: Iterable[bytes], name: str, encoding: str = UTF8, errors: str = "strict", start: int = 0
+) -> TextIO:
+    """Read in one pass, so that it may come from a pipe, a network or an archive. Line ends are read as `\\n`.
 
-
-def decoded(blocks: Iterable[bytes], name: str) -> TextIO:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with line ends read as `\\n`.
-
-    Damage in UTF-8 comes through as lone surrogates, so that it can be blamed on one row: see `first_bad_byte`.
+    `start` is how many bytes of the file come before `blocks`.
     """
-    raw = _Joined(_as_utf8(iter(blocks), name))
-    return io.TextIOWrapper(io.BufferedReader(raw, BLOCK_BYTES), encoding="utf-8-sig", errors="surrogateescape")
+    # By way of UTF-8, since a TextIOWrapper that decoded the blocks itself could not say where it had failed.
+    raw = _Joined(piece.encode(errors="surrogatepass") for piece in _pieces(blocks, name, encoding, errors, start))
+    return io.TextIOWrapper(io.BufferedReader(raw, BLOCK_BYTES), encoding="utf-8-sig", errors="surrogatepass")
 
 
-def first_bad_byte(text: str) -> int | None:
+def _pieces(blocks: Iterable[bytes], name: str, encoding: str, errors: str, start: int) -> Iterator[str]:
+    decoder, line, offset = codecs.getincrementaldecoder(encoding)(errors), 1, start
+    for block in itertools.chain(filter(None, blocks), [b""]):
+        if not offset and block.startswith(_BINARY_MARKS):
+            raise InputError(f"{name} is a binary file, not text.", "Export it as UTF-8 text, JSONL or CSV.")
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            # The error's bytes end where the block does. UTF-16 that lacks its mark fails at no particular one.
+            good = len(block) - len(error.object) + error.start if isinstance(error, UnicodeDecodeError) else 0
+            line += _lines_within(block[: max(0, good)], decoder)
+            raise _not_text(name, line, offset + good, encoding) from None
+        # UTF-16 with no mark is valid UTF-8, in which up to every other character is a NUL. Text may have a stray one.
+        if not offset and text.count("\0") > min(len(text) / 4, max(4, len(text) / 100)):
+            line += text.count("\n", 0, text.index("\0"))
+            raise _not_text(name, line, block.find(0), encoding, ": it is full of NUL bytes")
+        line, offset = line + text.count("\n"), offset + len(block)
+        yield text
+
+
+def _lines_within(content: bytes, decoder: codecs.IncrementalDecoder) -> int:
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """The UTF-16 or UTF-32 that a file begins in, if any."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    for encoding, high_bytes in (("utf-16-le", head[1:4096:2]), ("utf-16-be", head[0:4096:2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return encoding
-    return None
-
-
-def _as_utf8(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    head = next(blocks, b"")
-    blocks = itertools.chain([head], blocks)
-    if encoding := wide_encoding(head):
-        yield from _from_wide(blocks, encoding, name)
-    elif head.count(0) > max(4, len(head) / 100) or head.startswith(_BINARY_MARKS):
-        raise InputError(f"{name} is a binary file, not text.", "Export it as UTF-8 text, JSONL or CSV.")
-    else:
-        yield from _from_narrow(_ending_in_ascii(blocks), name)
-
-
-def _from_wide(blocks: Iterable[bytes], encoding: str, name: str) -> Iterator[bytes]:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for block in blocks:
-            text = decoder.decode(block)
-            line += text.count("\n")
-            yield text.encode()
-        decoder.decode(b"", final=True)
+        return decoder.decode(content).count("\n")
     except UnicodeError:
-        raise InputError(f"{name}, from line {line}: the bytes are not {encoding.upper()}.", _SAVE_AS_UTF8) from None
+        return 0
 
 
-def _from_narrow(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """The first block that is not plain ASCII decides between UTF-8 and Windows-1252."""
-    line, is_legacy = 1, False
-    for block in blocks:
-        if not block.isascii():
-            valid, invalid = _utf8_evidence(block)
-            # A few pairs of Windows-1252, such as the end of „groß“, are valid UTF-8 by chance.
-            if not is_legacy and invalid <= 4 * valid:
-                yield from itertools.chain([block], blocks)
-                return
-            block = _from_windows_1252(block, name, line, has_utf8=valid > invalid)
-            _warn_once(name)
-            is_legacy = True
-        line += block.count(b"\n")
-        yield block
-
-
-@functools.cache
-def _warn_once(name: str) -> None:
-    log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
-
-
-def _utf8_evidence(block: bytes) -> tuple[int, int]:
-    """How many characters beyond ASCII are valid UTF-8, and how many bytes are not."""
-    text = block.decode(errors="ignore")
-    return len(text) - len(text.encode("ascii", errors="ignore")), len(block) - len(text.encode())
-
-
-def _from_windows_1252(block: bytes, name: str, line: int, has_utf8: bool) -> bytes:
-    text = block.decode("cp1252", errors="surrogateescape")
-    # Western text has its accents one or two at a time. Whole words of them are Cyrillic, Greek or East Asian.
-    foreign = (run.start() for run in _NOT_ASCII_RUN.finditer(block) if len(set(run[0])) >= 4)
-    position = next(foreign, first_bad_byte(text))
-    if position is None and not has_utf8:
-        return text.encode()
-    line += block.count(b"\n", 0, position or 0)
-    raise InputError(f"{name}, from line {line}: the bytes are neither UTF-8 nor Windows-1252.", _SAVE_AS_UTF8)
-
-
-def _ending_in_ascii(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Half a character at the end of a block would count as evidence against UTF-8."""
-    tail = b""
-    for block in blocks:
-        block = tail + block
-        cut = len(block.rstrip(bytes(range(0x80, 0x100)))) or len(block)
-        tail = block[cut:]
-        yield block[:cut]
-    yield tail
+def _not_text(name: str, line: int, offset: int, encoding: str, why: str = "") -> EncodingError:
+    cause = f"{name}, line {line}, byte {offset + 1}: this is not {encoding.upper()} text{why}."
+    return EncodingError(cause, NAME_THE_ENCODING)
 
 
 class _Joined(io.RawIOBase):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from fractions import Fraction
@@ -13,8 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.presets import DEFAULT_TOKENIZER
-from plimsoll.config.settings import BelowOne, Count, Positive, Text
-from plimsoll.config.text import plain_name
+from plimsoll.config.settings import UTF8, BelowOne, Count, Encoding, Positive, Text, plain_name
 from plimsoll.data.reading.rows import FieldNames
 from plimsoll.data.reading.source import Source, is_hub_name
 from plimsoll.errors import InputError
@@ -27,6 +26,7 @@ _KEYS_OF_FLAGS = {
     "--text-field": "`text_field`",
     "--prompt-field": "`prompt_field`",
     "--response-field": "`response_field`",
+    "--encoding NAME": "--encoding NAME or the source's own `encoding`",
     "--skip-broken-rows": "`skip_broken_rows = true`",
 }
 
@@ -57,6 +57,7 @@ class Reading(_Table):
     text_field: Text | None = None
     prompt_field: Text | None = None
     response_field: Text | None = None
+    encoding: Encoding | None = None
     by_line: bool = False
     skip_broken_rows: bool = False
 
@@ -65,6 +66,9 @@ class Reading(_Table):
         if (self.prompt_field is None) != (self.response_field is None) or (self.text_field and self.prompt_field):
             raise ValueError("give `text_field` alone, or `prompt_field` with `response_field`")
         return self
+
+    def read_in(self, encoding: str | None) -> Self:
+        return self if self.encoding or not encoding else self.model_copy(update={"encoding": encoding})
 
     @property
     def source(self) -> Source:
@@ -76,6 +80,7 @@ class Reading(_Table):
             fields=FieldNames(self.text_field, self.prompt_field, self.response_field),
             skip_broken=self.skip_broken_rows,
             by_line=self.by_line,
+            encoding=self.encoding or UTF8,
         )
 
     @property
@@ -115,12 +120,15 @@ def distinct_names(readings: Iterable[Reading]) -> list[str]:
     return names
 
 
-def load_recipe(path: Path | None, overrides: Mapping[str, object]) -> Recipe:
-    """The recipe in `path`, if any, with those of `overrides` that are not `None` laid over it."""
+def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> Recipe:
+    """The recipe in `path`, if any, and those of `overrides` that are not `None`.
+
+    `encoding` is that of the sources and benchmarks that name none of their own.
+    """
     given = {key: value for key, value in overrides.items() if value is not None}
     values = {} if path is None else _table(read_sections(path), path)
     try:
-        return Recipe.model_validate(values | given)
+        recipe = Recipe.model_validate(values | given)
     except ValidationError as error:
         problem = error.errors()[0]
         place = [f"entry {part + 1}" if isinstance(part, int) else f"`{part}`" for part in problem["loc"]]
@@ -128,11 +136,13 @@ def load_recipe(path: Path | None, overrides: Mapping[str, object]) -> Recipe:
         reason = problem["msg"].removeprefix("Value error, ")
         where = ", ".join(["The flags" if from_flag else str(path), *place])
         raise InputError(f"{where}: {reason[0].lower()}{reason[1:]}.", _FIX) from None
+    lists: dict[str, Sequence[Reading]] = {"sources": recipe.sources, "benchmarks": recipe.benchmarks}
+    return recipe.model_copy(update={key: [each.read_in(encoding) for each in rows] for key, rows in lists.items()})
 
 
-def load_mix_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
+def load_mix_recipe(path: Path, overrides: Mapping[str, object], encoding: str | None = None) -> Recipe:
     """One to build from. An audit's may have benchmarks alone."""
-    recipe = load_recipe(path, overrides)
+    recipe = load_recipe(path, overrides, encoding)
     if not recipe.sources:
         raise InputError(f"{path} has no sources.", 'Add a [[sources]] table with `data = "FILE"` for each.')
     return recipe

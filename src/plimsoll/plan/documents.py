@@ -11,9 +11,10 @@ Document = dict[str, Any]
 _MOST_FIELDS = 100_000
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, encoding: str | None = None) -> Document:
+    """The values by dotted name."""
     document: Document = {}
-    for name, value in _flatten(read_sections(path)):
+    for name, value in _flatten(read_sections(path, encoding)):
         if name in document or len(document) > _MOST_FIELDS:
             raise unparsable(path, f"{name} is given twice" if name in document else "it has too many fields")
         document[name] = value

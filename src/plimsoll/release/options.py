@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from plimsoll.config.settings import Count, RepoName, Seed, Share, Text
+from plimsoll.config.settings import UTF8, Count, Encoding, RepoName, Seed, Share, Text
 from plimsoll.errors import InputError
 
 DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
@@ -74,6 +74,7 @@ class EvaluationOptions(Options):
     )
     data_config: Text | None = Field(None, title="NAME", description="The config of a data set.")
     data_split: Text | None = Field(None, title="NAME", description="The split of a data set or a folder.")
+    encoding: Encoding = Field(UTF8, title="NAME", description="That of the data's text files, such as cp1252.")
     text_field: Text | None = Field(None, title="NAME", description="The field that holds the text.")
     prompt_field: Text | None = Field(None, title="NAME", description="The field that holds the prompt.")
     response_field: Text | None = Field(None, title="NAME", description="The field that holds the reply.")

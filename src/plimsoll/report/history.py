@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from plimsoll.config.settings import UTF8
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose
@@ -69,7 +70,9 @@ class History:
     def steps_of(self, kind: str) -> list[int]:
         return [each.step for each in self.events if each.event == kind]
 
-    def diagnose(self, further: Document | None = None, log_file: Path | None = None) -> Diagnosis:
+    def diagnose(
+        self, further: Document | None = None, log_file: Path | None = None, encoding: str = UTF8
+    ) -> Diagnosis:
         start = self.start
         if start.settings is None:
             raise InputError(
@@ -81,7 +84,7 @@ class History:
         settings = start.settings | ({"precision": start.precision} if start.precision else {})
         config = config_of_run(settings, machine | (further or {}))
         step = config.facts.audit_step
-        return diagnose(config, read_log(log_file, step) if log_file else gather(self.metric_lines(), step))
+        return diagnose(config, read_log(log_file, step, encoding) if log_file else gather(self.metric_lines(), step))
 
 
 def parse_rows(lines: Iterable[str]) -> Iterator[dict[str, Any]]:

@@ -170,7 +170,7 @@ class Loader:
         settings, name = self.settings, listing.source.name
         recipe = Recipe(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
         validation = self._first_pool(listing, replace(recipe, seed=0, side="validate")) if settings.val_frac else None
-        fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(quickly=True))
+        fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(streamed=True))
         growth = self._growth(packed)
         pools = self._pools(listing, replace(recipe, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
         steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)

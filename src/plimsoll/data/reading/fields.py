@@ -3,14 +3,17 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from plimsoll.config.text import first_bad_byte, plain_name
+from plimsoll.config.settings import plain_name
 from plimsoll.data.reading.rows import RowError
 
 MAX_ROW_CHARACTERS = 32 << 20
 TOO_LONG = f"this row is longer than {MAX_ROW_CHARACTERS:,} characters"
+BAD_BYTES = "bytes that are not UTF-8 (or not what --encoding NAME says)"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Row = Mapping[str, Any]
 
@@ -52,9 +55,14 @@ def string(row: Row, name: str) -> str:
 def checked(text: str, what: str) -> str:
     if len(text) > MAX_ROW_CHARACTERS:
         raise RowError(TOO_LONG)
-    if not text.isascii() and first_bad_byte(text) is not None:
-        raise RowError(f"{what} has bytes that are not UTF-8, or half of a surrogate pair")
+    if has_bad_bytes(text):
+        raise RowError(f"{what} has {BAD_BYTES}, or half of a surrogate pair")
     return text
+
+
+def has_bad_bytes(text: str) -> bool:
+    """Where broken rows are skipped, such bytes come through as lone surrogates, and so spoil only their own row."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def structure(value: Any) -> Any:

@@ -1,12 +1,15 @@
 """A data file, wherever it lies, and the formats that its name can stand for."""
 
+import codecs
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal
 
-from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES
+from plimsoll.config.settings import UTF8
+from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES, unpacked
 from plimsoll.errors import InputError
 from plimsoll.storage.files import sha256_of
 
@@ -71,3 +74,22 @@ class LocalFile(DataFile):
             head = file.read(_SAMPLED_BYTES)
             file.seek(max(0, self.size - _SAMPLED_BYTES))
             return hashlib.sha256(b"%d %b%b" % (self.size, head, file.read(_SAMPLED_BYTES))).hexdigest()
+
+
+def encoding_of_old_run(file: DataFile, content: BinaryIO) -> str:
+    """What a file was read as before there was --encoding. Only a run that was stored then is read by this.
+
+    A wrong answer cannot change that run unnoticed: a resume compares the hash of its samples with the checkpoint's.
+    """
+    # A file that is all ASCII is read to its end, which is too dear over a network.
+    blocks = itertools.islice(unpacked(content, file.name), None if isinstance(file, LocalFile) else 64)
+    head = next(blocks, b"")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return "utf-32" if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else "utf-16"
+    for encoding, high_bytes in (("utf-16-le", head[1:4096:2]), ("utf-16-be", head[0:4096:2])):
+        if high_bytes.count(0) > len(high_bytes) / 2:
+            return encoding
+    block = next((each for each in itertools.chain([head], blocks) if not each.isascii()), b"")
+    text = codecs.getincrementaldecoder(UTF8)("surrogateescape").decode(block)
+    invalid = sum("\udc80" <= each <= "\udcff" for each in text)
+    return "cp1252" if invalid > 4 * (sum(not each.isascii() for each in text) - invalid) else UTF8

@@ -48,7 +48,7 @@ def hub_files(
     listing = _listings[name, commit]
     with _explaining_damage(name):
         card = repo.read(CARD, commit, listing[CARD]) if CARD in listing else None
-    paths = choose_files(name, listing, (card or b"").decode("utf-8-sig", errors="replace"), config, split or "train")
+    paths = choose_files(name, listing, card or b"", config, split or "train")
     # As on the Hub itself, a data set has one format, and a stray requirements.txt is no part of it.
     [(commonest, _)] = Counter(map(format_of, paths)).most_common(1)
     if others := [path for path in paths if format_of(path) != commonest]:

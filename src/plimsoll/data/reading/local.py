@@ -4,7 +4,6 @@ import glob
 import logging
 from pathlib import Path
 
-from plimsoll.config.text import open_text
 from plimsoll.config.units import counted
 from plimsoll.data.reading.files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.splits import CARD, choose_files, is_data
@@ -18,7 +17,10 @@ def local_files(name: str, config: str | None, split: str | None) -> list[DataFi
     if path.is_dir():
         paths = _files_matching("**", path)
         _mention_strangers(name, paths)
-        card = open_text(path / CARD).read() if CARD in paths else ""
+        card = b""
+        if CARD in paths:
+            with LocalFile(path / CARD).open() as file:
+                card = file.read()
         return [LocalFile(path / each) for each in choose_files(name, paths, card, config, split)]
     if config is not None or split is not None:
         raise InputError(

@@ -5,15 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from plimsoll.config.text import first_bad_byte
-from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG
+from plimsoll.data.reading.fields import BAD_BYTES, MAX_ROW_CHARACTERS, TOO_LONG, has_bad_bytes
 from plimsoll.data.reading.rows import Origin, Reading, RowError, Text
 
 _PIECE_CHARACTERS = 1 << 14
 # Tokenizers split at a single space between two words anyway, so cutting there changes no token.
 _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
-_BAD_BYTES = re.compile("[\udc80-\udcff]")
-_NOT_UTF8 = "the bytes are not UTF-8 text"
+_UNDECODED = f"this line has {BAD_BYTES}"
 
 
 def lines_of(text: TextIO) -> Iterator[tuple[int, str | None]]:
@@ -29,8 +27,8 @@ def lines_of(text: TextIO) -> Iterator[tuple[int, str | None]]:
 
 def line_examples(text: TextIO, name: str) -> Iterator[Reading]:
     for number, line in lines_of(text):
-        if line is None or first_bad_byte(line) is not None:
-            yield Origin(name, number), RowError(_NOT_UTF8 if line else TOO_LONG)
+        if line is None or has_bad_bytes(line):
+            yield Origin(name, number), RowError(_UNDECODED if line else TOO_LONG)
         elif line.strip():
             yield Origin(name, number), Text(line.removesuffix("\n"))
 
@@ -47,10 +45,10 @@ def document_examples(text: TextIO, name: str) -> Iterator[Reading]:
 
 def _sound(piece: Text, name: str, first_line: int) -> Iterator[Reading]:
     """The piece less its damaged lines, each of which is a broken row."""
-    if first_bad_byte(piece.text) is not None:
+    if has_bad_bytes(piece.text):
         lines = [line + "\n" for line in piece.text.split("\n")]
-        damaged = [number for number, line in enumerate(lines) if _BAD_BYTES.search(line)]
-        yield from ((Origin(name, first_line + number), RowError(_NOT_UTF8)) for number in damaged)
-        rest = "".join(itertools.filterfalse(_BAD_BYTES.search, lines)).removesuffix("\n")
+        damaged = [number for number, line in enumerate(lines) if has_bad_bytes(line)]
+        yield from ((Origin(name, first_line + number), RowError(_UNDECODED)) for number in damaged)
+        rest = "".join(itertools.filterfalse(has_bad_bytes, lines)).removesuffix("\n")
         piece = Text(rest, piece.opens, piece.closes)
     yield Origin(name, first_line), piece

@@ -1,15 +1,16 @@
 """One open file's examples: all in order, or those of a part that can be read without what comes before it."""
 
+import itertools
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
 
-from plimsoll.config.text import BLOCK_BYTES, decoded, wide_encoding
-from plimsoll.data.reading.files import DataFile, Format, format_of
+from plimsoll.config.text import BLOCK_BYTES, text_stream
+from plimsoll.data.reading.files import DataFile, Format, encoding_of_old_run, format_of
 from plimsoll.data.reading.json_rows import is_a_row, json_examples, layout_of_lines
 from plimsoll.data.reading.layouts import Layout, recognise
 from plimsoll.data.reading.plain import document_examples, line_examples
@@ -29,8 +30,12 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 class Reader:
     """Only one of its iterators may be in use at a time. pyarrow is imported only for a file that needs it."""
 
-    def __init__(self, file: DataFile, chosen: FieldNames, by_line: bool) -> None:
+    def __init__(
+        self, file: DataFile, chosen: FieldNames, by_line: bool, encoding: str | None, skip_broken: bool
+    ) -> None:
         self._file, self._name, self._chosen, self._by_line = file, file.name, chosen, by_line
+        self._named_encoding = encoding
+        self._errors = "surrogateescape" if skip_broken or encoding is None else "strict"
         self._open_files = ExitStack()
 
     def close(self) -> None:
@@ -43,7 +48,7 @@ class Reader:
             from plimsoll.data.reading.columnar import arrow_examples
 
             return arrow_examples(self._uncompressed(), self._name, self._chosen)
-        return self._text_examples(unpacked(self._bytes, self._name), self._name)
+        return self._text_examples(self._whole_text(), self._name)
 
     @cached_property
     def parts(self) -> int:
@@ -51,7 +56,7 @@ class Reader:
         if self._format == "parquet":
             return self._parquet.row_groups
         has_lines = self._format == "text" or self._json_layout is not None
-        if not has_lines or is_compressed(self._head) or wide_encoding(self._head):
+        if not has_lines or is_compressed(self._head) or "\n".encode(self._encoding) != b"\n":
             return 1
         return math.ceil(self._file.size / PART_BYTES)
 
@@ -62,10 +67,13 @@ class Reader:
             return self.examples()
         start = number * PART_BYTES
         name = f"{self._name} from byte {start:,}" if start else self._name
-        return self._text_examples(_lines_beginning_in(self._bytes, start, start + PART_BYTES), name, self._json_layout)
+        # Before the part is read, since these move the position in the file.
+        encoding, layout = self._encoding, self._json_layout
+        first_byte, blocks = _lines_beginning_in(self._bytes, start, start + PART_BYTES)
+        text = text_stream(blocks, name, encoding, self._errors, first_byte)
+        return self._text_examples(text, name, layout)
 
-    def _text_examples(self, blocks: Iterator[bytes], name: str, layout: Layout | None = None) -> Iterator[Reading]:
-        text = decoded(blocks, name)
+    def _text_examples(self, text: TextIO, name: str, layout: Layout | None = None) -> Iterator[Reading]:
         if self._format == "json":
             return json_examples(text, name, self._chosen, layout)
         if self._format == "table":
@@ -73,6 +81,13 @@ class Reader:
         if self._chosen.are_given:
             raise InputError(f"{name} is plain text, which has no fields.", "Drop the field flags, or name it .jsonl.")
         return line_examples(text, name) if self._by_line else document_examples(text, name)
+
+    def _whole_text(self) -> TextIO:
+        return text_stream(unpacked(self._bytes, self._name), self._name, self._encoding, self._errors)
+
+    @cached_property
+    def _encoding(self) -> str:
+        return self._named_encoding or encoding_of_old_run(self._file, self._bytes)
 
     @cached_property
     def _bytes(self) -> BinaryIO:
@@ -91,7 +106,7 @@ class Reader:
             return named
         if self._head.startswith(b"PAR1"):
             return "parquet"
-        start = decoded(unpacked(self._bytes, self._name), self._name).read(_HEAD_BYTES)
+        start = self._whole_text().read(_HEAD_BYTES)
         line = start.partition("\n")[0]
         if is_a_row(line, self._chosen) or (named is None and _JSON_START.match(start)):
             return "json"
@@ -101,7 +116,7 @@ class Reader:
     def _json_layout(self) -> Layout | None:
         if self._format != "json" or not is_a_row(self._head.partition(b"\n")[0], self._chosen):
             return None
-        return layout_of_lines(decoded(unpacked(self._bytes, self._name), self._name), self._name, self._chosen)
+        return layout_of_lines(self._whole_text(), self._name, self._chosen)
 
     @cached_property
     def _parquet(self) -> "Parquet":
@@ -119,15 +134,15 @@ class Reader:
         return file
 
 
-def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
-    """Each line belongs to the stretch that holds the line end before it."""
+def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> tuple[int, Iterable[bytes]]:
+    """Where they begin, and their bytes. Each line belongs to the stretch that holds the line end before it."""
     file.seek(start)
     block = file.read(stop - start)
-    if start:
-        _, line_end, block = block.partition(b"\n")
-        if not line_end:
-            return
-    yield from filter(None, [block])
+    first = block.find(b"\n") + 1 if start else 0
+    return start + first, itertools.chain([block[first:]], _rest_of_line(file)) if first or not start else []
+
+
+def _rest_of_line(file: BinaryIO) -> Iterator[bytes]:
     while block := file.read(BLOCK_BYTES):
         rest_of_line, line_end, _ = block.partition(b"\n")
         yield rest_of_line + line_end

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import UTF8, Settings
 from plimsoll.data.reading.files import DataFile, format_of
 from plimsoll.data.reading.local import local_files
 from plimsoll.data.reading.reader import Reader
@@ -33,12 +33,16 @@ class Source:
     """Whether plain text is a document for each line, and not one for each file."""
     patience: float = 600
     """The seconds for which a request to the Hub is retried."""
+    encoding: str | None = UTF8
+    """`None` only for a run that was stored before there was --encoding."""
 
     @classmethod
     def of(cls, name: str, settings: Settings) -> Self:
         fields = FieldNames(settings.text_field, settings.prompt_field, settings.response_field)
         where = (name, settings.data_config, settings.data_split, settings.data_revision)
-        return cls(*where, fields, settings.skip_broken_rows, patience=settings.hub_patience)
+        return cls(
+            *where, fields, settings.skip_broken_rows, patience=settings.hub_patience, encoding=settings.encoding
+        )
 
     @property
     def may_have_splits(self) -> bool:
@@ -68,7 +72,8 @@ class Listing:
         return replace(self, source=replace(self.source, by_line=not is_packed))
 
     def open(self, file: DataFile) -> Reader:
-        return Reader(file, self.source.fields, self.source.by_line)
+        source = self.source
+        return Reader(file, source.fields, source.by_line, source.encoding, source.skip_broken)
 
     def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[Origin, Example], None, None]:
         broken = broken or BrokenRows(self.source.skip_broken)
@@ -88,10 +93,15 @@ class Listing:
         problem = f"has only broken rows. The first is {broken.first}" if broken.count else "has no rows"
         raise InputError(f"{self.source.name} {problem}.", "Check that it is the right data.")
 
-    def fingerprint(self, quickly: bool = False) -> str:
-        """`quickly` covers only the size and the two ends of a local file."""
-        content = [(format_of(file.name), file.digest(quickly)) for file in self.files]
-        manner = [asdict(self.source.fields), self.source.by_line]
+    def fingerprint(self, streamed: bool = False) -> str:
+        """A stream's covers only the size and the two ends of a local file.
+
+        Nor does it cover the encoding, which may be named once a late row has stopped the run. The pool's hash does.
+        """
+        content = [(format_of(file.name), file.digest(quickly=streamed)) for file in self.files]
+        manner: list[object] = [asdict(self.source.fields), self.source.by_line]
+        # The default adds nothing, so that the hashes in stored mixes and results hold.
+        manner += [] if streamed or self.source.encoding == UTF8 else [self.source.encoding]
         return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()
 
 

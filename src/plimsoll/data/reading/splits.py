@@ -31,7 +31,7 @@ def is_data(path: str) -> bool:
     return format_of(path) is not None and not is_hidden and not _NOT_DATA.fullmatch(parts[-1])
 
 
-def choose_files(name: str, paths: Collection[str], card: str, config: str | None, split: str | None) -> list[str]:
+def choose_files(name: str, paths: Collection[str], card: bytes, config: str | None, split: str | None) -> list[str]:
     """With no split asked for: `train` where the files are divided into splits, and otherwise all of them."""
     data, metadata = sorted(filter(is_data, paths)), _metadata(card, name)
     if not data:
@@ -62,8 +62,9 @@ def choose_files(name: str, paths: Collection[str], card: str, config: str | Non
     return chosen
 
 
-def _metadata(card: str, name: str) -> dict[str, Any]:
-    front_matter = _FRONT_MATTER.match(card)
+def _metadata(card: bytes, name: str) -> dict[str, Any]:
+    """The Hub has cards in UTF-8. Their prose is not used, so it may be in anything."""
+    front_matter = _FRONT_MATTER.match(card.decode("utf-8-sig", errors="replace").replace("\r\n", "\n"))
     try:
         values = yaml.safe_load(front_matter[1]) if front_matter else None
     except yaml.YAMLError as error:

@@ -27,7 +27,7 @@ _SHARD_TOKENS = 1 << 26
 
 FINDINGS = "findings.json"
 # Raise this with any change to what a file is turned into, or old shards will go on being used.
-_ENCODING_VERSION = 2
+_CACHE_VERSION = 3
 
 
 class ShardWriter:
@@ -111,7 +111,7 @@ def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int, pac
     backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
     # Packed rows are stored whole, so they serve every --seq-len.
     settings = [listing.source.skip_broken, None if packed else seq_len]
-    parts = [_ENCODING_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
+    parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 

@@ -10,8 +10,7 @@ from pydantic import ValidationError
 from plimsoll.config.aliases import ALIASES
 from plimsoll.config.files import load_settings
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import ABOUT
-from plimsoll.config.text import plain_name
+from plimsoll.config.settings import ABOUT, plain_name
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.dialects import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Spelling
 from plimsoll.plan.doctor.facts import Facts
@@ -65,14 +64,14 @@ class Config:
         return next(own, Spelling(fact, fact))
 
 
-def read_config(path: Path, further: Document) -> Config:
+def read_config(path: Path, further: Document, encoding: str | None = None) -> Config:
     """`further` has facts that the file lacks, or that replace the file's."""
     if path.suffix == ".bin":
         raise InputError(f"{path} is a pickle, which is never opened.", "Save `args.to_json_string()` as a .json file.")
-    document = read_document(path)
+    document = read_document(path, encoding)
     names = {plain_name(name) for name in document}
     if _is_plimsolls(names):
-        given = load_settings(path, {"dry_run": True, "probe_only": False})
+        given = load_settings(path, {"dry_run": True, "probe_only": False}, encoding)
         return config_of_run(with_defaults(given, given.nproc or 1).model_dump(mode="json"), further)
     if not any(name.removeprefix(_NESTED) in _READ for name in names):
         raise InputError(f"No field of {path} is one that the doctor knows.", "`plimsoll doctor --help` lists them.")
@@ -80,7 +79,7 @@ def read_config(path: Path, further: Document) -> Config:
     if dialect is TRANSFORMERS and "eval_batch_size" in names:
         # The Trainer adds these two when it reports its arguments. Unlike DeepSpeed's, they are of one process.
         document.pop("train_batch_size", None)
-    document, remarks = _with_deepspeed_file(document, path.parent)
+    document, remarks = _with_deepspeed_file(document, path.parent, encoding)
     if dialect is FLAT and (unread := [name for name in document if plain_name(name) not in _READ]):
         remarks.append(f"No rule uses {', '.join(unread[:8])}{' and others' * (len(unread) > 8)}.")
     return _interpret(document, further, dialect, remarks)
@@ -99,14 +98,14 @@ def _is_plimsolls(names: set[str]) -> bool:
     return bool(names & PLIMSOLL.signs) and not strangers & foreign and 2 * len(strangers) <= len(names)
 
 
-def _with_deepspeed_file(document: Document, folder: Path) -> tuple[Document, list[str]]:
+def _with_deepspeed_file(document: Document, folder: Path, encoding: str | None) -> tuple[Document, list[str]]:
     name = document.get("deepspeed")
     if not isinstance(name, str) or name.lower() in _SAYS_NOTHING:
         return document, []
     path = next((each for each in (folder / name, Path(name), folder / Path(name).name) if each.is_file()), None)
     if path is None:
         return document, [f"The DeepSpeed config {name} is not here, so its fields are unknown."]
-    return document | {_NESTED + field: value for field, value in read_document(path).items()}, []
+    return document | {_NESTED + field: value for field, value in read_document(path, encoding).items()}, []
 
 
 def _interpret(document: Document, further: Document, dialect: Dialect, remarks: list[str]) -> Config:

@@ -1,6 +1,5 @@
 """The symptoms in a log, gathered line by line in bounded memory."""
 
-import codecs
 import gzip
 import io
 import math
@@ -11,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
+from plimsoll.config.settings import UTF8
+from plimsoll.config.text import BLOCK_BYTES, text_stream
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.curve import Curve, Reading
 
@@ -74,10 +75,10 @@ class Symptoms:
     audited_rate: float | None = None
 
 
-def read_log(path: Path, audit_step: int | None = None) -> Symptoms:
+def read_log(path: Path, audit_step: int | None = None, encoding: str = UTF8) -> Symptoms:
     try:
         with path.open("rb") as raw:
-            return gather(_lines(raw, path), audit_step)
+            return gather(_lines(raw, path, encoding), audit_step)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}.", "Give --log a text file.") from None
@@ -91,17 +92,11 @@ def gather(lines: Iterable[str], audit_step: int | None = None) -> Symptoms:
     return reader.symptoms
 
 
-def _lines(raw: io.BufferedReader, path: Path) -> Iterator[str]:
-    """Unlike a config, a log may be a pipe, and a stray byte in it is no reason to refuse the rest."""
-    head = raw.peek(1024)[:1024]
-    encoding = "utf-8-sig"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"
-    elif head.count(0) > len(head) / 10 and not head.startswith(b"\x1f\x8b"):
-        raise InputError(f"{path} is not UTF-8 text.", "Give --log the text that the trainer printed.")
-    unpacked = gzip.GzipFile(fileobj=raw) if head.startswith(b"\x1f\x8b") else raw
-    with io.TextIOWrapper(unpacked, encoding=encoding, errors="replace") as text:
-        yield from iter(lambda: text.readline(_LONGEST_LINE), "")
+def _lines(raw: io.BufferedReader, path: Path, encoding: str) -> Iterator[str]:
+    """A log may be a pipe, which cannot be read twice."""
+    file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    text = text_stream(iter(lambda: file.read(BLOCK_BYTES), b""), str(path), encoding)
+    return iter(lambda: text.readline(_LONGEST_LINE), "")
 
 
 def _with_objects_joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:

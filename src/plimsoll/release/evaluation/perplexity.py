@@ -103,7 +103,8 @@ def _packs(prompts: PromptFormat, saved: SavedModel, options: EvaluationOptions)
 
 def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
     fields = FieldNames(options.text_field, options.prompt_field, options.response_field)
-    source = pinned(Source(data, options.data_config, options.data_split, None, fields, options.skip_broken_rows))
+    where = (data, options.data_config, options.data_split, None)
+    source = pinned(Source(*where, fields, options.skip_broken_rows, encoding=options.encoding))
     if source.config is None and source.split is None and (mix := find_mix(data, cache_folder(None), source.revision)):
         return Mix(mix)
     return Listing.of(source)
