@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from plimsoll.cli.flags import parse_flags
 from plimsoll.cli.parser import Parser
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.units import parse_count
+from plimsoll.config.settings import parse_count
 from plimsoll.errors import PlimsollError
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from plimsoll.cli.flags import is_switch, metavar
-from plimsoll.config.aliases import ALIASES
+from plimsoll.config.parsing import ALIASES
 from plimsoll.config.settings import ABOUT, Settings, flag
 
 _INTRODUCTION = """\

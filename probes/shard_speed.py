@@ -36,7 +36,7 @@ def write_corpus(data: str, path: Path, megabytes: float, length: int) -> None:
 
 
 def time_build(corpus: Path, tokenizer: str) -> float:
-    from plimsoll.corpus.build import build_mix
+    from plimsoll.corpus.mixing import build_mix
     from plimsoll.corpus.recipe import load_recipe
     from plimsoll.data.encoding.tokenizer import load_tokenizer
 

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from plimsoll.config.files import load_settings
+from plimsoll.config.parsing import load_settings
 from plimsoll.config.settings import Settings
 from plimsoll.launch.launcher import launch, ranks_to_launch
 from plimsoll.libraries import quieten_libraries

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.corpus import writer
+from plimsoll.data.shards import writer
 from plimsoll.data.shards.mix import Mix
 from support.mixes import manifest_of, mix, prose, refusal, samples_of, stored_texts, text_file, text_of, tree
 from support.runs import read_json, write_jsonl

@@ -11,8 +11,9 @@ import pytest
 from filelock import FileLock
 
 from plimsoll.cli.main import main
-from plimsoll.corpus import filling, prepare, writer
+from plimsoll.corpus import mixing, prepare
 from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.shards import writer
 from plimsoll.data.shards.mix import Mix
 from support.mixes import (
     EOS,
@@ -34,7 +35,7 @@ def small_pieces(monkeypatch):
     """Many batches, shards and commits from little data."""
     monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 2000)
     monkeypatch.setattr(writer, "SHARD_TOKENS", 5000)
-    monkeypatch.setattr(filling, "SECONDS_BETWEEN_COMMITS", 0)
+    monkeypatch.setattr(mixing, "SECONDS_BETWEEN_COMMITS", 0)
 
 
 def rows_of(source, *counts):
@@ -111,7 +112,7 @@ def test_wide_ids_and_labels_survive_among_rows_that_need_neither():
 
 def build_until_killed(argv, rows):
     """In a child of the test, which gets a real SIGKILL once it has written so many rows."""
-    add, written = writer.PartWriter.add, iter(range(rows))
+    add, written = writer.ShardWriter.add, iter(range(rows))
 
     def add_then_die(self, *arguments):
         add(self, *arguments)
@@ -120,7 +121,7 @@ def build_until_killed(argv, rows):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def build():
-        writer.PartWriter.add = add_then_die
+        writer.ShardWriter.add = add_then_die
         main(argv)
 
     child = multiprocessing.get_context("fork").Process(target=build)
@@ -155,7 +156,7 @@ def test_kills_and_the_number_of_workers_change_no_byte(small_pieces, capsys):
 
 
 def test_memory_does_not_grow_with_the_corpus(monkeypatch):
-    add_source, peaks = filling.Filler.add_source, []
+    add_source, peaks = mixing.ShardFiller.add_source, []
 
     # Only from here on, since the workers would be slowed by the tracing that they inherit.
     def traced(*arguments):
@@ -164,7 +165,7 @@ def test_memory_does_not_grow_with_the_corpus(monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
 
-    monkeypatch.setattr(filling.Filler, "add_source", traced)
+    monkeypatch.setattr(mixing.ShardFiller, "add_source", traced)
     monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 1 << 14)
     for rows in (3_000, 30_000):
         mix(write_jsonl("a.jsonl", [{"text": f"{n:070}", "url": "x" * 570} for n in range(rows)]), out=f"mix-{rows}")

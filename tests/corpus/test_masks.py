@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plimsoll.data.shards.corpus import LaidOutShard, TokenFiles, Windows
-from plimsoll.data.shards.masks import MaskedRows, MaskedStream, as_mask
+from plimsoll.data.shards.mix import MaskedRows, MaskedStream, as_mask
 from support.mixes import samples_of
 
 # A row: the length of its prompt, that of its reply, and whether it is masked.

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from plimsoll import InputError
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
-from plimsoll.data.reading.rows import Text
+from plimsoll.data.reading.rows import PlainText
 from plimsoll.data.reading.source import Listing, Source
 from plimsoll.data.sampling.steps import hold_out
 from plimsoll.data.shards.cache import tokenized
@@ -24,7 +24,7 @@ def build(rows=None, tokenizer=None, seq_len=32, pack=None, path="data.jsonl"):
     if rows is not None:
         write_jsonl(path, rows)
     listing = Listing.of(Source(path))
-    packed = isinstance(listing.first(), Text) if pack is None else pack
+    packed = isinstance(listing.first(), PlainText) if pack is None else pack
     return tokenized(listing, tokenizer or load_tokenizer("bytes"), seq_len, packed, Path("cache"))
 
 
@@ -77,7 +77,7 @@ def test_ready_ids_are_used_as_they_are():
 
 @pytest.mark.parametrize("shard_tokens", [3, 1 << 26])
 def test_packing_joins_documents_with_eos_across_shards(shard_tokens, monkeypatch):
-    monkeypatch.setattr("plimsoll.data.shards.cache._SHARD_TOKENS", shard_tokens)
+    monkeypatch.setattr("plimsoll.data.shards.writer.SHARD_TOKENS", shard_tokens)
     windows = read(build([{"text": "abc"}, {"text": " "}, {"text": "d"}, {"text": "efg"}]), seq_len=4)
     assert [tokens for tokens, _ in windows] == [[97, 98, 99, EOS], [100, EOS, 101, 102], [103, EOS]]
     windows = read(build([{"prompt": "abc", "completion": "d"}] * 2, pack=True), seq_len=4)

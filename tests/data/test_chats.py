@@ -9,9 +9,8 @@ from tokenizers.processors import TemplateProcessing
 from plimsoll import InputError
 from plimsoll.data.encoding.chat import default_template
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.prompts import PromptFormat
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.data.reading.rows import PROMPT_TEMPLATES, Chat, Exchange, RowError, Text
+from plimsoll.data.reading.rows import PROMPT_TEMPLATES, Chat, Exchange, PlainText, PromptFormat, RowError
 
 EOS = "<|endoftext|>"
 ASK = "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
@@ -194,4 +193,4 @@ def test_a_prompt_gets_the_ids_that_training_put_before_the_reply(example):
     first_target = sample.labels.tolist().index(98)
     assert encoder.prompt_ids(prompts, "{a}") == sample.tokens[:first_target].tolist()
     assert sample.targets[-1] in encoder.stop_ids(prompts)
-    assert encoder.prompt_ids(PromptFormat.of(Text("")), "a") == [257, 97]
+    assert encoder.prompt_ids(PromptFormat.of(PlainText("")), "a") == [257, 97]

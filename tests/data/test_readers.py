@@ -17,8 +17,9 @@ import pytest
 import zstandard
 
 from plimsoll import InputError
-from plimsoll.data.reading import json_rows, layouts, plain, reader
-from plimsoll.data.reading.rows import BrokenRows, Chat, Exchange, FieldNames, Text, TokenIds
+from plimsoll.data.reading import json_rows, reader, schemas
+from plimsoll.data.reading import rows as row_module
+from plimsoll.data.reading.rows import BrokenRows, Chat, Exchange, FieldNames, PlainText, TokenIds
 from plimsoll.data.reading.source import Listing, Source
 from support.processes import run
 
@@ -140,20 +141,20 @@ def test_every_format_reads_the_same(name, content):
 def test_a_spreadsheets_cells_come_through_unchanged():
     cells = ["null", "NA", "007", "1.50", "TRUE", " padded ", "two\nlines", 'a "quote", and; more', "x" * 200_000]
     saved = table([{"Text": cell, "id": 1} for cell in cells]).replace("\n", "\r\n").encode("utf-8-sig")
-    assert read(saved, "data.csv") == [Text(cell) for cell in cells]
+    assert read(saved, "data.csv") == [PlainText(cell) for cell in cells]
 
 
 def test_a_single_column_and_tabs_need_no_quoting():
     cells = ["Well, yes; no", '"Hi," he said', '"never closed', "last"]
-    assert read("\n".join(["text", *cells]), "data.csv") == [Text(cell) for cell in cells]
-    assert read("\n".join(f"{each}\t1" for each in ["text", *cells]), "data.tsv") == [Text(cell) for cell in cells]
+    assert read("\n".join(["text", *cells]), "data.csv") == [PlainText(cell) for cell in cells]
+    assert read("\n".join(f"{each}\t1" for each in ["text", *cells]), "data.tsv") == [PlainText(cell) for cell in cells]
 
 
 def test_valid_jsonl_is_never_cast_to_one_schema():
     rows = [{"id": n, "text": None, "note": None} for n in range(5000)]
     rows += [{"id": "x7", "text": "a", "note": "b", "more": [1]}, {"text": 7}, {"text": float("nan")}]
     content = "\n\n".join(map(json.dumps, rows)) + '\n{"text": 2.50}'
-    assert read(content) == [Text("")] * 5000 + [Text("a"), Text("7"), Text(""), Text("2.50")]
+    assert read(content) == [PlainText("")] * 5000 + [PlainText("a"), PlainText("7"), PlainText(""), PlainText("2.50")]
 
 
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
@@ -183,14 +184,14 @@ SHAREGPT = {"conversations": [{"from": who, "value": what} for who, what in TURN
 @pytest.mark.parametrize(
     ("row", "fields", "example"),
     [
-        ({"text": "a"}, {}, Text("a")),
-        ("a", {}, Text("a")),
-        ({"text": "a", "Body Text": "b"}, {"text": "body_text"}, Text("b")),
+        ({"text": "a"}, {}, PlainText("a")),
+        ("a", {}, PlainText("a")),
+        ({"text": "a", "Body Text": "b"}, {"text": "body_text"}, PlainText("b")),
         ({"q": "a", "r": 4}, {"prompt": "q", "response": "r"}, Exchange("a", "4")),
         ({"prompt": None, "completion": "b"}, {}, Exchange("", "")),
         ({"question": "a", "answer": "b"}, {}, Exchange("a\n", "b")),
         ({"input": "a", "output": "b"}, {}, Exchange("a\n", "b")),
-        ({"0": {"title": "a", "body": "b"}}, {"text": "body"}, Text("b")),
+        ({"0": {"title": "a", "body": "b"}}, {"text": "body"}, PlainText("b")),
         ({"instruction": "a", "input": "", "output": "c"}, {}, Exchange("### Instruction:\na\n\n### Response:\n", "c")),
         (
             {"instruction": "{a}", "input": "b", "output": "c", "text": "all"},
@@ -281,7 +282,7 @@ def test_a_field_flag_that_names_no_column_lists_the_columns():
 def test_broken_rows_can_be_skipped_and_counted_without_losing_good_ones(name, content, count, first, monkeypatch):
     monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", 5)
     broken = BrokenRows(skip=True)
-    assert read(content, name, by_line=True, broken=broken) == [Text("a"), Text("b")]
+    assert read(content, name, by_line=True, broken=broken) == [PlainText("a"), PlainText("b")]
     assert broken.count == count
     assert broken.first.startswith(f"{name}, line {first}:")
 
@@ -293,12 +294,12 @@ def test_skipping_never_drops_the_rest_of_a_file_as_one_row():
 
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", '{"text": "%s"}\n'), ("a.txt", "%s\n")])
 def test_a_huge_row_is_refused_or_skipped(name, form, monkeypatch):
-    for module in (json_rows, plain):
+    for module in (json_rows, row_module):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1 << 18)
     content = form % ("a" * (1 << 20)) + form % "b"
     with pytest.raises(InputError, match="line 1: this row is longer than"):
         read(content, name, by_line=True)
-    assert read(content, name, by_line=True, broken=BrokenRows(skip=True)) == [Text("b")]
+    assert read(content, name, by_line=True, broken=BrokenRows(skip=True)) == [PlainText("b")]
 
 
 def test_plain_text_is_one_document_or_a_row_for_each_line():
@@ -307,7 +308,7 @@ def test_plain_text_is_one_document_or_a_row_for_each_line():
     assert "".join(piece.text for piece in pieces) == text
     assert [piece.opens for piece in pieces] == [True] + [False] * (len(pieces) - 1)
     assert [piece.closes for piece in pieces] == [False] * (len(pieces) - 1) + [True]
-    assert read(text, "data.txt", by_line=True) == [Text("some words on a line")] * 5000
+    assert read(text, "data.txt", by_line=True) == [PlainText("some words on a line")] * 5000
 
 
 @pytest.mark.parametrize(
@@ -354,11 +355,11 @@ def test_messages_in_any_cell_of_a_table_are_a_chat_and_other_json_is_text():
     pair = table([{"prompt": json.dumps([question]), "completion": str([reply])}])
     assert read(pair, "pair.csv") == [Chat([question, reply])]
     column = table([{"talk": json.dumps([question, reply])}, {"talk": '[{"role": "admin"}]'}])
-    assert read(column, "talk.csv", text="talk") == [Chat([question, reply]), Text('[{"role": "admin"}]')]
+    assert read(column, "talk.csv", text="talk") == [Chat([question, reply]), PlainText('[{"role": "admin"}]')]
 
 
 def test_a_field_that_a_pair_has_no_place_for_is_mentioned(caplog):
-    layouts._warn_once.cache_clear()
+    schemas._warn_once.cache_clear()
     alpaca = {"instruction": "i", "input": "", "context": "c", "output": "o", "system": "", "history": []}
     assert "### Input:\nc" in read(json.dumps(alpaca))[0].prompt
     assert not caplog.messages
@@ -371,7 +372,7 @@ def test_bare_lists_of_messages_are_chats():
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
     line = json.dumps(turns) + "\n"
     assert read(line * 2) == read(json.dumps([turns] * 2, indent=2), "data.json") == [Chat(turns)] * 2
-    assert read(line, text="content") == [Text("q"), Text("a")]
+    assert read(line, text="content") == [PlainText("q"), PlainText("a")]
 
 
 def test_a_title_that_is_a_known_name_is_no_header():
@@ -397,7 +398,7 @@ def test_quotes_in_a_tsv_without_quoting_join_neither_rows_nor_cells():
 )
 def test_a_field_that_is_null_throughout_decides_nothing(name, write, monkeypatch):
     rows = [{"text": text, "messages": None, "id": 1} for text in (None, "a", "b")]
-    assert read(write(rows), name) == [Text(""), Text("a"), Text("b")]
+    assert read(write(rows), name) == [PlainText(""), PlainText("a"), PlainText("b")]
     monkeypatch.setattr(reader, "PART_BYTES", 20)
     listing = Listing.of(Source(name))
     opened = listing.open(listing.files[0])

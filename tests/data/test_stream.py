@@ -17,10 +17,9 @@ from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading import reader
 from plimsoll.data.reading.source import Listing, Source
 from plimsoll.data.sampling import pools
-from plimsoll.data.sampling.bookmark import Bookmark
-from plimsoll.data.sampling.pools import Pools, Recipe
+from plimsoll.data.sampling.bookmark import StreamPosition
+from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Cursor, Skip
-from plimsoll.data.sampling.stream import Stream
 from support.runs import write_jsonl
 
 EOS = 256
@@ -53,7 +52,7 @@ def corpus(files=6, rows=25):
 
 def make_pools(name="web", packed=True, seed=0, skip=False, **recipe):
     listing = Listing.of(Source(name, skip_broken=skip))
-    return Pools(listing, Encoder(TOKENIZER), Recipe(16 if packed else 64, packed, seed, **recipe), 257)
+    return Pools(listing, Encoder(TOKENIZER), PoolSpec(16 if packed else 64, packed, seed, **recipe), 257)
 
 
 def session(steps, cursor=None, size=(4, None), **options):
@@ -139,7 +138,8 @@ def test_held_out_rows_are_never_trained_on_whatever_the_seed(monkeypatch):
     [trained, *_] = by_epoch(session(40, packed=False, seed=3, held_out=0.2))
     monkeypatch.setattr(pools, "POOL_TOKENS", 1 << 20)
     held = [
-        each.tokens.tolist() for each in make_pools(packed=False, held_out=0.2, side="validate").at(Bookmark()).samples
+        each.tokens.tolist()
+        for each in make_pools(packed=False, held_out=0.2, side="validate").at(StreamPosition()).samples
     ]
     assert 15 < len(held) < 45
     assert sorted(bytes(ids[:-1]).decode() for ids in trained + held) == sorted(documents)

@@ -13,13 +13,13 @@ import plimsoll
 from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.fitting import Findings
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.fitting import TokenizationReport
 from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.reading.source import Listing, Source
 from plimsoll.data.sampling import pools
+from plimsoll.data.sampling.pools import Stream
 from plimsoll.data.sampling.steps import Cursor
-from plimsoll.data.sampling.stream import Stream
 from support.hub import refuse
 from support.models import save_model
 from support.ranks import Cases
@@ -121,9 +121,9 @@ def test_a_stream_stored_in_format_1_resumes():
     shutil.copytree(FIXTURES / "stream-1", ".", dirs_exist_ok=True)
     stored, expected = Path("cursor.json").read_bytes(), read_json("next.json")
     assert PromptFormat.in_folder(Path()).kind == "question"
-    assert Findings.read(Path("findings.json")).rows_read == 12
+    assert TokenizationReport.read(Path("findings.json")).rows_read == 12
     listing = Listing.of(Source("rows.jsonl")).packed(False)
-    reading = pools.Pools(listing, Encoder(load_tokenizer("bytes")), pools.Recipe(64, False, 0), 257)
+    reading = pools.Pools(listing, Encoder(load_tokenizer("bytes")), pools.PoolSpec(64, False, 0), 257)
     with closing(Stream(reading, listing.fingerprint(quickly=True), lambda work: work(), 4)) as stream:
         cursor, start = Cursor.parse(stored, "cursor.json"), stream.start(64)
         assert (cursor.dataset_files_sha, cursor.shuffle_perm_sha) == (start.dataset_files_sha, start.shuffle_perm_sha)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from plimsoll import InputError, api
-from plimsoll.config.settings import parse_settings
+from plimsoll.config.parsing import parse_settings
 from plimsoll.engine import optimizers
 from plimsoll.engine.muon import Muon
 from plimsoll.engine.optimizers import OptimizerRecipe

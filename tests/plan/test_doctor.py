@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.plan.doctor.logs import read_log
+from plimsoll.plan.doctor.symptoms import read_log
 
 HEALTHY = {"diagnosis": [], "fix": {}, "work": {}}
 NOISE = """\

@@ -8,8 +8,8 @@ import torch
 from transformers import LlamaConfig
 
 from plimsoll.cli.main import main
+from plimsoll.config.parsing import parse_settings
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import parse_settings
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import DoesNotFitError
 from plimsoll.plan.arithmetic import GB

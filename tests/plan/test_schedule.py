@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
-from plimsoll.config.settings import parse_settings
+from plimsoll.config.parsing import parse_settings
 from plimsoll.plan.schedule import Schedule
 
 

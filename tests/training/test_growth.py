@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from plimsoll import DoesNotFitError, InputError
+from plimsoll.config.parsing import parse_settings
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import parse_settings
 from support.faults import injected, memory_ceiling, on_step, several
 from support.runs import assert_identical, column, metrics, pointed, read_json, train, write_jsonl
 

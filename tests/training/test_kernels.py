@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plimsoll import InputError
-from plimsoll.config.files import load_settings
+from plimsoll.config.parsing import load_settings
 from plimsoll.engine import ddp, precision
 from plimsoll.model.network import Kernel
 from plimsoll.model.ops import layers, varlen

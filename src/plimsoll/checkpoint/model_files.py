@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.version import __version__
 

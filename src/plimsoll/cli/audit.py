@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
+from plimsoll.corpus.description import log_overview
 from plimsoll.corpus.recipe import load_recipe
-from plimsoll.corpus.summary import overview, shortfalls
 from plimsoll.data.shards.mix import read_manifest
 from plimsoll.errors import InputError
 
@@ -34,13 +34,11 @@ def run(argv: Sequence[str]) -> int:
         raise InputError("There is no benchmark to compare with.", "Give --benchmark, or a --recipe that lists some.")
     before = read_manifest(args.folder)
     # Imported only now, so that a mistake in the flags is answered at once.
-    from plimsoll.corpus.audit import audit_mix
+    from plimsoll.corpus.masking import audit_mix
 
     with showing_progress() as progress:
         manifest = audit_mix(args.folder, benchmarks, args.reset, args.dry_run, args.workers, progress)
-        log.info("%s", overview(manifest))
-        for line in shortfalls(manifest):
-            log.warning("%s", line)
+        log_overview(manifest)
         if args.dry_run:
             log.info("Nothing was written.")
         elif manifest.parts != before.parts:

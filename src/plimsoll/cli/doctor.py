@@ -7,13 +7,13 @@ from pathlib import Path
 
 from plimsoll.cli.arguments import add_encoding
 from plimsoll.cli.parser import Parser
+from plimsoll.config.documents import FlatConfig
 from plimsoll.config.units import counted
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.configs import read_config
 from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose, remedy
 from plimsoll.plan.doctor.facts import Facts
-from plimsoll.plan.doctor.logs import Symptoms, read_log
-from plimsoll.plan.documents import Document
+from plimsoll.plan.doctor.symptoms import Symptoms, read_log
 
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".bin")
 
@@ -54,13 +54,13 @@ def _parser() -> Parser:
     return parser
 
 
-def _further_facts(pairs: Sequence[str]) -> Document:
+def _further_facts(pairs: Sequence[str]) -> FlatConfig:
     if malformed := [pair for pair in pairs if "=" not in pair]:
         raise InputError(f"--fact {malformed[0]} has no value.", "Write it as NAME=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _diagnose(where: str, further: Document, log: Path | None, encoding: str) -> Diagnosis:
+def _diagnose(where: str, further: FlatConfig, log: Path | None, encoding: str) -> Diagnosis:
     path = Path(where).expanduser()
     if not path.is_dir() and (path.exists() or path.suffix.lower() in _FILE_SUFFIXES):
         config = read_config(path, further, None if log else encoding)

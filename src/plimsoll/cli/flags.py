@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES, other_names
-from plimsoll.config.files import load_settings
-from plimsoll.config.settings import ABOUT, Compiling, Settings, canonical_name, flag
+from plimsoll.config.parsing import ALIASES, canonical_name, load_settings, other_names
+from plimsoll.config.settings import ABOUT, Compiling, Settings, flag
 from plimsoll.errors import InputError
 
-_TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at the start."
+_TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at launch."
 
 
 def parse_flags(argv: Sequence[str]) -> Settings:

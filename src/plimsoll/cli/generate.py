@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from plimsoll.cli.arguments import add_encoding
 from plimsoll.cli.model_flags import add_model, add_options, read_options
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES, other_names
+from plimsoll.config.parsing import ALIASES, other_names
 from plimsoll.config.settings import flag
 from plimsoll.config.text import decode
 from plimsoll.console import printing_notes

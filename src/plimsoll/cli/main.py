@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from plimsoll.config.aliases import COMMAND_ALIASES
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.libraries import quieten_libraries
 from plimsoll.version import __version__
@@ -29,6 +28,7 @@ _COMMANDS = {
     "verify": "Hash a mix again, against its manifest.",
     "sync": "Copy a folder to or from a Hub repo, verified.",
 }
+COMMAND_ALIASES = {"infer": "generate"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

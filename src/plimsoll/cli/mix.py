@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
+from plimsoll.corpus.description import log_overview, outline
 from plimsoll.corpus.recipe import in_recipe_terms, load_mix_recipe
-from plimsoll.corpus.summary import outline, overview, shortfalls
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,11 @@ def run(argv: Sequence[str]) -> int:
         print(outline(recipe))
         return 0
     # Imported only now, so that a mistake in the recipe is answered at once.
-    from plimsoll.corpus.build import build_mix
+    from plimsoll.corpus.mixing import build_mix
 
     with showing_progress() as progress, in_recipe_terms():
         manifest = build_mix(recipe, args.out, args.workers, progress)
-        log.info("%s", overview(manifest))
-        for line in shortfalls(manifest):
-            log.warning("%s", line)
+        log_overview(manifest)
         log.info("To train on it: plimsoll train --data %s", args.out)
     return 0
 

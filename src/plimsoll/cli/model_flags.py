@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from plimsoll.config.aliases import Alias, other_names
+from plimsoll.config.parsing import Alias, other_names
 from plimsoll.config.settings import flag
 from plimsoll.errors import InputError
 from plimsoll.release.options import Options

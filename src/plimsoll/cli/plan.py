@@ -9,11 +9,10 @@ from pathlib import Path
 
 from plimsoll.cli.flags import build_parser
 from plimsoll.cli.parser import Parser
-from plimsoll.config.aliases import ALIASES
-from plimsoll.config.files import load_settings
-from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, canonical_name, flag, plain_name
+from plimsoll.config.documents import read_document
+from plimsoll.config.parsing import ALIASES, canonical_name, load_settings
+from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, flag, plain_name
 from plimsoll.errors import InputError
-from plimsoll.plan.documents import read_document
 from plimsoll.plan.question import Question, parse_question
 from plimsoll.plan.sheet import Row, Sheet
 from plimsoll.plan.textbook import size_by_the_textbook

@@ -6,7 +6,7 @@ from itertools import pairwise
 from plimsoll.cli import arguments, publish_model
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
-from plimsoll.corpus.publish import publish_mix
+from plimsoll.corpus.sharing import publish_mix
 from plimsoll.data.shards.mix import is_mix
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.parser import Parser
 from plimsoll.cli.progress import showing_progress
-from plimsoll.corpus.verify import verify_folder, verify_repo
+from plimsoll.corpus.sharing import verify_folder, verify_repo
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
 from plimsoll.storage.contents import described

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,10 @@ import yaml
 from plimsoll.config.settings import UTF8
 from plimsoll.config.text import EncodingError, text_stream
 from plimsoll.errors import InputError
+
+FlatConfig = dict[str, Any]
+
+_MOST_FIELDS = 100_000
 
 
 class Section(list[tuple[str, Any]]):
@@ -100,3 +104,21 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
 }
+
+
+def read_document(path: Path, encoding: str | None = None) -> FlatConfig:
+    """The values by dotted name."""
+    document: FlatConfig = {}
+    for name, value in _flatten(read_sections(path, encoding)):
+        if name in document or len(document) > _MOST_FIELDS:
+            raise unparsable(path, f"{name} is given twice" if name in document else "it has too many fields")
+        document[name] = value
+    return document
+
+
+def _flatten(section: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,24 +1,20 @@
 """From the settings that were given to those that a run has: the defaults of a new run, and what a resume inherits."""
 
 import glob
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plimsoll.config.presets import (
-    DEFAULT_PRESET,
-    DEFAULT_TOKENIZER,
-    OUNCE_100M,
-    PRESETS,
-    Geometry,
-    derive_geometry,
-)
+from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, OUNCE_100M, PRESETS, Geometry
 from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
+
+_HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
 
 _FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
 _LORA = {"lr": 2e-4}
@@ -88,6 +84,61 @@ def geometry_of(settings: Settings) -> Geometry:
     if settings.kv_heads not in (None, geometry.heads):
         raise InputError("Each head of the ALiBi decoder has its own keys and values.", "Drop --kv-heads.")
     return replace(geometry, kv_heads=geometry.heads)
+
+
+def derive_geometry(
+    layers: int | None = None,
+    hidden: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    ffn: int | None = None,
+) -> Geometry:
+    """Fill in what is missing by the proportions of ounce100m, rounded to what divides."""
+    hidden = hidden or _derive_hidden(layers, heads, kv_heads, ffn)
+    scale = hidden / OUNCE_100M.hidden
+    # Rotary embeddings turn pairs of channels, so a head's width must be even.
+    possible_heads = [n for n in _divisors(hidden) if hidden // n % 2 == 0 and n % (kv_heads or 1) == 0]
+    if not possible_heads or (heads is not None and heads not in possible_heads):
+        raise InputError(
+            f"Width {hidden} cannot be split into {heads or 'any number of'} heads of even width"
+            + (f" that share {kv_heads} key/value heads." if kv_heads else "."),
+            f"Use --heads {' or '.join(map(str, possible_heads))}."
+            if possible_heads
+            else "Make --hidden an even multiple of --kv-heads.",
+        )
+    heads = heads or _nearest(possible_heads, OUNCE_100M.heads * scale)
+    return Geometry(
+        layers=layers or max(1, round(OUNCE_100M.layers * scale)),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads or _nearest(_divisors(heads), heads * OUNCE_100M.kv_heads / OUNCE_100M.heads),
+        ffn=ffn or _round_to(OUNCE_100M.ffn * scale, 64),
+    )
+
+
+def _derive_hidden(layers: int | None, heads: int | None, kv_heads: int | None, ffn: int | None) -> int:
+    if heads:
+        return heads * _HEAD_WIDTH
+    if ffn:
+        scale = ffn / OUNCE_100M.ffn
+    elif layers:
+        scale = layers / OUNCE_100M.layers
+    else:
+        scale = (kv_heads or OUNCE_100M.kv_heads) / OUNCE_100M.kv_heads
+    return _round_to(OUNCE_100M.hidden * scale, _HEAD_WIDTH * (kv_heads or 1))
+
+
+def _round_to(value: float, multiple: int) -> int:
+    return max(1, round(value / multiple)) * multiple
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _nearest(candidates: Iterable[int], target: float) -> int:
+    return min(candidates, key=lambda n: abs(math.log(n / target)))
 
 
 def with_defaults(given: Settings, world_size: int) -> Settings:
@@ -176,7 +227,7 @@ def _check(settings: Settings) -> None:
     if settings.push_every_steps and settings.push_every_steps % (settings.save_every_steps or 1):
         raise InputError(
             f"--push-every-steps {settings.push_every_steps} is not a multiple of --save-every-steps "
-            f"{settings.save_every_steps}, so there would be no checkpoint to push.",
+            f"{settings.save_every_steps}, so there would be no checkpoint to upload.",
             f"Give --save-every-steps {settings.push_every_steps}, or a number that divides it.",
         )
     if settings.streaming and settings.model is not None and not (settings.max_steps or settings.tokens):
@@ -215,7 +266,7 @@ def _has_moved(old: str, new: str) -> bool:
 
 def storable(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(
-        mode="json", include={name for name, about in ABOUT.items() if about.on_resume is not OnResume.START}
+        mode="json", include={name for name, about in ABOUT.items() if about.on_resume is not OnResume.LAUNCH}
     )
 
 

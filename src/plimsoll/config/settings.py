@@ -1,11 +1,11 @@
-"""The schema of a training run's settings."""
+"""The schema of a training run's settings, with counts, sizes and durations as people write them: `5.5T`, `2GiB`."""
 
 import codecs
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
+from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
@@ -20,11 +20,20 @@ from pydantic import (
     model_validator,
 )
 
-from plimsoll.config.aliases import ALIASES, Alias
-from plimsoll.config.units import parse_count, parse_duration, parse_size
 from plimsoll.errors import InputError
 
 UTF8 = "utf-8"
+
+
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)\s*")
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
+}
+_TIME_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 class OnResume(Enum):
@@ -33,7 +42,7 @@ class OnResume(Enum):
     FIXED = "fixed"  # Part of what the run is: inherited, and a change is refused.
     ADJUSTABLE = "adjustable"  # Inherited; a change is shown and applied.
     MACHINE = "machine"  # About the hardware: not inherited; a change is shown and applied.
-    START = "start"  # About this start alone: neither stored nor compared.
+    LAUNCH = "launch"  # About this launch alone: neither stored nor compared.
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,38 @@ class About:
     on_resume: OnResume
     metavar: str
     help: str
+
+
+def _quantity(text: str, units: Mapping[str, int], expected: str) -> Decimal:
+    plain = text.replace(",", "") if _THOUSANDS.fullmatch(text.strip()) else text
+    match = _QUANTITY.fullmatch(plain.lower().replace("_", ""))
+    if match is None or match[2] not in units:
+        raise ValueError(f"expected {expected}")
+    return Decimal(match[1]) * units[match[2]]
+
+
+def parse_count(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    if not isinstance(value, str):
+        return value
+    count = _quantity(value, _COUNT_UNITS, "a whole number such as 4096, 1e9 or 2.5B")
+    if count != count.to_integral_value():
+        raise ValueError("expected a whole number")
+    return int(count)
+
+
+def parse_size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return int(_quantity(value, _SIZE_UNITS, "a size such as 2GiB or 1500MB"))
+
+
+def parse_duration(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    parts = re.split(r"(?<=[dhm])\s*(?=\d)", value.lower())
+    return float(sum(_quantity(part, _TIME_UNITS, "a duration such as 90s, 20m or 11.5h") for part in parts))
 
 
 def _path_as_text(value: object) -> object:
@@ -97,9 +138,9 @@ Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Budget = Annotated[Count | None, BeforeValidator(_auto_as_none)]
+CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
 Lengths = Annotated[tuple[Annotated[Count, Field(ge=2)], ...], BeforeValidator(_split_list)]
@@ -117,7 +158,7 @@ GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
 LENGTHS = ("max_steps", "tokens", "epochs")
 STEP_SIZES = ("batch_size", "batch_tokens")
 
-_FIXED, _ADJUSTABLE, _MACHINE, _START = OnResume
+_FIXED, _ADJUSTABLE, _MACHINE, _LAUNCH = OnResume
 
 
 class Settings(BaseModel):
@@ -131,11 +172,11 @@ class Settings(BaseModel):
     preset: Annotated[Literal["tiny", "ounce100m", "small", "smallx2", "base"] | None, About("Model", _FIXED, "",
         "A new model of a named shape. With no model flags at all: tiny.")] = None
     layers: Annotated[Count | None, About("Model", _FIXED, "N",
-        "Layers of a new Llama-style model. Geometry that is left out is derived.")] = None
-    hidden: Annotated[Count | None, About("Model", _FIXED, "N", "Its width.")] = None
+        "Layers of a new Llama-style model. Sizes that are left out are derived.")] = None
+    hidden: Annotated[Count | None, About("Model", _FIXED, "N", "Its hidden size.")] = None
     heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its attention heads.")] = None
     kv_heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its key/value heads.")] = None
-    ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its feed-forward width.")] = None
+    ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its MLP's intermediate size.")] = None
     head_rank: Annotated[Count | None, About("Model", _FIXED, "N",
         "Make it a low-rank ALiBi decoder, whose heads work at this rank.")] = None
     warmstart_from: Annotated[Text | None, About("Model", _FIXED, "RUN_OR_MODEL",
@@ -145,7 +186,7 @@ class Settings(BaseModel):
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
     attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",
         "The attention kernel.")] = "auto"
-    trust_remote_code: Annotated[bool, About("Model", _START, "",
+    trust_remote_code: Annotated[bool, About("Model", _LAUNCH, "",
         "Run Python code that comes with the model or the tokenizer.")] = False
 
     data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
@@ -155,7 +196,7 @@ class Settings(BaseModel):
     data_split: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
         "The split of a data set or a folder. Default: train, if it has splits.")] = None
     data_revision: Annotated[Text | None, About("Data", _ADJUSTABLE, "REVISION",
-        "A branch, tag or commit on the Hub. Default: the newest at the run's first start.")] = None
+        "A branch, tag or commit on the Hub. Default: the newest at the run's first launch.")] = None
     # No user can give `None`. It is what a run has that was stored before this setting existed.
     encoding: Annotated[Encoding | None, About("Data", _ADJUSTABLE, "NAME",
         "The encoding of the data's text files, such as cp1252, cp1250 or utf-16. --config is always UTF-8.")] = UTF8
@@ -170,24 +211,24 @@ class Settings(BaseModel):
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
     seq_len: Annotated[Count, Field(ge=2), About("Data", _FIXED, "N",
-        "The longest sample, in tokens. The default is lowered to the model's own limit.")] = 1024
+        "The maximum sequence length, in tokens. The default is lowered to the model's own limit.")] = 1024
     text_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the text.")] = None
     prompt_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the prompt.")] = None
     response_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the reply.")] = None
     pack: Annotated[bool | None, About("Data", _FIXED, "",
-        "Join documents and cut them into windows of --seq-len. Default: for text, and not for prompts.")] = None
+        "Packing: join documents and cut them into windows of --seq-len. Default: for text, and not for prompts.")] = None
     batching: Annotated[Literal["auto", "flat", "pad"], About("Data", _MACHINE, "",
-        "Lay samples end to end, or pad each micro-batch to its longest.")] = "auto"
+        "flat is padding-free: samples end to end. pad fills each micro-batch up to its longest sample.")] = "auto"
     data_seed: Annotated[Seed | None, About("Data", _FIXED, "N",
         "Seed of the sample order. Default: --seed.")] = None
-    cache_dir: Annotated[Text | None, About("Data", _START, "DIR",
+    cache_dir: Annotated[Text | None, About("Data", _LAUNCH, "DIR",
         "Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
 
     lora_rank: Annotated[Count | None, About("LoRA", _FIXED, "N",
         "Freeze --model, and train adapters of this rank.")] = None
-    lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "Their scale. Default: twice the rank.")] = None
+    lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "LoRA's alpha. Default: twice the rank.")] = None
     lora_targets: Annotated[Names, About("LoRA", _FIXED, "NAME,...",
-        "The layers to adapt, such as q_proj,v_proj. Default: every linear layer but the head.")] = ()
+        "The target modules, such as q_proj,v_proj. Default: every linear layer but the head.")] = ()
     lora_dropout: Annotated[BelowOne, About("LoRA", _ADJUSTABLE, "SHARE", "Dropout on the adapters' inputs.")] = 0.0
     load_in_4bit: Annotated[bool, About("LoRA", _FIXED, "", "Keep the frozen model in 4 bits (QLoRA).")] = False
 
@@ -200,35 +241,36 @@ class Settings(BaseModel):
         "As a last resort, halve the windows of packed text, down to 128. That changes the run.")] = False
 
     batch_size: Annotated[Count | None, About("Step", _FIXED, "N",
-        "Samples per step, over all ranks. Default: 32.")] = None
+        "The global batch: samples per optimizer step, over all GPUs and gradient accumulation. Default: 32.")] = None
     batch_tokens: Annotated[Count | None, About("Step", _FIXED, "N",
-        "Instead: whole samples up to this many real tokens per step.")] = None
+        "The global batch in tokens instead: whole samples up to this many, not counting padding.")] = None
     micro_batch: Annotated[Count | None, About("Step", _MACHINE, "N",
-        "A micro-batch budget of N x --seq-len tokens.")] = None
+        "The per-device micro-batch size, as a budget of N x --seq-len tokens. Default: see --micro-tokens.")] = None
     accum: Annotated[Count | None, About("Step", _MACHINE, "N",
-        "With --micro-batch: the step is micro-batch x accum x ranks samples, fixed at the first start.")] = None
+        "Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.")] = None
 
-    micro_tokens: Annotated[Budget, About("Memory", _MACHINE, "auto|N",
-        "The most tokens in one micro-batch. Default: the fastest budget that fits.")] = None
+    micro_tokens: Annotated[CountOrAuto, About("Memory", _MACHINE, "auto|N",
+        "The most tokens in a micro-batch; gradient accumulation does the rest. Default: the fastest that fits.")] = None
     memory_limit: Annotated[Size | None, About("Memory", _MACHINE, "SIZE",
-        "Per rank, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
+        "Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
     headroom: Annotated[BelowOne, About("Memory", _MACHINE, "SHARE", "The share of the limit kept free.")] = 0.15
     grad_ckpt: Annotated[bool | None, About("Memory", _MACHINE, "",
-        "Activation checkpointing. Default: only if the longest sample needs it.")] = None
-    probe_only: Annotated[bool, About("Memory", _START, "", "Write probe.json and exit.")] = False
+        "Gradient (activation) checkpointing. Default: only if the longest sample needs it.")] = None
+    probe_only: Annotated[bool, About("Memory", _LAUNCH, "",
+        "Find the micro-batch that fits, write probe.json and exit.")] = False
 
     max_steps: Annotated[Count | None, About("Length", _ADJUSTABLE, "N",
         "The run's length in steps. Of several lengths, the shortest counts.")] = None
-    tokens: Annotated[Count | None, About("Length", _ADJUSTABLE, "N", "Its length in real tokens.")] = None
+    tokens: Annotated[Count | None, About("Length", _ADJUSTABLE, "N", "Its length in tokens, less padding.")] = None
     epochs: Annotated[Positive | None, About("Length", _ADJUSTABLE, "N", "Its length in passes over the data.")] = None
-    stop_after_steps: Annotated[Count | None, About("Length", _START, "N",
-        "Stop on a checkpoint after this many steps of this start.")] = None
-    max_time: Annotated[Seconds | None, About("Length", _START, "TIME",
-        "Stop on a checkpoint within this time of this start, such as 11.5h.")] = None
+    stop_after_steps: Annotated[Count | None, About("Length", _LAUNCH, "N",
+        "Stop on a checkpoint after this many steps of this launch.")] = None
+    max_time: Annotated[Seconds | None, About("Length", _LAUNCH, "TIME",
+        "Stop on a checkpoint within this time of this launch, such as 11.5h.")] = None
 
     optim: Annotated[OptimizerName, About("Optimizer", _FIXED, "", "The optimizer.")] = "adamw"
     lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The peak learning rate.")] = 6e-4
-    min_lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The rate that decay heads for.")] = 0.0
+    min_lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The learning rate at the end.")] = 0.0
     betas: Annotated[Betas, About("Optimizer", _ADJUSTABLE, "B1,B2",
         "AdamW's betas. The first is also SGD's momentum.")] = (0.9, 0.95)
     eps: Annotated[Positive, About("Optimizer", _ADJUSTABLE, "X", "AdamW's epsilon.")] = 1e-8
@@ -236,10 +278,11 @@ class Settings(BaseModel):
         "Weight decay. Norms and biases have none.")] = 0.1
     max_grad_norm: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "X",
         "Clip the gradient to this norm; 0 turns clipping off.")] = 1.0
-    schedule: Annotated[ScheduleName, About("Optimizer", _ADJUSTABLE, "", "The rate after warm-up.")] = "wsd"
-    warmup_frac: Annotated[Share, About("Optimizer", _ADJUSTABLE, "SHARE",
-        "The share of the run spent warming up.")] = 0.02
-    decay_frac: Annotated[Share, About("Optimizer", _ADJUSTABLE, "SHARE",
+    schedule: Annotated[ScheduleName, About("Optimizer", _ADJUSTABLE, "",
+        "The learning-rate schedule. wsd is warmup, stable, decay.")] = "wsd"
+    warmup_frac: Annotated[Proportion, About("Optimizer", _ADJUSTABLE, "SHARE",
+        "The warmup ratio: the share of the steps in which the learning rate rises.")] = 0.02
+    decay_frac: Annotated[Proportion, About("Optimizer", _ADJUSTABLE, "SHARE",
         "The share of the run that wsd spends decaying.")] = 0.2
     seed: Annotated[Seed, About("Optimizer", _FIXED, "N", "Seed of new weights and of dropout.")] = 0
     on_divergence: Annotated[Literal["stop", "rollback"], About("Optimizer", _ADJUSTABLE, "",
@@ -247,27 +290,27 @@ class Settings(BaseModel):
     divergence_patience: Annotated[Count, About("Optimizer", _ADJUSTABLE, "STEPS",
         "This many skipped or spiking steps in a row are a divergence.")] = 20
 
-    nproc: Annotated[Count | None, About("Execution", _START, "N",
-        "Ranks to start on this machine. Default: one for each visible GPU.")] = None
+    nproc: Annotated[Count | None, About("Execution", _LAUNCH, "N",
+        "Processes (ranks) to launch on this machine. Default: one for each visible GPU.")] = None
     engine: Annotated[EngineName, About("Execution", _MACHINE, "",
-        "Plain data parallelism, or a ZeRO stage through DeepSpeed.")] = "ddp"
+        "Plain data parallelism (DDP), or a ZeRO stage through DeepSpeed.")] = "ddp"
     offload: Annotated[bool, About("Execution", _MACHINE, "",
-        "Under ZeRO, keep the optimizer (at stage 3 the weights too) in host memory.")] = False
+        "Under ZeRO, keep the optimizer (at stage 3 the weights too) in CPU memory.")] = False
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], About("Execution", _MACHINE, "",
-        "auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
+        "Mixed precision. auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
     fp8_fallback: Annotated[bool, About("Execution", _MACHINE, "",
         "Where FP8 is asked for and there is none, go on as under auto.")] = False
     torch_compile: Annotated[Compiling, BeforeValidator(_auto_or_switch), About("Execution", _MACHINE, "[auto]",
-        "Compile the blocks, the loss and the clipping: alone, always. Default: on a GPU, if the run repays it."
+        "Use torch.compile; with no value, always. Default: on a GPU, if the run is long enough to gain."
         )] = "auto"
-    collective_timeout: Annotated[Seconds, About("Execution", _START, "TIME",
+    collective_timeout: Annotated[Seconds, About("Execution", _LAUNCH, "TIME",
         "How long a rank waits for the others within a step.")] = 1800.0
-    dry_run: Annotated[bool, About("Execution", _START, "",
+    dry_run: Annotated[bool, About("Execution", _LAUNCH, "",
         "Print parameter counts and the memory and step arithmetic, and exit.")] = False
 
-    out: Annotated[Text | None, About("Saving", _START, "DIR",
-        "The run's folder. Default: one under runs/, named after the model and the data.")] = None
-    resume: Annotated[Text, About("Saving", _START, "auto|never|PATH",
+    out: Annotated[Text | None, About("Saving", _LAUNCH, "DIR",
+        "The output directory. Default: one under runs/, named after the model and the data.")] = None
+    resume: Annotated[Text, About("Saving", _LAUNCH, "auto|never|PATH",
         "Continue the run in --out, start afresh, or continue from this checkpoint or run folder.")] = "auto"
     save_every_steps: Annotated[Count | None, About("Saving", _ADJUSTABLE, "N", "Steps between checkpoints.")] = None
     save_every_sec: Annotated[Seconds, About("Saving", _ADJUSTABLE, "TIME",
@@ -284,12 +327,12 @@ class Settings(BaseModel):
     hub_repo: Annotated[RepoName | None, About("Hub", _MACHINE, "OWNER/NAME",
         "Keep verified checkpoints in this Hugging Face repo too, and resume from it. It is created private.")] = None
     push_every_steps: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
-        "Steps between pushes, and the default of --save-every-steps. Default: every checkpoint is pushed.")] = None
+        "Steps between uploads, and the default of --save-every-steps. Default: every checkpoint is uploaded.")] = None
     hub_keep: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
         "How many of the newest checkpoints to keep on the Hub. Default: --keep.")] = None
     hub_verify: Annotated[Literal["download", "metadata"], About("Hub", _MACHINE, "",
-        "Check a push by downloading and hashing it, or only by the hashes that the Hub reports.")] = "download"
-    hub_patience: Annotated[Seconds, About("Hub", _START, "TIME",
+        "Check an upload by downloading and hashing it, or only by the hashes that the Hub reports.")] = "download"
+    hub_patience: Annotated[Seconds, About("Hub", _LAUNCH, "TIME",
         "How long a request to the Hub is retried.")] = 600.0
     prune: Annotated[bool, About("Hub", _MACHINE, "",
         "Delete local checkpoints once the Hub holds a verified copy of the newest.")] = False
@@ -338,37 +381,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def reason_of(error: ValidationError) -> str:
+    """The first problem, as a clause."""
+    reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+    return reason[0].lower() + reason[1:]
+
+
 def plain_name(name: str) -> str:
     """A name, whatever its case and however its words are joined."""
     return "_".join(name.lower().replace("-", " ").split())
-
-
-def canonical_name(spelling: str) -> str:
-    return meaning_of(spelling).name
-
-
-def meaning_of(spelling: str) -> Alias:
-    """The schema's name for a flag or a key, however its words are joined, and the value that it stands for."""
-    name = plain_name(spelling)
-    if name in ABOUT or name in ALIASES["train"]:
-        return ALIASES["train"].get(name, Alias(name))
-    close = get_close_matches(name, ABOUT, n=1)
-    raise InputError(
-        f"There is no setting called {spelling!r}.",
-        f"Did you mean {flag(close[0])}?" if close else "`plimsoll train --help` lists the settings.",
-    )
-
-
-def parse_settings(values: Mapping[str, object]) -> Settings:
-    """Validate what a user wrote. `None` means that a setting was left out."""
-    named = {canonical_name(key): value for key, value in values.items()}
-    try:
-        return Settings.model_validate({name: value for name, value in named.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise InputError(
-            f"{flag(name)} cannot be {named[name]!r}: {reason[0].lower()}{reason[1:]}.",
-            f"Correct {flag(name)}. {ABOUT[name].help}",
-        ) from None

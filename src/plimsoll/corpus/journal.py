@@ -1,17 +1,27 @@
-"""What a build has seen and how far it has come, on disk, where both are committed together or not at all."""
+"""What a build has seen, exactly and by MinHash, and how far it has come. Both are committed together or not at all."""
 
+import hashlib
 import sqlite3
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from pydantic import BaseModel, Field
 
-from plimsoll.corpus.minhash import MinHasher
-from plimsoll.corpus.screen import Findings
-from plimsoll.data.encoding.prompts import PromptFormat
-from plimsoll.data.shards.mix_manifest import MixShard, PartName, SourceCounts
+from plimsoll.corpus.overlap import Overlaps, ngrams, words_of
+from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.shards.mix_manifest import MixShard, SourceCounts, SplitName
+from plimsoll.errors import missing_extra
 from plimsoll.storage.files import DamageError
+
+_SHINGLE_WORDS = 5
+_PERMUTATIONS = 128
+# The library makes a table of shingles by permutations.
+_SHINGLES_AT_ONCE = 4096
+# A false candidate costs only a comparison of signatures, and a missed one is a duplicate kept.
+_WEIGHTS_OF_FALSE_AND_MISSED = (0.05, 0.95)
 
 _SCHEMA = """
     PRAGMA cache_size = -32768;
@@ -22,7 +32,41 @@ _SCHEMA = """
 """
 
 
-class Tally(BaseModel):
+class MinHasher:
+    """Near duplicates are rows whose sets of five-word runs are alike."""
+
+    def __init__(self, threshold: float) -> None:
+        try:
+            from datasketch import MinHash, MinHashLSH
+        except ImportError:
+            raise missing_extra("Removing near duplicates", "datasketch", "minhash") from None
+        self.version = version("datasketch")
+        """Its hashes differ from release to release."""
+        self._threshold = threshold
+        self._empty = MinHash(_PERMUTATIONS, hashfunc=int)
+        # Only its choice of bands is used: its index would grow in memory.
+        self._bands = MinHashLSH(threshold, _PERMUTATIONS, _WEIGHTS_OF_FALSE_AND_MISSED).hashranges
+
+    def signature(self, text: str) -> bytes | None:
+        """`None` for a text without words."""
+        words = words_of(text)
+        if not len(words):
+            return None
+        shingles, sketch = ngrams(words, min(_SHINGLE_WORDS, len(words))) >> np.uint64(32), self._empty.copy()
+        for start in range(0, len(shingles), _SHINGLES_AT_ONCE):
+            sketch.update_batch(shingles[start : start + _SHINGLES_AT_ONCE].tolist())
+        return bytes(sketch.hashvalues.astype("<u4"))
+
+    def band_keys(self, signature: bytes) -> list[bytes]:
+        """Signatures that are alike have, all but certainly, one of these in common."""
+        bands = (bytes([start]) + signature[4 * start : 4 * stop] for start, stop in self._bands)
+        return [hashlib.blake2b(band, digest_size=8).digest() for band in bands]
+
+    def are_alike(self, first: bytes, second: bytes) -> bool:
+        return bool(np.mean(np.frombuffer(first, "<u4") == np.frombuffer(second, "<u4")) >= self._threshold)
+
+
+class SourceProgress(BaseModel):
     """Of the source that is being read: rows and tokens, by what became of them."""
 
     read: int = 0
@@ -30,11 +74,11 @@ class Tally(BaseModel):
     tokens: Counter[str] = Field(default_factory=Counter)
 
 
-class Bookmark(BaseModel):
+class BuildState(BaseModel):
     finished: list[SourceCounts] = Field(default_factory=list)
-    tally: Tally = Field(default_factory=Tally)
-    shards: dict[PartName, list[MixShard]] = Field(default_factory=dict)
-    findings: Findings = Field(default_factory=Findings)
+    tally: SourceProgress = Field(default_factory=SourceProgress)
+    shards: dict[SplitName, list[MixShard]] = Field(default_factory=dict)
+    findings: Overlaps = Field(default_factory=Overlaps)
     highest_id: int = 0
     formats: list[PromptFormat] = Field(default_factory=list)
     """Of the first rows of their kind that were kept."""
@@ -58,15 +102,15 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         self._database.close()
 
-    def bookmark(self) -> Bookmark | None:
+    def state(self) -> BuildState | None:
         """Where to go on from, or `None` if the journal is another build's."""
         stored = self._database.execute("SELECT key, content FROM bookmark").fetchone()
         if stored is None:
-            return Bookmark()
-        return Bookmark.model_validate_json(stored[1]) if stored[0] == self._key else None
+            return BuildState()
+        return BuildState.model_validate_json(stored[1]) if stored[0] == self._key else None
 
-    def commit(self, bookmark: Bookmark) -> None:
-        self._database.execute("REPLACE INTO bookmark VALUES (?, ?)", (self._key, bookmark.model_dump_json()))
+    def commit(self, state: BuildState) -> None:
+        self._database.execute("REPLACE INTO bookmark VALUES (?, ?)", (self._key, state.model_dump_json()))
         self._database.commit()
 
     def is_new(self, key: bytes) -> bool:

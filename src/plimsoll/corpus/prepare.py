@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from plimsoll.corpus.minhash import MinHasher
-from plimsoll.corpus.screen import Match, Screen
+from plimsoll.corpus.journal import MinHasher
+from plimsoll.corpus.overlap import BenchmarkIndex, Match
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.reading.rows import BrokenRows, Example, Origin, RowError, Text
+from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, RowError, RowLocation
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.shards.corpus import Ids, Sample
+from plimsoll.data.shards.corpus import Sample
+from plimsoll.data.shards.writer import int32_bytes
 
 _BATCH_CHARACTERS = 1 << 18
 _ROW_OVERHEAD_CHARACTERS = 64
@@ -21,17 +22,17 @@ _LEAD_IN_CHARACTERS = 1024
 
 
 @dataclass
-class Batch:
+class RowBatch:
     """In columns, since every further object for a row slows the way to the workers."""
 
-    origins: list[Origin] = field(default_factory=list)
+    origins: list[RowLocation] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     lead_ins: list[str] = field(default_factory=list)
     """For a row that continues a long document, the end of the piece before."""
     broken_so_far: int = 0
 
 
-class Prepared(NamedTuple):
+class PreparedRow(NamedTuple):
     length: int
     targets: int
     highest_id: int
@@ -46,31 +47,33 @@ class Prepared(NamedTuple):
     matches: list[Match]
 
 
-def batches(listing: Listing, broken: BrokenRows, skip: int) -> Iterator[Batch]:
+def batches(listing: Listing, broken: BrokenRows, skip: int) -> Iterator[RowBatch]:
     """The rows after the first `skip`. If those made whole batches, these are the batches that would have followed."""
-    batch, size, text = Batch(), 0, ""
+    batch, size, text = RowBatch(), 0, ""
     for number, (origin, example) in enumerate(listing.examples(broken)):
         before, text = text, example.plain_text
         if number < skip:
             continue
         batch.origins.append(origin)
         batch.examples.append(example)
-        batch.lead_ins.append(before[-_LEAD_IN_CHARACTERS:] if isinstance(example, Text) and not example.opens else "")
+        batch.lead_ins.append(
+            before[-_LEAD_IN_CHARACTERS:] if isinstance(example, PlainText) and not example.opens else ""
+        )
         size += len(text) + _ROW_OVERHEAD_CHARACTERS
         if size >= _BATCH_CHARACTERS:
             yield replace(batch, broken_so_far=broken.count)
-            batch, size = Batch(), 0
+            batch, size = RowBatch(), 0
     yield replace(batch, broken_so_far=broken.count)
 
 
 class Preparer:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, val_frac: float, minhasher: MinHasher | None, screen: Screen
+        self, tokenizer: PreTrainedTokenizerBase, val_frac: float, minhasher: MinHasher | None, index: BenchmarkIndex
     ) -> None:
         self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
-        self._val_frac, self._minhasher, self._screen = val_frac, minhasher, screen
+        self._val_frac, self._minhasher, self._index = val_frac, minhasher, index
 
-    def __call__(self, batch: Batch) -> list[Prepared | RowError | None]:
+    def __call__(self, batch: RowBatch) -> list[PreparedRow | RowError | None]:
         """`None` for a row with nothing to learn from."""
         samples = self._encoder.encode_batch(batch.examples)
         return [
@@ -78,14 +81,14 @@ class Preparer:
             for example, sample, lead_in in zip(batch.examples, samples, batch.lead_ins, strict=True)
         ]
 
-    def _prepare(self, example: Example, sample: Sample, lead_in: str) -> Prepared | None:
-        tokens, labels = _as_bytes(sample.tokens), _as_bytes(sample.labels)
+    def _prepare(self, example: Example, sample: Sample, lead_in: str) -> PreparedRow | None:
+        tokens, labels = int32_bytes(sample.tokens), int32_bytes(sample.labels)
         is_plain, text = labels == tokens, example.plain_text
         targets = len(sample) - 1 if is_plain else len(sample.targets)
         # In a packed stream, even a text's only token has something before it to be predicted from.
-        if targets < (0 if isinstance(example, Text) else 1):
+        if targets < (0 if isinstance(example, PlainText) else 1):
             return None
-        return Prepared(
+        return PreparedRow(
             length=len(sample),
             targets=targets,
             highest_id=int((sample.tokens if is_plain else np.maximum(sample.tokens, sample.labels)).max()),
@@ -96,12 +99,8 @@ class Preparer:
             held_out=int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) < self._val_frac * 2**64,
             signature=self._minhasher.signature(text) if self._minhasher else None,
             # By the tokens, which is how a later audit sees the row.
-            matches=self._screen.matches(self._decode(sample), lead_in) if self._screen.benchmarks else [],
+            matches=self._index.matches(self._decode(sample), lead_in) if self._index.benchmarks else [],
         )
 
     def _decode(self, sample: Sample) -> str:
         return str(self._tokenizer.decode(sample.tokens.tolist()))
-
-
-def _as_bytes(ids: Ids) -> bytes:
-    return ids.astype("<i4", copy=False).tobytes()

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.presets import DEFAULT_TOKENIZER
-from plimsoll.config.settings import UTF8, BelowOne, Count, Encoding, Positive, Text, plain_name
+from plimsoll.config.settings import UTF8, BelowOne, Count, Encoding, Positive, Text, plain_name, reason_of
 from plimsoll.data.reading.rows import FieldNames
 from plimsoll.data.reading.source import Source, is_hub_name
 from plimsoll.errors import InputError
@@ -46,7 +46,7 @@ class _Table(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
 
-class Reading(_Table):
+class SourceSpec(_Table):
     """Rows to read, and how. A benchmark is this and no more."""
 
     data: Text
@@ -90,19 +90,19 @@ class Reading(_Table):
         return ":".join(filter(None, (place, self.config, self.split)))
 
 
-class Ingredient(Reading):
+class WeightedSource(SourceSpec):
     weight: Positive = 1.0
     license: Text | None = None
 
 
-class Recipe(_Table):
+class MixRecipe(_Table):
     tokenizer: Text = Field(default_factory=lambda: os.environ.get("TOKENIZER_ID") or DEFAULT_TOKENIZER)
     budget_tokens: Count | None = None
     val_frac: BelowOne = 0.005
     near_duplicates: Annotated[float, Field(ge=0.3, le=0.95)] | None = None
     license: Text | None = None
-    sources: list[Ingredient] = Field(default_factory=list)
-    benchmarks: list[Reading] = Field(default_factory=list)
+    sources: list[WeightedSource] = Field(default_factory=list)
+    benchmarks: list[SourceSpec] = Field(default_factory=list)
 
     def quotas(self) -> list[int | None]:
         """Each source's share of the budget, rounded up."""
@@ -110,7 +110,7 @@ class Recipe(_Table):
         return [None if budget is None else math.ceil(budget * weight / sum(weights)) for weight in weights]
 
 
-def distinct_names(readings: Iterable[Reading]) -> list[str]:
+def distinct_names(readings: Iterable[SourceSpec]) -> list[str]:
     names: list[str] = []
     for reading in readings:
         name = reading.name or reading.origin
@@ -120,7 +120,7 @@ def distinct_names(readings: Iterable[Reading]) -> list[str]:
     return names
 
 
-def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> Recipe:
+def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> MixRecipe:
     """The recipe in `path`, if any, and those of `overrides` that are not `None`.
 
     `encoding` is that of the sources and benchmarks that name none of their own.
@@ -128,19 +128,18 @@ def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: st
     given = {key: value for key, value in overrides.items() if value is not None}
     values = {} if path is None else _table(read_sections(path), path)
     try:
-        recipe = Recipe.model_validate(values | given)
+        recipe = MixRecipe.model_validate(values | given)
     except ValidationError as error:
         problem = error.errors()[0]
         place = [f"entry {part + 1}" if isinstance(part, int) else f"`{part}`" for part in problem["loc"]]
         from_flag = path is None or (problem["loc"] and problem["loc"][0] in given)
-        reason = problem["msg"].removeprefix("Value error, ")
         where = ", ".join(["The flags" if from_flag else str(path), *place])
-        raise InputError(f"{where}: {reason[0].lower()}{reason[1:]}.", _FIX) from None
-    lists: dict[str, Sequence[Reading]] = {"sources": recipe.sources, "benchmarks": recipe.benchmarks}
+        raise InputError(f"{where}: {reason_of(error)}.", _FIX) from None
+    lists: dict[str, Sequence[SourceSpec]] = {"sources": recipe.sources, "benchmarks": recipe.benchmarks}
     return recipe.model_copy(update={key: [each.read_in(encoding) for each in rows] for key, rows in lists.items()})
 
 
-def load_mix_recipe(path: Path, overrides: Mapping[str, object], encoding: str | None = None) -> Recipe:
+def load_mix_recipe(path: Path, overrides: Mapping[str, object], encoding: str | None = None) -> MixRecipe:
     """One to build from. An audit's may have benchmarks alone."""
     recipe = load_recipe(path, overrides, encoding)
     if not recipe.sources:

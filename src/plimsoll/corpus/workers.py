@@ -13,8 +13,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from plimsoll.errors import DoesNotFitError, PlimsollError
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+TaskT = TypeVar("TaskT")
+ResultT = TypeVar("ResultT")
 
 _TASKS_AHEAD_PER_WORKER = 3
 
@@ -22,10 +22,10 @@ _job: Callable[[Any], Any]
 """Set in a worker only."""
 
 
-class Workers(Generic[Task, Result]):
+class Workers(Generic[TaskT, ResultT]):
     """Forked, so that they share the job's tokenizer and tables, and import nothing again."""
 
-    def __init__(self, job: Callable[[Task], Result], count: int | None) -> None:
+    def __init__(self, job: Callable[[TaskT], ResultT], count: int | None) -> None:
         self._count = count or len(os.sched_getaffinity(0))
         self._pool = ProcessPoolExecutor(self._count, multiprocessing.get_context("fork"), _become_worker, (job,))
 
@@ -40,7 +40,7 @@ class Workers(Generic[Task, Result]):
         self._pool.shutdown(cancel_futures=True)
         gc.unfreeze()
 
-    def map(self, tasks: Iterable[Task]) -> Generator[tuple[Task, Result]]:
+    def map(self, tasks: Iterable[TaskT]) -> Generator[tuple[TaskT, ResultT]]:
         try:
             for task, future in self._submitted(tasks):
                 yield task, future.result()
@@ -50,8 +50,8 @@ class Workers(Generic[Task, Result]):
                 "Run the same command again with fewer --workers.",
             ) from None
 
-    def _submitted(self, tasks: Iterable[Task]) -> Generator[tuple[Task, Future[Result]]]:
-        ahead: deque[tuple[Task, Future[Result]]] = deque()
+    def _submitted(self, tasks: Iterable[TaskT]) -> Generator[tuple[TaskT, Future[ResultT]]]:
+        ahead: deque[tuple[TaskT, Future[ResultT]]] = deque()
         try:
             for task in tasks:
                 ahead.append((task, self._pool.submit(_work, task)))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from plimsoll.config.settings import parse_settings
+from plimsoll.config.parsing import parse_settings
 from plimsoll.kaggle.heartbeat import Beat
 from plimsoll.kaggle.progress import Progress, read_progress
 from plimsoll.plan.sessions import Limits, assumed_overhead, next_stop

@@ -10,8 +10,8 @@ from typing import Any
 
 from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, Settings, flag
-from plimsoll.corpus.recipe import Recipe
-from plimsoll.corpus.screen import refuse_test_split_by_name
+from plimsoll.corpus.overlap import refuse_test_split_by_name
+from plimsoll.corpus.recipe import MixRecipe
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError, first_line
 from plimsoll.hub.retries import RepoMissingError
@@ -81,7 +81,7 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
     )
 
 
-def mix(recipe: Recipe, dataset: str, private: bool, repo: str) -> Draft:
+def mix(recipe: MixRecipe, dataset: str, private: bool, repo: str) -> Draft:
     """Build a mix in a CPU session, and publish it as `dataset`."""
     for benchmark in recipe.benchmarks:
         # In a session its path no longer tells.

@@ -7,7 +7,8 @@ import traceback
 from dataclasses import asdict
 from typing import NoReturn
 
-from plimsoll.config.settings import Settings, parse_settings
+from plimsoll.config.parsing import parse_settings
+from plimsoll.config.settings import Settings
 from plimsoll.errors import PlimsollError, first_line
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good, quieten_libraries

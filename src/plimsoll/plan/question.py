@@ -6,8 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from plimsoll.config.settings import Count, NonNegative, Positive, Size, flag
-from plimsoll.config.units import parse_count
+from plimsoll.config.settings import Count, NonNegative, Positive, Size, flag, parse_count
 from plimsoll.errors import InputError
 from plimsoll.plan.gpus import GPUS, Gpu, find_gpu
 

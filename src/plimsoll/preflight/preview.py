@@ -15,9 +15,8 @@ from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter
-from plimsoll.data.encoding.prompts import PromptFormat
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import IGNORE, Example, Origin, Text, TokenIds
+from plimsoll.data.reading.rows import IGNORE, Example, PlainText, PromptFormat, RowLocation, TokenIds
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
@@ -31,7 +30,7 @@ _MOST_TOKENS = 4_000_000
 
 @dataclass(frozen=True)
 class Shown:
-    origin: Origin
+    origin: RowLocation
     tokens: int
     targets: int
     stretches: list[tuple[str, bool]]
@@ -62,7 +61,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
             is_all = False
             break
         tokens += len(whole)
-        if lengths and isinstance(example, Text) and not example.opens:
+        if lengths and isinstance(example, PlainText) and not example.opens:
             lengths[-1] += len(whole)
         else:
             lengths.append(len(whole))
@@ -83,17 +82,19 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     return Preview(facts, shown, _histogram(lengths), _truncation(lengths, settings.seq_len, packed))
 
 
-def _rows(found: Found, encoder: Encoder, packed: bool, fitter: Fitter) -> Iterator[tuple[Origin, Example, Sample]]:
+def _rows(
+    found: Found, encoder: Encoder, packed: bool, fitter: Fitter
+) -> Iterator[tuple[RowLocation, Example, Sample]]:
     if isinstance(found.content, Mix):
         stored = found.content.stream("train")
         corpus = found.content.training(stored.tokens, pack=False)
         for entry in itertools.chain.from_iterable(corpus.slabs()):
-            yield Origin(found.source.name, entry.number + 1, "row"), TokenIds([], []), corpus.read(entry)
+            yield RowLocation(found.source.name, entry.number + 1, "row"), TokenIds([], []), corpus.read(entry)
     else:
         yield from encoder.encode(found.content.packed(packed).examples(fitter.broken), fitter.broken)
 
 
-def _shown(origin: Origin, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Shown:
+def _shown(origin: RowLocation, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Shown:
     ids = sample.tokens.tolist()
     is_target = [label != IGNORE for label in sample.labels.tolist()]
     stretches, stop, done = [], 0, 0

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.resolve import model_name
 from plimsoll.config.units import format_duration
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.release.contents import Release
 from plimsoll.release.evaluation.results import Result, as_table

@@ -9,7 +9,7 @@ from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedConfi
 
 from plimsoll.config.presets import PRESETS
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit

@@ -17,8 +17,8 @@ from plimsoll.checkpoint.finding import open_model
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.config.units import format_size
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.prompts import PromptFormat
 from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
 from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
 from plimsoll.memory import host

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from plimsoll.config.settings import UTF8, Count, Encoding, RepoName, Seed, Share, Text
+from plimsoll.config.settings import UTF8, Count, Encoding, Proportion, RepoName, Seed, Text
 from plimsoll.errors import InputError
 
 DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
@@ -43,8 +43,12 @@ class GenerationOptions(Options):
     greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
     temperature: _Temperature = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
     top_k: _Whole = Field(0, title="K", description="Sample from the K likeliest tokens. 0 is all.")
-    top_p: Share = Field(1.0, title="P", description="Sample from the fewest tokens whose probabilities add up to P.")
-    min_p: Share = Field(0.0, title="P", description="Leave out tokens less than P times as likely as the likeliest.")
+    top_p: Proportion = Field(
+        1.0, title="P", description="Sample from the fewest tokens whose probabilities add up to P."
+    )
+    min_p: Proportion = Field(
+        0.0, title="P", description="Leave out tokens less than P times as likely as the likeliest."
+    )
     repetition_penalty: _Factor = Field(1.0, title="R", description="Scales down the logit of a token seen before.")
     presence_penalty: _Offset = Field(
         0.0, title="X", description="Is taken once from the logit of a token seen before."

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from plimsoll.config.documents import FlatConfig
 from plimsoll.config.settings import UTF8
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose
-from plimsoll.plan.doctor.logs import gather, read_log
-from plimsoll.plan.documents import Document
+from plimsoll.plan.doctor.symptoms import gather, read_log
 from plimsoll.storage.files import DamageError, Record
 from plimsoll.store.base import Store
 from plimsoll.store.layout import EVENTS, PROBE
@@ -71,7 +71,7 @@ class History:
         return [each.step for each in self.events if each.event == kind]
 
     def diagnose(
-        self, further: Document | None = None, log_file: Path | None = None, encoding: str = UTF8
+        self, further: FlatConfig | None = None, log_file: Path | None = None, encoding: str = UTF8
     ) -> Diagnosis:
         start = self.start
         if start.settings is None:

@@ -10,7 +10,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
-from plimsoll.plan.doctor.logs import Symptoms
+from plimsoll.plan.doctor.symptoms import Symptoms
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.spec import RunSpec
 

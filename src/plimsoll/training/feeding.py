@@ -11,16 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.fitting import Findings, require_embeddings
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.fitting import TokenizationReport, require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.builtin import builtin_text
-from plimsoll.data.reading.source import Listing, Source, pinned
-from plimsoll.data.sampling.bookmark import Bookmark
-from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, Growing, Growth, Pieces
-from plimsoll.data.sampling.pools import Pools, Recipe
+from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.reading.source import Listing, Source, builtin_text, pinned
+from plimsoll.data.sampling.bookmark import StreamPosition
+from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
+from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Feed, Steps, hold_out
-from plimsoll.data.sampling.stream import Stream
 from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
 from plimsoll.data.shards.corpus import Corpus, Shards, open_corpus
 from plimsoll.data.shards.mix import Mix, find_mix
@@ -106,7 +104,7 @@ class Loader:
             mix = self._suited(found.content, found.source.name)
             return mix.validation(seq_len, packed) or mix.training(seq_len, packed), origin
         if self.settings.streaming:
-            return self._first_pool(found.content.packed(packed), Recipe(seq_len, packed, seed=0)), origin
+            return self._first_pool(found.content.packed(packed), PoolSpec(seq_len, packed, seed=0)), origin
         return self._tokenized(found.content.packed(packed), packed)[:2]
 
     def _from_mix(self, mix: Mix, name: str) -> Data:
@@ -132,7 +130,7 @@ class Loader:
         whole = corpus if growth is None else Blocks(corpus)
         if settings.val_frac:
             whole, validation = hold_out(whole, settings.val_frac)
-            validation = validation if growth is None else Pieces(validation, corpus.longest)
+            validation = validation if growth is None else CutWindows(validation, corpus.longest)
         steps = self._feed(partial(Steps, whole, settings.data_seed or 0), growth)
         samples = counted(whole.size, "window" if corpus.packed else "row") if growth is None else "windows"
         summary = f"{settings.data or _DEMO_TEXT}: {samples} of up to {corpus.longest:,} tokens"
@@ -155,7 +153,7 @@ class Loader:
         """The corpus, where its longest sample comes from, and how its prompts are formatted."""
         seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
-        shards, findings = Shards(folder), Findings.read(folder / FINDINGS)
+        shards, findings = Shards(folder), TokenizationReport.read(folder / FINDINGS)
         is_the_users = listing.source.name in (self.settings.data, self.settings.val_data)
         name = listing.source.name if is_the_users else _DEMO_TEXT
         for warning in findings.warnings(seq_len, packed):
@@ -168,21 +166,21 @@ class Loader:
 
     def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat) -> Data:
         settings, name = self.settings, listing.source.name
-        recipe = Recipe(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
-        validation = self._first_pool(listing, replace(recipe, seed=0, side="validate")) if settings.val_frac else None
+        spec = PoolSpec(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
+        validation = self._first_pool(listing, replace(spec, seed=0, side="validate")) if settings.val_frac else None
         fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(streamed=True))
         growth = self._growth(packed)
-        pools = self._pools(listing, replace(recipe, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
+        pools = self._pools(listing, replace(spec, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
         steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)
         size = f"{counted(len(listing.files), 'file')}, {format_size(sum(file.size for file in listing.files))}"
         summary = f"{name}: {size}, streamed as {'windows' if packed else 'rows'} of up to {settings.seq_len:,} tokens"
         return Data(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)
 
-    def _first_pool(self, listing: Listing, recipe: Recipe) -> Corpus:
+    def _first_pool(self, listing: Listing, spec: PoolSpec) -> Corpus:
         """A split that is worth streaming is too large to validate on whole."""
-        pools = self._pools(listing, recipe)
+        pools = self._pools(listing, spec)
         try:
-            pool = self.ranks.on_lead(lambda: pools.at(Bookmark()))
+            pool = self.ranks.on_lead(lambda: pools.at(StreamPosition()))
         finally:
             pools.close()
         if not pool.size:
@@ -192,7 +190,7 @@ class Loader:
             )
         return pool
 
-    def _pools(self, listing: Listing, recipe: Recipe) -> Pools:
+    def _pools(self, listing: Listing, spec: PoolSpec) -> Pools:
         # A copy, since a tokenizer cannot be used by two threads at once.
         tokenizer = copy.deepcopy(self.tokenizer) if self.ranks.is_lead else self.tokenizer
-        return Pools(listing, Encoder(tokenizer), recipe, self.embedding_rows)
+        return Pools(listing, Encoder(tokenizer), spec, self.embedding_rows)

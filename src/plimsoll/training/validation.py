@@ -7,7 +7,7 @@ from functools import cached_property
 from plimsoll.checkpoint.state import TrainState
 from plimsoll.console import announce
 from plimsoll.data.sampling.batches import StepLoader
-from plimsoll.data.sampling.growth import Pieces
+from plimsoll.data.sampling.growth import CutWindows
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.engine.base import Engine
@@ -44,7 +44,7 @@ class Validator:
         """And the OOMs on the way. They shrink the micro-batches of this validation only: training may still fit."""
         execution, loss, targets, retries = state.progress.backoff.now, 0.0, 0, 0
         length = state.cursor.allowed_length(self._corpus.longest)
-        corpus = self._corpus if length == self._corpus.longest else Pieces(self._corpus, length)
+        corpus = self._corpus if length == self._corpus.longest else CutWindows(self._corpus, length)
         for entries in corpus.slabs():
             totals = eval_step(self._spec, self._engine, self._loader.share(corpus, entries), execution)
             execution, retries = totals.execution, retries + totals.oom_retries

@@ -4,6 +4,7 @@ A turn is found by writing the chat again with a stand-in for that turn, and see
 generation markers, is not misled by a message that quotes a role's marker, and allows a template to rewrite old turns.
 """
 
+import json
 import logging
 import os
 import re
@@ -15,13 +16,10 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from plimsoll.data.encoding.chat_as_text import with_system_as_user, with_tools_as_text
-from plimsoll.data.reading.rows import Chat, RowError
+from plimsoll.data.reading.rows import Chat, Message, RowError
 from plimsoll.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
-
-Message = dict[str, Any]
 Span = tuple[int, int]
 
 # It needs no new token, and ends a reply with the EOS that the model already stops at.
@@ -135,9 +133,9 @@ class ChatTemplate:
         """What the template would drop or refuse is moved to where it is kept."""
         uses_tools = chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages)
         if uses_tools and not self._writes_tools:
-            chat = with_tools_as_text(chat)
+            chat = _with_tools_as_text(chat)
         if chat.messages and chat.messages[0]["role"] == "system" and not self._writes_system:
-            chat = with_system_as_user(chat)
+            chat = _with_system_as_user(chat)
         return chat
 
     @cached_property
@@ -191,3 +189,36 @@ def _agreement(first: str, second: str) -> int:
 def _is_target(message: Message) -> bool:
     has_substance = bool(message["content"].strip() or message.get("tool_calls"))
     return message["role"] == "assistant" and has_substance and message.get("weight") != 0
+
+
+def _with_tools_as_text(chat: Chat) -> Chat:
+    """In the tags of the Hermes and Qwen models, which inference servers can parse."""
+    messages: list[dict[str, Any]] = []
+    for previous, message in zip([None, *chat.messages], chat.messages, strict=False):
+        if message["role"] != "tool":
+            calls = (_tagged("tool_call", _json(call["function"])) for call in message.get("tool_calls", ()))
+            plain = {name: value for name, value in message.items() if name != "tool_calls"}
+            messages.append(plain | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+        elif previous is not None and previous["role"] == "tool":
+            messages[-1]["content"] += "\n" + _tagged("tool_response", message["content"])
+        else:
+            messages.append({"role": "user", "content": _tagged("tool_response", message["content"])})
+    if chat.tools:
+        system = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
+        tools = _tagged("tools", "\n".join(map(_json, chat.tools)))
+        messages.insert(0, {"role": "system", "content": "\n\n".join([*system, tools])})
+    return Chat(messages)
+
+
+def _with_system_as_user(chat: Chat) -> Chat:
+    system, *rest = chat.messages
+    question = [rest.pop(0)["content"]] if rest and rest[0]["role"] == "user" else []
+    return Chat([{"role": "user", "content": "\n\n".join([system["content"], *question])}, *rest], chat.tools)
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -9,8 +9,18 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.data.encoding.chat import ChatTemplate, Span
-from plimsoll.data.encoding.prompts import PromptFormat
-from plimsoll.data.reading.rows import IGNORE, BrokenRows, Chat, Example, Exchange, Origin, RowError, Text, TokenIds
+from plimsoll.data.reading.rows import (
+    IGNORE,
+    BrokenRows,
+    Chat,
+    Example,
+    Exchange,
+    PlainText,
+    PromptFormat,
+    RowError,
+    RowLocation,
+    TokenIds,
+)
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.errors import InputError
 
@@ -27,8 +37,8 @@ class Encoder:
         self._opening: list[int] = framed[: framed.index(bare[0])] if bare else []
 
     def encode(
-        self, examples: Iterable[tuple[Origin, Example]], broken: BrokenRows | None = None
-    ) -> Iterator[tuple[Origin, Example, Sample]]:
+        self, examples: Iterable[tuple[RowLocation, Example]], broken: BrokenRows | None = None
+    ) -> Iterator[tuple[RowLocation, Example, Sample]]:
         """Whole samples, lazily. An empty example gives an empty one; a chat that the template refuses is `broken`."""
         for batch in _batches(examples):
             samples = self.encode_batch([example for _, example in batch])
@@ -68,8 +78,8 @@ class Encoder:
     def _encode_alike(self, examples: Sequence[Example]) -> Iterable[Sample | RowError]:
         if isinstance(examples[0], Chat):
             return self._chat_samples(cast(Sequence[Chat], examples))
-        if isinstance(examples[0], Text):
-            texts = cast(Sequence[Text], examples)
+        if isinstance(examples[0], PlainText):
+            texts = cast(Sequence[PlainText], examples)
             return map(self._text_sample, texts, self._tokenize([text.text for text in texts]))
         if isinstance(examples[0], Exchange):
             exchanges = cast(Sequence[Exchange], examples)
@@ -78,7 +88,7 @@ class Encoder:
             return map(self._exchange_sample, exchanges, prompts, wholes)
         return (_sample(row.input_ids, row.labels) for row in cast(Sequence[TokenIds], examples))
 
-    def _text_sample(self, text: Text, ids: list[int]) -> Sample:
+    def _text_sample(self, text: PlainText, ids: list[int]) -> Sample:
         if text.opens and text.closes and not text.text.strip():
             return _sample([], [])
         ids = self._opened(ids) if text.opens else ids
@@ -144,8 +154,8 @@ def size_of(example: Example) -> int:
     return 16 + len(example.input_ids if isinstance(example, TokenIds) else example.plain_text)
 
 
-def _batches(examples: Iterable[tuple[Origin, Example]]) -> Iterator[list[tuple[Origin, Example]]]:
-    batch: list[tuple[Origin, Example]] = []
+def _batches(examples: Iterable[tuple[RowLocation, Example]]) -> Iterator[list[tuple[RowLocation, Example]]]:
+    batch: list[tuple[RowLocation, Example]] = []
     size = 0
     for origin, example in examples:
         batch.append((origin, example))

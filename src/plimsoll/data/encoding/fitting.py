@@ -1,14 +1,13 @@
 """Fitting whole samples to --seq-len, and keeping count of what is lost on the way."""
 
 from plimsoll.config.units import counted
-from plimsoll.data.encoding.prompts import PromptFormat
-from plimsoll.data.reading.rows import BrokenRows, Example, Exchange, Origin, Text
+from plimsoll.data.reading.rows import BrokenRows, Example, Exchange, PlainText, PromptFormat, RowLocation
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
 
 
-class Losses(Frozen):
+class RowCounts(Frozen):
     rows_read: int = 0
     rows_without_targets: int = 0
     rows_truncated: int = 0
@@ -34,7 +33,7 @@ class Losses(Frozen):
         )
 
 
-class Findings(Losses, Record):
+class TokenizationReport(RowCounts, Record):
     """What a pass over a source found."""
 
     longest: int
@@ -44,21 +43,21 @@ class Findings(Losses, Record):
 
 
 class Fitter:
-    def __init__(self, seq_len: int, packed: bool, skip_broken: bool, before: Losses | None = None) -> None:
+    def __init__(self, seq_len: int, packed: bool, skip_broken: bool, before: RowCounts | None = None) -> None:
         self._seq_len, self._packed = seq_len, packed
-        before = before or Losses()
+        before = before or RowCounts()
         self._counts = before.model_dump(include={"rows_read", "rows_without_targets", "rows_truncated"})
         self.broken = BrokenRows(skip_broken, before.rows_broken, before.first_broken)
         self._longest = self._highest_id = 0
-        self._longest_origin = Origin("", 0)
+        self._longest_origin = RowLocation("", 0)
         self._one_of_each_kind: dict[object, Example] = {}
 
-    def fit(self, origin: Origin, example: Example, whole: Sample) -> Sample | None:
+    def fit(self, origin: RowLocation, example: Example, whole: Sample) -> Sample | None:
         """The sample as it is trained on, or `None` if it has nothing to teach."""
         sample = whole if self._packed else whole.part(0, self._seq_len)
         self._counts["rows_read"] += 1
         # In a packed stream, even a text's only token has something before it to be predicted from.
-        if not len(sample.tokens if self._packed and isinstance(example, Text) else sample.targets):
+        if not len(sample.tokens if self._packed and isinstance(example, PlainText) else sample.targets):
             self._counts["rows_without_targets"] += 1
             return None
         self._counts["rows_truncated"] += len(sample) < len(whole)
@@ -68,11 +67,11 @@ class Fitter:
         self._one_of_each_kind.setdefault(example.style if isinstance(example, Exchange) else type(example), example)
         return sample
 
-    def losses(self) -> Losses:
-        return Losses(**self._counts, rows_broken=self.broken.count, first_broken=self.broken.first)
+    def losses(self) -> RowCounts:
+        return RowCounts(**self._counts, rows_broken=self.broken.count, first_broken=self.broken.first)
 
-    def findings(self) -> Findings:
-        return Findings(
+    def findings(self) -> TokenizationReport:
+        return TokenizationReport(
             **self.losses().model_dump(),
             longest=self._longest,
             longest_origin=str(self._longest_origin),

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, BinaryIO, cast
 
 from plimsoll.config.units import counted
-from plimsoll.data.reading.files import KNOWN_FORMATS, DataFile, format_of
+from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, format_of
 from plimsoll.data.reading.splits import CARD, choose_files
 from plimsoll.errors import InputError
 from plimsoll.hub.repo import RemoteFile, Repo

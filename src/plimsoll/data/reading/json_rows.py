@@ -3,13 +3,22 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, Self, TextIO
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TextIO, TypeGuard
 
-from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, as_row
-from plimsoll.data.reading.json_tables import table_within
-from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, Layout, layout_of, recognise, unrecognised
-from plimsoll.data.reading.rows import Example, FieldNames, Origin, Reading, RowError, Text
+from plimsoll.data.reading.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    EveryField,
+    Example,
+    FieldNames,
+    ParsedRow,
+    PlainText,
+    RowError,
+    RowLocation,
+    as_row,
+)
+from plimsoll.data.reading.schemas import ROWS_TO_RECOGNISE, RowSchema, recognise, schema_of, unrecognised
 from plimsoll.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 18
@@ -17,23 +26,25 @@ _BLOCK_CHARACTERS = 1 << 18
 _ROW_START = re.compile("[^\\s,\ufeff]")
 _REMARKS = ("/", "#", "`")
 """A line that begins with one of these, outside any row, is a comment or a Markdown fence."""
-_NO_LAYOUT = Layout((), lambda row: Text(""))
-"""Of a file that has no object to apply a layout to."""
+_NO_SCHEMA = RowSchema((), lambda row: PlainText(""))
+"""Of a file that has no object to apply a schema to."""
 _CHAT_START = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"\s*,\s*"(?:content|value)"')
 _TRAILING_COMMA = re.compile(r",\s*[}\]]")
 
-Values = Iterator[tuple[Origin, object]]
+Values = Iterator[tuple[RowLocation, object]]
+
+JsonObject = dict[str, Any]
 
 
-def json_examples(text: TextIO, name: str, chosen: FieldNames, layout: Layout | None = None) -> Iterator[Reading]:
-    """Unless `layout` is given, the first row with known fields decides it. Memory is bounded by the largest row."""
-    values = _values(text, name, may_be_array=layout is None, may_be_chats=not chosen.are_given)
-    if layout is None:
+def json_examples(text: TextIO, name: str, chosen: FieldNames, schema: RowSchema | None = None) -> Iterator[ParsedRow]:
+    """Unless `schema` is given, the first row with known fields decides it. Memory is bounded by the largest row."""
+    values = _values(text, name, may_be_array=schema is None, may_be_chats=not chosen.are_given)
+    if schema is None:
         values = _as_objects(values, name, chosen)
-        values, layout = _look_for_layout(values, chosen)
+        values, schema = _look_for_schema(values, chosen)
     for origin, value in values:
         if value not in (None, {}):
-            yield origin, _example(value, layout)
+            yield origin, _example(value, schema)
 
 
 def is_a_row(line: str | bytes, chosen: FieldNames) -> bool:
@@ -45,14 +56,14 @@ def is_a_row(line: str | bytes, chosen: FieldNames) -> bool:
     return isinstance(value, dict) and recognise(value, chosen) is not None
 
 
-def layout_of_lines(text: TextIO, name: str, chosen: FieldNames) -> Layout:
+def schema_of_lines(text: TextIO, name: str, chosen: FieldNames) -> RowSchema:
     """That of all the parts of such a file."""
-    return _look_for_layout(_values(text, name, may_be_array=False, may_be_chats=False), chosen)[1]
+    return _look_for_schema(_values(text, name, may_be_array=False, may_be_chats=False), chosen)[1]
 
 
-def _example(value: object, layout: Layout) -> Example | RowError:
+def _example(value: object, schema: RowSchema) -> Example | RowError:
     try:
-        return value if isinstance(value, RowError) else layout.read(as_row(value))
+        return value if isinstance(value, RowError) else schema.read(as_row(value))
     except RowError as error:
         return error
 
@@ -60,8 +71,8 @@ def _example(value: object, layout: Layout) -> Example | RowError:
 def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
     """The rows of a file whose values are bare strings or lists of messages, or whose only value holds them all."""
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and (table := table_within(head[0][1], chosen)):
-        return ((Origin(name, number, "row"), row) for number, row in enumerate(table, start=1))
+    if len(head) == 1 and (table := _table_within(head[0][1], chosen)):
+        return ((RowLocation(name, number, "row"), row) for number, row in enumerate(table, start=1))
     values = itertools.chain(head, values)
     if head and isinstance(head[0][1], str):
         return ((origin, {"text": value} if isinstance(value, str) else value) for origin, value in values)
@@ -70,9 +81,9 @@ def _as_objects(values: Values, name: str, chosen: FieldNames) -> Values:
     return values
 
 
-def _look_for_layout(values: Values, chosen: FieldNames) -> tuple[Values, Layout]:
+def _look_for_schema(values: Values, chosen: FieldNames) -> tuple[Values, RowSchema]:
     """The first row may be a header, or lack a field. It is then a broken row, and not the end of the file."""
-    head: list[tuple[Origin, object]] = []
+    head: list[tuple[RowLocation, object]] = []
 
     def objects_ahead() -> Iterator[dict[str, Any]]:
         for origin, value in itertools.islice(values, ROWS_TO_RECOGNISE):
@@ -82,20 +93,20 @@ def _look_for_layout(values: Values, chosen: FieldNames) -> tuple[Values, Layout
 
     ahead = objects_ahead()
     for row in ahead:
-        if layout := layout_of(row, itertools.chain([row], ahead), chosen):
-            return itertools.chain(head, values), layout
+        if schema := schema_of(row, itertools.chain([row], ahead), chosen):
+            return itertools.chain(head, values), schema
     if objects := [(origin, value) for origin, value in head if isinstance(value, dict) and value]:
         raise unrecognised(*objects[0], chosen)
     if len(head) == ROWS_TO_RECOGNISE:
         raise InputError(f"{head[0][0]}: the rows are not JSON objects.", "Name the file .txt if it is plain text.")
-    return iter(head), _NO_LAYOUT
+    return iter(head), _NO_SCHEMA
 
 
 def _values(text: TextIO, name: str, may_be_array: bool, may_be_chats: bool) -> Values:
     """Each value, or the `RowError` that stands in its place."""
-    scanner, in_array = _Scanner(text), False
+    scanner, in_array = _JsonScanner(text), False
     while character := scanner.peek():
-        origin = Origin(name, scanner.line)
+        origin = RowLocation(name, scanner.line)
         # A list of messages is one row, and no array of rows.
         if character == "[" and not in_array and may_be_chats and scanner.is_at(_CHAT_START):
             may_be_array = False
@@ -131,7 +142,7 @@ class _Decimal(float):
         return self._written
 
 
-class _Scanner:
+class _JsonScanner:
     def __init__(self, text: TextIO) -> None:
         self._text = text
         self._decoder = json.JSONDecoder(strict=False, parse_float=_Decimal)
@@ -207,3 +218,66 @@ class _Scanner:
     def _advance(self, position: int) -> None:
         self.line += self._buffer.count("\n", self._position, position)
         self._position = position
+
+
+def _table_within(value: object, chosen: FieldNames) -> list[JsonObject] | None:
+    """The rows of `{"data": [rows]}`, or of a table as pandas writes it. `None` for one row, or nothing known."""
+    if not isinstance(value, dict) or not value:
+        return None
+    if table := _split(value):
+        return table
+    if isinstance(chosen, EveryField):
+        return _items(value)
+    if schema := recognise(value, chosen):
+        return _columns_in_use(value, schema)
+    # Rows with unknown fields count too where they are plainly rows, so that the error names their fields.
+    indexed = list(value.values())
+    if all(isinstance(each, dict) for each in indexed) and (recognise(indexed[0], chosen) or _are_numbers(value)):
+        return indexed
+    lists = {name: each for name, each in value.items() if _are_objects(each)}
+    tables = [rows for rows in lists.values() if recognise(rows[0], chosen)]
+    return tables[0] if len(tables) == 1 else None if tables else lists.get("data")
+
+
+def _split(value: JsonObject) -> list[JsonObject] | None:
+    names, rows = value.get("columns"), value.get("data")
+    if not (isinstance(names, list) and isinstance(rows, list)):
+        return None
+    if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
+        return None
+    return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+
+
+def _columns_in_use(value: JsonObject, schema: RowSchema) -> list[JsonObject] | None:
+    table = _transposed({name: column for name, column in value.items() if schema.uses(name)})
+    if table is None or not isinstance(schema.read(as_row(value)), RowError):
+        return None
+    # A chat's messages are no column of chats.
+    return None if any(isinstance(cell, dict) for row in table[:1] for cell in row.values()) else table
+
+
+def _items(value: JsonObject) -> list[JsonObject] | None:
+    """With no names to go by, the shape decides. However it is cut, every string ends up in some row."""
+    parts = list(value.values())
+    if all(isinstance(each, dict) for each in parts):
+        return (_transposed(value) if _are_numbers(parts[0]) else None) or parts
+    lists = [name for name, each in value.items() if _are_objects(each)]
+    if len(lists) != 1 or recognise(value, FieldNames()):
+        return _transposed(value)
+    rest = {name: each for name, each in value.items() if name != lists[0] and not isinstance(each, int | float)}
+    return [*value[lists[0]], rest]
+
+
+def _transposed(value: JsonObject) -> list[JsonObject] | None:
+    columns = [[*each.values()] if isinstance(each, dict) else each for each in value.values()]
+    if not all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):
+        return None
+    return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _are_objects(value: object) -> TypeGuard[list[JsonObject]]:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _are_numbers(names: Iterable[str]) -> bool:
+    return all(name.isdigit() for name in names)

@@ -4,10 +4,19 @@ import json
 from collections import deque
 from typing import Any
 
-from plimsoll.data.reading.fields import Row, as_row, checked, field, is_null, key, string, structure
-from plimsoll.data.reading.rows import Chat, RowError
-
-Message = dict[str, Any]
+from plimsoll.data.reading.rows import (
+    Chat,
+    Message,
+    RawRow,
+    RowError,
+    as_row,
+    checked,
+    is_null,
+    key,
+    string,
+    structure,
+    value_of,
+)
 
 _CALL_ROLES = ("function_call", "tool_call")
 _SPELLINGS = {
@@ -20,19 +29,19 @@ _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling 
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
 
 
-def read_chat(row: Row, name: str) -> Chat:
+def read_chat(row: RawRow, name: str) -> Chat:
     return _chat(row, _messages(row, name))
 
 
-def read_chat_exchange(row: Row, prompt: str, reply: str) -> Chat:
+def read_chat_exchange(row: RawRow, prompt: str, reply: str) -> Chat:
     """A prompt that is itself a list of messages. Only what comes after it is a target."""
     context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in _messages(row, prompt)]
-    if isinstance(field(row, reply), list):
+    if isinstance(value_of(row, reply), list):
         return _chat(row, context + _messages(row, reply))
     return _chat(row, [*context, {"role": "assistant", "content": string(row, reply)}])
 
 
-def _chat(row: Row, messages: list[Message]) -> Chat:
+def _chat(row: RawRow, messages: list[Message]) -> Chat:
     system = string(row, "system") if "system" in row else ""
     if system.strip() and messages and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
@@ -42,11 +51,11 @@ def _chat(row: Row, messages: list[Message]) -> Chat:
     return Chat(messages, tools or None)
 
 
-def _messages(row: Row, name: str) -> list[Message]:
-    return [_message(as_row(each)) for each in _objects(field(row, name), f"`{name}`")]
+def _messages(row: RawRow, name: str) -> list[Message]:
+    return [_message(as_row(each)) for each in _objects(value_of(row, name), f"`{name}`")]
 
 
-def _message(turn: Row) -> Message:
+def _message(turn: RawRow) -> Message:
     spelling = key(string(turn, "from" if "role" not in turn and "from" in turn else "role"))
     if spelling not in _ROLES:
         raise RowError(f"a message has the role {spelling!r}, which is none of {', '.join(_SPELLINGS)}")
@@ -54,7 +63,7 @@ def _message(turn: Row) -> Message:
     calls = turn.get("tool_calls") or turn.get("function_call")
     name = next((name for name in ("content", "value", "text") if name in turn), None)
     if spelling in _CALL_ROLES:
-        calls, name = field(turn, name or "content"), None
+        calls, name = value_of(turn, name or "content"), None
     elif name is None and not calls:
         raise RowError(f"a message has no `content` or `value`, only {', '.join(f'`{each}`' for each in turn)}")
     message["content"] = "" if name is None else _content(turn, name)
@@ -65,7 +74,7 @@ def _message(turn: Row) -> Message:
     return message | {name: string(turn, name) for name in _PASSED_ON if turn.get(name)}
 
 
-def _content(turn: Row, name: str) -> str:
+def _content(turn: RawRow, name: str) -> str:
     value = turn[name]
     if not isinstance(value, list | dict):
         return string(turn, name)
@@ -76,7 +85,7 @@ def _content(turn: Row, name: str) -> str:
     return json.dumps(value, ensure_ascii=False, default=_refuse)
 
 
-def _call(call: Row) -> Message:
+def _call(call: RawRow) -> Message:
     function = as_row(call.get("function", call))
     # OpenAI stores the arguments as text, which a template would quote a second time.
     arguments = structure(function.get("arguments", function.get("parameters")) or {})
@@ -84,7 +93,7 @@ def _call(call: Row) -> Message:
     return {"type": "function", "function": {"name": string(function, "name"), "arguments": arguments}} | known_id
 
 
-def _tool(tool: Row) -> Message:
+def _tool(tool: RawRow) -> Message:
     return dict(tool) if "function" in tool else {"type": "function", "function": tool}
 
 
@@ -102,7 +111,7 @@ def _link_calls(messages: list[Message]) -> None:
             unanswered.clear()
 
 
-def _objects(value: Any, what: str) -> list[Row]:
+def _objects(value: Any, what: str) -> list[RawRow]:
     value = structure(value)
     if is_null(value) or value == "":
         return []

@@ -10,14 +10,27 @@ from functools import cached_property
 from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
 
 from plimsoll.config.text import BLOCK_BYTES, text_stream
-from plimsoll.data.reading.files import DataFile, Format, encoding_of_old_run, format_of
-from plimsoll.data.reading.json_rows import is_a_row, json_examples, layout_of_lines
-from plimsoll.data.reading.layouts import Layout, recognise
-from plimsoll.data.reading.plain import document_examples, line_examples
-from plimsoll.data.reading.rows import FieldNames, Reading
+from plimsoll.data.reading.data_files import DataFile, Format, encoding_of_old_run, format_of, is_compressed, unpacked
+from plimsoll.data.reading.json_rows import is_a_row, json_examples, schema_of_lines
+from plimsoll.data.reading.rows import (
+    BAD_BYTES,
+    TOO_LONG,
+    FieldNames,
+    ParsedRow,
+    PlainText,
+    RowError,
+    RowLocation,
+    has_bad_bytes,
+    lines_of,
+)
+from plimsoll.data.reading.schemas import RowSchema, recognise
 from plimsoll.data.reading.tables import table_examples
-from plimsoll.data.reading.unpack import is_compressed, unpacked
 from plimsoll.errors import InputError
+
+_PIECE_CHARACTERS = 1 << 14
+# Tokenizers split at a single space between two words anyway, so cutting there changes no token.
+_LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
+_UNDECODED = f"this line has {BAD_BYTES}"
 
 if TYPE_CHECKING:
     from plimsoll.data.reading.columnar import Parquet
@@ -41,7 +54,7 @@ class Reader:
     def close(self) -> None:
         self._open_files.close()
 
-    def examples(self) -> Iterator[Reading]:
+    def examples(self) -> Iterator[ParsedRow]:
         if self._format == "parquet":
             return (each for group in range(self.parts) for each in self._parquet.examples(group))
         if self._format == "arrow":
@@ -55,12 +68,12 @@ class Reader:
         """Row groups, or stretches of whole lines. What is compressed, or has rows over several lines, is one part."""
         if self._format == "parquet":
             return self._parquet.row_groups
-        has_lines = self._format == "text" or self._json_layout is not None
+        has_lines = self._format == "text" or self._json_schema is not None
         if not has_lines or is_compressed(self._head) or "\n".encode(self._encoding) != b"\n":
             return 1
         return math.ceil(self._file.size / PART_BYTES)
 
-    def part(self, number: int) -> Iterator[Reading]:
+    def part(self, number: int) -> Iterator[ParsedRow]:
         if self._format == "parquet":
             return self._parquet.examples(number)
         if self.parts == 1:
@@ -68,19 +81,19 @@ class Reader:
         start = number * PART_BYTES
         name = f"{self._name} from byte {start:,}" if start else self._name
         # Before the part is read, since these move the position in the file.
-        encoding, layout = self._encoding, self._json_layout
+        encoding, schema = self._encoding, self._json_schema
         first_byte, blocks = _lines_beginning_in(self._bytes, start, start + PART_BYTES)
         text = text_stream(blocks, name, encoding, self._errors, first_byte)
-        return self._text_examples(text, name, layout)
+        return self._text_examples(text, name, schema)
 
-    def _text_examples(self, text: TextIO, name: str, layout: Layout | None = None) -> Iterator[Reading]:
+    def _text_examples(self, text: TextIO, name: str, schema: RowSchema | None = None) -> Iterator[ParsedRow]:
         if self._format == "json":
-            return json_examples(text, name, self._chosen, layout)
+            return json_examples(text, name, self._chosen, schema)
         if self._format == "table":
             return table_examples(text, name, self._chosen)
         if self._chosen.are_given:
             raise InputError(f"{name} is plain text, which has no fields.", "Drop the field flags, or name it .jsonl.")
-        return line_examples(text, name) if self._by_line else document_examples(text, name)
+        return _line_examples(text, name) if self._by_line else _document_examples(text, name)
 
     def _whole_text(self) -> TextIO:
         return text_stream(unpacked(self._bytes, self._name), self._name, self._encoding, self._errors)
@@ -113,10 +126,10 @@ class Reader:
         return "table" if "\t" in line and recognise(line.split("\t"), self._chosen) else "text"
 
     @cached_property
-    def _json_layout(self) -> Layout | None:
+    def _json_schema(self) -> RowSchema | None:
         if self._format != "json" or not is_a_row(self._head.partition(b"\n")[0], self._chosen):
             return None
-        return layout_of_lines(self._whole_text(), self._name, self._chosen)
+        return schema_of_lines(self._whole_text(), self._name, self._chosen)
 
     @cached_property
     def _parquet(self) -> "Parquet":
@@ -148,3 +161,33 @@ def _rest_of_line(file: BinaryIO) -> Iterator[bytes]:
         yield rest_of_line + line_end
         if line_end:
             return
+
+
+def _line_examples(text: TextIO, name: str) -> Iterator[ParsedRow]:
+    for number, line in lines_of(text):
+        if line is None or has_bad_bytes(line):
+            yield RowLocation(name, number), RowError(_UNDECODED if line else TOO_LONG)
+        elif line.strip():
+            yield RowLocation(name, number), PlainText(line.removesuffix("\n"))
+
+
+def _document_examples(text: TextIO, name: str) -> Iterator[ParsedRow]:
+    """Plain text or Markdown as one document, in pieces."""
+    line, opens, pending = 1, True, text.read(_PIECE_CHARACTERS)
+    while more := text.read(_PIECE_CHARACTERS):
+        word_break = _LAST_WORD_BREAK.match(pending)
+        cut = word_break.end() if word_break else len(pending)
+        yield from _sound(PlainText(pending[:cut], opens=opens, closes=False), name, line)
+        line, opens, pending = line + pending.count("\n", 0, cut), False, pending[cut:] + more
+    yield from _sound(PlainText(pending, opens=opens), name, line)
+
+
+def _sound(piece: PlainText, name: str, first_line: int) -> Iterator[ParsedRow]:
+    """The piece less its damaged lines, each of which is a broken row."""
+    if has_bad_bytes(piece.text):
+        lines = [line + "\n" for line in piece.text.split("\n")]
+        damaged = [number for number, line in enumerate(lines) if has_bad_bytes(line)]
+        yield from ((RowLocation(name, first_line + number), RowError(_UNDECODED)) for number in damaged)
+        rest = "".join(itertools.filterfalse(has_bad_bytes, lines)).removesuffix("\n")
+        piece = PlainText(rest, piece.opens, piece.closes)
+    yield RowLocation(name, first_line), piece

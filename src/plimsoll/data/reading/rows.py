@@ -1,10 +1,18 @@
-"""What a row of data means: a text, a prompt with its reply, a chat, or ready token ids."""
+"""A row of data: what it means (a text, a prompt with its reply, a chat, or token ids), and its fields' values."""
 
+import ast
+import itertools
 import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TextIO
 
+from plimsoll.config.settings import plain_name
 from plimsoll.errors import InputError
+from plimsoll.storage.files import Record
 
 IGNORE = -100
 """The label of a position that is not a target, as in transformers."""
@@ -16,9 +24,18 @@ PROMPT_TEMPLATES: dict[Style, str] = {
     "alpaca": "### Instruction:\n{prompt}\n\n### Response:\n",
 }
 
+Message = dict[str, Any]
+
+MAX_ROW_CHARACTERS = 32 << 20
+TOO_LONG = f"this row is longer than {MAX_ROW_CHARACTERS:,} characters"
+BAD_BYTES = "bytes that are not UTF-8 (or not what --encoding NAME says)"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+RawRow = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
-class Text:
+class PlainText:
     text: str
     opens: bool = True
     closes: bool = True
@@ -43,7 +60,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     """As transformers' chat templates take them: `role`, `content`, and perhaps `tool_calls`.
 
     An assistant's turn with a `weight` of 0 is no target.
@@ -67,7 +84,7 @@ class TokenIds:
         return " ".join(map(str, self.input_ids))
 
 
-Example = Text | Exchange | Chat | TokenIds
+Example = PlainText | Exchange | Chat | TokenIds
 
 
 @dataclass(frozen=True)
@@ -85,10 +102,10 @@ class FieldNames:
 
 @dataclass(frozen=True)
 class EveryField(FieldNames):
-    """A row of any layout is read as one text, of all its strings. That is for comparing, not for training."""
+    """A row of any schema is read as one text, of all its strings. That is for comparing, not for training."""
 
 
-class Origin(NamedTuple):
+class RowLocation(NamedTuple):
     file: str
     line: int
     unit: str = "line"
@@ -102,7 +119,7 @@ class RowError(Exception):
     """A row cannot be used. Whoever knows the row's origin passes it to `BrokenRows`."""
 
 
-Reading = tuple[Origin, Example | RowError]
+ParsedRow = tuple[RowLocation, Example | RowError]
 """What a reader makes of one row."""
 
 
@@ -114,9 +131,114 @@ class BrokenRows:
     count: int = 0
     first: str | None = None
 
-    def add(self, origin: Origin, error: RowError) -> None:
+    def add(self, origin: RowLocation, error: RowError) -> None:
         problem = f"{origin}: {error}"
         if not self.skip:
             raise InputError(f"{problem}.", "Mend the row, or leave such rows out with --skip-broken-rows.") from None
         self.count += 1
         self.first = self.first or problem
+
+
+class PromptFormat(Record):
+    """Recorded with a run, so that the model can be prompted as it was trained."""
+
+    FILE: ClassVar[str] = "prompt_format.json"
+
+    kind: Literal["text", "ids", "completion", "question", "alpaca", "chat"] = "text"
+    template: str = "{prompt}"
+    """What a user's prompt is put into. In a chat, the result is the user's message."""
+
+    @classmethod
+    def of(cls, example: Example) -> Self:
+        if isinstance(example, Exchange):
+            return cls(kind=example.style, template=PROMPT_TEMPLATES[example.style])
+        return cls(kind="chat" if isinstance(example, Chat) else "text" if isinstance(example, PlainText) else "ids")
+
+    @classmethod
+    def leading(cls, formats: Iterable[Self]) -> Self:
+        """Of data that has several: a chat if there is any, and otherwise the first that has prompts."""
+        return min(formats, key=lambda each: {"chat": 0, "text": 2, "ids": 2}.get(each.kind, 1), default=cls())
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self | None:
+        """Of a checkpoint or an export. A model from elsewhere has none."""
+        return cls.read(folder / cls.FILE) if (folder / cls.FILE).exists() else None
+
+
+def key(name: object) -> str:
+    """A field's name, with case, separators and stray spaces ignored."""
+    return plain_name(str(name).replace("\ufeff", ""))
+
+
+def as_row(value: object) -> RawRow:
+    if not isinstance(value, dict):
+        raise RowError(f"expected an object with named fields, and found {str(value)[:40]!r}")
+    row = {key(name): each for name, each in value.items()}
+    # Of `Text` and `text`, the one that needs no tidying is meant.
+    return row if len(row) == len(value) else row | {name: value[name] for name in row if name in value}
+
+
+def value_of(row: RawRow, name: str) -> Any:
+    if name not in row:
+        raise RowError(f"there is no field `{name}`, only {', '.join(f'`{each}`' for each in row) or 'an empty row'}")
+    return row[name]
+
+
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def string(row: RawRow, name: str) -> str:
+    """A null is an empty text, and so is never trained on as "None"."""
+    value = value_of(row, name)
+    if isinstance(value, list | dict):
+        raise RowError(f"`{name}` should be text, and is a {type(value).__name__}")
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    text = "" if is_null(value) else json.dumps(value) if isinstance(value, bool) else str(value)
+    return checked(text, f"`{name}`")
+
+
+def checked(text: str, what: str) -> str:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise RowError(TOO_LONG)
+    if has_bad_bytes(text):
+        raise RowError(f"{what} has {BAD_BYTES}, or half of a surrogate pair")
+    return text
+
+
+def has_bad_bytes(text: str) -> bool:
+    """Where broken rows are skipped, such bytes come through as lone surrogates, and so spoil only their own row."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
+
+
+def structure(value: Any) -> Any:
+    """A list or an object, also where it is stored as text: in JSON, or as pandas writes it into a cell."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            parsed = parse(value.strip())
+            json.dumps(parsed)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        return parsed
+    return value
+
+
+def integers(row: RawRow, name: str, also: int | None = None) -> list[int]:
+    values = structure(value_of(row, name))
+    if not isinstance(values, list) or not all(type(v) is int and (0 <= v < 2**31 or v == also) for v in values):
+        raise RowError(f"`{name}` should be a list of token ids" + (f" and {also}s" if also else ""))
+    return values
+
+
+def lines_of(text: TextIO) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, with `None` for one that is too long."""
+    for number in itertools.count(1):
+        line = text.readline(MAX_ROW_CHARACTERS)
+        if not line:
+            return
+        yield number, line if len(line) < MAX_ROW_CHARACTERS else None
+        while len(line) == MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            line = text.readline(MAX_ROW_CHARACTERS)

@@ -1,23 +1,34 @@
-"""The one reader behind training and corpus building: a source's examples, and its fingerprint."""
+"""The one reader behind training and corpus building: a source's files, its examples, and its fingerprint."""
 
+import ast
+import glob
 import hashlib
 import json
+import logging
 import re
-from collections.abc import Generator
+import sysconfig
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from plimsoll.config.settings import UTF8, Settings
-from plimsoll.data.reading.files import DataFile, format_of
-from plimsoll.data.reading.local import local_files
+from plimsoll.config.units import counted
+from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.reader import Reader
-from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, Origin, RowError
+from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, RowError, RowLocation
+from plimsoll.data.reading.splits import CARD, choose_files, is_data
 from plimsoll.errors import InputError
+from plimsoll.storage.files import write_atomically
+
+log = logging.getLogger(__name__)
 
 _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
+
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_SHORTEST = 60
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Listing:
             return cls(source, hub_files(source.name, source.config, source.split, source.revision, source.patience))
         if source.revision is not None:
             raise InputError(f"{source.name} is not on the Hub, so it has no revisions.", "Drop --data-revision.")
-        return cls(source, local_files(source.name, source.config, source.split))
+        return cls(source, _local_files(source.name, source.config, source.split))
 
     def packed(self, is_packed: bool) -> Self:
         """Plain text that is not packed has to be cut into rows somewhere, and its lines are the place."""
@@ -75,7 +86,7 @@ class Listing:
         source = self.source
         return Reader(file, source.fields, source.by_line, source.encoding, source.skip_broken)
 
-    def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[Origin, Example], None, None]:
+    def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[RowLocation, Example], None, None]:
         broken = broken or BrokenRows(self.source.skip_broken)
         for file in self.files:
             with closing(self.open(file)) as reader:
@@ -117,3 +128,70 @@ def pinned(source: Source) -> Source:
 def is_hub_name(name: str) -> bool:
     """A name with a data file's extension, or within a folder that exists, is a path even if it is mistyped."""
     return bool(_REPO_NAME.fullmatch(name)) and format_of(name) is None and not Path(name).parent.exists()
+
+
+def _local_files(name: str, config: str | None, split: str | None) -> list[DataFile]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        paths = _files_matching("**", path)
+        _mention_unknown_kinds(name, paths)
+        card = b""
+        if CARD in paths:
+            with LocalFile(path / CARD).open() as file:
+                card = file.read()
+        return [LocalFile(path / each) for each in choose_files(name, paths, card, config, split)]
+    if config is not None or split is not None:
+        raise InputError(
+            f"{name} is not a folder or a data set, so it has no config or split.",
+            "Drop --data-config and --data-split.",
+        )
+    if path.is_file():
+        _require_known_format(path)
+        return [LocalFile(path)]
+    paths = _files_matching(str(path), None)
+    _mention_unknown_kinds(name, paths)
+    if files := [LocalFile(Path(each)) for each in paths if is_data(Path(each).name)]:
+        return list(files)
+    problem = "matches no data file" if glob.has_magic(name) else "is not a file or a folder here"
+    raise InputError(f"{name} {problem}.", f"Give {KNOWN_FORMATS} files, or a data set on the Hub as OWNER/NAME.")
+
+
+def _files_matching(pattern: str, folder: Path | None) -> list[str]:
+    # Unlike pathlib's, this glob takes absolute patterns, follows links, and passes over hidden files.
+    found = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    return sorted(each for each in found if Path(folder or "", each).is_file())
+
+
+def _require_known_format(path: Path) -> None:
+    suffix = suffix_of(path.name)
+    if suffix and format_of(path.name) is None:
+        advice = {".xlsx": "Save it as CSV.", ".xls": "Save it as CSV.", ".zip": "Unpack it.", ".tar": "Unpack it."}
+        raise InputError(
+            f"Cannot read {path}: {suffix} is not a known kind of data file.",
+            advice.get(suffix, f"Give a file of {KNOWN_FORMATS}. Name it .txt if it is plain text."),
+        )
+
+
+def _mention_unknown_kinds(name: str, paths: list[str]) -> None:
+    if others := [path for path in paths if format_of(path) is None]:
+        log.warning("%s: passing over %s of no known kind, such as %s.", name, counted(len(others), "file"), others[0])
+
+
+def builtin_text(cache: Path) -> Path:
+    """The demo's data, written on first use: the docstrings of the standard library, which every machine has."""
+    path = cache / f"python-{sysconfig.get_python_version()}-docstrings.jsonl"
+    if not path.exists():
+        rows = "".join(json.dumps({"text": text}) + "\n" for text in _docstrings())
+        if not rows:
+            raise InputError("This Python has no source files to take the demo's text from.", "Give --data FILE.")
+        write_atomically(path, rows.encode())
+    return path
+
+
+def _docstrings() -> Iterator[str]:
+    """Parsed, not imported: some modules do things when they are imported."""
+    for source in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            text = ast.get_docstring(node) if isinstance(node, _DOCUMENTED) else None
+            if text and len(text) >= _SHORTEST and text.isascii():
+                yield " ".join(text.split())

@@ -8,10 +8,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from plimsoll.data.reading.fields import MAX_ROW_CHARACTERS, TOO_LONG, key, structure
-from plimsoll.data.reading.layouts import ROWS_TO_RECOGNISE, WHOLE_ROW, Layout, layout_of, recognise, unrecognised
-from plimsoll.data.reading.plain import lines_of
-from plimsoll.data.reading.rows import EveryField, FieldNames, Origin, Reading, RowError
+from plimsoll.data.reading.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    EveryField,
+    FieldNames,
+    ParsedRow,
+    RowError,
+    RowLocation,
+    key,
+    lines_of,
+    structure,
+)
+from plimsoll.data.reading.schemas import ROWS_TO_RECOGNISE, WHOLE_ROW, RowSchema, recognise, schema_of, unrecognised
 from plimsoll.errors import InputError
 
 _SEPARATORS = (",", ";", "\t", "|")
@@ -32,7 +41,7 @@ class _Header:
     is_padded: bool
 
 
-def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Reading]:
+def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[ParsedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = lines_of(text)
     head = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
@@ -41,35 +50,35 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[Read
     if isinstance(chosen, EveryField):
         yield from _whole_rows(itertools.chain(head, lines), candidates, name)
         return
-    header, layout = _choose(candidates, name, chosen)
+    header, schema = _choose(candidates, name, chosen)
     keys = [key(each) for each in header.names]
     records = iter(_Records(itertools.chain(head[header.line :], lines), header))
     first = list(itertools.islice(records, ROWS_TO_RECOGNISE))
     rows = (dict(zip(keys, cells, strict=False)) for _, cells in first if not isinstance(cells, RowError))
-    layout = layout_of(keys, rows, chosen) or layout
-    if twice := next((each for each in keys if each in layout.needs and keys.count(each) > 1), None):
+    schema = schema_of(keys, rows, chosen) or schema
+    if twice := next((each for each in keys if each in schema.needs and keys.count(each) > 1), None):
         raise InputError(f"{name}, line {header.line}: two columns are called `{twice}`.", "Rename one of them.")
     for line, cells in itertools.chain(first, records):
         if isinstance(cells, RowError):
-            yield Origin(name, line), cells
+            yield RowLocation(name, line), cells
         elif any(cell.strip() for cell in cells[len(keys) :]):
             problem = f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes"
-            yield Origin(name, line), RowError(problem)
+            yield RowLocation(name, line), RowError(problem)
         elif not _is_filler(cells, header):
-            yield Origin(name, line), layout.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
+            yield RowLocation(name, line), schema.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
 
 
-def _whole_rows(lines: Iterator[Line], candidates: list[_Header], name: str) -> Iterator[Reading]:
+def _whole_rows(lines: Iterator[Line], candidates: list[_Header], name: str) -> Iterator[ParsedRow]:
     """There may be no header, as in MMLU's files. A first line is taken for one only if it has no text to lose."""
     first = candidates[0]
     has_header = all(_NAME.fullmatch(each) for each in first.names)
     keys = [key(each) for each in first.names]
     for line, cells in _Records(lines, first):
         if isinstance(cells, RowError):
-            yield Origin(name, line), cells
+            yield RowLocation(name, line), cells
         elif "".join(cells).strip() and not (has_header and line == first.line):
             names = keys if has_header and len(set(keys)) == len(cells) == len(keys) else map(str, range(len(cells)))
-            yield Origin(name, line), WHOLE_ROW.read(dict(zip(names, map(structure, cells), strict=True)))
+            yield RowLocation(name, line), WHOLE_ROW.read(dict(zip(names, map(structure, cells), strict=True)))
 
 
 def _messages_or_text(cell: str) -> object:
@@ -95,12 +104,12 @@ def _possible_headers(lines: Iterable[Line]) -> Iterator[_Header]:
         yield _Header(number, names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
 
 
-def _choose(candidates: list[_Header], name: str, chosen: FieldNames) -> tuple[_Header, Layout]:
+def _choose(candidates: list[_Header], name: str, chosen: FieldNames) -> tuple[_Header, RowSchema]:
     """The first line whose names are known ones. Those above it are a title."""
-    known = [(header, layout) for header in candidates if (layout := recognise(header.names, chosen))]
+    known = [(header, schema) for header in candidates if (schema := recognise(header.names, chosen))]
     if not known:
         likeliest = max(candidates[:5], key=lambda header: sum(0 < len(each) < 30 for each in header.names))
-        raise unrecognised(Origin(name, likeliest.line), likeliest.names, chosen)
+        raise unrecognised(RowLocation(name, likeliest.line), likeliest.names, chosen)
     # A title can be a known name too, as `Content` is. The very next line then names a pair.
     if len(known) > 1 and len(known[0][0].names) == 1 and [known[0][0], known[1][0]] == candidates[:2]:
         return known[1] if len(known[1][1].needs) > 1 else known[0]

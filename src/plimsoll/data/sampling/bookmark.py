@@ -1,6 +1,6 @@
 """Where a stream is, in a form that a cursor can hold. It has nothing of ranks, buffers or library versions."""
 
-from plimsoll.data.encoding.fitting import Losses
+from plimsoll.data.encoding.fitting import RowCounts
 from plimsoll.storage.files import Frozen
 
 
@@ -14,7 +14,7 @@ class Lane(Frozen):
     """Of the part after those."""
 
 
-class Bookmark(Frozen):
+class StreamPosition(Frozen):
     """All that decides a pool's samples, given the data and the seed."""
 
     epoch: int = 0
@@ -23,11 +23,11 @@ class Bookmark(Frozen):
     lanes: tuple[Lane, ...] = ()
     remainder: str = ""
     """The tokens and labels, in Base64, that were too few for another window of the pool before."""
-    losses: Losses = Losses()
+    losses: RowCounts = RowCounts()
 
 
 class StreamState(Frozen):
-    bookmark: Bookmark = Bookmark()
+    bookmark: StreamPosition = StreamPosition()
     taken: int = 0
     """How many of that pool's samples have been used."""
     pool_sha: str | None = None

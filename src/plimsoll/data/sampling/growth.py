@@ -120,7 +120,7 @@ class Blocks(Corpus):
         return joined([self._windows.read(entry) for entry in self._windows.entries(members)])
 
 
-class Pieces(Corpus):
+class CutWindows(Corpus):
     """Blocks or windows cut to a length, for validation. Empty pieces are left out."""
 
     packed = True

@@ -5,23 +5,30 @@ shuffle buffer, nothing has to be stored or is lost.
 """
 
 import base64
+import copy
 import hashlib
 import itertools
+import logging
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from plimsoll.config.resolve import another_run
 from plimsoll.data.encoding.encode import BATCH_CHARACTERS, Encoder, size_of
 from plimsoll.data.encoding.fitting import Fitter, require_embeddings
 from plimsoll.data.reading import reader
-from plimsoll.data.reading.rows import Reading, RowError
+from plimsoll.data.reading.rows import ParsedRow, RowError
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.sampling.bookmark import Bookmark, Lane
-from plimsoll.data.sampling.steps import Permutation, epoch_order, order_sha
+from plimsoll.data.sampling.bookmark import Lane, StreamPosition, StreamState
+from plimsoll.data.sampling.steps import Cursor, Feed, Permutation, Step, epoch_order, order_sha
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, batch_sha
+
+log = logging.getLogger(__name__)
 
 POOL_TOKENS = 1 << 21
 _LANES = 4
@@ -45,7 +52,7 @@ class InMemory(Corpus):
 
 
 class Pool(InMemory):
-    def __init__(self, samples: list[Sample], packed: bool, following: Bookmark) -> None:
+    def __init__(self, samples: list[Sample], packed: bool, following: StreamPosition) -> None:
         super().__init__(samples, packed)
         self.following = following
 
@@ -55,7 +62,7 @@ class Pool(InMemory):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolSpec:
     """Everything but the data and the bookmark that decides a pool."""
 
     seq_len: int
@@ -77,34 +84,34 @@ class Recipe:
 class Pools:
     """Files stay open from one pool to the next. Any other bookmark opens them anew, at the parts that it names."""
 
-    def __init__(self, listing: Listing, encoder: Encoder, recipe: Recipe, embedding_rows: int) -> None:
-        self.listing, self.recipe = listing, recipe
+    def __init__(self, listing: Listing, encoder: Encoder, spec: PoolSpec, embedding_rows: int) -> None:
+        self.listing, self.spec = listing, spec
         self._encoder, self._embedding_rows = encoder, embedding_rows
         self._lanes: deque[_OpenLane] = deque()
-        self._open_at: Bookmark | None = None
+        self._open_at: StreamPosition | None = None
         self._is_abandoned = False
 
-    def at(self, bookmark: Bookmark) -> Pool:
+    def at(self, bookmark: StreamPosition) -> Pool:
         if bookmark != self._open_at:
             self.close()
             self._lanes.extend(self._open(bookmark.epoch, lane) for lane in bookmark.lanes)
         self._open_at = None
-        recipe = self.recipe
-        fitter = Fitter(recipe.seq_len, recipe.packed, self.listing.source.skip_broken, bookmark.losses)
+        spec = self.spec
+        fitter = Fitter(spec.seq_len, spec.packed, self.listing.source.skip_broken, bookmark.losses)
         samples, files_begun = self._fill(bookmark, fitter)
         require_embeddings(self.listing.source.name, fitter.findings().highest_id, self._embedding_rows)
         ends_epoch, remainder = not self._lanes and files_begun == len(self.listing.files), ""
-        if recipe.packed:
-            samples, remainder = _windows([_decode(bookmark.remainder), *samples], recipe.seq_len, ends_epoch)
+        if spec.packed:
+            samples, remainder = _windows([_decode(bookmark.remainder), *samples], spec.seq_len, ends_epoch)
         if ends_epoch:
-            following = Bookmark(epoch=bookmark.epoch + 1, losses=fitter.losses())
+            following = StreamPosition(epoch=bookmark.epoch + 1, losses=fitter.losses())
         else:
             lanes = tuple(lane.place for lane in self._lanes)
             moved = {"pool": bookmark.pool + 1, "files_begun": files_begun, "lanes": lanes, "remainder": remainder}
             following = bookmark.model_copy(update=moved | {"losses": fitter.losses()})
         self._open_at = following
-        order = Permutation(len(samples), f"{recipe.seed}/{bookmark.epoch}/pool {bookmark.pool}")
-        return Pool([samples[n] for n in order.at(range(len(samples)))], recipe.packed, following)
+        order = Permutation(len(samples), f"{spec.seed}/{bookmark.epoch}/pool {bookmark.pool}")
+        return Pool([samples[n] for n in order.at(range(len(samples)))], spec.packed, following)
 
     def abandon(self) -> None:
         """From any thread: make `at` return soon, with a pool that must not be used."""
@@ -117,7 +124,7 @@ class Pools:
             self._lanes.pop().close()
         self._open_at = None
 
-    def _fill(self, bookmark: Bookmark, fitter: Fitter) -> tuple[list[Sample], int]:
+    def _fill(self, bookmark: StreamPosition, fitter: Fitter) -> tuple[list[Sample], int]:
         """The lanes take turns, each for its share of a pool. One that runs dry makes way for the next file."""
         samples: list[Sample] = []
         files_begun, tokens = bookmark.files_begun, 0
@@ -136,7 +143,7 @@ class Pools:
                 self._lanes.rotate(-1)
         return samples, files_begun
 
-    def _add(self, readings: list[Reading], fitter: Fitter, samples: list[Sample]) -> int:
+    def _add(self, readings: list[ParsedRow], fitter: Fitter, samples: list[Sample]) -> int:
         """Returns the tokens that were read, kept or not, so that no data can make a pool take for ever."""
         for origin, example in readings:
             if isinstance(example, RowError):
@@ -145,13 +152,13 @@ class Pools:
         tokens = len(readings)
         for origin, example, whole in self._encoder.encode(sound, fitter.broken):
             tokens += len(whole)
-            if self.recipe.keeps(whole) and (sample := fitter.fit(origin, example, whole)):
+            if self.spec.keeps(whole) and (sample := fitter.fit(origin, example, whole)):
                 samples.append(sample)
         return tokens
 
     def _open(self, epoch: int, lane: Lane) -> "_OpenLane":
-        [number] = epoch_order(len(self.listing.files), self.recipe.seed, epoch).at([lane.file])
-        return _OpenLane(self.listing, number, lane, f"{self.recipe.seed}/{epoch}/file {number}")
+        [number] = epoch_order(len(self.listing.files), self.spec.seed, epoch).at([lane.file])
+        return _OpenLane(self.listing, number, lane, f"{self.spec.seed}/{epoch}/file {number}")
 
 
 class _OpenLane:
@@ -165,7 +172,7 @@ class _OpenLane:
     def place(self) -> Lane:
         return Lane(file=self._slot, parts_done=self._parts_done, rows_done=self._rows_done)
 
-    def take(self) -> list[Reading]:
+    def take(self) -> list[ParsedRow]:
         """Enough for the tokenizer's threads to share, or nothing at the end of the file."""
         readings, size = [], 0
         for origin, example in self._readings:
@@ -178,7 +185,7 @@ class _OpenLane:
     def close(self) -> None:
         self._reader.close()
 
-    def _rest(self, shuffle_key: str) -> Iterator[Reading]:
+    def _rest(self, shuffle_key: str) -> Iterator[ParsedRow]:
         order = Permutation(self._reader.parts, shuffle_key)
         while self._parts_done < order.size:
             [part] = order.at([self._parts_done])
@@ -205,3 +212,108 @@ def _encode(sample: Sample) -> str:
 
 def _decode(text: str) -> Sample:
     return Sample(*np.frombuffer(base64.b64decode(text), dtype="<i4").reshape(2, -1))
+
+
+OnLead = Callable[[Callable[[], Pool]], Pool]
+"""Calls a function on one rank, and gives its result to all."""
+
+
+def _refuse(_: Callable[[], Pool]) -> Pool:
+    raise LookupError("the step needs a pool that this rank has not been handed yet")
+
+
+class Stream(Feed):
+    """One rank reads, a pool ahead of training, and every rank is handed the same pools."""
+
+    def __init__(
+        self, pools: Pools, fingerprint: str, on_lead: OnLead, batch_size: int | None, batch_tokens: int | None = None
+    ) -> None:
+        super().__init__(pools.spec.seq_len, pools.spec.packed, batch_size, batch_tokens)
+        self._pools, self._fingerprint, self._on_lead = pools, fingerprint, on_lead
+        self._name = pools.listing.source.name
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-stream")
+        self._requested: tuple[StreamPosition, Future[Pool]] | None = None
+        self._at_hand: tuple[StreamPosition, Pool] | None = None
+
+    def start(self, seq_len: int) -> Cursor:
+        return Cursor(
+            seq_len=seq_len,
+            shuffle_seed=self._pools.spec.seed,
+            shuffle_perm_sha=self._pools.spec.order_sha(len(self._pools.listing.files)),
+            dataset_files_sha=self._fingerprint,
+            state=StreamState(),
+        )
+
+    def after(self, cursor: Cursor) -> Step:
+        assert cursor.state is not None
+        state = cursor.state
+        for _ in range(cursor.samples_consumed, cursor.next_position):
+            _, _, state = self._next(state)
+        samples: list[Sample] = []
+        room, epoch = self.batch_tokens or math.inf, None
+        while len(samples) != self.batch_size and epoch in (None, state.bookmark.epoch):
+            sample, its_epoch, moved = self._next(state)
+            if len(sample) > room or epoch not in (None, its_epoch):
+                break
+            samples.append(sample)
+            room, epoch, state = room - len(sample), its_epoch, moved
+        corpus = InMemory(samples, self.packed)
+        entries = corpus.entries(range(corpus.size))
+        return Step(entries, cursor.past(entries, state.bookmark.epoch, state), corpus, cursor.next_position)
+
+    def alone(self) -> Feed:
+        twin = copy.copy(self)
+        twin._on_lead = _refuse
+        return twin
+
+    def count_for_tokens(self, tokens: int) -> int:
+        """Rows differ in length, so for them this is an estimate, from the first pool. Only the lead calls it."""
+        if self.packed:
+            return math.ceil(tokens / ((self.batch_size or 1) * self.longest))
+        pool = self._request(StreamPosition()).result()
+        mean = pool.tokens / pool.size
+        return math.ceil(tokens / (self.batch_size * mean if self.batch_size else (self.batch_tokens or 0) - mean / 2))
+
+    def close(self) -> None:
+        self._pools.abandon()
+        self._thread.shutdown(cancel_futures=True)
+        self._pools.close()
+
+    def _next(self, state: StreamState) -> tuple[Sample, int, StreamState]:
+        """The next sample, its epoch, and the state once it has been used."""
+        pool = self._pool_at(state.bookmark)
+        if state.pool_sha not in (None, pool.fingerprint):
+            raise another_run(f"{self._name} no longer gives the samples that it gave at the checkpoint's position.")
+        # The end of an epoch can leave a pool with nothing in it.
+        if not pool.size:
+            return self._next(StreamState(bookmark=pool.following))
+        if state.taken + 1 < pool.size:
+            moved = StreamState(bookmark=state.bookmark, taken=state.taken + 1, pool_sha=pool.fingerprint)
+        else:
+            moved = StreamState(bookmark=pool.following)
+        return pool.samples[state.taken], state.bookmark.epoch, moved
+
+    def _pool_at(self, bookmark: StreamPosition) -> Pool:
+        if self._at_hand is None or self._at_hand[0] != bookmark:
+            self._at_hand = bookmark, self._on_lead(lambda: self._receive(bookmark))
+        return self._at_hand[1]
+
+    def _receive(self, bookmark: StreamPosition) -> Pool:
+        pool = self._request(bookmark).result()
+        self._request(pool.following)
+        # Ever more rarely, since a long run has thousands of pools.
+        if bookmark.epoch == 0 and (pool.ends_epoch or (bookmark.pool + 1).bit_count() == 1):
+            for warning in pool.following.losses.warnings(self.longest, self.packed):
+                log.warning("%s, so far: %s", self._name, warning)
+        return pool
+
+    def _request(self, bookmark: StreamPosition) -> Future[Pool]:
+        if self._requested is None or self._requested[0] != bookmark:
+            self._requested = bookmark, self._thread.submit(self._read_pool, bookmark)
+        return self._requested[1]
+
+    def _read_pool(self, bookmark: StreamPosition) -> Pool:
+        pool = self._pools.at(bookmark)
+        if not pool.size and not (pool.ends_epoch and bookmark.pool):
+            raise pool.following.losses.nothing_to_learn(self._name, self.longest)
+        return pool

@@ -5,76 +5,26 @@ import json
 import logging
 import os
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO, Self
 
-import numpy as np
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.fitting import Findings, Fitter
+from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
-from plimsoll.data.reading.rows import Text
+from plimsoll.data.reading.rows import PlainText
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.shards.corpus import INT32, SHARD_MANIFEST, Census, Ids, Sample, Shard, ShardManifest
+from plimsoll.data.shards.corpus import SHARD_MANIFEST, Shard, ShardManifest, ShardStats
+from plimsoll.data.shards.writer import ShardWriter, int32_bytes
 from plimsoll.errors import InputError
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, sweep
 
 log = logging.getLogger(__name__)
-_SHARD_TOKENS = 1 << 26
 
 FINDINGS = "findings.json"
 # Raise this with any change to what a file is turned into, or old shards will go on being used.
 _CACHE_VERSION = 3
-
-
-class ShardWriter:
-    def __init__(self, folder: Path, labelled: bool) -> None:
-        self._folder = folder
-        self._labelled = labelled
-        self._shards: list[Shard] = []
-        self._open_files = ExitStack()
-        self._files: dict[str, BinaryIO] = {}
-        self._rows = self._tokens = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._open_files.close()
-
-    def add(self, sample: Sample) -> None:
-        self._append("index", np.array([self._tokens, len(sample), len(sample.targets)], dtype=np.int32))
-        self._append("tokens", sample.tokens)
-        if self._labelled:
-            self._append("labels", sample.labels)
-        self._rows += 1
-        self._tokens += len(sample)
-        if self._tokens >= _SHARD_TOKENS:
-            self._close_shard()
-
-    def finish(self, census: Census) -> None:
-        self._close_shard()
-        files = {path.name: FileEntry.of(path) for path in sorted(self._folder.iterdir())}
-        manifest = ShardManifest(labelled=self._labelled, shards=self._shards, files=files, census=census)
-        (self._folder / SHARD_MANIFEST).write_bytes(manifest.to_bytes())
-
-    @property
-    def _name(self) -> str:
-        return f"shard-{len(self._shards):05d}"
-
-    def _append(self, kind: str, values: Ids) -> None:
-        if kind not in self._files:
-            self._files[kind] = self._open_files.enter_context((self._folder / f"{self._name}.{kind}").open("wb"))
-        self._files[kind].write(values.astype(INT32).tobytes())
-
-    def _close_shard(self) -> None:
-        self._open_files.close()
-        if self._rows:
-            self._shards.append(Shard(name=self._name, rows=self._rows, tokens=self._tokens))
-        self._files, self._rows, self._tokens = {}, 0, 0
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -119,7 +69,7 @@ def _intact(folder: Path) -> bool:
     if not folder.exists():
         return False
     try:
-        Findings.read(folder / FINDINGS)
+        TokenizationReport.read(folder / FINDINGS)
         for name, entry in ShardManifest.read(folder / SHARD_MANIFEST).files.items():
             entry.check(folder / name)
     except DamageError as error:
@@ -133,15 +83,20 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     fitter = Fitter(seq_len, packed, listing.source.skip_broken)
-    with ShardWriter(folder, labelled) as writer:
+    with ShardWriter(folder) as writer:
         for origin, example, whole in encoder.encode(listing.examples(fitter.broken), fitter.broken):
-            if not (labelled or isinstance(example, Text)):
+            if not (labelled or isinstance(example, PlainText)):
                 return False
             if sample := fitter.fit(origin, example, whole):
-                writer.add(sample)
-        findings = fitter.findings()
-        if not findings.longest:
-            raise findings.nothing_to_learn(listing.source.name, seq_len)
-        writer.finish(Census(packed=packed, **findings.model_dump()))
+                labels = int32_bytes(sample.labels) if labelled else None
+                writer.add(int32_bytes(sample.tokens), labels, len(sample.targets))
+        shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
+    findings = fitter.findings()
+    if not findings.longest:
+        raise findings.nothing_to_learn(listing.source.name, seq_len)
+    files = {path.name: FileEntry.of(path) for path in sorted(folder.iterdir())}
+    stats = ShardStats(packed=packed, **findings.model_dump())
+    manifest = ShardManifest(labelled=labelled, shards=shards, files=files, census=stats)
+    (folder / SHARD_MANIFEST).write_bytes(manifest.to_bytes())
     (folder / FINDINGS).write_bytes(findings.to_bytes())
     return True

@@ -84,7 +84,7 @@ class LaidOutShard(Shard):
         return [f"{self.name}.{kind}" for kind in ("index", "tokens", "labels") if self.labelled or kind != "labels"]
 
 
-class Census(Frozen):
+class ShardStats(Frozen):
     """What tokenizing found."""
 
     packed: bool
@@ -99,7 +99,7 @@ class ShardManifest(Record):
     labelled: bool
     shards: list[Shard]
     files: dict[RelativePath, FileEntry]
-    census: Census
+    census: ShardStats
 
 
 class TokenFiles:
@@ -169,7 +169,7 @@ def joined(pieces: Sequence[Sample]) -> Sample:
 
 
 class Shards(TokenFiles):
-    """The shards of one tokenized source, as `ShardWriter` left them."""
+    """The shards of one tokenized source, as the cache has them."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = ShardManifest.read(folder / SHARD_MANIFEST)

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.shards.corpus import LaidOutShard, TokenFiles
 from plimsoll.storage.contents import Contents
 from plimsoll.storage.files import FileEntry, Frozen, RelativePath, Sha256
@@ -15,8 +15,8 @@ TOKENIZER_FOLDER = "tokenizer"
 BUILD_FOLDER = ".building"
 """Holds what an unfinished build needs in order to continue."""
 
-PartName = Literal["train", "val"]
-PARTS: tuple[PartName, ...] = ("train", "val")
+SplitName = Literal["train", "val"]
+PARTS: tuple[SplitName, ...] = ("train", "val")
 
 
 class Amount(Frozen):
@@ -59,7 +59,7 @@ class MixShard(LaidOutShard):
     source: str
 
 
-class Part(Frozen):
+class MixSplit(Frozen):
     shards: list[MixShard]
     mask: RelativePath | None = None
     masked: dict[str, Amount] = Field(default_factory=dict)
@@ -95,7 +95,7 @@ class MixManifest(Contents):
     license: str | None = None
     sources: list[SourceCounts] = Field(min_length=1)
     benchmarks: list[BenchmarkCounts] = Field(default_factory=list)
-    parts: dict[PartName, Part] = Field(min_length=len(PARTS))
+    parts: dict[SplitName, MixSplit] = Field(min_length=len(PARTS))
 
     @model_validator(mode="after")
     def _require_hashes(self) -> Self:
@@ -103,25 +103,25 @@ class MixManifest(Contents):
             raise ValueError("a shard or a mask has no hash")
         return self
 
-    def files_of(self, part: PartName) -> dict[str, FileEntry]:
+    def files_of(self, part: SplitName) -> dict[str, FileEntry]:
         """The files that decide what a part trains on."""
         return {name: self.files[name] for name in self._names(part)}
 
-    def open(self, folder: Path, part: PartName) -> TokenFiles:
+    def open(self, folder: Path, part: SplitName) -> TokenFiles:
         """All of a part's rows, masked or not."""
         return TokenFiles(folder, self.parts[part].shards)
 
-    def kept(self, part: PartName, source: SourceCounts) -> Amount:
+    def kept(self, part: SplitName, source: SourceCounts) -> Amount:
         """What a source has in a part, beside what is masked."""
         stored = source.train if part == "train" else source.val
         return stored - self.parts[part].masked.get(source.name, Amount())
 
-    def total_kept(self, part: PartName) -> Amount:
+    def total_kept(self, part: SplitName) -> Amount:
         return total(self.kept(part, source) for source in self.sources)
 
     def shortfall(self, source: SourceCounts) -> int:
         return max(0, (source.quota or 0) - self.kept("train", source).tokens)
 
-    def _names(self, part: PartName) -> list[str]:
+    def _names(self, part: SplitName) -> list[str]:
         shards, mask = self.parts[part].shards, self.parts[part].mask
         return [*(name for shard in shards for name in shard.files), *([mask] if mask else [])]

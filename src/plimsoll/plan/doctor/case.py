@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from plimsoll.plan.doctor.configs import Config
+from plimsoll.plan.doctor.configs import TrainerConfig
 from plimsoll.plan.doctor.facts import Facts
-from plimsoll.plan.doctor.logs import Sign, Symptoms
+from plimsoll.plan.doctor.symptoms import Sign, Symptoms
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class UnknownFactsError(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    config: Config
+    config: TrainerConfig
     log: Symptoms
     mended: Facts
     """The facts once the fixes of the earlier rules are made, so that all the fixes hold together."""

@@ -7,14 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from plimsoll.config.aliases import ALIASES
-from plimsoll.config.files import load_settings
+from plimsoll.config.documents import FlatConfig, read_document
+from plimsoll.config.parsing import ALIASES, load_settings
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import ABOUT, plain_name
+from plimsoll.config.settings import ABOUT, plain_name, reason_of
 from plimsoll.errors import InputError
-from plimsoll.plan.doctor.dialects import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Spelling
-from plimsoll.plan.doctor.facts import Facts
-from plimsoll.plan.documents import Document, read_document
+from plimsoll.plan.doctor.facts import DEEPSPEED, FLAT, PLIMSOLL, SPELLINGS, TRANSFORMERS, Dialect, Facts, Spelling
 
 _NESTED = "deepspeed."
 _SAYS_NOTHING = ("auto", "", "none", "null")
@@ -38,7 +36,7 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class Config:
+class TrainerConfig:
     dialect: Dialect
     facts: Facts
     sources: Mapping[str, list[_Source]]
@@ -64,7 +62,7 @@ class Config:
         return next(own, Spelling(fact, fact))
 
 
-def read_config(path: Path, further: Document, encoding: str | None = None) -> Config:
+def read_config(path: Path, further: FlatConfig, encoding: str | None = None) -> TrainerConfig:
     """`further` has facts that the file lacks, or that replace the file's."""
     if path.suffix == ".bin":
         raise InputError(f"{path} is a pickle, which is never opened.", "Save `args.to_json_string()` as a .json file.")
@@ -85,7 +83,7 @@ def read_config(path: Path, further: Document, encoding: str | None = None) -> C
     return _interpret(document, further, dialect, remarks)
 
 
-def config_of_run(settings: Mapping[str, Any], further: Document) -> Config:
+def config_of_run(settings: Mapping[str, Any], further: FlatConfig) -> TrainerConfig:
     """`settings` are a Plimsoll run's, with the defaults filled in."""
     method = "lora" if settings.get("lora_rank") else "full" if settings.get("model") else "pretrain"
     return _interpret({"method": method, **settings}, further, PLIMSOLL, [])
@@ -93,12 +91,12 @@ def config_of_run(settings: Mapping[str, Any], further: Document) -> Config:
 
 def _is_plimsolls(names: set[str]) -> bool:
     """A misspelt setting does not make it someone else's config. A field of another trainer does."""
-    strangers = names - ABOUT.keys() - ALIASES["train"].keys()
+    unknown = names - ABOUT.keys() - ALIASES["train"].keys()
     foreign = _READ | TRANSFORMERS.signs
-    return bool(names & PLIMSOLL.signs) and not strangers & foreign and 2 * len(strangers) <= len(names)
+    return bool(names & PLIMSOLL.signs) and not unknown & foreign and 2 * len(unknown) <= len(names)
 
 
-def _with_deepspeed_file(document: Document, folder: Path, encoding: str | None) -> tuple[Document, list[str]]:
+def _with_deepspeed_file(document: FlatConfig, folder: Path, encoding: str | None) -> tuple[FlatConfig, list[str]]:
     name = document.get("deepspeed")
     if not isinstance(name, str) or name.lower() in _SAYS_NOTHING:
         return document, []
@@ -108,7 +106,7 @@ def _with_deepspeed_file(document: Document, folder: Path, encoding: str | None)
     return document | {_NESTED + field: value for field, value in read_document(path, encoding).items()}, []
 
 
-def _interpret(document: Document, further: Document, dialect: Dialect, remarks: list[str]) -> Config:
+def _interpret(document: FlatConfig, further: FlatConfig, dialect: Dialect, remarks: list[str]) -> TrainerConfig:
     if unknown := [name for name in further if plain_name(name) not in _READ]:
         raise InputError(f"No rule uses a fact called {unknown[0]!r}.", "`plimsoll doctor --help` lists the facts.")
     # Trainers take no limit on the norm for no clipping, and not for their default.
@@ -124,10 +122,10 @@ def _interpret(document: Document, further: Document, dialect: Dialect, remarks:
     values |= {source.spelling.fact: source.value for source in _sources(further)}
     if dialect is DEEPSPEED:
         values = _implied_ranks(Facts.model_validate(values)) | values
-    return Config(dialect, Facts.model_validate(values), sources, tuple(remarks))
+    return TrainerConfig(dialect, Facts.model_validate(values), sources, tuple(remarks))
 
 
-def _sources(document: Document) -> Iterator[_Source]:
+def _sources(document: FlatConfig) -> Iterator[_Source]:
     by_field: dict[str, list[str]] = {}
     for written, value in document.items():
         if str(value).strip().lower() not in _SAYS_NOTHING:
@@ -143,11 +141,8 @@ def _checked(spelling: Spelling, written: str, value: object) -> object:
         fact = spelling.read(value.strip() if isinstance(value, str) else value)
         return None if fact is None else getattr(Facts.model_validate({spelling.fact: fact}), spelling.fact)
     except (ValueError, TypeError) as error:
-        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else "expected a number"
-        reason = reason.removeprefix("Value error, ")
-        raise InputError(
-            f"{written} cannot be {value!r}: {reason[0].lower()}{reason[1:]}.", f"Correct {written}, or leave it out."
-        ) from None
+        reason = reason_of(error) if isinstance(error, ValidationError) else "expected a number"
+        raise InputError(f"{written} cannot be {value!r}: {reason}.", f"Correct {written}, or leave it out.") from None
 
 
 def _implied_ranks(facts: Facts) -> dict[str, object]:

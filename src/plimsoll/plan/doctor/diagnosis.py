@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field, replace
 
-from plimsoll.plan.doctor import memory_rules, plan_rules, training_rules, wiring_rules
+from plimsoll.plan.doctor import memory_rules, plan_rules, training_rules
 from plimsoll.plan.doctor.case import Case, Finding, Note, Rule, UnknownFactsError, show
-from plimsoll.plan.doctor.configs import Config
-from plimsoll.plan.doctor.dialects import PLIMSOLL
-from plimsoll.plan.doctor.logs import Symptoms
+from plimsoll.plan.doctor.configs import TrainerConfig
+from plimsoll.plan.doctor.facts import PLIMSOLL
+from plimsoll.plan.doctor.symptoms import Symptoms
 
 # In this order, because a rule builds on the fixes of those before it.
 _RULES: dict[str, Rule] = {
     "memory": memory_rules.batch_fits,
     "recovered OOMs": memory_rules.recovered_ooms,
-    "the sampler": wiring_rules.sampler,
+    "the sampler": training_rules.sampler,
     "the effective batch and the steps": plan_rules.effective_batch,
     "the rate at a step": plan_rules.rate_at_step,
     "the planned time": plan_rules.training_time,
@@ -22,10 +22,10 @@ _RULES: dict[str, Rule] = {
     "clipping": training_rules.clipping,
     "bf16 support": training_rules.precision,
     "loss scaling": training_rules.loss_scaling,
-    "the loader's workers": wiring_rules.forked_workers,
-    "the adapters": wiring_rules.adapters,
-    "the devices": wiring_rules.devices,
-    "the vocabulary": wiring_rules.vocabulary,
+    "the loader's workers": training_rules.forked_workers,
+    "the adapters": training_rules.adapters,
+    "the devices": training_rules.devices,
+    "the vocabulary": training_rules.vocabulary,
 }
 # Plimsoll's trainer measures, derives or checks the rest itself, so a fact that they lack leaves no doubt.
 _OPEN_IN_PLIMSOLL = (training_rules.learning_rate, training_rules.clipping)
@@ -46,7 +46,7 @@ class Diagnosis:
         }
 
 
-def diagnose(config: Config, log: Symptoms) -> Diagnosis:
+def diagnose(config: TrainerConfig, log: Symptoms) -> Diagnosis:
     diagnosis = Diagnosis(notes=[Note(remark) for remark in config.remarks])
     case = Case(config, log, mended=config.facts)
     for topic, rule in _RULES.items():

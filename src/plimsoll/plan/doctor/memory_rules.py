@@ -1,21 +1,105 @@
-"""Whether the batch fits in a GPU."""
+"""Whether the batch fits in a GPU, by the textbook's figures. All sizes are in GB."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from plimsoll.plan.arithmetic import split_batch
-from plimsoll.plan.doctor.budget import Budget, capacity_of, per_sample_of
+from plimsoll.plan.arithmetic import (
+    CHECKPOINTED_SHARE,
+    OPTIMIZER_STATE_BYTES,
+    how_many_fit,
+    split_batch,
+    textbook_bytes_per_parameter,
+)
 from plimsoll.plan.doctor.case import Case, Finding, Note, UnknownFactsError
-from plimsoll.plan.doctor.logs import Sign
+from plimsoll.plan.doctor.facts import PLIMSOLL, Facts
+from plimsoll.plan.doctor.symptoms import Sign
+from plimsoll.plan.gpus import find_gpu
 
 _MOSTLY = 0.8
 _NEEDS_CHECKPOINTING = "ACTIVATION_MEMORY_NO_CHECKPOINTING"
 
 
+@dataclass(frozen=True)
+class GpuMemory:
+    capacity: float
+    per_sample: float | None
+    fixed: float
+    code: str = "OOM_BATCH_TOO_LARGE"
+    """The code of a batch that is too large, which tells how the fixed part was found."""
+    derivation: str = ""
+    derived: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, case: Case, zero_stage: int) -> Self:
+        facts = case.facts
+        # The textbook's bytes are those of a model that is all trained, and all on the GPU.
+        is_plain = not (facts.uses_adapters or facts.offload) and (facts.optimizer or "adamw") in OPTIMIZER_STATE_BYTES
+        # Nor are they those of Plimsoll's engines, for which there are the probe and `plimsoll plan`.
+        is_plain = is_plain and case.config.dialect is not PLIMSOLL
+        source = "params_billions" if facts.fixed_memory_gb is None and is_plain else "fixed_memory_gb"
+        amount = case.need(source, *["gpu_memory_gb"] * (not capacity_of(facts)))[0]
+        budget = cls(capacity_of(facts) or 0, per_sample_of(facts), amount)
+        return budget._derive(case, amount, zero_stage) if source == "params_billions" else budget
+
+    def _derive(self, case: Case, billions: float, zero_stage: int) -> Self:
+        optimizer, split = case.facts.optimizer or "adamw", case.facts.model_split
+        ranks, share = case.data_ranks() if zero_stage else 1, billions / split
+        each = textbook_bytes_per_parameter(optimizer, zero_stage, ranks)
+        derived, how = {"bytes_per_param": textbook_bytes_per_parameter(optimizer, 0, 1)}, optimizer
+        code = "BATCH_FROM_MEMORY_COMPONENTS" if optimizer == "adamw" else "OPTIMIZER_MEMORY_BATCH"
+        if zero_stage:
+            code, how = "ZERO_SHARDED_BATCH_SIZE", f"{how} under ZeRO-{zero_stage} on {ranks} ranks"
+            derived["bytes_per_param_per_rank"] = each
+        if split > 1:
+            code, how = "PARALLEL_SHARDED_BATCH", f"{how}, with the model split {split} ways"
+            derived["params_per_rank_billions"] = share
+        derivation = f"{share:g}B parameters x {each:g} bytes (the textbook's figure for {how}) = {share * each:g} GB; "
+        return replace(self, fixed=share * each, code=code, derivation=derivation, derived=derived)
+
+    @property
+    def largest_batch(self) -> int | None:
+        """`None` if that depends on activations that are not known."""
+        if self.fixed >= self.capacity:
+            return 0
+        return None if self.per_sample is None else how_many_fit(self.capacity - self.fixed, self.per_sample)
+
+    @property
+    def checkpointed(self) -> Self:
+        return replace(self, per_sample=self.per_sample and self.per_sample * CHECKPOINTED_SHARE)
+
+    @property
+    def work(self) -> dict[str, float]:
+        numbers = {
+            "fixed_memory_gb": self.fixed,
+            "remaining_memory_gb": self.capacity - self.fixed,
+            "activation_per_sample_gb": self.per_sample,
+            "max_per_device_batch": self.largest_batch,
+        }
+        return self.derived | {name: value for name, value in numbers.items() if value is not None}
+
+    def __str__(self) -> str:
+        room = f"{self.capacity:g} GB - {self.fixed:g} GB fixed"
+        if self.per_sample is None or self.fixed >= self.capacity:
+            return f"{self.derivation}{room} leaves {self.capacity - self.fixed:g} GB"
+        return f"{self.derivation}({room}) / {self.per_sample:g} GB a sample holds a batch of {self.largest_batch}"
+
+
+def capacity_of(facts: Facts) -> float | None:
+    gpu = find_gpu(facts.gpu_name or "")
+    return facts.gpu_memory_gb or (gpu.memory_gb if gpu else None)
+
+
+def per_sample_of(facts: Facts) -> float | None:
+    if whole := facts.activation_gb_per_sample_uncheckpointed:
+        return whole * (CHECKPOINTED_SHARE if facts.gradient_checkpointing else 1)
+    return facts.activation_gb_per_sample
+
+
 def batch_fits(case: Case) -> Iterator[Finding | Note]:
     ran_out = Sign.OUT_OF_MEMORY in case.log.signs
     try:
-        budget = Budget.of(case, case.facts.zero_stage)
+        budget = GpuMemory.of(case, case.facts.zero_stage)
         result = _when_no_sample_fits(case, budget) if budget.largest_batch == 0 else _when_one_fits(case, budget)
     except UnknownFactsError:
         if ran_out:
@@ -33,7 +117,7 @@ def recovered_ooms(case: Case) -> Iterator[Finding | Note]:
         yield Note(f"Training went on after running out of memory ({count} in all). Smaller micro-batches avoid that.")
 
 
-def _finding(case: Case, budget: Budget, fix: Mapping[str, object], advice: str = "") -> Finding:
+def _finding(case: Case, budget: GpuMemory, fix: Mapping[str, object], advice: str = "") -> Finding:
     evidence = f"the model and its optimizer need {budget.fixed:g} GB of {budget.capacity:g} GB"
     if budget.per_sample and (batch := case.facts.per_device_batch_size):
         needed = budget.fixed + budget.per_sample * batch
@@ -41,7 +125,7 @@ def _finding(case: Case, budget: Budget, fix: Mapping[str, object], advice: str 
     return Finding(budget.code, evidence + case.quoting(Sign.OUT_OF_MEMORY), str(budget), fix, budget.work, advice)
 
 
-def _when_one_fits(case: Case, budget: Budget) -> Finding | None:
+def _when_one_fits(case: Case, budget: GpuMemory) -> Finding | None:
     facts, target = case.facts, case.facts.target_effective_batch
     batch = case.need("per_device_batch_size", *["activation_gb_per_sample"] * (not budget.per_sample))[0]
     largest = min(batch, budget.largest_batch or 0)
@@ -64,7 +148,7 @@ def _when_one_fits(case: Case, budget: Budget) -> Finding | None:
     return finding if effective == target else replace(finding, fix={"per_device_batch_size": split[0]})
 
 
-def _when_no_sample_fits(case: Case, budget: Budget) -> Finding | Note:
+def _when_no_sample_fits(case: Case, budget: GpuMemory) -> Finding | Note:
     facts, is_single = case.facts, case.facts.per_device_batch_size == 1
     is_mostly_activations = (budget.per_sample or 0) > _MOSTLY * budget.capacity and budget.fixed < budget.capacity
     would_fit = bool(budget.checkpointed.largest_batch)
@@ -89,9 +173,9 @@ def _single_samples(case: Case) -> dict[str, object]:
     return fix
 
 
-def _with_more_sharding(case: Case, budget: Budget) -> Finding:
+def _with_more_sharding(case: Case, budget: GpuMemory) -> Finding:
     for stage in range(case.facts.zero_stage + 1, 4) if case.facts.world_size else ():
-        sharded = Budget.of(case, stage)
+        sharded = GpuMemory.of(case, stage)
         if sharded.largest_batch != 0:
             is_known = sharded.largest_batch and case.facts.per_device_batch_size
             smaller = _when_one_fits(case, sharded) if is_known else None

@@ -11,10 +11,9 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.data.encoding.fitting import Findings, require_embeddings
-from plimsoll.data.encoding.prompts import PromptFormat
+from plimsoll.data.encoding.fitting import TokenizationReport, require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import FieldNames
+from plimsoll.data.reading.rows import FieldNames, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
 from plimsoll.data.sampling.batches import collate, cut
 from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
@@ -84,7 +83,7 @@ class Perplexity:
         content, seq_len = self._content, self._seq_len
         if isinstance(content, Listing):
             folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
-            for warning in Findings.read(folder / FINDINGS).warnings(seq_len, bool(self._pack)):
+            for warning in TokenizationReport.read(folder / FINDINGS).warnings(seq_len, bool(self._pack)):
                 log.warning("%s: %s", self.name, warning)
             if (shards := Shards(folder)).tokens < 2:
                 raise InputError(f"{self.name} has only one token.", "Check that it is the right file.")

@@ -1,19 +1,46 @@
-"""`plimsoll verify`: hashing a mix or a synced folder again, where it lies or as a stranger would download it."""
+"""`plimsoll publish` for a mix, and `plimsoll verify`: hashing a mix or a synced folder again, here or on the Hub."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from plimsoll.data.shards.mix import read_manifest
+from plimsoll.config.units import format_size
+from plimsoll.corpus.description import card
+from plimsoll.data.reading.splits import CARD
+from plimsoll.data.shards.mix import read_manifest, require_intact
 from plimsoll.data.shards.mix_manifest import MixManifest
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import HubError, MovedError, RepoMissingError
-from plimsoll.hub.sync import damage_in_repo, read_contents
+from plimsoll.hub.sync import Upload, damage_in_repo, open_for_writing, read_contents
 from plimsoll.hub.workspace import Workspace
-from plimsoll.storage.contents import Contents, Progress, damage_in, silently
+from plimsoll.storage.contents import Contents, Progress, damage_in, described, silently
 from plimsoll.storage.files import DamageError
 
+log = logging.getLogger(__name__)
+
+
 _MOST_PROBLEMS_SHOWN = 20
+
+
+def publish_mix(
+    folder: Path, name: str, private: bool = False, dry_run: bool = False, progress: Progress = silently
+) -> None:
+    manifest = read_manifest(folder)
+    require_intact(folder, manifest.files, progress)
+    text = (folder / CARD).read_bytes() if (folder / CARD).is_file() else card(manifest, name).encode()
+    size = described(manifest.files)
+    if dry_run:
+        log.info("%s", text.decode(errors="replace"))
+        for file, entry in manifest.files.items():
+            log.info("%12s  %s", format_size(entry.size), file)
+        log.info("%s would get that card, the manifest and %s. Nothing was sent.", name, size)
+        return
+    repo = Repo(name, "dataset")
+    is_private = open_for_writing(repo, private)
+    Upload.plan(repo, folder, manifest).run("Publish a mix", {CARD: text}, progress)
+    log.info("%s (%s) holds %s, verified.", name, "private" if is_private else "public", size)
+    log.info("To train on exactly this: plimsoll train --data %s --data-revision %s", name, repo.head())
 
 
 def verify_folder(folder: Path, progress: Progress = silently) -> Contents:

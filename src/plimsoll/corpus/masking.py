@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from plimsoll.corpus.folder import MASK_FOLDER, changing, save
-from plimsoll.corpus.recipe import Reading
-from plimsoll.corpus.screen import Findings, Match, Screen
+from plimsoll.corpus.mix_folder import MASK_FOLDER, changing, save
+from plimsoll.corpus.overlap import BenchmarkIndex, Match, Overlaps
+from plimsoll.corpus.recipe import SourceSpec
 from plimsoll.corpus.workers import Workers
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.data.shards.masks import Mask, as_mask, read_mask
-from plimsoll.data.shards.mix import damaged, read_manifest, training_files
-from plimsoll.data.shards.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, Part, PartName
+from plimsoll.data.shards.mix import Mask, as_mask, read_manifest, read_mask, require_intact, training_files
+from plimsoll.data.shards.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, MixSplit, SplitName
 from plimsoll.errors import InputError
-from plimsoll.storage.contents import Progress, damage_in, entry_of, silently
+from plimsoll.storage.contents import Progress, entry_of, silently
 from plimsoll.storage.files import write_atomically
 
 _TASK_TOKENS = 1 << 17
@@ -26,14 +25,14 @@ _LEAD_IN_TOKENS = 256
 
 
 class _Task(NamedTuple):
-    part: PartName
+    part: SplitName
     lines: npt.NDArray[np.int64]
     """(row, start in the stream, length) for each row, as in a mask."""
 
 
 def audit_mix(
     folder: Path,
-    benchmarks: Sequence[Reading],
+    benchmarks: Sequence[SourceSpec],
     reset: bool = False,
     dry_run: bool = False,
     workers: int | None = None,
@@ -42,17 +41,16 @@ def audit_mix(
     """Add to the masks of earlier audits, or with `reset` replace them. Gives the manifest that results."""
     # Before the lock, which would make a folder of a mistyped name.
     read_manifest(folder)
-    screen = Screen(benchmarks, "masked")
+    index = BenchmarkIndex(benchmarks, "masked")
     with nullcontext() if dry_run else changing(folder):
         manifest = read_manifest(folder)
-        if damage := damage_in(folder, training_files(manifest), progress):
-            raise damaged(folder, *damage.values())
-        findings, found = _scan(folder, manifest, screen, workers, progress) if benchmarks else (Findings(), {})
+        require_intact(folder, training_files(manifest), progress)
+        overlaps, found = _scan(folder, manifest, index, workers, progress) if benchmarks else (Overlaps(), {})
         masks = {}
         for part in PARTS:
             earlier = None if reset else manifest.parts[part].mask
             masks[part] = as_mask([*found.get(part, ()), *(read_mask(folder / earlier) if earlier else ())])
-        audited = _with_counts(_with_masks(manifest, masks), screen, findings, reset)
+        audited = _with_counts(_with_masks(manifest, masks), index, overlaps, reset)
         if dry_run:
             return audited
         if not audited.total_kept("train").rows:
@@ -66,10 +64,10 @@ def audit_mix(
         return save(folder, audited)
 
 
-class _Scanner:
-    def __init__(self, folder: Path, manifest: MixManifest, screen: Screen) -> None:
+class _RowMatcher:
+    def __init__(self, folder: Path, manifest: MixManifest, index: BenchmarkIndex) -> None:
         self._tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
-        self._screen = screen
+        self._index = index
         self._files = {part: manifest.open(folder, part) for part in PARTS}
 
     def tasks(self) -> Iterator[_Task]:
@@ -81,38 +79,38 @@ class _Scanner:
     def __call__(self, task: _Task) -> list[list[Match]]:
         return [self._matches(task.part, start, start + length) for _, start, length in task.lines.tolist()]
 
-    def _matches(self, part: PartName, start: int, stop: int) -> list[Match]:
+    def _matches(self, part: SplitName, start: int, stop: int) -> list[Match]:
         first = max(0, start - _LEAD_IN_TOKENS)
         tokens = self._files[part].read(first, stop).tokens.tolist()
         before, own = tokens[: start - first], tokens[start - first :]
         continues = before and before[-1] != self._tokenizer.eos_token_id
-        return self._screen.matches(self._tokenizer.decode(own), self._tokenizer.decode(before) if continues else "")
+        return self._index.matches(self._tokenizer.decode(own), self._tokenizer.decode(before) if continues else "")
 
 
 def _scan(
-    folder: Path, manifest: MixManifest, screen: Screen, worker_count: int | None, progress: Progress
-) -> tuple[Findings, dict[PartName, list[list[int]]]]:
-    scanner, findings, done = _Scanner(folder, manifest, screen), Findings(), 0
-    found: dict[PartName, list[list[int]]] = {part: [] for part in PARTS}
+    folder: Path, manifest: MixManifest, index: BenchmarkIndex, worker_count: int | None, progress: Progress
+) -> tuple[Overlaps, dict[SplitName, list[list[int]]]]:
+    matcher, overlaps, done = _RowMatcher(folder, manifest, index), Overlaps(), 0
+    found: dict[SplitName, list[list[int]]] = {part: [] for part in PARTS}
     tokens = sum(shard.tokens for part in manifest.parts.values() for shard in part.shards)
-    with Workers(scanner, worker_count) as workers:
-        for task, results in workers.map(scanner.tasks()):
+    with Workers(matcher, worker_count) as workers:
+        for task, results in workers.map(matcher.tasks()):
             lines = task.lines[[bool(matches) for matches in results]]
             found[task.part] += lines.tolist()
             for source, matches in zip(_sources(manifest.parts[task.part], lines), filter(None, results), strict=True):
-                findings.add(source, matches)
+                overlaps.add(source, matches)
             done += int(task.lines[:, 2].sum())
             progress("Comparing", done, tokens)
-    return findings, found
+    return overlaps, found
 
 
-def _sources(part: Part, lines: Mask) -> list[str]:
+def _sources(part: MixSplit, lines: Mask) -> list[str]:
     """The source of each row."""
     ends = list(itertools.accumulate(shard.rows for shard in part.shards))
     return [part.shards[shard].source for shard in np.searchsorted(ends, lines[:, 0], side="right")]
 
 
-def _with_masks(manifest: MixManifest, masks: dict[PartName, Mask]) -> MixManifest:
+def _with_masks(manifest: MixManifest, masks: dict[SplitName, Mask]) -> MixManifest:
     files = {name: entry for name, entry in manifest.files.items() if not name.startswith(f"{MASK_FOLDER}/")}
     parts = {}
     for name, mask in masks.items():
@@ -122,13 +120,13 @@ def _with_masks(manifest: MixManifest, masks: dict[PartName, Mask]) -> MixManife
             masked[source] = masked.get(source, Amount()) + Amount(rows=1, tokens=length)
         # Named by content, so that the old manifest stays true until the new one has replaced it.
         path = f"{MASK_FOLDER}/{name}-{entry.sha256[:16]}.mask" if masked else None
-        parts[name] = Part(shards=part.shards, mask=path, masked=masked)
+        parts[name] = MixSplit(shards=part.shards, mask=path, masked=masked)
         files |= {path: entry} if path else {}
     return manifest.model_copy(update={"parts": parts, "files": files})
 
 
-def _with_counts(manifest: MixManifest, screen: Screen, findings: Findings, reset: bool) -> MixManifest:
+def _with_counts(manifest: MixManifest, index: BenchmarkIndex, overlaps: Overlaps, reset: bool) -> MixManifest:
     """A benchmark that is audited again keeps its one entry."""
     earlier = [each for each in manifest.benchmarks if not (reset and each.treatment == "masked")]
-    counts = {(each.sha256, each.treatment): each for each in [*earlier, *screen.counts(findings)]}
+    counts = {(each.sha256, each.treatment): each for each in [*earlier, *index.counts(overlaps)]}
     return manifest.model_copy(update={"benchmarks": list(counts.values())})

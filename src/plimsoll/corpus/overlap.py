@@ -3,16 +3,19 @@
 import hashlib
 import logging
 import re
+import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import numpy.typing as npt
+from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import BaseModel, Field
 
-from plimsoll.corpus.recipe import Reading, distinct_names
-from plimsoll.corpus.words import NGRAM, Hashes, ngrams, words_of
+from plimsoll.corpus.recipe import SourceSpec, distinct_names
 from plimsoll.data.reading.rows import BrokenRows, EveryField
 from plimsoll.data.reading.source import Listing, Source, is_hub_name
 from plimsoll.data.reading.splits import UndividedError
@@ -21,13 +24,39 @@ from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
 
+Hashes = npt.NDArray[np.uint64]
+
+NGRAM = 13
+"""The words in a row that text must share with a benchmark in order to overlap with it."""
+
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# Chinese and Japanese put no spaces between words, so there each character counts as one.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(f"[^\\W_{_UNSPACED}]+|[{_UNSPACED}]")
+_MULTIPLIERS = np.frombuffer(hashlib.shake_256(b"n-gram").digest(8 * 32), dtype="<u8") | np.uint64(1)
+
 _TEST = re.compile(r"((?<![A-Za-z])(test|TEST)|Test)(s|set|ing)?(?![a-z])")
 
 Match = tuple[int, int]
 """The number of a benchmark, and that of one of its items."""
 
 
-class Findings(BaseModel):
+def words_of(text: str) -> Hashes:
+    """Blind to case, accents, punctuation and spacing."""
+    if not text.isascii():
+        text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return np.array([zlib.crc32(word.encode()) for word in _WORD.findall(text.casefold())], dtype=np.uint64)
+
+
+def ngrams(words: Hashes, n: int) -> Hashes:
+    """A 64-bit hash of each run of `n` words."""
+    if len(words) < n:
+        return words[:0]
+    hashes: Hashes = sliding_window_view(words, n) @ _MULTIPLIERS[:n]
+    return hashes
+
+
+class Overlaps(BaseModel):
     """By the number of the benchmark."""
 
     items: dict[int, set[int]] = Field(default_factory=dict)
@@ -42,14 +71,14 @@ class Findings(BaseModel):
             rows[source] = rows.get(source, 0) + 1
 
 
-class Screen:
-    def __init__(self, benchmarks: Sequence[Reading], treatment: Literal["left out", "masked"]) -> None:
+class BenchmarkIndex:
+    def __init__(self, benchmarks: Sequence[SourceSpec], treatment: Literal["left out", "masked"]) -> None:
         listings = [_listing(benchmark) for benchmark in benchmarks]
         self.benchmarks: list[BenchmarkCounts] = []
         hashes, owners = [np.empty(0, np.uint64)], [np.empty((0, 2), np.int32)]
         for number, (listing, name) in enumerate(zip(listings, distinct_names(benchmarks), strict=True)):
             items = list(_items(listing))
-            self.benchmarks.append(_census(name, items, treatment))
+            self.benchmarks.append(_benchmark_counts(name, items, treatment))
             hashes += items
             pairs = np.array([(number, item) for item in range(len(items))], np.int32)
             owners.append(pairs.repeat([len(item) for item in items], axis=0))
@@ -65,20 +94,20 @@ class Screen:
         spans = zip(self._hashes.searchsorted(shared), self._hashes.searchsorted(shared, side="right"), strict=True)
         return sorted({(number, item) for start, stop in spans for number, item in self._owners[start:stop].tolist()})
 
-    def counts(self, findings: Findings) -> list[BenchmarkCounts]:
+    def counts(self, overlaps: Overlaps) -> list[BenchmarkCounts]:
         return [
             benchmark.model_copy(
-                update={"items_found": len(findings.items.get(n, ())), "rows_by_source": findings.rows.get(n, {})}
+                update={"items_found": len(overlaps.items.get(n, ())), "rows_by_source": overlaps.rows.get(n, {})}
             )
             for n, benchmark in enumerate(self.benchmarks)
         ]
 
 
-def refuse_test_split_by_name(benchmark: Reading) -> None:
+def refuse_test_split_by_name(benchmark: SourceSpec) -> None:
     _refuse_test_split(benchmark, benchmark.split, benchmark.config, _last_parts(benchmark.data))
 
 
-def _listing(benchmark: Reading) -> Listing:
+def _listing(benchmark: SourceSpec) -> Listing:
     """A test split is refused before a row of it is read."""
     refuse_test_split_by_name(benchmark)
     source = benchmark.source
@@ -106,7 +135,7 @@ def _items(listing: Listing) -> Iterator[Hashes]:
         log.warning("%s: %d broken rows are skipped, such as %s.", listing.source.name, broken.count, broken.first)
 
 
-def _census(name: str, items: Sequence[Hashes], treatment: Literal["left out", "masked"]) -> BenchmarkCounts:
+def _benchmark_counts(name: str, items: Sequence[Hashes], treatment: Literal["left out", "masked"]) -> BenchmarkCounts:
     too_short = sum(not len(item) for item in items)
     if too_short == len(items):
         raise InputError(
@@ -133,7 +162,7 @@ def _last_parts(path: str) -> str:
     return file.name
 
 
-def _refuse_test_split(benchmark: Reading, *names: str | None) -> None:
+def _refuse_test_split(benchmark: SourceSpec, *names: str | None) -> None:
     for name in filter(None, names):
         if _TEST.search(name):
             raise InputError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from plimsoll.corpus.words import NGRAM
+from plimsoll.corpus.overlap import NGRAM
 from plimsoll.data.shards.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
 from plimsoll.errors import InputError
 from plimsoll.storage.contents import entry_of

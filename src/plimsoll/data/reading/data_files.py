@@ -1,16 +1,21 @@
-"""A data file, wherever it lies, and the formats that its name can stand for."""
+"""A data file, wherever it lies: the format that its name stands for, and its bytes, decompressed."""
 
+import bz2
 import codecs
+import gzip
 import hashlib
 import itertools
+import lzma
+import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal
+from typing import IO, Any, BinaryIO, Literal
 
 from plimsoll.config.settings import UTF8
-from plimsoll.data.reading.unpack import COMPRESSED_SUFFIXES, unpacked
-from plimsoll.errors import InputError
+from plimsoll.config.text import BLOCK_BYTES
+from plimsoll.errors import InputError, first_line
 from plimsoll.storage.files import sha256_of
 
 Format = Literal["json", "table", "parquet", "arrow", "text"]
@@ -25,6 +30,16 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
 _FORMATS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
 KNOWN_FORMATS = "JSONL, JSON, CSV, TSV, Parquet, Arrow, plain text or Markdown"
 _SAMPLED_BYTES = 1 << 14
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_ZSTD_MARKS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+}
+# zstd returns all that its input yields at once, so a small input is what bounds the memory.
+_ZSTD_INPUT_BYTES = 1 << 13
 
 
 def suffix_of(path: str) -> str:
@@ -93,3 +108,46 @@ def encoding_of_old_run(file: DataFile, content: BinaryIO) -> str:
     text = codecs.getincrementaldecoder(UTF8)("surrogateescape").decode(block)
     invalid = sum("\udc80" <= each <= "\udcff" for each in text)
     return "cp1252" if invalid > 4 * (sum(not each.isascii() for each in text) - invalid) else UTF8
+
+
+def is_compressed(head: bytes) -> bool:
+    return head.startswith((*_ZSTD_MARKS, *_OPENERS))
+
+
+def unpacked(file: BinaryIO, name: str) -> Iterator[bytes]:
+    """In blocks, and decompressed if they begin as a compressed stream does."""
+    file.seek(0)
+    head = file.read(8)
+    file.seek(0)
+    opener = next((opener for mark, opener in _OPENERS.items() if head.startswith(mark)), None)
+    try:
+        yield from _from_zstd(file) if head.startswith(_ZSTD_MARKS) else _blocks(opener(file) if opener else file)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(
+            f"Cannot read {name}: {first_line(error).rstrip('.')}.", "It looks damaged or cut off: copy it again."
+        ) from None
+
+
+def _blocks(file: IO[bytes], size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    return iter(lambda: file.read(size), b"")
+
+
+def _from_zstd(file: BinaryIO) -> Iterator[bytes]:
+    """Frame by frame, because the library's own reader takes a file that is cut off for a whole one."""
+    import zstandard
+
+    # `zstd --long` asks for a larger window than the default allows.
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame = None
+    for block in _blocks(file, _ZSTD_INPUT_BYTES):
+        while block:
+            frame = frame or decompressor.decompressobj()
+            try:
+                content = frame.decompress(block)
+            except zstandard.ZstdError as error:
+                raise OSError(str(error)) from None
+            if content:
+                yield content
+            block, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError("it ends inside a zstd frame")

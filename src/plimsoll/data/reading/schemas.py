@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
-from plimsoll.data.reading.fields import Row, checked, field, integers, is_null, key, string
 from plimsoll.data.reading.messages import read_chat, read_chat_exchange
 from plimsoll.data.reading.rows import (
     IGNORE,
@@ -16,10 +15,17 @@ from plimsoll.data.reading.rows import (
     Example,
     Exchange,
     FieldNames,
+    PlainText,
+    RawRow,
     RowError,
     Style,
-    Text,
     TokenIds,
+    checked,
+    integers,
+    is_null,
+    key,
+    string,
+    value_of,
 )
 from plimsoll.errors import InputError
 
@@ -40,28 +46,28 @@ ROWS_TO_RECOGNISE = 100
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowSchema:
     needs: tuple[str, ...]
     """With none, it reads whatever fields there are."""
-    reader: Callable[[Row], Example]
+    reader: Callable[[RawRow], Example]
     may_use: tuple[str, ...] = ()
 
     def uses(self, name: str) -> bool:
         return not self.needs or key(name) in self.needs + self.may_use
 
-    def read(self, row: Row) -> Example | RowError:
+    def read(self, row: RawRow) -> Example | RowError:
         try:
             return self.reader(row)
         except RowError as error:
             return error
 
 
-def recognise(names: Collection[str], chosen: FieldNames) -> Layout | None:
+def recognise(names: Collection[str], chosen: FieldNames) -> RowSchema | None:
     """By the names alone."""
     return next(_fitting(names, chosen), None)
 
 
-def layout_of(names: Collection[str], rows: Iterable[Row], chosen: FieldNames) -> Layout | None:
+def schema_of(names: Collection[str], rows: Iterable[RawRow], chosen: FieldNames) -> RowSchema | None:
     """Where several fit the names, the first rows are read, to pass over those whose fields hold nothing."""
     if isinstance(chosen, EveryField):
         return WHOLE_ROW
@@ -75,16 +81,16 @@ def layout_of(names: Collection[str], rows: Iterable[Row], chosen: FieldNames) -
 
 
 def deciding(names: Collection[str], chosen: FieldNames) -> list[str]:
-    """Those of `names` that `layout_of` looks at."""
-    needed = {name for layout in _fitting(names, chosen) for name in layout.needs}
+    """Those of `names` that `schema_of` looks at."""
+    needed = {name for schema in _fitting(names, chosen) for name in schema.needs}
     return [name for name in names if key(name) in needed]
 
 
-def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[Layout]:
+def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[RowSchema]:
     keys = {key(name) for name in names}
     # A lone message has a `content` too, and is no document.
     keys -= {"content"} if "role" in keys and not chosen.are_given else set()
-    return (layout for layout in _candidates(chosen) if keys.issuperset(layout.needs))
+    return (schema for schema in _candidates(chosen) if keys.issuperset(schema.needs))
 
 
 def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> InputError:
@@ -97,36 +103,36 @@ def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> I
     )
 
 
-def _candidates(chosen: FieldNames) -> Iterator[Layout]:
+def _candidates(chosen: FieldNames) -> Iterator[RowSchema]:
     """In order of precedence: a `text` beside other known fields is usually those, formatted for another model."""
     if chosen.text is not None:
         yield _text(key(chosen.text))
     elif chosen.prompt is not None and chosen.response is not None:
         yield _pair(key(chosen.prompt), key(chosen.response), "completion")
     else:
-        yield Layout(("input_ids",), _read_token_ids, ("labels", "attention_mask"))
-        yield from (Layout((name,), partial(read_chat, name=name), _BESIDE_A_CHAT) for name in _CHAT_FIELDS)
+        yield RowSchema(("input_ids",), _read_token_ids, ("labels", "attention_mask"))
+        yield from (RowSchema((name,), partial(read_chat, name=name), _BESIDE_A_CHAT) for name in _CHAT_FIELDS)
         for reply in ("output", "response"):
-            yield Layout(("instruction", reply), partial(_read_alpaca, reply=reply), _BEFORE_A_PROMPT)
+            yield RowSchema(("instruction", reply), partial(_read_alpaca, reply=reply), _BEFORE_A_PROMPT)
         yield from (_pair(*pair) for pair in _PAIRS)
         yield from map(_text, ("text", "content"))
 
 
-def _text(name: str) -> Layout:
-    return Layout((name,), partial(_read_text, name=name), _BESIDE_A_CHAT)
+def _text(name: str) -> RowSchema:
+    return RowSchema((name,), partial(_read_text, name=name), _BESIDE_A_CHAT)
 
 
-def _pair(prompt: str, reply: str, style: Style) -> Layout:
+def _pair(prompt: str, reply: str, style: Style) -> RowSchema:
     reader = partial(_read_pair, prompt=prompt, reply=reply, style=style)
-    return Layout((prompt, reply), reader, _BESIDE_A_CHAT + _BEFORE_A_PROMPT)
+    return RowSchema((prompt, reply), reader, _BESIDE_A_CHAT + _BEFORE_A_PROMPT)
 
 
-def _read_text(row: Row, name: str) -> Example:
-    return read_chat(row, name) if _holds_messages(field(row, name)) else Text(string(row, name))
+def _read_text(row: RawRow, name: str) -> Example:
+    return read_chat(row, name) if _holds_messages(value_of(row, name)) else PlainText(string(row, name))
 
 
-def _read_pair(row: Row, prompt: str, reply: str, style: Style) -> Example:
-    if _holds_messages(field(row, prompt)):
+def _read_pair(row: RawRow, prompt: str, reply: str, style: Style) -> Example:
+    if _holds_messages(value_of(row, prompt)):
         return read_chat_exchange(row, prompt, reply)
     _mention_unused(row, prompt, reply)
     # A completion of nothing is a known way to store plain text, and an answer to nothing is a mistake.
@@ -134,14 +140,14 @@ def _read_pair(row: Row, prompt: str, reply: str, style: Style) -> Example:
     return _exchange(None if is_missing else string(row, prompt), string(row, reply), style)
 
 
-def _read_alpaca(row: Row, reply: str) -> Example:
+def _read_alpaca(row: RawRow, reply: str) -> Example:
     name = next((name for name in ("input", "context") if name in row and string(row, name).strip()), None)
     _mention_unused(row, name)
     prompt = string(row, "instruction") + (f"\n\n### Input:\n{string(row, name)}" if name else "")
     return _exchange(prompt or None, string(row, reply), "alpaca")
 
 
-def _mention_unused(row: Row, *used: str | None) -> None:
+def _mention_unused(row: RawRow, *used: str | None) -> None:
     """A reply may make no sense without these, and a pair has no place for them."""
     for name in _BEFORE_A_PROMPT:
         if name not in used and not is_null(row.get(name)) and row[name] not in ("", [], "[]"):
@@ -164,7 +170,7 @@ def _holds_messages(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _read_token_ids(row: Row) -> Example:
+def _read_token_ids(row: RawRow) -> Example:
     input_ids = integers(row, "input_ids")
     labels = input_ids if row.get("labels") in (None, "") else integers(row, "labels", also=IGNORE)
     mask = [1] * len(input_ids) if row.get("attention_mask") in (None, "") else integers(row, "attention_mask")
@@ -174,10 +180,10 @@ def _read_token_ids(row: Row) -> Example:
     return TokenIds([input_ids[position] for position in real], [labels[position] for position in real])
 
 
-def _read_whole_row(row: Row) -> Example:
+def _read_whole_row(row: RawRow) -> Example:
     """A question is followed by its answer, as in a text that quotes them, whatever order the file has them in."""
     ordered = {name: row[name] for name in _READING_ORDER if name in row} | dict(row)
-    return Text(checked("\n".join(_strings(ordered)), "this row"))
+    return PlainText(checked("\n".join(_strings(ordered)), "this row"))
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -196,4 +202,4 @@ def _strings(value: object) -> Iterator[str]:
                 yield value.decode()
 
 
-WHOLE_ROW = Layout((), _read_whole_row)
+WHOLE_ROW = RowSchema((), _read_whole_row)

@@ -1,4 +1,4 @@
-"""Appending rows to a part's shards, from exactly where an earlier build last synced them."""
+"""Appending rows to shards, the cache's or a mix's, from exactly where an earlier build last synced them."""
 
 import os
 import struct
@@ -9,17 +9,18 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from plimsoll.corpus.prepare import Prepared
-from plimsoll.data.shards.mix_manifest import MixShard, PartName
+from plimsoll.data.shards.corpus import Ids
+from plimsoll.data.shards.mix_manifest import MixShard
 from plimsoll.storage.files import DamageError, sync
 
 SHARD_TOKENS = 1 << 26
 _INDEX_LINE = struct.Struct("<iii")
 
 
-class PartWriter:
-    def __init__(self, folder: Path, part: PartName, shards: Sequence[MixShard]) -> None:
-        self._folder, self._part, self._shards = folder, part, list(shards)
+class ShardWriter:
+    def __init__(self, folder: Path, subfolder: str = "", shards: Sequence[MixShard] = ()) -> None:
+        """Shards are named by their paths within `folder`."""
+        self._folder, self._subfolder, self._shards = folder, subfolder, list(shards)
         self._rows, self._tokens = (shards[-1].rows, shards[-1].tokens) if shards else (0, 0)
         self._open_files = ExitStack()
         self._files: list[BinaryIO] = []
@@ -33,35 +34,35 @@ class PartWriter:
     def __exit__(self, *_: object) -> None:
         self._open_files.close()
 
-    def add(self, source: str, row: Prepared) -> None:
-        shard = self._shard_for(source, row)
-        self._files[0].write(_INDEX_LINE.pack(self._tokens, row.length, row.targets))
-        self._files[1].write(np.frombuffer(row.tokens, "<i4").astype(shard.token_type).data)
+    def add(self, tokens: bytes, labels: bytes | None, targets: int, source: str = "", wide: bool = True) -> None:
+        """Both are `int32_bytes`. With no `labels` they are the tokens. Unless `wide`, every id fits in two bytes."""
+        shard, ids = self._shard_for(source, labels is not None, wide), np.frombuffer(tokens, "<i4")
+        self._files[0].write(_INDEX_LINE.pack(self._tokens, len(ids), targets))
+        self._files[1].write(ids.astype(shard.token_type, copy=False).data)
         if shard.labelled:
-            self._files[2].write(row.labels or row.tokens)
+            self._files[2].write(labels or tokens)
         self._rows += 1
-        self._tokens += row.length
+        self._tokens += len(ids)
 
     def sync(self) -> list[MixShard]:
         """The shards so far, all of whose bytes will now survive a power cut."""
         for file in self._files:
             file.flush()
             os.fsync(file.fileno())
-        sync(self._folder / self._part)
+        sync(self._folder / self._subfolder)
         if self._shards:
             self._shards[-1] = self._shards[-1].model_copy(update={"rows": self._rows, "tokens": self._tokens})
         return list(self._shards)
 
-    def _shard_for(self, source: str, row: Prepared) -> MixShard:
+    def _shard_for(self, source: str, labelled: bool, wide: bool) -> MixShard:
         """A source's shards are as compact as its rows so far allow: no labels, and two bytes for a token."""
-        labelled, wide = row.labels is not None, row.highest_id >= 1 << 16
         if self._shards and (last := self._shards[-1]).source == source:
             layout = (last.labelled, last.token_type == "<i4")
             labelled, wide = labelled or layout[0], wide or layout[1]
             if (labelled, wide) == layout and self._tokens < SHARD_TOKENS:
                 return last
         self.sync()
-        name = f"{self._part}/shard-{len(self._shards):05d}"
+        name = Path(self._subfolder, f"shard-{len(self._shards):05d}").as_posix()
         self._shards.append(
             MixShard(name=name, rows=0, tokens=0, source=source, labelled=labelled, token_type="<i4" if wide else "<u2")
         )
@@ -76,8 +77,8 @@ class PartWriter:
 
     def _drop_unsynced(self) -> None:
         sizes = {self._folder / name: size for shard in self._shards for name, size in _sizes(shard).items()}
-        (self._folder / self._part).mkdir(exist_ok=True)
-        for path in set((self._folder / self._part).glob("shard-*")) - sizes.keys():
+        (self._folder / self._subfolder).mkdir(exist_ok=True)
+        for path in set((self._folder / self._subfolder).glob("shard-*")) - sizes.keys():
             path.unlink()
         for path, size in sizes.items():
             if not path.exists() or path.stat().st_size < size:
@@ -88,3 +89,7 @@ class PartWriter:
 def _sizes(shard: MixShard) -> dict[str, int]:
     sizes = (_INDEX_LINE.size * shard.rows, np.dtype(shard.token_type).itemsize * shard.tokens, 4 * shard.tokens)
     return dict(zip(shard.files, sizes, strict=False))
+
+
+def int32_bytes(ids: Ids) -> bytes:
+    return ids.astype("<i4", copy=False).tobytes()

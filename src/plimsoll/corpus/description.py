@@ -1,13 +1,16 @@
 """A mix in words and tables, for the terminal and for its card on the Hub."""
 
+import logging
 from collections.abc import Sequence
 
 import yaml
 
 from plimsoll.config.units import counted
-from plimsoll.corpus.recipe import Recipe, distinct_names
-from plimsoll.corpus.words import NGRAM
+from plimsoll.corpus.overlap import NGRAM
+from plimsoll.corpus.recipe import MixRecipe, distinct_names
 from plimsoll.data.shards.mix_manifest import PARTS, MixManifest, SourceCounts
+
+log = logging.getLogger(__name__)
 
 _FILES = f"""\
 `{MixManifest.FILE}` has each file's SHA-256 and each shard's `token_type`. A `.tokens` file is rows end to end.
@@ -16,12 +19,14 @@ token, which is -100 where that is no target. A `.mask` has three int64 for each
 length, counted over all the shards of its part. All are little-endian."""
 
 
-def overview(manifest: MixManifest) -> str:
+def log_overview(manifest: MixManifest) -> None:
     tables = [_source_table(manifest), *([_benchmark_table(manifest)] if manifest.benchmarks else [])]
-    return "\n\n".join([*tables, f"The mix has {_headline(manifest)}."])
+    log.info("%s", "\n\n".join([*tables, f"The mix has {_headline(manifest)}."]))
+    for line in _shortfalls(manifest):
+        log.warning("%s", line)
 
 
-def outline(recipe: Recipe) -> str:
+def outline(recipe: MixRecipe) -> str:
     """What a build would aim for."""
     shares = zip(distinct_names(recipe.sources), recipe.sources, recipe.quotas(), strict=True)
     rows = [[name, f"{source.weight:g}", quota or "all"] for name, source, quota in shares]
@@ -35,7 +40,7 @@ def outline(recipe: Recipe) -> str:
     return "\n".join([_table(["Source", "Weight", "Tokens"], rows), "", *lines])
 
 
-def shortfalls(manifest: MixManifest) -> list[str]:
+def _shortfalls(manifest: MixManifest) -> list[str]:
     lines = []
     for source in manifest.sources:
         if short := manifest.shortfall(source):
@@ -63,7 +68,7 @@ def card(manifest: MixManifest, repo: str) -> str:
         _source_table(manifest),
         f"Exact duplicates are removed{near if manifest.near_duplicates else ''}. "
         f"{100 * manifest.val_frac:g}% of the rows are held out, by a hash of their text.",
-        *shortfalls(manifest),
+        *_shortfalls(manifest),
         _table(["Source", "From", "Commit", "Licence"], origins),
         "## Contamination",
         *(audit if manifest.benchmarks else ["The corpus has not been compared with any benchmark."]),

@@ -1,0 +1,271 @@
+"""`plimsoll mix`: from a recipe to a folder of shards. The same recipe and sources give the same bytes."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from plimsoll.corpus.journal import BuildState, Journal, MinHasher, SourceProgress
+from plimsoll.corpus.mix_folder import LOCK, changing, save
+from plimsoll.corpus.overlap import BenchmarkIndex
+from plimsoll.corpus.prepare import PreparedRow, Preparer, RowBatch, batches
+from plimsoll.corpus.recipe import MixRecipe, WeightedSource, distinct_names
+from plimsoll.corpus.workers import Workers
+from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.reading.rows import BrokenRows, Example, PromptFormat, RowError
+from plimsoll.data.reading.source import Listing, pinned
+from plimsoll.data.shards.corpus import fingerprint_of
+from plimsoll.data.shards.mix import is_mix, read_manifest, require_intact
+from plimsoll.data.shards.mix_manifest import (
+    BUILD_FOLDER,
+    PARTS,
+    TOKENIZER_FOLDER,
+    Amount,
+    MixManifest,
+    MixSplit,
+    SourceCounts,
+    SplitName,
+)
+from plimsoll.data.shards.writer import ShardWriter
+from plimsoll.errors import InputError
+from plimsoll.storage.contents import Progress, silently
+from plimsoll.storage.files import DamageError, FileEntry, aside, discard, files_under, move_into_place
+from plimsoll.version import __version__
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_COMMITS = 10.0
+_FATES = (*PARTS, "duplicates", "near_duplicates", "contaminated")
+
+RowOutcome = PreparedRow | RowError | None
+
+
+def build_mix(
+    recipe: MixRecipe, folder: Path, workers: int | None = None, progress: Progress = silently
+) -> MixManifest:
+    """Build the mix, continue its build, or find it built."""
+    _check(recipe, folder)
+    build = _Build(recipe, folder)
+    with changing(folder):
+        if (folder / MixManifest.FILE).exists():
+            manifest = build.already_built(progress)
+        else:
+            (folder / BUILD_FOLDER).mkdir(exist_ok=True)
+            manifest = build.finish(build.fill(workers, progress))
+        if (folder / BUILD_FOLDER).exists():
+            discard(folder / BUILD_FOLDER)
+    return manifest
+
+
+def _check(recipe: MixRecipe, folder: Path) -> None:
+    if recipe.budget_tokens is None and len({source.weight for source in recipe.sources}) > 1:
+        log.warning("Weights divide a budget, and there is no --budget-tokens, so every source is taken whole.")
+    for source in recipe.sources:
+        if folder.resolve().is_relative_to(Path(source.data).expanduser().resolve()):
+            raise InputError(f"{folder} lies inside the source {source.data}.", "Give an --out outside it.")
+        if is_mix(Path(source.data).expanduser()):
+            raise InputError(f"The source {source.data} is a mix already.", "Name the sources that it was built from.")
+    names = {path.name for path in folder.iterdir()} - {LOCK} if folder.is_dir() else set()
+    if names and not is_mix(folder):
+        raise InputError(f"{folder} has files in it, and is not a mix.", "Give --out a new or an empty folder.")
+
+
+class ListedSource(NamedTuple):
+    """A source of the recipe, with its files found."""
+
+    spec: WeightedSource
+    name: str
+    quota: int | None
+    listing: Listing
+
+
+class ShardFiller:
+    """What becomes of each row is decided here, one row after another, so no number of cores changes it."""
+
+    def __init__(
+        self,
+        workers: Workers[RowBatch, list[RowOutcome]],
+        writers: dict[SplitName, ShardWriter],
+        journal: Journal,
+        state: BuildState,
+        minhasher: MinHasher | None,
+        progress: Progress,
+    ) -> None:
+        self._workers, self._writers, self._journal, self._state = workers, writers, journal, state
+        self._minhasher, self._progress = minhasher, progress
+        self._committed_at = time.monotonic()
+        self._kinds_seen: set[tuple[str, type]] = set()
+
+    def add_source(self, listed: ListedSource) -> None:
+        """Read on from where the build had got to, until the source has given its quota or has ended."""
+        so_far, spec = self._state.tally, listed.spec
+        unreadable = self._read(listed)
+        if not so_far.read:
+            raise InputError(f"The source {listed.name} has no rows.", "Check that it is the right data.")
+        counts = SourceCounts(
+            name=listed.name,
+            origin=spec.origin,
+            revision=listed.listing.source.revision,
+            license=spec.license,
+            weight=spec.weight,
+            quota=listed.quota,
+            empty_rows=so_far.rows["empty"],
+            broken_rows=unreadable + so_far.rows["broken"],
+            **{fate: Amount(rows=so_far.rows[fate], tokens=so_far.tokens[fate]) for fate in _FATES},
+        )
+        self._state.finished.append(counts)
+        self._state.tally = SourceProgress()
+
+    def sync(self) -> None:
+        self._state.shards = {part: writer.sync() for part, writer in self._writers.items()}
+
+    def _read(self, listed: ListedSource) -> int:
+        """Gives the number of rows that the reader has skipped."""
+        so_far, unreadable = self._state.tally, 0
+        # The reader runs ahead, so its count is taken from the batches, and is kept apart from the encoder's.
+        by_reader, by_encoder = (BrokenRows(listed.spec.skip_broken_rows) for _ in range(2))
+        with closing(self._workers.map(batches(listed.listing, by_reader, skip=so_far.read))) as results:
+            for batch, outcomes in results:
+                is_full = self._place_all(listed, batch, outcomes, by_encoder)
+                unreadable = batch.broken_so_far
+                self._progress(f"Tokens from {listed.name}", so_far.tokens["train"], listed.quota)
+                if is_full:
+                    break
+                self._commit_if_due()
+        if first := (unreadable and by_reader.first) or by_encoder.first:
+            log.warning("%s: broken rows are skipped, such as %s.", listed.name, first)
+        return unreadable
+
+    def _place_all(self, listed: ListedSource, batch: RowBatch, outcomes: list[RowOutcome], broken: BrokenRows) -> bool:
+        """Tells whether the quota is met."""
+        so_far = self._state.tally
+        for origin, example, outcome in zip(batch.origins, batch.examples, outcomes, strict=True):
+            so_far.read += 1
+            if outcome is None:
+                so_far.rows["empty"] += 1
+            elif isinstance(outcome, RowError):
+                broken.add(origin, outcome)
+                so_far.rows["broken"] += 1
+            else:
+                fate = self._place(listed.name, example, outcome)
+                so_far.rows[fate] += 1
+                so_far.tokens[fate] += outcome.length
+                if listed.quota is not None and so_far.tokens["train"] >= listed.quota:
+                    return True
+        return False
+
+    def _place(self, name: str, example: Example, prepared: PreparedRow) -> str:
+        journal, state = self._journal, self._state
+        if not journal.is_new(prepared.key):
+            return "duplicates"
+        if self._minhasher and prepared.signature and not journal.is_unlike_all(prepared.signature, self._minhasher):
+            return "near_duplicates"
+        if prepared.matches:
+            state.findings.add(name, prepared.matches)
+            return "contaminated"
+        part: SplitName = "val" if prepared.held_out else "train"
+        wide = prepared.highest_id >= 1 << 16
+        self._writers[part].add(prepared.tokens, prepared.labels, prepared.targets, name, wide)
+        if prepared.highest_id > state.highest_id:
+            state.highest_id = prepared.highest_id
+        if (name, type(example)) not in self._kinds_seen:
+            self._kinds_seen.add((name, type(example)))
+            state.formats.append(PromptFormat.of(example))
+        return part
+
+    def _commit_if_due(self) -> None:
+        if time.monotonic() - self._committed_at >= SECONDS_BETWEEN_COMMITS:
+            self.sync()
+            self._journal.commit(self._state)
+            self._committed_at = time.monotonic()
+
+
+class _Build:
+    def __init__(self, recipe: MixRecipe, folder: Path) -> None:
+        self._recipe, self._folder = recipe, folder
+        listings = [Listing.of(pinned(each.source)) for each in recipe.sources]
+        names = distinct_names(recipe.sources)
+        self._sources = list(map(ListedSource, recipe.sources, names, recipe.quotas(), listings))
+        self._index = BenchmarkIndex(recipe.benchmarks, "left out")
+        self._minhasher = MinHasher(recipe.near_duplicates) if recipe.near_duplicates else None
+        self._tokenizer = load_tokenizer(recipe.tokenizer)
+        self._tokenizer_sha = tokenizer_sha(self._tokenizer)
+        # It leaves out `skip_broken_rows`, so that a build which a broken row has stopped can go on with that.
+        self._sha = fingerprint_of(
+            recipe.model_dump(exclude={"tokenizer", "sources", "benchmarks"}),
+            [(each.origin, each.weight, each.license) for each in recipe.sources],
+            [(each.name, each.listing.fingerprint()) for each in self._sources],
+            [(each.name, each.sha256) for each in self._index.benchmarks],
+            self._tokenizer_sha,
+        )
+
+    def already_built(self, progress: Progress) -> MixManifest:
+        manifest = read_manifest(self._folder)
+        if manifest.recipe_sha != self._sha:
+            raise self._taken_by("a mix of another recipe, or of sources that have changed since")
+        require_intact(self._folder, manifest.files, progress)
+        log.info("The mix in %s is built already, and intact.", self._folder)
+        return manifest
+
+    def fill(self, worker_count: int | None, progress: Progress) -> BuildState:
+        preparer = Preparer(self._tokenizer, self._recipe.val_frac, self._minhasher, self._index)
+        with Workers(preparer, worker_count) as workers, ExitStack() as stack:
+            try:
+                journal, state = self._open_journal(stack)
+                writers = {
+                    part: stack.enter_context(ShardWriter(self._folder, part, state.shards.get(part, [])))
+                    for part in PARTS
+                }
+            except DamageError as error:
+                raise self._taken_by(f"an unfinished build that cannot be continued ({error})") from None
+            filler = ShardFiller(workers, writers, journal, state, self._minhasher, progress)
+            for listed in self._sources[len(state.finished) :]:
+                filler.add_source(listed)
+            filler.sync()
+        return state
+
+    def finish(self, state: BuildState) -> MixManifest:
+        recipe, folder = self._recipe, self._folder
+        if not state.shards["train"]:
+            raise InputError(
+                "No row is left to train on: all are empty, held out, or overlap with a benchmark.",
+                "Check the sources, `val_frac` and the benchmarks.",
+            )
+        with aside(folder) as partial:
+            self._tokenizer.save_pretrained(partial)
+            move_into_place(partial, folder / TOKENIZER_FOLDER)
+        shard_files = [folder / name for part in PARTS for shard in state.shards[part] for name in shard.files]
+        paths = shard_files + files_under(folder / TOKENIZER_FOLDER)
+        local_tokenizer = Path(recipe.tokenizer)
+        manifest = MixManifest(
+            files={path.relative_to(folder).as_posix(): FileEntry.of(path) for path in paths},
+            recipe_sha=self._sha,
+            tokenizer=local_tokenizer.resolve().name if local_tokenizer.exists() else recipe.tokenizer,
+            tokenizer_sha=self._tokenizer_sha,
+            highest_id=state.highest_id,
+            pack=any(each.kind == "text" for each in state.formats),
+            prompts=PromptFormat.leading(state.formats),
+            budget_tokens=recipe.budget_tokens,
+            val_frac=recipe.val_frac,
+            near_duplicates=recipe.near_duplicates,
+            license=recipe.license,
+            sources=state.finished,
+            benchmarks=self._index.counts(state.findings),
+            parts={part: MixSplit(shards=state.shards[part]) for part in PARTS},
+        )
+        return save(folder, manifest)
+
+    def _open_journal(self, stack: ExitStack) -> tuple[Journal, BuildState]:
+        key = fingerprint_of(self._sha, __version__, self._minhasher and self._minhasher.version)
+        journal = stack.enter_context(Journal(self._folder / BUILD_FOLDER / "journal.sqlite", key))
+        state = journal.state()
+        if state is None:
+            raise self._taken_by("an unfinished build of another recipe, of other sources, or by another release")
+        if state.tally.read:
+            name = self._sources[len(state.finished)].name
+            log.info("Continuing the build after row %s of %s.", f"{state.tally.read:,}", name)
+        return journal, state
+
+    def _taken_by(self, occupant: str) -> InputError:
+        return InputError(f"{self._folder} holds {occupant}.", "Give another --out, or delete that folder.")
