@@ -15,7 +15,8 @@ Flags take `-` or `_`, and override `--config FILE` (TOML, YAML or JSON, flat, w
 `--no-` form. Counts may be written `1e9` or `2.5B`, sizes `2GiB`, and times `90s`, `20m` or `11.5h`.
 
 The defaults below are those of a new model; [training.md](training.md#defaults) has those that depend on the job.
-[checkpoints.md](checkpoints.md#settings-on-a-resume) explains the last column.
+[checkpoints.md](checkpoints.md#settings-on-a-resume) explains the last column. A *launch* is one execution of the
+command; a run may take several.
 """
 
 

@@ -124,7 +124,7 @@ def test_a_stream_stored_in_format_1_resumes():
     assert TokenizationReport.read(Path("findings.json")).rows_read == 12
     listing = Listing.of(Source("rows.jsonl")).packed(False)
     reading = pools.Pools(listing, Encoder(load_tokenizer("bytes")), pools.PoolSpec(64, False, 0), 257)
-    with closing(Stream(reading, listing.fingerprint(quickly=True), lambda work: work(), 4)) as stream:
+    with closing(Stream(reading, listing.fingerprint(streamed=True), lambda work: work(), 4)) as stream:
         cursor, start = Cursor.parse(stored, "cursor.json"), stream.start(64)
         assert (cursor.dataset_files_sha, cursor.shuffle_perm_sha) == (start.dataset_files_sha, start.shuffle_perm_sha)
         assert stream.after(cursor).corpus.fingerprint == expected["batch_sha"]

@@ -216,7 +216,7 @@ class Settings(BaseModel):
     prompt_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the prompt.")] = None
     response_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the reply.")] = None
     pack: Annotated[bool | None, About("Data", _FIXED, "",
-        "Packing: join documents and cut them into windows of --seq-len. Default: for text, and not for prompts.")] = None
+        "Packing: join documents and cut them into windows of --seq-len. Default: for text, not prompts.")] = None
     batching: Annotated[Literal["auto", "flat", "pad"], About("Data", _MACHINE, "",
         "flat is padding-free: samples end to end. pad fills each micro-batch up to its longest sample.")] = "auto"
     data_seed: Annotated[Seed | None, About("Data", _FIXED, "N",
@@ -250,7 +250,7 @@ class Settings(BaseModel):
         "Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.")] = None
 
     micro_tokens: Annotated[CountOrAuto, About("Memory", _MACHINE, "auto|N",
-        "The most tokens in a micro-batch; gradient accumulation does the rest. Default: the fastest that fits.")] = None
+        "Tokens per micro-batch; gradient accumulation does the rest. Default: the fastest size that fits.")] = None
     memory_limit: Annotated[Size | None, About("Memory", _MACHINE, "SIZE",
         "Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
     headroom: Annotated[BelowOne, About("Memory", _MACHINE, "SHARE", "The share of the limit kept free.")] = 0.15
