@@ -10,7 +10,7 @@ RECIPE = """
 tokenizer = "bytes"
 val_frac = 0.1
 sources = [{ data = "texts/part-*.jsonl" }]
-benchmarks = [{ data = "quiz-validation.jsonl" }]
+benchmarks = [{ data = "quiz-validation.jsonl", encoding = "utf-8" }]
 """
 
 
@@ -18,16 +18,17 @@ def test_a_session_publishes_the_mix_that_this_machine_would_build(cli, kaggle, 
     rows = [{"text": " ".join(f"word{row}x{word}" for word in range(20))} for row in range(40)]
     Path("texts").mkdir()
     for part in (0, 1):
-        write_jsonl(f"texts/part-{part}.jsonl", rows[part::2])
+        path = write_jsonl(f"texts/part-{part}.jsonl", rows[part::2])
+        path.write_text(path.read_text(), "utf-16")
     write_jsonl("quiz-validation.jsonl", rows[:3])
     Path("recipe.toml").write_text(RECIPE)
     cli("token")
-    cli("render", "mix", "recipe.toml", "--repo", "owner/mix", "--private")
+    cli("render", "mix", "recipe.toml", "--repo", "owner/mix", "--private", "--encoding", "utf-16")
     cli("push")
     finished = kaggle.run_session("disk")
     assert finished.status == 0, finished.output
 
-    assert main(["mix", "recipe.toml", "--out", "here", "--workers", "1"]) == 0
+    assert main(["mix", "recipe.toml", "--out", "here", "--workers", "1", "--encoding", "utf-16"]) == 0
     published, here = hub.repo("owner/mix", "dataset"), Path("here")
     files = [path.relative_to(here).as_posix() for path in here.rglob("*") if path.is_file() and path.name[0] != "."]
     assert "audit.json" in files
