@@ -11,8 +11,8 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
+from plimsoll.cli.arguments import Parser
 from plimsoll.cli.flags import parse_flags
-from plimsoll.cli.parser import Parser
 from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import parse_count
 from plimsoll.errors import PlimsollError

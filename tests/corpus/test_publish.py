@@ -12,9 +12,9 @@ from plimsoll import CheckpointError, InputError
 from plimsoll.cli.main import main
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.data.shards.mix_manifest import MixManifest
-from plimsoll.hub import sync
+from plimsoll.hub import folders, upload
 from plimsoll.hub.workspace import Workspace
-from plimsoll.release.contents import Release
+from plimsoll.release.identity import Release
 from support.hub import refuse
 from support.hub_state import flipped
 from support.mixes import mix, prose, refusal, samples_of, text_file, text_of, tree
@@ -79,7 +79,7 @@ def test_one_flipped_byte_in_any_file_fails_verification_and_publishing_again_me
 
 
 def test_an_interrupted_upload_is_no_mix_and_continues(hub, monkeypatch, capsys):
-    monkeypatch.setattr(sync, "_COMMIT_FILES", 3)
+    monkeypatch.setattr(upload, "_COMMIT_FILES", 3)
     hub.fail(lambda request: request.route == "commit" and hub.count("commit") == 3, refuse(403))
     refusal(capsys, 4, *PUBLISH)
     assert "has not finished" in refusal(capsys, 4, "verify", REPO)
@@ -149,7 +149,7 @@ def test_a_script_hands_over_to_its_command(script, monkeypatch, capsys):
 
 
 def test_a_repo_holds_one_kind_of_thing(hub, capsys):
-    assert list(sync.TABLES) == [kind.FILE for kind in (Workspace, MixManifest, Release)]
+    assert list(folders.TABLES) == [kind.FILE for kind in (Workspace, MixManifest, Release)]
     assert main([*PUBLISH, "--private"]) == 0
     before = dict(hub.repo(REPO, "dataset").tree())
     assert "holds a published mix" in refusal(capsys, 2, "sync", "push", "mix", "--repo", REPO, "--force")

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from plimsoll.kaggle import bootstrap
-from plimsoll.kaggle.branches import FILES_BRANCH
+from plimsoll.kaggle.bundle import FILES_BRANCH
 from plimsoll.kaggle.heartbeat import last_beat
 from support.hub import TOKEN
 from support.kaggle_jobs import FOLDER, REPO, render_script

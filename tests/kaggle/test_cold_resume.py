@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
+from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH
 from support.hub import TOKEN
 from support.kaggle_jobs import REPO, render_run, run_settings
 from support.processes import PLIMSOLL, started

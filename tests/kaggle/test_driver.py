@@ -9,11 +9,9 @@ import pytest
 import plimsoll
 from plimsoll.errors import PlimsollError
 from plimsoll.kaggle import client
-from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
 from plimsoll.kaggle.client import KernelState
-from plimsoll.kaggle.driver import Driver
-from plimsoll.kaggle.heartbeat import Beat, Heartbeat, last_beat
-from plimsoll.kaggle.status import State, judge
+from plimsoll.kaggle.driver import Driver, SessionState, session_state
+from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH, Beat, Heartbeat, last_beat
 from support.hub import TOKEN
 from support.kaggle import HOUR, Dataset, refuse
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings
@@ -116,7 +114,7 @@ def test_a_cpu_session_needs_no_quota(cli, kaggle):
 
 
 def test_a_call_that_hangs_is_given_up(rendered, kaggle, monkeypatch):
-    connected, released = client.Kaggle(), threading.Event()
+    connected, released = client.KaggleClient(), threading.Event()
     kaggle.faults["quota"] = lambda serve: released.wait(60) and serve()
     monkeypatch.setattr(client, "TIMEOUT_SECONDS", 0.1)
     with pytest.raises(client.UnreachableError):
@@ -140,37 +138,37 @@ def test_status_does_not_take_the_last_sessions_heartbeat_for_this_ones(rendered
 @pytest.mark.parametrize(
     ("kernel", "age", "exit_status", "state"),
     [
-        ("RUNNING", 130, None, State.RUNNING),
-        ("RUNNING", 900, None, State.SILENT),
-        ("COMPLETE", 900, 0, State.FINISHED),
-        ("COMPLETE", 10, None, State.DEAD),
-        ("ERROR", 10, 3, State.FAILED),
-        ("CANCEL_REQUESTED", 10, None, State.RUNNING),
-        ("CANCEL_ACKNOWLEDGED", 10, None, State.CANCELLED),
-        (None, 130, None, State.RUNNING),
-        (None, 900, None, State.DEAD),
-        (None, 900, 0, State.FINISHED),
+        ("RUNNING", 130, None, SessionState.RUNNING),
+        ("RUNNING", 900, None, SessionState.SILENT),
+        ("COMPLETE", 900, 0, SessionState.FINISHED),
+        ("COMPLETE", 10, None, SessionState.DEAD),
+        ("ERROR", 10, 3, SessionState.FAILED),
+        ("CANCEL_REQUESTED", 10, None, SessionState.RUNNING),
+        ("CANCEL_ACKNOWLEDGED", 10, None, SessionState.CANCELLED),
+        (None, 130, None, SessionState.RUNNING),
+        (None, 900, None, SessionState.DEAD),
+        (None, 900, 0, SessionState.FINISHED),
     ],
 )
 def test_states_are_told_apart(kernel, age, exit_status, state):
     beat = Beat(job_id="id", started=0, time=1000 - age, exit_status=exit_status, log="")
-    assert judge(kernel and KernelState(kernel, ""), beat, now=1000, seconds_allowed=12 * HOUR) is state
+    assert session_state(kernel and KernelState(kernel, ""), beat, now=1000, seconds_allowed=12 * HOUR) is state
 
 
 @pytest.mark.parametrize(
     ("ran", "allowed", "exit_status", "state"),
     [
-        (12 * HOUR - 600, 12 * HOUR, None, State.DEAD),
-        (12 * HOUR - 600, 12 * HOUR, 143, State.FAILED),
-        (11 * HOUR, 12 * HOUR, None, State.CANCELLED),
-        (11 * HOUR, 12 * HOUR, 143, State.CANCELLED),
-        (2 * HOUR - 600, 2 * HOUR, None, State.DEAD),
-        (60, 600, None, State.CANCELLED),
+        (12 * HOUR - 600, 12 * HOUR, None, SessionState.DEAD),
+        (12 * HOUR - 600, 12 * HOUR, 143, SessionState.FAILED),
+        (11 * HOUR, 12 * HOUR, None, SessionState.CANCELLED),
+        (11 * HOUR, 12 * HOUR, 143, SessionState.CANCELLED),
+        (2 * HOUR - 600, 2 * HOUR, None, SessionState.DEAD),
+        (60, 600, None, SessionState.CANCELLED),
     ],
 )
 def test_the_time_cap_is_told_from_a_users_cancel(ran, allowed, exit_status, state):
     beat = Beat(job_id="id", started=5000, time=5000 + ran, exit_status=exit_status, log="")
-    assert judge(KernelState("CANCEL_ACKNOWLEDGED", ""), beat, beat.time + HOUR, allowed) is state
+    assert session_state(KernelState("CANCEL_ACKNOWLEDGED", ""), beat, beat.time + HOUR, allowed) is state
 
 
 def test_until_done_goes_on_after_a_session_that_ran_to_the_end_of_the_quota(rendered, hub, kaggle):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from plimsoll.cli.main import main
-from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
+from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH
 from support.runs import write_jsonl
 
 RECIPE = """

@@ -12,12 +12,11 @@ import pytest
 from packaging.requirements import Requirement
 
 import plimsoll
-from plimsoll.hub.repo import Repo
-from plimsoll.kaggle import cargo, code
-from plimsoll.kaggle.branches import FILES_BRANCH
-from plimsoll.kaggle.folder import JobFolder
+from plimsoll.kaggle import bundle
+from plimsoll.kaggle.bundle import FILES_BRANCH
 from plimsoll.kaggle.heartbeat import Beat
-from plimsoll.kaggle.job import Job
+from plimsoll.kaggle.job_spec import Job
+from plimsoll.kaggle.render import JobFolder
 from support.hub import TOKEN, corrupt
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
 from support.processes import ROOT
@@ -29,7 +28,7 @@ def pins():
 
 
 def unpacked():
-    cargo.download(Repo(REPO, branch=FILES_BRANCH), FOLDER.job().inputs, Path("there"))
+    bundle.download_inputs(REPO, FOLDER.job().inputs, Path("there"))
     return Path("there")
 
 
@@ -70,7 +69,7 @@ def test_the_branch_holds_on_to_nothing_of_main(cli, hub):
 
 def test_wrong_bytes_are_sent_again_and_then_refused(cli, hub):
     hub.fail("put", corrupt, times=None)
-    assert "back as it was sent" in render_run(cli, status=4)
+    assert "after 3 uploads" in render_run(cli, status=4)
     assert not FOLDER.path.exists()
     hub.heal()
     render_run(cli)
@@ -165,9 +164,9 @@ def test_code_comes_from_the_named_commit(cli, hub):
 
 
 def test_an_installation_without_a_clone_gives_its_recorded_requirements(monkeypatch):
-    (module := Path("site-packages/plimsoll/kaggle/code.py").absolute()).parent.mkdir(parents=True)
-    monkeypatch.setattr(code, "__file__", str(module))
-    requirements = [Requirement(text) for text in code.installed_code(["zero"]).requirements]
+    (module := Path("site-packages/plimsoll/kaggle/bundle.py").absolute()).parent.mkdir(parents=True)
+    monkeypatch.setattr(bundle, "__file__", str(module))
+    requirements = [Requirement(text) for text in bundle.installed_code(["zero"]).requirements]
     assert {each.name for each in requirements} & {"torch", "deepspeed", "pytest"} == {"torch", "deepspeed"}
     assert not any(each.marker for each in requirements)
 

@@ -8,8 +8,7 @@ import pytest
 
 import plimsoll
 from plimsoll.kaggle import session
-from plimsoll.kaggle.branches import HEARTBEAT_BRANCH
-from plimsoll.kaggle.heartbeat import Heartbeat, last_beat
+from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH, Heartbeat, last_beat
 from support.hub import READ_ONLY_TOKEN, TOKEN, refuse
 from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, session_here
 

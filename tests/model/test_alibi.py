@@ -6,7 +6,7 @@ import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import plimsoll
-from plimsoll.checkpoint.finding import open_model
+from plimsoll.checkpoint.saved import open_model
 from plimsoll.model.alibi import alibi_bias
 from support.models import tiny_model
 from support.processes import run

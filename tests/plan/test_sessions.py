@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plimsoll.errors import InputError
-from plimsoll.plan.sessions import Limits, Work, lay_out, sweep
+from plimsoll.plan.sessions import RemainingWork, SessionLimits, lay_out, sweep
 
 HOUR = 3600
-REFERENCE = Work(step=0, total_steps=3814, step_seconds=21.3, cadence=127)
-KAGGLE = Limits(session_seconds=12 * HOUR, overhead_seconds=1200, weekly_seconds=30 * HOUR)
+REFERENCE = RemainingWork(step=0, total_steps=3814, step_seconds=21.3, cadence=127)
+KAGGLE = SessionLimits(session_seconds=12 * HOUR, overhead_seconds=1200, weekly_seconds=30 * HOUR)
 
 
 def steps(work, limits):
@@ -37,7 +37,7 @@ def test_the_quota_shortens_a_session_and_then_defers_the_rest():
 
 
 def test_a_session_that_fits_exactly():
-    assert steps(Work(0, 6, 0.1, 3), Limits(session_seconds=0.3, overhead_seconds=0)) == [3, 3]
+    assert steps(RemainingWork(0, 6, 0.1, 3), SessionLimits(session_seconds=0.3, overhead_seconds=0)) == [3, 3]
 
 
 def test_a_complete_run_needs_no_session():
@@ -61,7 +61,9 @@ def test_what_cannot_be_laid_out_is_refused(change, message):
 @settings(deadline=None, max_examples=60, database=None)
 @given(st.integers(0, 5000), st.integers(1, 20000), st.floats(0.5, 60), st.integers(1, 300), st.floats(0, 30 * HOUR))
 def test_every_layout_covers_the_run_within_the_limits(start, remaining, step_seconds, cadence, left):
-    sessions = list(lay_out(Work(start, start + remaining, step_seconds, cadence), replace(KAGGLE, seconds_left=left)))
+    sessions = list(
+        lay_out(RemainingWork(start, start + remaining, step_seconds, cadence), replace(KAGGLE, seconds_left=left))
+    )
     assert (sessions[0].start, sessions[-1].stop) == (start, start + remaining)
     assert all(one.stop == other.start and one.stop % cadence == 0 for one, other in pairwise(sessions))
     assert all(0 < each.steps * step_seconds + 1200 <= 12 * HOUR + 1e-3 for each in sessions)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.release import clean_room, stranger
+from plimsoll.release import clean_room, clean_room_script
 from support.runs import read_json, train, write_jsonl
 
 LINES = [f"The {thing} is {count} feet deep." for thing in ("ship", "dock", "café") for count in range(1, 13)]
@@ -46,7 +46,7 @@ def quick_room(monkeypatch, tmp_path_factory):
         (room / "request").write_text(json.dumps(request))
         with monkeypatch.context() as patch:
             patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(room))
-            stranger.main(room / "request", room / "answer")
+            clean_room_script.main(room / "request", room / "answer")
         return read_json(room / "answer")
 
-    monkeypatch.setattr(clean_room, "_ask_a_stranger", ask)
+    monkeypatch.setattr(clean_room, "_load_in_new_process", ask)

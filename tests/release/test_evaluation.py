@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from plimsoll.release.evaluation import job
-from plimsoll.release.evaluation.results import Result
+from plimsoll.release.evaluation import runner
+from plimsoll.release.evaluation.results import EvalResult
 from support.hub import READ_ONLY_TOKEN, refuse
 from support.models import save_model
 from support.runs import metrics, train, write_jsonl
@@ -80,7 +80,7 @@ def test_an_outage_loses_no_result_and_a_useless_token_wastes_no_time(cli, hub, 
     with monkeypatch.context() as patch:
         patch.setenv("HF_TOKEN", READ_ONLY_TOKEN)
         assert ran(cli(*words, status=4)) == []
-    monkeypatch.setattr(job, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "_PATIENCE_SECONDS", 0.05)
     hub.fail("commit", refuse(503), times=None)
     assert ran(cli(*words, status=4)) == ["texts.jsonl", "depth"]
     hub.heal()
@@ -147,7 +147,7 @@ def test_bad_input(cli, trained, words, said):
 
 def test_a_result_of_format_1_is_read_and_keeps_its_name():
     (path,) = (Path(__file__).parents[1] / "fixtures" / "release-1" / "evals").iterdir()
-    result = Result.read(path)
+    result = EvalResult.read(path)
     assert result.conditions.file == path.name
     assert next(result.rows())[:2] == ("depths", "acc")
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.release.generate import Streamer, generate
+from plimsoll.release.generation import Streamer, generate
 from plimsoll.release.options import GenerationOptions
 from support.models import save_model, tiny_model
 from support.processes import ROOT, run

@@ -12,11 +12,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from plimsoll.checkpoint import piecewise
-from plimsoll.checkpoint.finding import open_model
+from plimsoll.checkpoint.saved import open_model
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory import host, malloc
 from plimsoll.memory.meter import process_bytes
-from plimsoll.release import stranger
+from plimsoll.release import clean_room_script
 from plimsoll.release.loading import Compute
 from support.models import save_model
 from support.runs import metrics, read_json, train
@@ -132,7 +132,7 @@ def test_no_command_holds_the_model_whole(cli, large, monkeypatch, command):
 
 def test_the_clean_room_does_not_hold_an_adapters_base_whole(large):
     with growth() as seen, torch.no_grad():
-        actual = stranger._adapted_in_fp32(str(large / "lora/final"), "main", False)(IDS).logits
+        actual = clean_room_script._adapted_in_fp32(str(large / "lora/final"), "main", False)(IDS).logits
     assert max(seen) < open_model(large / "lora").blueprint.n_params
     torch.testing.assert_close(actual, logits(large / "lora/final"))
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from huggingface_hub import constants
 
-from plimsoll.release import publish
-from plimsoll.release.contents import Release
+from plimsoll.release import publishing
+from plimsoll.release.identity import Release
 from plimsoll.storage.contents import entry_of
 from support.hub import refuse
 from support.models import save_model
@@ -18,7 +18,7 @@ REPO = "owner/model"
 
 @pytest.fixture
 def no_room(monkeypatch):
-    monkeypatch.setattr(publish, "verify_published", lambda *_: None)
+    monkeypatch.setattr(publishing, "verify_published", lambda *_: None)
 
 
 def card_of(hub):

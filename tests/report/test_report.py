@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.report.series import summarise
+from plimsoll.report.charts import summarise
 from support.faults import injected
 from support.processes import ROOT
 from support.runs import ragged_file, train, write_jsonl
@@ -83,10 +83,10 @@ def test_a_long_run_makes_a_small_page():
 
 def test_thinning_keeps_a_spike_and_the_mean():
     rows = ({"step": n, "loss": 50.0 if n == 12_345 else 2.0} for n in range(1, 20_001))
-    stretches = summarise(rows).series["loss"].stretches
-    (spike,) = [each for each in stretches if each.high == 50]
-    assert len(stretches) <= 600 and abs(spike.step - 12_345) < 64
-    assert sum(each.mean * each.count for each in stretches) == pytest.approx(2 * 20_000 + 48)
+    buckets = summarise(rows).series["loss"].buckets
+    (spike,) = [each for each in buckets if each.high == 50]
+    assert len(buckets) <= 600 and abs(spike.step - 12_345) < 64
+    assert sum(each.mean * each.count for each in buckets) == pytest.approx(2 * 20_000 + 48)
 
 
 def test_a_run_with_no_events_and_a_torn_last_line():

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from plimsoll.kaggle.branches import FILES_BRANCH
-from plimsoll.kaggle.folder import JobFolder
+from plimsoll.kaggle.bundle import FILES_BRANCH
+from plimsoll.kaggle.render import JobFolder
 from plimsoll.kaggle.session import Session
 from support.runs import flags, ragged_file, settings_for
 

@@ -186,6 +186,6 @@ def test_a_long_compilation_keeps_saying_so(monkeypatch):
     lines, ticked = [], threading.Semaphore(0)
     monkeypatch.setattr(compiling, "_SECONDS_BETWEEN_LINES", 0.001)
     monkeypatch.setattr(compiling, "announce", lambda *line: (lines.append(line), ticked.release()))
-    with compiling.showing_progress("the blocks"):
+    with compiling.announcing_compilation("the blocks"):
         assert all(ticked.acquire(timeout=60) for _ in range(3))
     assert re.fullmatch(r"the blocks: \d+ s so far", lines[2][1])

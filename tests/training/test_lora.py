@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from plimsoll import InputError
-from plimsoll.checkpoint.finding import open_model
+from plimsoll.checkpoint.saved import open_model
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.model.lora import initial_adapter
 from support.models import save_model

@@ -5,7 +5,7 @@ import torch
 
 import plimsoll
 from plimsoll import InputError
-from plimsoll.checkpoint.finding import open_model
+from plimsoll.checkpoint.saved import open_model
 from support.models import save_model
 from support.runs import TINY, assert_identical, metrics, pointed, ragged_file, read_json, tensors, train
 from support.stores import REPO

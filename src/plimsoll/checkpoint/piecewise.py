@@ -13,17 +13,17 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plimsoll.model.network import named_state
 
-Pieces = Mapping[str, Callable[[], Tensor]]
+LazyTensors = Mapping[str, Callable[[], Tensor]]
 """What makes each of a model's stored tensors. A tied one has only its first name."""
 
 SHARD_BYTES = 2 * 10**9
-_WEIGHTS = "model.safetensors"
 
 
-def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object] | None = None) -> Pieces:
+def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object] | None = None) -> LazyTensors:
     """Of a model in any precision or in 4 bits, plus the LoRA layers that `adapt` puts into it."""
     stored, layers = named_state(model.requires_grad_(False)), defaultdict[int, list[Any]](list)
     if adapt is not None:
@@ -52,25 +52,25 @@ def _merged(stored: Tensor, layers: list[Any]) -> Tensor:
     return tensor
 
 
-def save_pieces(skeleton: PreTrainedModel, pieces: Pieces, to: Path) -> None:
+def save_pieces(skeleton: PreTrainedModel, pieces: LazyTensors, to: Path) -> None:
     """transformers writes each shard, because it stores some families under other names than they have in memory."""
     shards, files = list(_shards(skeleton, pieces)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
-        file = _WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        file = SAFE_WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         # It would delete the shards before, as those of an older model.
         with tempfile.TemporaryDirectory(dir=to) as aside:
             skeleton.save_pretrained(aside, state_dict={name: pieces[name]() for name in names}, max_shard_size=2**62)
             for path in list(Path(aside).iterdir()):
-                path.replace(to / (file if path.name == _WEIGHTS else path.name))
+                path.replace(to / (file if path.name == SAFE_WEIGHTS_NAME else path.name))
         with safe_open(to / file, framework="pt") as written:
             files |= dict.fromkeys(written.keys(), file)
     if len(shards) > 1:
         size = sum(skeleton.get_parameter_or_buffer(name).nbytes for name in pieces)
         index = {"metadata": {"total_size": size}, "weight_map": files}
-        (to / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (to / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _shards(skeleton: PreTrainedModel, pieces: Pieces) -> Iterator[list[str]]:
+def _shards(skeleton: PreTrainedModel, pieces: LazyTensors) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
     for name in pieces:
@@ -92,7 +92,7 @@ class _Made(nn.Module):
         return self._make()
 
 
-def running_on(pieces: Pieces, empty: PreTrainedModel) -> PreTrainedModel:
+def running_on(pieces: LazyTensors, empty: PreTrainedModel) -> PreTrainedModel:
     """Have a model whose weights were never written, and so take no memory, make each one whenever it uses it."""
     first_names = {id(tensor): name for name, tensor in named_state(empty).items()}
     for name, buffer in empty.named_buffers():

@@ -1,4 +1,4 @@
-"""A trained model on the disk, as a checkpoint or as a transformers folder: loading it, and exporting it."""
+"""A trained model, in a run, a checkpoint, an export or a Hub repo: finding its files, loading it, and exporting it."""
 
 import json
 import shutil
@@ -8,30 +8,48 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
+from huggingface_hub.errors import HFValidationError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from plimsoll.checkpoint.piecewise import Pieces, pieces_of, save_pieces
+from plimsoll.checkpoint.piecewise import SHARD_BYTES, LazyTensors, pieces_of, save_pieces
+from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
-from plimsoll.checkpoint.summary import RunSummary, summarise
-from plimsoll.checkpoint.tensors import weight_files
+from plimsoll.checkpoint.tensors import optimizer_files, weight_files
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import format_size
-from plimsoll.errors import DoesNotFitError, InputError
+from plimsoll.data.shards.cache import cache_folder
+from plimsoll.errors import CheckpointError, DoesNotFitError, InputError, first_line
 from plimsoll.memory import host
 from plimsoll.model import alibi, lora
 from plimsoll.model.blueprint import Blueprint, load_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from plimsoll.model.network import named_state
-from plimsoll.storage.files import files_under
-from plimsoll.store.catalogue import Manifest
-from plimsoll.store.layout import MANIFEST, SUMMARY
+from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, move_into_place, write_atomically
+from plimsoll.store.base import Store
+from plimsoll.store.catalogue import Manifest, Reference, Stored, first_intact
+from plimsoll.store.layout import (
+    CURSOR,
+    FINAL,
+    GENERATION_CONFIG,
+    MANIFEST,
+    MODEL_CONFIG,
+    POINTER,
+    PROGRESS,
+    SETTINGS,
+    SUMMARY,
+)
+from plimsoll.store.local import LocalStore
+from plimsoll.store.runs import open_store
 
-_CONFIG = "config.json"
-_FOR_RESUMING = {MANIFEST, *RECORD_FILES} - {"cursor.json"}
+_FOR_RESUMING = {MANIFEST, *RECORD_FILES} - {CURSOR}
 _WEIGHTS = (".safetensors", ".safetensors.index.json")
+
+_FIX = "Give a run's folder, a checkpoint, a folder that transformers loads, or a Hub repo as OWNER/NAME."
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +67,7 @@ class SavedModel:
     def settings(self) -> dict[str, Any]:
         """Of the run that made it, if that was Plimsoll's."""
         if self.manifest is not None:
-            return StoredSettings.read(self.folder / "settings.json").settings
+            return StoredSettings.read(self.folder / SETTINGS).settings
         return RunSummary.read(self.folder / SUMMARY).settings if (self.folder / SUMMARY).exists() else {}
 
     @property
@@ -79,7 +97,7 @@ class SavedModel:
         """In fp32, with all but its weights. They are never written, so they take no memory."""
         return self._ready(self.blueprint.build_empty(torch.float32, attention=None))
 
-    def pieces(self, rounds_base: bool = True) -> Pieces:
+    def pieces(self, rounds_base: bool = True) -> LazyTensors:
         """Its tensors in fp32, with an adapter merged. `rounds_base` is for a base that was trained on in 4 bits."""
         if self.manifest is not None and not self.is_adapter:
             return {name: tensor.detach for name, tensor in self.weights().items()}
@@ -106,9 +124,9 @@ class SavedModel:
             save_file(lora.as_peft_stores_them(self.weights()), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
             # transformers does the writing, because it stores some families under other names than they have in memory.
-            self.blueprint.skeleton.save_pretrained(to, state_dict=self.weights(), max_shard_size="2GB")
+            self.blueprint.skeleton.save_pretrained(to, state_dict=self.weights(), max_shard_size=SHARD_BYTES)
         # Beside an adapter, a config would tell transformers that the base's weights are here too.
-        self._copy_companions(to, skip={_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])})
+        self._copy_other_files(to, skip={MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])})
         if self.manifest is not None:
             (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params).to_bytes())
         if not stays_adapter and self.blueprint.config.model_type == alibi.ALIBI:
@@ -123,7 +141,7 @@ class SavedModel:
             base = adapter["base_model_name_or_path"]
             revision = adapter.get("revision") and lora.base_revision(base, adapter["revision"])
             return Blueprint(load_config(base, trusted, revision), 0, base, trusted, revision=revision)
-        config = self._json(_CONFIG)
+        config = self._json(MODEL_CONFIG)
         if self.manifest is not None and "auto_map" in config:
             # A checkpoint holds no code, so that comes from where the run took it.
             source = self.settings["model"]
@@ -140,7 +158,7 @@ class SavedModel:
         if self._merges_piecewise:
             save_pieces(self.blueprint.skeleton, self.pieces(), to)
         else:
-            self._merged(torch.float32).save_pretrained(to, max_shard_size="2GB")
+            self._merged(torch.float32).save_pretrained(to, max_shard_size=SHARD_BYTES)
 
     @property
     def _merges_piecewise(self) -> bool:
@@ -178,7 +196,7 @@ class SavedModel:
             return PeftModel.from_pretrained(base, adapter, torch_device="cpu")
 
     def _ready(self, model: PreTrainedModel) -> PreTrainedModel:
-        if (self.folder / "generation_config.json").exists():
+        if (self.folder / GENERATION_CONFIG).exists():
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
         return model.eval()
 
@@ -188,7 +206,7 @@ class SavedModel:
             return lora.as_the_model_names_them(load_file(self.folder / ADAPTER_WEIGHTS))
         return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
 
-    def _copy_companions(self, to: Path, skip: set[str]) -> None:
+    def _copy_other_files(self, to: Path, skip: set[str]) -> None:
         for path in files_under(self.folder):
             name = path.relative_to(self.folder).as_posix()
             if name not in skip and not name.endswith(_WEIGHTS):
@@ -197,3 +215,65 @@ class SavedModel:
 
     def _json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())
+
+
+def open_model(where: str | Path, trust_remote_code: bool = False) -> SavedModel:
+    """Of a run, its newest intact checkpoint. The optimizer's state is neither read nor downloaded."""
+    folder = Path(where).expanduser()
+    is_remote = not folder.is_dir()
+    if is_remote:
+        folder = _top_level_of_repo(str(where))
+    if (folder / POINTER).exists() or LocalStore(folder).catalogue().holds_a_run:
+        store = open_store(where)
+        catalogue = store.catalogue()
+        # --prune leaves a finished run with nothing but its export.
+        if catalogue.checkpoints or not (folder / FINAL).is_dir():
+            found = first_intact(catalogue.candidates(), lambda each: _obtain(store, each.reference), store.name)
+            return SavedModel(*found, trust_remote_code)
+        folder /= FINAL
+    elif (folder / PROGRESS).exists():
+        try:
+            return SavedModel(folder, _checked(folder, Manifest.read(folder / MANIFEST)), trust_remote_code)
+        except DamageError as error:
+            raise CheckpointError(f"The checkpoint {folder} is damaged: {error}.", "Give another.") from None
+    if not any((folder / name).exists() for name in (MODEL_CONFIG, ADAPTER_CONFIG)):
+        raise InputError(f"{where} holds no trained model.", _FIX)
+    return SavedModel(folder, None, trust_remote_code)
+
+
+def _top_level_of_repo(name: str) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"))
+    except HFValidationError:
+        raise InputError(f"{name} is neither a folder nor the name of a Hub repo.", _FIX) from None
+    except Exception as error:  # The library's errors have no common base.
+        raise InputError(f"{name} is no folder, and the Hub does not give it: {first_line(error)}", _FIX) from None
+
+
+def _obtain(store: Store[Any], reference: Reference) -> tuple[Path, Manifest]:
+    stored = store.stored(reference)
+    folder = store.root / stored.path if isinstance(store, LocalStore) else _download(store, stored)
+    return folder, _checked(folder, stored.manifest)
+
+
+def _download(store: Store[Any], stored: Stored) -> Path:
+    folder = cache_folder(None) / "models" / stored.manifest_sha256
+    for name, entry in _without_optimizer(stored.manifest).items():
+        if not (folder / name).exists() or FileEntry.of(folder / name) != entry:
+            with aside((folder / name).parent) as partial:
+                store.copy(f"{stored.path}/{name}", entry, partial)
+                move_into_place(partial, folder / name)
+    write_atomically(folder / MANIFEST, store.read(f"{stored.path}/{MANIFEST}") or b"")
+    return folder
+
+
+def _checked(folder: Path, manifest: Manifest) -> Manifest:
+    manifest.require_whole()
+    for name, entry in _without_optimizer(manifest).items():
+        entry.check(folder / name)
+    return manifest
+
+
+def _without_optimizer(manifest: Manifest) -> dict[str, FileEntry]:
+    unwanted = optimizer_files(manifest)
+    return {name: entry for name, entry in manifest.files.items() if name not in unwanted}

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from plimsoll.cli import arguments
-from plimsoll.cli.parser import Parser
-from plimsoll.cli.progress import showing_progress
+from plimsoll.cli.arguments import Parser
+from plimsoll.cli.progress_bar import showing_progress
 from plimsoll.corpus.description import log_overview
 from plimsoll.corpus.recipe import load_recipe
 from plimsoll.data.shards.mix import read_manifest

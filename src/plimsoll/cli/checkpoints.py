@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plimsoll.cli.parser import Parser
+from plimsoll.cli.arguments import Parser
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import printing_notes
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.files import DamageError
-from plimsoll.store import maintenance
 from plimsoll.store.base import Store
-from plimsoll.store.runs import open_store
+from plimsoll.store.layout import POINTER
+from plimsoll.store.runs import candidates_at, catalogue_of_run, open_store, prune, pull
 
 
 def run(argv: Sequence[str]) -> int:
@@ -23,7 +23,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="plimsoll checkpoints", description="Look after a run's checkpoints.")
+    parser = Parser(prog="plimsoll checkpoints", description="Manage a run's checkpoints.")
     verbs = parser.add_subparsers(required=True, metavar="list|verify|pull|prune")
     parsers = {}
     for action in (_list, _verify, _pull, _prune):
@@ -40,7 +40,7 @@ def _parser() -> Parser:
 
 def _list(store: Store[Any], _: argparse.Namespace) -> None:
     """Show the checkpoints, newest first. Nothing is hashed."""
-    catalogue = maintenance.catalogue_of_run(store)
+    catalogue = catalogue_of_run(store)
     pointer = catalogue.pointer
     print(f"{'step':>9}  {'size':>10}  {'val loss':>8}  path")
     for each in catalogue.checkpoints:
@@ -54,14 +54,14 @@ def _list(store: Store[Any], _: argparse.Namespace) -> None:
         notes = "".join(f"  ({mark})" for mark, holds in marks.items() if holds)
         print(f"{manifest.step:>9}  {format_size(manifest.size):>10}  {loss:>8}  {each.path}{notes}")
     if pointer is None:
-        print("latest.json is missing or damaged.")
+        print(f"{POINTER} is missing or damaged.")
     elif catalogue.find(pointer.manifest_sha256) is None:
-        print(f"latest.json names step {pointer.step} at {pointer.path}, which is not here, or not whole.")
+        print(f"{POINTER} names step {pointer.step} at {pointer.path}, which is not here, or not whole.")
 
 
 def _verify(store: Store[Any], args: argparse.Namespace) -> None:
     """Hash every file of every checkpoint that a resume could use."""
-    candidates, damaged = maintenance.candidates_at(store, args.step), 0
+    candidates, damaged = candidates_at(store, args.step), 0
     for candidate in candidates:
         try:
             files = counted(len(store.verify(candidate.reference).manifest.files), "file")
@@ -78,7 +78,7 @@ def _verify(store: Store[Any], args: argparse.Namespace) -> None:
 
 def _pull(store: Store[Any], args: argparse.Namespace) -> None:
     """Copy a checkpoint into a folder, verified, so that the run resumes there."""
-    pulled = maintenance.pull(store, args.out.expanduser(), args.step)
+    pulled = pull(store, args.out.expanduser(), args.step)
     print(f"Step {pulled.manifest.step:,} is verified in {pulled.folder}.")
     if args.step is not None:
         print(f"With --hub-repo a run takes the newest checkpoint there, unless it gets --resume {pulled.folder}.")
@@ -88,7 +88,7 @@ def _prune(store: Store[Any], args: argparse.Namespace) -> None:
     """Verify the newest checkpoints, and delete older ones. On the Hub this frees their storage for good."""
     if args.keep is not None and args.keep < 1:
         raise InputError(f"--keep cannot be {args.keep}: the newest checkpoint always stays.", "Give 1 or more.")
-    deleted = maintenance.prune(store, args.keep)
+    deleted = prune(store, args.keep)
     for each in deleted:
         print(f"deleted  {each.path}")
     print(f"{counted(len(deleted), 'checkpoint')} deleted from {store.name}.")

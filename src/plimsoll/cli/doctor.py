@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from plimsoll.cli.arguments import add_encoding
-from plimsoll.cli.parser import Parser
+from plimsoll.cli.arguments import Parser, add_encoding
 from plimsoll.config.documents import FlatConfig
 from plimsoll.config.units import counted
 from plimsoll.errors import InputError

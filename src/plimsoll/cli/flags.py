@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, get_args, get_origin
 
-from plimsoll.cli.parser import Parser
+from plimsoll.cli.arguments import Parser
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings, other_names
 from plimsoll.config.settings import ABOUT, Compiling, Settings, flag
 from plimsoll.errors import InputError

@@ -6,9 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from plimsoll.cli.arguments import add_encoding
-from plimsoll.cli.model_flags import add_model, add_options, read_options
-from plimsoll.cli.parser import Parser
+from plimsoll.cli.arguments import Parser, add_encoding, add_model, add_options, read_options
 from plimsoll.config.parsing import ALIASES, other_names
 from plimsoll.config.settings import flag
 from plimsoll.config.text import decode
@@ -28,7 +26,7 @@ def run(argv: Sequence[str]) -> int:
         sys.stdout,
     )
     # Imported late, so that --help and a mistyped flag do not wait for torch.
-    from plimsoll.release.generate import generate
+    from plimsoll.release.generation import generate
 
     def write(text: str) -> None:
         print(text, end="", file=output, flush=True)

@@ -1,16 +1,17 @@
 """`plimsoll`: picks the command, and turns an expected failure into a message and an exit status."""
 
-import importlib
 import signal
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
+from pkgutil import resolve_name
 
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.libraries import quieten_libraries
 from plimsoll.version import __version__
 
-# Each is a module of this package with a `run(argv)`. Only the chosen one is imported, so the light ones are quick.
+# Each is `run(argv)` in a module of its name, or is in `_IN_SHARED_MODULES`.
+# Only the chosen one is imported, so the light ones are quick.
 _COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
     "generate": "Continue a prompt with a trained model.",
@@ -29,6 +30,7 @@ _COMMANDS = {
     "sync": "Copy a folder to or from a Hub repo, verified.",
 }
 COMMAND_ALIASES = {"infer": "generate"}
+_IN_SHARED_MODULES = {"eval": "release:run_eval", "export": "release:run_export"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     name = COMMAND_ALIASES.get(argv[0], argv[0]) if argv else "--help"
     if name in _COMMANDS:
-        status: int = importlib.import_module(f"plimsoll.cli.{name}").run(argv[1:])
+        status: int = resolve_name("plimsoll.cli." + _IN_SHARED_MODULES.get(name, f"{name}:run"))(argv[1:])
         return status
     if name == "--version":
         print(f"plimsoll {__version__}")

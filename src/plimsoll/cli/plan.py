@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from plimsoll.cli.arguments import Parser, validated
 from plimsoll.cli.flags import build_parser
-from plimsoll.cli.parser import Parser
 from plimsoll.config.documents import read_document
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings
 from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, flag, plain_name
 from plimsoll.errors import InputError
-from plimsoll.plan.question import Question, parse_question
-from plimsoll.plan.sheet import Row, Sheet
-from plimsoll.plan.textbook import size_by_the_textbook
+from plimsoll.plan.question import Question
+from plimsoll.plan.sheet import Sheet, SheetRow, size_by_the_textbook
 
 _DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from numbers such as 32B, 5.5T or 1e9.
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
@@ -69,7 +68,8 @@ def _parse(argv: Sequence[str]) -> tuple[Question, Settings, bool]:
     from_file = read_document(Path(config), encoding) if config else {}
     values = {name: value for name, value in from_file.items() if _name(name) not in overridden} | given
     numbers = {_name(name): values.pop(name) for name in list(values) if _name(name) in Question.model_fields}
-    return parse_question(numbers), load_settings(None, values), as_json
+    question = validated(Question, {name: value for name, value in numbers.items() if value is not None})
+    return question, load_settings(None, values), as_json
 
 
 def _name(written: str) -> str:
@@ -95,16 +95,16 @@ def _parser() -> Parser:
     return parser
 
 
-def _require_answers(question: Question, rows: list[Row]) -> None:
+def _require_answers(question: Question, rows: list[SheetRow]) -> None:
     keys = {row.key for row in rows}
-    for name, (key, companions) in _NEEDS.items():
+    for name, (key, needs) in _NEEDS.items():
         if name in question.model_fields_set and key not in keys:
-            raise InputError(f"Nothing follows from {flag(name)} yet.", f"Also give {companions}.")
+            raise InputError(f"Nothing follows from {flag(name)} yet.", f"Also give {needs}.")
     if not rows:
         raise InputError("There is nothing to plan.", "Give a config, a --model, or numbers: `--params 7B --gpu H100`.")
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[SheetRow]) -> str:
     labels = [row.key.removesuffix("_bytes").removesuffix("_usd").replace("_", " ") for row in rows]
     left, middle = max(map(len, labels)), max(len(row.shown) for row in rows)
     lines = (f"{label:<{left}}  {row.shown:>{middle}}  {row.how}" for label, row in zip(labels, rows, strict=True))

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from plimsoll.cli import arguments, publish_model
-from plimsoll.cli.parser import Parser
-from plimsoll.cli.progress import showing_progress
+from plimsoll.cli import arguments
+from plimsoll.cli.arguments import Parser
+from plimsoll.cli.progress_bar import showing_progress
+from plimsoll.cli.release import run_publish
 from plimsoll.corpus.sharing import publish_mix
 from plimsoll.data.shards.mix import is_mix
 
 
 def run(argv: Sequence[str]) -> int:
     if not _names_a_mix(argv):
-        return publish_model.run(argv)
+        return run_publish(argv)
     args = _parser().parse_args(argv)
     with showing_progress() as progress:
         publish_mix(args.folder, args.repo, args.private, args.dry_run, progress)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from plimsoll.cli.parser import Parser
+from plimsoll.cli.arguments import Parser
 
 
 def run(argv: Sequence[str]) -> int:

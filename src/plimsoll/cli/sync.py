@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from plimsoll.cli import arguments
-from plimsoll.cli.parser import Parser
-from plimsoll.cli.progress import showing_progress
+from plimsoll.cli.arguments import Parser
+from plimsoll.cli.progress_bar import showing_progress
 from plimsoll.hub import workspace
 from plimsoll.hub.repo import Repo
-from plimsoll.storage.contents import Progress, described
+from plimsoll.storage.contents import ProgressCallback, described
 
 
 def run(argv: Sequence[str]) -> int:
@@ -33,13 +33,13 @@ def _parser() -> Parser:
     return parser
 
 
-def _push(repo: Repo, args: argparse.Namespace, progress: Progress) -> str:
+def _push(repo: Repo, args: argparse.Namespace, progress: ProgressCallback) -> str:
     """Make the repo hold the folder's files, hidden ones aside."""
     upload = workspace.push(args.folder, repo, args.private, args.force, progress)
     changes = f"{len(upload.to_send):,} sent, {len(upload.to_delete):,} deleted"
     return f"{repo.name} holds {described(upload.contents.files)}, verified: {changes}."
 
 
-def _pull(repo: Repo, args: argparse.Namespace, progress: Progress) -> str:
+def _pull(repo: Repo, args: argparse.Namespace, progress: ProgressCallback) -> str:
     """Fetch what the folder lacks. Nothing in it is deleted."""
     return f"Fetched and verified {described(workspace.pull(args.folder, repo, args.force, progress))}."

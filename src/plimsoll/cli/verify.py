@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from plimsoll.cli import arguments
-from plimsoll.cli.parser import Parser
-from plimsoll.cli.progress import showing_progress
+from plimsoll.cli.arguments import Parser
+from plimsoll.cli.progress_bar import showing_progress
 from plimsoll.corpus.sharing import verify_folder, verify_repo
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError

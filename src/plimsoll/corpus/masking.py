@@ -17,7 +17,7 @@ from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.shards.mix import Mask, as_mask, read_manifest, read_mask, require_intact, training_files
 from plimsoll.data.shards.mix_manifest import PARTS, TOKENIZER_FOLDER, Amount, MixManifest, MixSplit, SplitName
 from plimsoll.errors import InputError
-from plimsoll.storage.contents import Progress, entry_of, silently
+from plimsoll.storage.contents import ProgressCallback, entry_of, silently
 from plimsoll.storage.files import write_atomically
 
 _TASK_TOKENS = 1 << 17
@@ -36,7 +36,7 @@ def audit_mix(
     reset: bool = False,
     dry_run: bool = False,
     workers: int | None = None,
-    progress: Progress = silently,
+    progress: ProgressCallback = silently,
 ) -> MixManifest:
     """Add to the masks of earlier audits, or with `reset` replace them. Gives the manifest that results."""
     # Before the lock, which would make a folder of a mistyped name.
@@ -88,7 +88,7 @@ class _RowMatcher:
 
 
 def _scan(
-    folder: Path, manifest: MixManifest, index: BenchmarkIndex, worker_count: int | None, progress: Progress
+    folder: Path, manifest: MixManifest, index: BenchmarkIndex, worker_count: int | None, progress: ProgressCallback
 ) -> tuple[Overlaps, dict[SplitName, list[list[int]]]]:
     matcher, overlaps, done = _RowMatcher(folder, manifest, index), Overlaps(), 0
     found: dict[SplitName, list[list[int]]] = {part: [] for part in PARTS}

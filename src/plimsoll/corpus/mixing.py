@@ -29,7 +29,7 @@ from plimsoll.data.shards.mix_manifest import (
 )
 from plimsoll.data.shards.writer import ShardWriter
 from plimsoll.errors import InputError
-from plimsoll.storage.contents import Progress, silently
+from plimsoll.storage.contents import ProgressCallback, silently
 from plimsoll.storage.files import DamageError, FileEntry, aside, discard, files_under, move_into_place
 from plimsoll.version import __version__
 
@@ -42,7 +42,7 @@ RowOutcome = PreparedRow | RowError | None
 
 
 def build_mix(
-    recipe: MixRecipe, folder: Path, workers: int | None = None, progress: Progress = silently
+    recipe: MixRecipe, folder: Path, workers: int | None = None, progress: ProgressCallback = silently
 ) -> MixManifest:
     """Build the mix, continue its build, or find it built."""
     _check(recipe, folder)
@@ -90,7 +90,7 @@ class ShardFiller:
         journal: Journal,
         state: BuildState,
         minhasher: MinHasher | None,
-        progress: Progress,
+        progress: ProgressCallback,
     ) -> None:
         self._workers, self._writers, self._journal, self._state = workers, writers, journal, state
         self._minhasher, self._progress = minhasher, progress
@@ -200,7 +200,7 @@ class _Build:
             self._tokenizer_sha,
         )
 
-    def already_built(self, progress: Progress) -> MixManifest:
+    def already_built(self, progress: ProgressCallback) -> MixManifest:
         manifest = read_manifest(self._folder)
         if manifest.recipe_sha != self._sha:
             raise self._taken_by("a mix of another recipe, or of sources that have changed since")
@@ -208,7 +208,7 @@ class _Build:
         log.info("The mix in %s is built already, and intact.", self._folder)
         return manifest
 
-    def fill(self, worker_count: int | None, progress: Progress) -> BuildState:
+    def fill(self, worker_count: int | None, progress: ProgressCallback) -> BuildState:
         preparer = Preparer(self._tokenizer, self._recipe.val_frac, self._minhasher, self._index)
         with Workers(preparer, worker_count) as workers, ExitStack() as stack:
             try:

@@ -10,11 +10,11 @@ from plimsoll.data.reading.splits import CARD
 from plimsoll.data.shards.mix import read_manifest, require_intact
 from plimsoll.data.shards.mix_manifest import MixManifest
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.folders import FolderUpload, damage_in_repo, open_for_writing, read_contents
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import HubError, MovedError, RepoMissingError
-from plimsoll.hub.sync import Upload, damage_in_repo, open_for_writing, read_contents
 from plimsoll.hub.workspace import Workspace
-from plimsoll.storage.contents import Contents, Progress, damage_in, described, silently
+from plimsoll.storage.contents import Contents, ProgressCallback, damage_in, described, silently
 from plimsoll.storage.files import DamageError
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _MOST_PROBLEMS_SHOWN = 20
 
 
 def publish_mix(
-    folder: Path, name: str, private: bool = False, dry_run: bool = False, progress: Progress = silently
+    folder: Path, name: str, private: bool = False, dry_run: bool = False, progress: ProgressCallback = silently
 ) -> None:
     manifest = read_manifest(folder)
     require_intact(folder, manifest.files, progress)
@@ -38,12 +38,12 @@ def publish_mix(
         return
     repo = Repo(name, "dataset")
     is_private = open_for_writing(repo, private)
-    Upload.plan(repo, folder, manifest).run("Publish a mix", {CARD: text}, progress)
+    FolderUpload.plan(repo, folder, manifest).run("Publish a mix", {CARD: text}, progress)
     log.info("%s (%s) holds %s, verified.", name, "private" if is_private else "public", size)
     log.info("To train on exactly this: plimsoll train --data %s --data-revision %s", name, repo.head())
 
 
-def verify_folder(folder: Path, progress: Progress = silently) -> Contents:
+def verify_folder(folder: Path, progress: ProgressCallback = silently) -> Contents:
     is_workspace = (folder / Workspace.FILE).exists() and not (folder / MixManifest.FILE).exists()
     try:
         contents = Workspace.read(folder / Workspace.FILE) if is_workspace else read_manifest(folder)
@@ -54,7 +54,9 @@ def verify_folder(folder: Path, progress: Progress = silently) -> Contents:
     return contents
 
 
-def verify_repo(name: str, revision: str = "main", with_token: bool = False, progress: Progress = silently) -> Contents:
+def verify_repo(
+    name: str, revision: str = "main", with_token: bool = False, progress: ProgressCallback = silently
+) -> Contents:
     repo = Repo(name, "dataset", revision, anonymous=not with_token)
     try:
         head = repo.head()

@@ -1,1 +1,1 @@
-"""The client of the Hugging Face Hub: retries, its limit on commits, and uploads that are verified."""
+"""The client of the Hugging Face Hub. repo.py makes the requests, and upload.py is the one verified upload."""

@@ -4,7 +4,7 @@
 |---|---|
 | Heartbeats | 30 |
 | Pushes that can wait: 24 at once, and then one for every 75 seconds | 72 |
-| Left for the start, the last push, `final/`, and what has to be sent again | 26 |
+| Left for the launch, the last push, the final model, and what has to be sent again | 26 |
 """
 
 import json
@@ -25,7 +25,7 @@ class Pace:
         self._times: list[float] = []
 
     def recall(self, events: bytes) -> None:
-        """The Hub also counts the pushes of earlier starts, which `events.jsonl` has."""
+        """The Hub also counts the pushes of earlier launches, which the run's event log has."""
         for line in events.splitlines():
             with suppress(ValueError, LookupError, TypeError):
                 if (event := json.loads(line))["event"] == "push":

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -23,7 +24,10 @@ from plimsoll.storage.files import MAX_RECORD_BYTES, DamageError, FileEntry
 
 T = TypeVar("T")
 
+DEFAULT_PATIENCE_SECONDS = 600.0
 _MOST_CONFLICTS = 20
+# A folder may have any number of files, and one request should stay small.
+_PATHS_PER_REQUEST = 100
 _BLOCK_BYTES = 1 << 20
 # Bytes that went wrong on the way should not be blamed on the stored copy.
 _DOWNLOAD_TRIES = 2
@@ -51,7 +55,7 @@ class Repo:
         kind: Literal["model", "dataset"] = "model",
         branch: str = "main",
         anonymous: bool = False,
-        patience: float = 600,
+        patience: float = DEFAULT_PATIENCE_SECONDS,
     ) -> None:
         self.name, self.kind, self.branch = name, kind, branch
         self._token: Literal[False] | None = False if anonymous else None
@@ -102,9 +106,14 @@ class Repo:
 
     def find(self, paths: Collection[str], revision: str) -> dict[str, RemoteFile]:
         """Those of `paths` that exist."""
-        return self._retry(
-            "read", lambda: _by_path(self._api.get_paths_info(**self._where, paths=list(paths), revision=revision))
-        )
+
+        def ask(some: list[str]) -> dict[str, RemoteFile]:
+            return _by_path(self._api.get_paths_info(**self._where, paths=some, revision=revision))
+
+        wanted, found = list(paths), dict[str, RemoteFile]()
+        for start in range(0, len(wanted), _PATHS_PER_REQUEST):
+            found |= self._retry("read", partial(ask, wanted[start : start + _PATHS_PER_REQUEST]))
+        return found
 
     def read(self, path: str, revision: str, listed: RemoteFile | None = None) -> bytes | None:
         """A small file. `None` is a confirmed absence."""
@@ -172,9 +181,20 @@ class Repo:
 
         return self._retry("write to", send)
 
-    def create_branch(self) -> None:
-        """From main's head, unless it exists."""
+    def claim_branch(self, folder: str) -> bool:
+        """Make the branch exist, with nothing on it but `folder`. Tells whether anything had to go.
+
+        A new branch starts as a copy of `main`, and would keep the large files on that from ever being purged.
+        """
+
+        def clear(head: str) -> bool:
+            inherited = [path for path in self.files(head) if not path.startswith((f"{folder}/", ".gitattributes"))]
+            if inherited:
+                self.commit("Drop what came from main", delete=inherited, parent=head)
+            return bool(inherited)
+
         self._retry("branch", lambda: self._api.create_branch(**self._where, branch=self.branch, exist_ok=True))
+        return self.at_head(clear)
 
     def squash(self) -> None:
         """Destroy this branch's history."""

@@ -14,9 +14,9 @@ from typing import ClassVar, NoReturn
 from pydantic import ValidationError, field_validator
 
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.folders import FolderUpload, damage_in_repo, download, open_for_writing, read_contents
 from plimsoll.hub.repo import Repo
-from plimsoll.hub.sync import Files, Upload, damage_in_repo, download, open_for_writing, read_contents
-from plimsoll.storage.contents import Contents, Progress, silently
+from plimsoll.storage.contents import Contents, Files, ProgressCallback, silently
 from plimsoll.storage.files import DamageError, FileEntry, write_atomically
 
 log = logging.getLogger(__name__)
@@ -36,12 +36,14 @@ class Workspace(Contents):
         return files
 
 
-def push(folder: Path, repo: Repo, private: bool = True, force: bool = False, progress: Progress = silently) -> Upload:
+def push(
+    folder: Path, repo: Repo, private: bool = True, force: bool = False, progress: ProgressCallback = silently
+) -> FolderUpload:
     """Make the repo hold the folder's files. Those that were synced, and have been deleted since, go there too."""
     with _explained(folder, repo):
         workspace, known = _survey(folder, progress), _last_synced(folder)
         open_for_writing(repo, private)
-        upload = Upload.plan(repo, folder, workspace)
+        upload = FolderUpload.plan(repo, folder, workspace)
         if not force:
             unseen = [n for n, entry in upload.previous.items() if entry not in (known.get(n), workspace.files.get(n))]
             _refuse_to_lose(unseen, f"{repo.name} has files that {folder} has not seen", "Pull first")
@@ -51,7 +53,7 @@ def push(folder: Path, repo: Repo, private: bool = True, force: bool = False, pr
     return upload
 
 
-def pull(folder: Path, repo: Repo, force: bool = False, progress: Progress = silently) -> Files:
+def pull(folder: Path, repo: Repo, force: bool = False, progress: ProgressCallback = silently) -> Files:
     """Gives the files that had to be fetched. Nothing in the folder is deleted."""
     with _explained(folder, repo):
         head = repo.head()
@@ -85,7 +87,7 @@ def _explained(folder: Path, repo: Repo) -> Iterator[None]:
         ) from None
 
 
-def _survey(folder: Path, progress: Progress) -> Workspace:
+def _survey(folder: Path, progress: ProgressCallback) -> Workspace:
     sizes, files, done = {path: path.stat().st_size for path in _visible_files(folder)}, {}, 0
     if not sizes:
         raise InputError(f"{folder} has no files to push.", "Check that it is the right folder.")
@@ -120,7 +122,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def _foreign(upload: Upload) -> list[str]:
+def _foreign(upload: FolderUpload) -> list[str]:
     """The files that the upload would replace or delete, and that were added or edited behind the table's back."""
     names = [name for name in (*upload.to_send, *upload.to_delete) if name in upload.listed]
     named = {name: upload.previous[name] for name in names if name in upload.previous}
@@ -139,7 +141,7 @@ def _last_synced(folder: Path) -> Files:
 
 def _refuse_to_lose(names: list[str], cause: str, remedy: str) -> None:
     if names:
-        raise InputError(f"{cause}: {_some(names)}.", f"{remedy}, or give them up with --force.")
+        raise InputError(f"{cause}: {_some(names)}.", f"{remedy}, or overwrite them with --force.")
 
 
 def _some(names: Iterable[str]) -> str:

@@ -18,8 +18,7 @@ from plimsoll.errors import InputError, PlimsollError, first_line, missing_extra
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 120.0
-LONGEST_SESSION_SECONDS = 12 * 3600 - 1
-"""A push's timeout has to be lower than Kaggle's cap of 12 hours."""
+SESSION_CAP_SECONDS = 12 * 3600
 _LOGIN_FIX = "Run `kaggle auth login`, or set KAGGLE_API_TOKEN to a token from your Kaggle settings."
 _DATASET_POLL_SECONDS = 5
 _DATASET_POLLS = 60
@@ -56,7 +55,7 @@ class Quota:
     """In UTC."""
 
 
-class Kaggle:
+class KaggleClient:
     def __init__(self) -> None:
         # It prints a page of advice, and exits, where it finds no login.
         with redirect_stdout(io.StringIO()):

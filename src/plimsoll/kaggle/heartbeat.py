@@ -8,15 +8,14 @@ from contextlib import suppress
 
 from plimsoll.errors import CheckpointError
 from plimsoll.hub.pace import HEARTBEAT_SECONDS
-from plimsoll.hub.repo import Repo
+from plimsoll.hub.repo import DEFAULT_PATIENCE_SECONDS, Repo
 from plimsoll.hub.retries import HubError, MovedError
-from plimsoll.kaggle.branches import HEARTBEAT_BRANCH, claim
 from plimsoll.storage.files import DamageError, Record
 
 log = logging.getLogger(__name__)
 
-INTERVAL_SECONDS = HEARTBEAT_SECONDS
-_LAST_WORDS_SECONDS = 240.0
+HEARTBEAT_BRANCH = "kaggle-heartbeat"
+_LAST_BEAT_SECONDS = 240.0
 _FOLDER = "sessions"
 
 
@@ -34,7 +33,7 @@ class Heartbeat:
     """Beats from a thread of its own, so that a slow or absent Hub never holds up the job."""
 
     def __init__(
-        self, repo: str, name: str, job_id: str, tail: Callable[[], str], interval: float = INTERVAL_SECONDS
+        self, repo: str, name: str, job_id: str, tail: Callable[[], str], interval: float = HEARTBEAT_SECONDS
     ) -> None:
         self._repo, self._path = Repo(repo, branch=HEARTBEAT_BRANCH), _path(name)
         self._job_id, self._tail, self._interval = job_id, tail, interval
@@ -45,7 +44,7 @@ class Heartbeat:
 
     def start(self) -> None:
         """Raises if the token cannot write, which is better learnt before the work than after it."""
-        claim(self._repo, _FOLDER)
+        self._repo.claim_branch(_FOLDER)
         self._beat(None)
         try:
             self._repo.squash()
@@ -56,7 +55,7 @@ class Heartbeat:
     def end(self, exit_status: int) -> None:
         self._exit_status = exit_status
         self._ended.set()
-        self._thread.join(_LAST_WORDS_SECONDS)
+        self._thread.join(_LAST_BEAT_SECONDS)
         self._repo.abandon()
 
     def _keep_beating(self) -> None:
@@ -80,7 +79,7 @@ class Heartbeat:
         self._repo.commit("Heartbeat", add={self._path: beat.to_bytes()})
 
 
-def last_beat(repo: str, name: str, patience: float = 600) -> Beat | None:
+def last_beat(repo: str, name: str, patience: float = DEFAULT_PATIENCE_SECONDS) -> Beat | None:
     """`None` if no session of this name has ever started."""
     branch, path = Repo(repo, branch=HEARTBEAT_BRANCH, patience=patience), _path(name)
     try:

@@ -1,9 +1,10 @@
 """The kinds of job. Each is one function, which says what a session runs and which local files that takes."""
 
 import json
+import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,16 @@ from plimsoll.corpus.recipe import MixRecipe
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError, first_line
 from plimsoll.hub.retries import RepoMissingError
-from plimsoll.kaggle.cargo import Cargo
-from plimsoll.kaggle.host import require_room_in_a_session
-from plimsoll.kaggle.job import GPUS, PLIMSOLL, Command, Commands, Training
-from plimsoll.kaggle.progress import before_first_step
+from plimsoll.kaggle.bundle import Bundle
+from plimsoll.kaggle.job_spec import GPUS, PLIMSOLL, Command, CommandTask, TrainingTask, before_first_step
+from plimsoll.plan.gpus import T4
+from plimsoll.plan.host import Host
 from plimsoll.plan.sessions import require_whole_cadences
+from plimsoll.release.evaluation.task_files import files_of, is_task_file
+from plimsoll.release.options import EvaluationOptions
 from plimsoll.store.remote import HubStore
+
+log = logging.getLogger(__name__)
 
 _MODEL_SETTINGS: tuple[str, ...] = ("model", "warmstart_from")
 # They are about this machine, and a session has folders of its own.
@@ -36,22 +41,24 @@ _PATIENCE_SECONDS = 60.0
 _TINY = {"layers": 1, "hidden": 32, "heads": 2, "kv_heads": 2, "ffn": 64}
 _REHEARSED_TOKENS = 20_000
 
+_REHEARSED_EXAMPLES = 2
+
 
 @dataclass(frozen=True, kw_only=True)
-class Draft:
+class JobDraft:
     name: str
     repo: str
     """The model repo that holds the job's files and its heartbeat."""
     uses_gpus: bool
-    task: Commands | Training
+    task: CommandTask | TrainingTask
     rehearsal: list[Command]
-    cargo: Cargo
+    bundle: Bundle
     extras: list[str] = field(default_factory=list)
     """Of Plimsoll's, to install."""
     session_steps: int | None = None
 
 
-def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Draft:
+def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> JobDraft:
     if given.hub_repo is None:
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep the run in.")
     _require_fit_for_sessions(given, uses_gpus)
@@ -60,52 +67,75 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Dra
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
     if uses_gpus:
         require_room_in_a_session(given)
-    cargo, sized = Cargo(), with_step_size(given, ranks)
+    bundle, sized = Bundle(), with_step_size(given, ranks)
     # A run that has begun keeps its step, and --micro-batch is then only its budget.
-    values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, cargo)
-    cargo.add(json.dumps(values).encode(), "run.json")
-    cargo.add(json.dumps(_for_a_rehearsal(values, settled) | {"nproc": ranks}).encode(), "rehearsal.json")
+    values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, bundle)
+    bundle.add(json.dumps(values).encode(), "run.json")
+    bundle.add(json.dumps(_for_a_rehearsal(values, settled) | {"nproc": ranks}).encode(), "rehearsal.json")
     command = [*PLIMSOLL, "train", "--config", "run.json", "--out", "run"]
-    return Draft(
+    return JobDraft(
         name=given.hub_repo.partition("/")[2],
         repo=given.hub_repo,
         uses_gpus=uses_gpus,
-        task=Training(command=command, settings=values),
+        task=TrainingTask(command=command, settings=values),
         rehearsal=[
             [*command, "--dry-run", "--nproc", str(ranks)],
             [*PLIMSOLL, "train", "--config", "rehearsal.json", "--out", "run"],
         ],
-        cargo=cargo,
+        bundle=bundle,
         extras=_extras(given),
         session_steps=session_steps,
     )
 
 
-def mix(recipe: MixRecipe, dataset: str, private: bool, repo: str) -> Draft:
+def mix(recipe: MixRecipe, dataset: str, private: bool, repo: str) -> JobDraft:
     """Build a mix in a CPU session, and publish it as `dataset`."""
     for benchmark in recipe.benchmarks:
         # In a session its path no longer tells.
         refuse_test_split_by_name(benchmark)
-    cargo, values = Cargo(), recipe.model_dump(mode="json")
-    values["tokenizer"] = cargo.carry(recipe.tokenizer, "tokenizer")
+    bundle, values = Bundle(), recipe.model_dump(mode="json")
+    values["tokenizer"] = bundle.include(recipe.tokenizer, "tokenizer")
     for table in ("sources", "benchmarks"):
         for number, entry in enumerate(values[table], start=1):
-            entry["data"] = cargo.carry(entry["data"], f"{table}-{number}")
-    cargo.add(json.dumps(values).encode(), "recipe.json")
+            entry["data"] = bundle.include(entry["data"], f"{table}-{number}")
+    bundle.add(json.dumps(values).encode(), "recipe.json")
     build = [*PLIMSOLL, "mix", "recipe.json", "--out", "mix"]
     publish = [*PLIMSOLL, "publish", "mix", "--repo", dataset, "--private" if private else "--no-private"]
-    return Draft(
+    return JobDraft(
         name=f"{dataset.partition('/')[2]} mix",
         repo=repo,
         uses_gpus=False,
-        task=Commands(commands=[build, publish]),
+        task=CommandTask(commands=[build, publish]),
         rehearsal=[[*build, "--budget-tokens", str(_REHEARSED_TOKENS)], [*publish, "--dry-run"]],
-        cargo=cargo,
+        bundle=bundle,
         extras=["minhash"] if recipe.near_duplicates else [],
     )
 
 
-def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> Draft:
+def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, uses_gpus: bool) -> JobDraft:
+    """Results go to the Hub one by one, so a next session skips what is done."""
+    if options.hub_repo is None:
+        raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep results in.")
+    bundle = Bundle()
+    values = options.model_dump(exclude_defaults=True, exclude={"out"})
+    values["data"] = [bundle.include(data, f"data-{number}") for number, data in enumerate(options.data)]
+    values["tasks"] = [_include_task(Path(task), bundle) if is_task_file(task) else task for task in options.tasks]
+    if options.include_path is not None:
+        values["include_path"] = _include_task_folder(Path(options.include_path), bundle)
+    command = [*PLIMSOLL, "eval", bundle.include_model(model, "model"), *["--trust-remote-code"] * trust_remote_code]
+    return JobDraft(
+        name=f"{options.hub_repo.partition('/')[2]} eval",
+        repo=options.hub_repo,
+        uses_gpus=uses_gpus,
+        task=CommandTask(commands=[command + _as_flags(values)]),
+        rehearsal=[command + _as_flags(values | {"hub_repo": None, "limit": _REHEARSED_EXAMPLES})],
+        bundle=bundle,
+        # Only the session opens the model, which may be an adapter, and one that was trained on a 4-bit base.
+        extras=["qlora", *["eval"] * bool(options.chosen_tasks)],
+    )
+
+
+def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> JobDraft:
     """A Python file, with the modules beside it that it imports."""
     path = path.absolute()
     finder = ModuleFinder([str(path.parent)])
@@ -113,13 +143,13 @@ def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> Draf
         finder.run_script(str(path))
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"Cannot take {path} along: {first_line(error)}", "Give a Python script.") from None
-    cargo = Cargo()
+    bundle = Bundle()
     for file in filter(None, (getattr(module, "__file__", None) for module in finder.modules.values())):
-        cargo.add(Path(file), f"script/{Path(file).relative_to(path.parent).as_posix()}")
+        bundle.add(Path(file), f"script/{Path(file).relative_to(path.parent).as_posix()}")
     commands = [[f"script/{path.name}", *arguments]]
     name = f"{repo.partition('/')[2]} {path.stem}"
-    task = Commands(commands=commands)
-    return Draft(name=name, repo=repo, uses_gpus=uses_gpus, task=task, rehearsal=commands, cargo=cargo)
+    task = CommandTask(commands=commands)
+    return JobDraft(name=name, repo=repo, uses_gpus=uses_gpus, task=task, rehearsal=commands, bundle=bundle)
 
 
 def with_step_size(given: Settings, ranks: int) -> Settings:
@@ -159,17 +189,17 @@ def _extras(given: Settings) -> list[str]:
     return [*(extra for extra, is_needed in needs.items() if extra and is_needed), *given.report_to]
 
 
-def _for_a_session(given: Settings, cargo: Cargo) -> dict[str, Any]:
+def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
-    carried = {name: cargo.carry_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
-    carried |= {name: cargo.carry(values[name], name) for name in ("data", "tokenizer") if name in values}
+    included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
+    included |= {name: bundle.include(values[name], name) for name in ("data", "tokenizer") if name in values}
     if given.val_data is not None:
         # The same name for both is how a run asks for the data's validation split.
         is_same = given.val_data == given.data
-        carried["val_data"] = carried["data"] if is_same else cargo.carry(given.val_data, "val_data")
-    return values | carried
+        included["val_data"] = included["data"] if is_same else bundle.include(given.val_data, "val_data")
+    return values | included
 
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:
@@ -179,3 +209,62 @@ def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any
     model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
     model |= {} if is_demo(settled) else _TINY
     return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}
+
+
+def _include_task_folder(folder: Path, bundle: Bundle) -> str:
+    if not (definitions := sorted(folder.expanduser().rglob("*.yaml"))):
+        raise InputError(f"--include-path {folder} has no tasks.", "Give a folder of .yaml files.")
+    for definition in definitions:
+        _include_task(definition, bundle)
+    return _from_here(folder.expanduser())
+
+
+def _include_task(definition: Path, bundle: Bundle) -> str:
+    """A task names its files by paths, so each gets the place in a session's folder that it has in this one."""
+    definition = Path(_from_here(definition.expanduser()))
+    for file in files_of(definition):
+        if file.is_absolute():
+            raise InputError(f"{definition} names {file}, which a session lacks.", "Name it by a relative path.")
+        bundle.add(file, _from_here(file))
+    return str(definition)
+
+
+def _from_here(path: Path) -> str:
+    relative = os.path.relpath(path)
+    if ".." in Path(relative).parts:
+        raise InputError(f"{path} lies outside the working folder.", "Render from a folder that holds all the tasks.")
+    return relative
+
+
+def _as_flags(values: dict[str, object]) -> Command:
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [f"{flag(name)}={each}" for each in (value if isinstance(value, list) else [value])]
+    return words
+
+
+def require_room_in_a_session(given: Settings) -> None:
+    """A lack of host memory is better learnt before the queue and the quota."""
+    # Nothing else takes much, and the count needs torch.
+    if not (given.model or given.offload):
+        return
+    from plimsoll.preflight.dry_run import outline
+    from plimsoll.training.probe.memory_use import size_of
+    from plimsoll.training.warmstart import shaped_by_earlier_model
+
+    ranks = given.nproc or GPUS
+    # A plan may name no data.
+    given = Settings.model_validate(given.given() | {"dry_run": True})
+    try:
+        settings = with_defaults(shaped_by_earlier_model(given), ranks)
+        # Adapters are small, and building them would need peft on this machine.
+        size = size_of(outline(settings.model_copy(update={"lora_rank": None}))[1])
+    except InputError as error:
+        log.warning("Only a session can check the run's host memory, since this fails here: %s", error.cause)
+        return
+    host = Host("a Kaggle session", GPUS * T4.host_bytes, ranks, ranks, T4.memory_bytes)
+    precision = settings.precision if settings.precision == "fp32" else "fp16"
+    host.require_room(settings, replace(size, n_trained=0) if settings.lora_rank else size, precision)

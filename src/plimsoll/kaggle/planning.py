@@ -1,4 +1,4 @@
-"""The session planner's answer: a table of sessions, the next command, and a comparison of cadences."""
+"""The session planner's answer: a table of sessions, the next command, and a comparison of intervals between pushes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,17 +9,15 @@ from plimsoll.config.units import counted, format_duration
 from plimsoll.console import announce
 from plimsoll.errors import InputError
 from plimsoll.hub.retries import RepoMissingError
-from plimsoll.kaggle.host import require_room_in_a_session
-from plimsoll.kaggle.job import GPUS, stop_flags
-from plimsoll.kaggle.kinds import with_step_size
-from plimsoll.kaggle.progress import Progress, before_first_step, read_progress
-from plimsoll.plan.sessions import Limits, Session, Tradeoff, lay_out
+from plimsoll.kaggle.job_spec import GPUS, JobProgress, before_first_step, read_progress, stop_flags
+from plimsoll.kaggle.kinds import require_room_in_a_session, with_step_size
+from plimsoll.plan.sessions import IntervalCost, PlannedSession, SessionLimits, lay_out
 from plimsoll.store.runs import open_store
 
 _SESSIONS_SHOWN = 40
 
 
-def find_progress(given: Settings, step_seconds: float | None) -> Progress:
+def find_progress(given: Settings, step_seconds: float | None) -> JobProgress:
     """From the run's Hub repo, or else its folder. `step_seconds` overrides what was measured."""
     require_room_in_a_session(given)
     progress = before_first_step(with_step_size(given, given.nproc or GPUS))
@@ -39,7 +37,7 @@ def find_progress(given: Settings, step_seconds: float | None) -> Progress:
     return progress
 
 
-def print_plan(progress: Progress, limits: Limits) -> list[str] | None:
+def print_plan(progress: JobProgress, limits: SessionLimits) -> list[str] | None:
     """Returns the flags that end the next session, if there is one."""
     announce("Run", progress)
     if (work := progress.work) is None or not (sessions := list(lay_out(work, limits))):
@@ -57,8 +55,8 @@ def print_plan(progress: Progress, limits: Limits) -> list[str] | None:
     return stop_flags(progress, first, first.session_seconds - first.margin_seconds)
 
 
-def print_sweep(tradeoffs: Iterable[Tradeoff]) -> None:
-    header = ["Cadence", "Sessions", "Pushes", "At risk", "Overhead", "Uploading"]
+def print_sweep(tradeoffs: Iterable[IntervalCost]) -> None:
+    header = ["Interval", "Sessions", "Pushes", "At risk", "Overhead", "Uploading"]
     rows = (
         [
             f"{each.cadence:,}",
@@ -73,7 +71,7 @@ def print_sweep(tradeoffs: Iterable[Tradeoff]) -> None:
     _print_table(header, rows)
 
 
-def _session_rows(sessions: Sequence[Session]) -> Iterator[list[str]]:
+def _session_rows(sessions: Sequence[PlannedSession]) -> Iterator[list[str]]:
     for number, each in enumerate(sessions, start=1):
         if number < _SESSIONS_SHOWN or number == len(sessions):
             counts = (number, each.week + 1, each.start, each.stop, each.steps)

@@ -20,17 +20,13 @@ from typing import TextIO
 from plimsoll.config.units import counted, format_duration, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.errors import InputError, PlimsollError
-from plimsoll.hub.repo import Repo
-from plimsoll.kaggle import cargo
-from plimsoll.kaggle.branches import FILES_BRANCH
+from plimsoll.kaggle.bundle import download_inputs
 from plimsoll.kaggle.heartbeat import Heartbeat, last_beat
-from plimsoll.kaggle.job import GPUS, REHEARSAL_VARIABLE, Command, Job, Venue
-from plimsoll.kaggle.progress import Progress
+from plimsoll.kaggle.job_spec import GPUS, REHEARSAL_VARIABLE, Command, Job, JobProgress, SessionResources
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.storage.contents import total_size
 from plimsoll.training.stopping import STOP_SIGNALS, handling
 
-_PATIENCE_SECONDS = 600.0
 _TAIL_CHARACTERS = 8000
 _LAST_LINES_SECONDS = 5.0
 # `preexec_fn` would do, but is not safe beside the heartbeat's thread. The tie to the parent survives the exec.
@@ -82,7 +78,7 @@ class Session:
 
     def _run(self, transcript: Transcript) -> int:
         job = self.job
-        progress = job.progress(last_beat(job.repo, job.name, _PATIENCE_SECONDS), _PATIENCE_SECONDS)
+        progress = job.progress(last_beat(job.repo, job.name))
         announce("Job", f"{job.repo}: {progress}")
         if progress.is_complete and not self.is_rehearsal:
             announce("Complete", "there is nothing left to do")
@@ -100,16 +96,16 @@ class Session:
             heartbeat.end(status)
         return status
 
-    def _work(self, progress: Progress) -> int:
+    def _work(self, progress: JobProgress) -> int:
         job, limits = self.job, self.job.limits(self.seconds_allowed)
         libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "huggingface_hub"))
         announce("Code", f"{job.code}; Python {sys.version.split()[0]}, {libraries}")
         gpus = _count_gpus() if job.uses_gpus and not self.is_rehearsal else 0
         self._fetch_inputs()
         end = self.started + limits.session_seconds
-        venue = Venue(gpus, limits, end - limits.margin_seconds - time.monotonic())
+        resources = SessionResources(gpus, limits, end - limits.margin_seconds - time.monotonic())
         announce("Session", f"{format_duration(limits.session_seconds)} at most")
-        for command in job.rehearsal if self.is_rehearsal else job.task.plan(progress, venue):
+        for command in job.rehearsal if self.is_rehearsal else job.task.plan(progress, resources):
             announce("Command", shlex.join(["python", *command]))
             if status := _execute(command, self.folder, deadline=end - limits.margin_seconds / 2):
                 announce("Failed", f"with exit status {status}")
@@ -125,7 +121,7 @@ class Session:
                 f"The job's files take {format_size(needed)}, more than this session's disk has.",
                 "Publish the data on the Hub, and train on it with --streaming.",
             )
-        cargo.download(Repo(self.job.repo, branch=FILES_BRANCH), self.job.inputs, self.folder)
+        download_inputs(self.job.repo, self.job.inputs, self.folder)
 
 
 def gpu_names() -> list[str]:

@@ -13,7 +13,7 @@ class Gpu:
     name: str
     memory_gb: float
     teraflops: float
-    """Dense half-precision products, summed in fp32."""
+    """Dense half-precision matmuls, accumulated in fp32."""
     has_bf16: bool = True
     host_gb: float | None = None
 

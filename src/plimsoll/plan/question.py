@@ -1,13 +1,11 @@
 """What `plimsoll plan` may be told beside a run's settings."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from plimsoll.config.settings import Count, NonNegative, Positive, Size, flag, parse_count
-from plimsoll.errors import InputError
+from plimsoll.config.settings import Count, NonNegative, Positive, Size, parse_count
 from plimsoll.plan.gpus import GPUS, Gpu, find_gpu
 
 
@@ -60,15 +58,3 @@ class Question(BaseModel):
     @property
     def model_split(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
-
-
-def parse_question(values: Mapping[str, object]) -> Question:
-    try:
-        return Question.model_validate({name: value for name, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
-        raise InputError(
-            f"{flag(name)} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}.",
-            f"Correct {flag(name)}. {Question.model_fields[name].description}",
-        ) from None

@@ -12,7 +12,7 @@ _USUAL_OVERHEAD_SECONDS = 1200.0
 
 
 @dataclass(frozen=True)
-class Work:
+class RemainingWork:
     step: int
     """The last step that is safe on the Hub."""
     total_steps: int
@@ -27,7 +27,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Limits:
+class SessionLimits:
     session_seconds: float
     overhead_seconds: float
     """What a session spends on other things than steps: installing, fetching, probing, and the last push."""
@@ -43,7 +43,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Session:
+class PlannedSession:
     week: int
     """0 is this week."""
     start: int
@@ -56,7 +56,7 @@ class Session:
 
 
 @dataclass(frozen=True)
-class Tradeoff:
+class IntervalCost:
     cadence: int
     sessions: int
     pushes: int
@@ -72,7 +72,7 @@ def assumed_overhead(session_seconds: float) -> float:
     return min(_USUAL_OVERHEAD_SECONDS, session_seconds / 4)
 
 
-def next_stop(work: Work, limits: Limits, seconds: float) -> int:
+def next_stop(work: RemainingWork, limits: SessionLimits, seconds: float) -> int:
     """The furthest that a session of `seconds` gets: the run's end, a multiple of the cadence, or nowhere."""
     # The epsilon keeps a session that fits exactly from losing a whole cadence to rounding.
     steps = math.floor((seconds - limits.overhead_seconds) / work.step_seconds + 1e-9)
@@ -80,14 +80,14 @@ def next_stop(work: Work, limits: Limits, seconds: float) -> int:
     return work.total_steps if reach >= work.total_steps else max(work.step, reach - reach % work.cadence)
 
 
-def lay_out(work: Work, limits: Limits) -> Iterator[Session]:
+def lay_out(work: RemainingWork, limits: SessionLimits) -> Iterator[PlannedSession]:
     """Every session ends on a push that the cadence asks for anyway. One that the quota cuts short is shortened."""
     require_whole_cadences(limits.session_steps, work.cadence)
     left = limits.weekly_seconds if limits.seconds_left is None else limits.seconds_left
     for week in count():
         while (stop := next_stop(work, limits, min(left, limits.session_seconds))) > work.step:
             seconds = limits.overhead_seconds + (stop - work.step) * work.step_seconds
-            yield Session(week, work.step, stop, seconds)
+            yield PlannedSession(week, work.step, stop, seconds)
             work, left = replace(work, step=stop), left - seconds
         if work.step >= work.total_steps:
             return
@@ -96,8 +96,8 @@ def lay_out(work: Work, limits: Limits) -> Iterator[Session]:
 
 
 def sweep(
-    work: Work, limits: Limits, cadences: Iterable[int], snapshot_seconds: float, push_seconds: float
-) -> Iterator[Tradeoff]:
+    work: RemainingWork, limits: SessionLimits, cadences: Iterable[int], snapshot_seconds: float, push_seconds: float
+) -> Iterator[IntervalCost]:
     """What each cadence would cost. Those that do not fit in a session are left out."""
     for cadence in cadences:
         candidate = replace(work, cadence=cadence)
@@ -111,18 +111,18 @@ def sweep(
         pushes = math.ceil(work.total_steps / cadence) - work.step // cadence
         lost = sessions * limits.overhead_seconds + pushes * snapshot_seconds
         training, interval = (work.total_steps - work.step) * work.step_seconds, candidate.seconds_at_risk
-        yield Tradeoff(cadence, sessions, pushes, interval, lost / training, push_seconds / interval)
+        yield IntervalCost(cadence, sessions, pushes, interval, lost / training, push_seconds / interval)
 
 
 def require_whole_cadences(session_steps: int | None, cadence: int) -> None:
     if session_steps and session_steps % cadence:
         raise InputError(
-            f"Sessions of {counted(session_steps, 'step')} are not a multiple of the cadence, {cadence:,}.",
-            f"Use --session-steps {max(1, round(session_steps / cadence)) * cadence}, or another cadence.",
+            f"Sessions of {counted(session_steps, 'step')} are not a multiple of the {cadence:,} between pushes.",
+            f"Use --session-steps {max(1, round(session_steps / cadence)) * cadence}, or another --push-every-steps.",
         )
 
 
-def _require_progress(work: Work, limits: Limits) -> None:
+def _require_progress(work: RemainingWork, limits: SessionLimits) -> None:
     seconds = min(limits.session_seconds, limits.weekly_seconds)
     if next_stop(work, limits, seconds) == work.step:
         raise InputError(

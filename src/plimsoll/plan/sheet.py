@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import EngineName, Settings, flag
 from plimsoll.config.units import counted
 from plimsoll.errors import InputError
 from plimsoll.plan.arithmetic import (
+    CHECKPOINT_BYTES_PER_PARAMETER,
+    CHECKPOINTED_SHARE,
     GB,
     HOURS_PER_DAY,
     TOKENS_PER_PARAMETER,
@@ -16,15 +19,18 @@ from plimsoll.plan.arithmetic import (
     ideal_days,
     n_steps,
     split_batch,
+    textbook_bytes_per_parameter,
     train_flops,
 )
 from plimsoll.plan.length import samples_per_step, shortest_length, tokens_per_example
 from plimsoll.plan.question import Question
 from plimsoll.plan.schedule import Schedule
 
+_STAGES = {engine: stage for stage, engine in enumerate(get_args(EngineName))}
+
 
 @dataclass(frozen=True)
-class Row:
+class SheetRow:
     key: str
     """Its name in JSON, which ends in its unit."""
     value: object
@@ -39,19 +45,19 @@ class Sizing:
     n_params: int | None = None
     checkpoint_bytes: int | None = None
     largest_batch: int | None = None
-    rows: Sequence[Row] = ()
+    rows: Sequence[SheetRow] = ()
 
 
-def count_row(key: str, value: float, how: str = "") -> Row:
-    return Row(key, value, f"{value:,.0f}", how)
+def count_row(key: str, value: float, how: str = "") -> SheetRow:
+    return SheetRow(key, value, f"{value:,.0f}", how)
 
 
-def switch_row(key: str, value: bool, how: str = "") -> Row:
-    return Row(key, value, "yes" if value else "no", how)
+def switch_row(key: str, value: bool, how: str = "") -> SheetRow:
+    return SheetRow(key, value, "yes" if value else "no", how)
 
 
-def size_row(key: str, n_bytes: float, how: str = "") -> Row:
-    return Row(key, round(n_bytes), f"{n_bytes / GB:,.{2 if n_bytes >= GB else 3}f} GB", how)
+def size_row(key: str, n_bytes: float, how: str = "") -> SheetRow:
+    return SheetRow(key, round(n_bytes), f"{n_bytes / GB:,.{2 if n_bytes >= GB else 3}f} GB", how)
 
 
 def ranks_of(question: Question, settings: Settings) -> tuple[int, int]:
@@ -72,11 +78,11 @@ class Sheet:
         self._samples = samples_per_step(settings, self._data_ranks)
         self._length = shortest_length(question, settings, self._samples, sizing.n_params)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[SheetRow]:
         sections = (self._work(), self._batch(), self._sizing.rows, self._time(), self._rate(), self._storage())
         return [row for section in sections for row in section]
 
-    def _work(self) -> Iterator[Row]:
+    def _work(self) -> Iterator[SheetRow]:
         n_params, length = self._sizing.n_params, self._length
         if n_params:
             yield count_row("parameters", n_params)
@@ -87,11 +93,11 @@ class Sheet:
             yield count_row("tokens", round(length.tokens), length.tokens_how)
         if length.tokens and n_params:
             flops = float(train_flops(n_params, length.tokens))
-            yield Row("flops", flops, f"{flops:.3g}", "6 x parameters x tokens")
+            yield SheetRow("flops", flops, f"{flops:.3g}", "6 x parameters x tokens")
         if length.steps:
             yield count_row("steps", length.steps, length.steps_how)
 
-    def _batch(self) -> Iterator[Row]:
+    def _batch(self) -> Iterator[SheetRow]:
         settings, samples, ranks = self._settings, self._samples, self._data_ranks
         if samples is None:
             return
@@ -103,7 +109,7 @@ class Sheet:
                 "accumulation", accum, f"{batch} x {counted(ranks, 'rank')} x {accum} {relation} {samples:,}"
             )
 
-    def _time(self) -> Iterator[Row]:
+    def _time(self) -> Iterator[SheetRow]:
         question, n_params, tokens = self._question, self._sizing.n_params, self._length.tokens
         at_peak = question.gpu.peak_flops / train_flops(n_params, 1) if question.gpu and n_params else None
         speed = question.tokens_per_sec or (at_peak and at_peak * question.mfu)
@@ -112,7 +118,7 @@ class Sheet:
             how = "" if question.tokens_per_sec else "a guess from --mfu; --tokens-per-sec gives a measured speed"
             yield count_row("tokens_per_sec_per_gpu", speed, how)
         if speed and at_peak:
-            yield Row("mfu", speed / at_peak, f"{speed / at_peak:.1%}", "of the GPU's peak, by 6ND")
+            yield SheetRow("mfu", speed / at_peak, f"{speed / at_peak:.1%}", "of the GPU's peak, by 6ND")
         if speed and tokens:
             days = ideal_days(tokens, speed, self._ranks)
             segments = segments or [(days, self._ranks)]
@@ -121,7 +127,7 @@ class Sheet:
         if segments:
             yield from self._cost(segments)
 
-    def _hours(self, hours: float) -> Iterator[Row]:
+    def _hours(self, hours: float) -> Iterator[SheetRow]:
         question, settings = self._question, self._settings
         yield _amount_row("hours", hours)
         if question.avg_len and question.examples and not (settings.tokens or settings.max_steps):
@@ -129,21 +135,21 @@ class Sheet:
                 share = length / tokens_per_example(question, settings)
                 yield _amount_row(key, hours * share, f"at {length:,g} tokens an example")
 
-    def _cost(self, segments: Sequence[tuple[float, int]]) -> Iterator[Row]:
+    def _cost(self, segments: Sequence[tuple[float, int]]) -> Iterator[SheetRow]:
         used, price = gpu_days(segments), self._question.price
         yield _amount_row("gpu_days", used, " + ".join(f"{days:.4g} days x {gpus:,}" for days, gpus in segments))
         if price is not None:
             cost = cost_usd(used, price)
-            yield Row("cost_usd", cost, f"${cost:,.2f}".removesuffix(".00"), f"at ${price:g} a GPU hour")
+            yield SheetRow("cost_usd", cost, f"${cost:,.2f}".removesuffix(".00"), f"at ${price:g} a GPU hour")
 
-    def _rate(self) -> Iterator[Row]:
+    def _rate(self) -> Iterator[SheetRow]:
         step, total = self._question.at_step, self._length.steps
         if step is not None and total:
             schedule = Schedule.of(self._settings, total)
             rate = schedule.rate_after(step)
-            yield Row("lr_at_step", rate, f"{rate:.6g}", f"after {counted(step, 'step')} of {schedule}")
+            yield SheetRow("lr_at_step", rate, f"{rate:.6g}", f"after {counted(step, 'step')} of {schedule}")
 
-    def _storage(self) -> Iterator[Row]:
+    def _storage(self) -> Iterator[SheetRow]:
         question, size, ranks = self._question, self._sizing.checkpoint_bytes, self._data_ranks
         if size and question.disk:
             yield count_row("checkpoints_that_fit", how_many_fit(question.disk, size), f"in {question.disk / GB:,g} GB")
@@ -153,5 +159,47 @@ class Sheet:
             yield size_row("shard_bytes", question.data_size / ranks, f"over {counted(ranks, 'rank')}")
 
 
-def _amount_row(key: str, value: float, how: str = "") -> Row:
-    return Row(key, value, f"{value:,.0f}" if value >= 100 else f"{value:.3g}", how)
+def _amount_row(key: str, value: float, how: str = "") -> SheetRow:
+    return SheetRow(key, value, f"{value:,.0f}" if value >= 100 else f"{value:.3g}", how)
+
+
+def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
+    """The memory of a model of which only the parameter count is known."""
+    if question.params is None:
+        return Sizing()
+    if beyond := [name for name in ("lora_rank", "offload") if getattr(settings, name)]:
+        raise InputError(
+            f"{flag(beyond[0])} changes the memory in ways that --params alone does not tell.",
+            "Give the --model in place of --params.",
+        )
+    ranks, share = ranks_of(question, settings)[1], question.params / question.model_split
+    each = {engine: textbook_bytes_per_parameter(settings.optim, stage, ranks) for engine, stage in _STAGES.items()}
+    own = each.pop(settings.engine)
+    split = f" / {question.model_split}" * (question.model_split > 1)
+    how = f"parameters{split} x {own:.4g} bytes: the textbook's {settings.optim} under {settings.engine}"
+    rows = [size_row("state_per_rank_bytes", share * own, how)]
+    if ranks > 1:
+        rows += [
+            size_row(f"state_under_{name}_bytes", share * size, f"{size:.4g} bytes each") for name, size in each.items()
+        ]
+    largest, fit_rows = _fit(question, settings, share * own)
+    stored = CHECKPOINT_BYTES_PER_PARAMETER * question.params
+    rows += [*fit_rows, size_row("checkpoint_bytes", stored, f"{CHECKPOINT_BYTES_PER_PARAMETER} bytes a parameter")]
+    return Sizing(question.params, stored, largest, rows)
+
+
+def _fit(question: Question, settings: Settings, state: float) -> tuple[int | None, list[SheetRow]]:
+    """The largest batch, if that is known, and the rows that say whether the run fits."""
+    limit = settings.memory_limit or (question.gpu.memory_bytes if question.gpu else None)
+    if limit is None:
+        return None, []
+    if question.activations is None:
+        how = "before activations, which --activations or a real model gives"
+        return None, [size_row("limit_bytes", limit), switch_row("fits", state < limit, how)]
+    per_sample = question.activations * (CHECKPOINTED_SHARE if settings.grad_ckpt else 1)
+    largest, wanted = how_many_fit(limit - state, per_sample), settings.micro_batch or 1
+    return largest, [
+        size_row("limit_bytes", limit),
+        count_row("largest_batch", largest, f"(limit - state) / {per_sample / GB:.4g} GB a sample"),
+        switch_row("fits", largest >= wanted, f"with {counted(wanted, 'sample')} at a time"),
+    ]

@@ -17,7 +17,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.ops.layers import default_chunk
 from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question
-from plimsoll.plan.sheet import Row, Sizing, count_row, ranks_of, switch_row
+from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
 from plimsoll.preflight.activations import MicroBatchPlan, estimate_activations
 from plimsoll.preflight.dry_run import outline
 from plimsoll.preflight.machine import describe_machine
@@ -55,13 +55,13 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
         assumptions.append("4-bit and FP8 layers are taken to have the activations of plain ones")
     rows = [*sizer.rows(way, parts), _size_row("checkpoint", stored)]
     if assumptions:
-        rows.append(Row("assumptions", assumptions, "", "; ".join(assumptions)))
+        rows.append(SheetRow("assumptions", assumptions, "", "; ".join(assumptions)))
     return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(way, parts) else None, rows)
 
 
-def _size_row(name: str, n_bytes: int, how: str = "") -> Row:
+def _size_row(name: str, n_bytes: int, how: str = "") -> SheetRow:
     """In the probe's units."""
-    return Row(f"{name}_bytes", n_bytes, format_size(n_bytes), how)
+    return SheetRow(f"{name}_bytes", n_bytes, format_size(n_bytes), how)
 
 
 def _is_allowed(settings: Settings) -> bool:
@@ -159,11 +159,11 @@ class _Sizer:
         scratch = shard if way.engine.shards_optimizer else optimizer.scratch
         return MemoryUse(runtime=machine.runtime, **vars(state), activations=activations, optimizer_scratch=scratch)
 
-    def rows(self, way: _Way, parts: MemoryUse) -> Iterator[Row]:
+    def rows(self, way: _Way, parts: MemoryUse) -> Iterator[SheetRow]:
         machine, settings, fits = self._machine, self._settings, self.fits(way, parts)
         where = f"{counted(machine.ranks, 'rank')} on {machine.name}"
-        yield Row("engine", way.engine.name, way.engine.name, where + ", offloaded to host memory" * way.offload)
-        yield Row("precision", machine.precision, machine.precision)
+        yield SheetRow("engine", way.engine.name, way.engine.name, where + ", offloaded to host memory" * way.offload)
+        yield SheetRow("precision", machine.precision, machine.precision)
         yield switch_row("grad_ckpt", way.grad_ckpt, "activation checkpointing")
         yield count_row(
             "micro_tokens", way.samples * settings.seq_len, f"{way.samples} x {settings.seq_len:,} at a time"
@@ -181,7 +181,7 @@ class _Sizer:
             yield switch_row("fits", False, self._why_not())
         elif flags := " ".join(self._flags(way)):
             yield switch_row("fits", True, "with the flags below")
-            yield Row("recommended_flags", flags, "", flags)
+            yield SheetRow("recommended_flags", flags, "", flags)
         else:
             yield switch_row("fits", True, "as it is")
 

@@ -1,1 +1,1 @@
-"""What follows training: generating text, evaluating, exporting and publishing a model."""
+"""What follows training: generating, evaluating, exporting and publishing. Each begins with `loading.using`."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import yaml
 from transformers import PreTrainedConfig
 
-from plimsoll.checkpoint.summary import RunSummary
+from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.config.resolve import model_name
 from plimsoll.config.units import format_duration
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
-from plimsoll.release.contents import Release
-from plimsoll.release.evaluation.results import Result, as_table
+from plimsoll.release.evaluation.results import EvalResult, as_table
+from plimsoll.release.identity import Release
 from plimsoll.store.layout import SUMMARY
 
 _SHAPE = {
@@ -25,14 +25,14 @@ _SHAPE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class ModelCard:
     repo: str
     summary: RunSummary
     cursor: Cursor
     config: PreTrainedConfig
     parameters: int
     prompts: PromptFormat
-    results: Sequence[Result]
+    results: Sequence[EvalResult]
     on_hub: Collection[str]
     """Which of the settings `model` and `data` name a repo."""
     is_adapter: bool

@@ -13,9 +13,9 @@ import huggingface_hub
 import numpy as np
 
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.folders import read_contents
 from plimsoll.hub.repo import Repo
-from plimsoll.hub.sync import read_contents
-from plimsoll.release.contents import Release
+from plimsoll.release.identity import Release
 from plimsoll.storage.contents import described
 from plimsoll.storage.files import DamageError
 
@@ -49,13 +49,15 @@ def verify_published(name: str, trust_remote_code: bool = False, manifest_sha256
         raise CheckpointError(f"{name} holds another model than this one.", "Publish this one, or check the names.")
     if missing := sorted(release.files.keys() - repo.find(release.files.keys(), revision).keys()):
         raise CheckpointError(f"{name} lacks {', '.join(missing)}.", _REPUBLISH)
-    log.info("The clean room downloads %s from %s, and loads the model.", described(release.files), name)
+    log.info(
+        "Checking the published copy: a new process downloads %s from %s, and loads it.", described(release.files), name
+    )
     request = {"repo": name, "revision": revision, "trust_remote_code": trust_remote_code}
-    difference = _judge(name, release, _ask_a_stranger(request | {"release": release.model_dump()}))
+    difference = _compare_logits(name, release, _load_in_new_process(request | {"release": release.model_dump()}))
     log.info("%s at %s passes: every hash matches, and the logits differ by %.1g.", name, revision[:12], difference)
 
 
-def _ask_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
+def _load_in_new_process(request: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="plimsoll-clean-room-") as room:
         environment = {name: value for name, value in os.environ.items() if name not in _WAYS_TO_OLD_FILES}
         environment |= {"HF_HOME": room, "CUDA_VISIBLE_DEVICES": ""}
@@ -63,15 +65,21 @@ def _ask_a_stranger(request: dict[str, Any]) -> dict[str, Any]:
         question, answer = Path(room, "request.json"), Path(room, "answer.json")
         question.write_text(json.dumps(request))
         # -P keeps the script's neighbours, which are Plimsoll's, off its import path.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("stranger.py")), str(question), str(answer)]
+        command = [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("clean_room_script.py")),
+            str(question),
+            str(answer),
+        ]
         ended = subprocess.run(command, cwd=room, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if not answer.exists():
-            last_words = "".join(ended.stderr.decode(errors="replace").splitlines()[-1:])
-            return {"error": f"its process ended with status {ended.returncode}. {last_words}"}
+            last_line = "".join(ended.stderr.decode(errors="replace").splitlines()[-1:])
+            return {"error": f"its process ended with status {ended.returncode}. {last_line}"}
         return dict(json.loads(answer.read_bytes()))
 
 
-def _judge(name: str, release: Release, findings: dict[str, Any]) -> float:
+def _compare_logits(name: str, release: Release, findings: dict[str, Any]) -> float:
     """The largest difference of a logit."""
     if "problem" in findings:
         raise CheckpointError(f"In {name}, {findings['problem']}.", _REPUBLISH)
@@ -79,7 +87,7 @@ def _judge(name: str, release: Release, findings: dict[str, Any]) -> float:
         raise InputError(f"{name} comes with its own Python code.", "Read that code, then give --trust-remote-code.")
     if "error" in findings:
         raise CheckpointError(
-            f"The clean room cannot load {name}: {findings['error'].splitlines()[0]}",
+            f"A new process with plain transformers cannot load {name}: {findings['error'].splitlines()[0]}",
             "If the network, the disk or the memory was the cause, try again with --verify-only.",
         )
     unlisted = (

@@ -31,7 +31,7 @@ def export_folder(where: str, out: Path, merge: bool = False, trust_remote_code:
 def export_gguf(where: str, out: Path, kind: GgufType = "f16", trust_remote_code: bool = False) -> None:
     if find_spec("gguf") is None:
         raise missing_extra("A GGUF export", "gguf", "gguf")
-    from plimsoll.release.gguf_model import write_gguf
+    from plimsoll.release.gguf_export import write_gguf
 
     out = _vacant(out)
     with using(where, trust_remote_code) as saved, _written_aside(out) as partial:

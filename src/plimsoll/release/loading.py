@@ -13,8 +13,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
-from plimsoll.checkpoint.finding import open_model
-from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.units import format_size
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer
@@ -27,7 +26,7 @@ from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.plan.arithmetic import NF4_BYTES
-from plimsoll.release.contents import Release
+from plimsoll.release.identity import Release
 from plimsoll.storage.files import DamageError
 
 

@@ -26,7 +26,7 @@ def _split_at_commas(words: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, (name.strip() for word in words for name in word.split(",")))))
 
 
-class Options(BaseModel):
+class ModelOptions(BaseModel):
     """Each field is a flag, and its title stands for the value in `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -37,7 +37,7 @@ class Options(BaseModel):
     fp8_fallback: bool = Field(False, description="Where the GPU has no FP8, go on in the best precision there is.")
 
 
-class GenerationOptions(Options):
+class GenerationOptions(ModelOptions):
     raw: bool = Field(False, description="Continue the prompt as plain text, whatever the model was trained on.")
     max_new_tokens: Count = Field(256, title="N", description="Stop after so many tokens, if no EOS comes first.")
     greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
@@ -63,7 +63,7 @@ class GenerationOptions(Options):
     mode: Literal["ar"] = Field("ar", description="Autoregressive decoding, which is the only kind.")
 
 
-class EvaluationOptions(Options):
+class EvaluationOptions(ModelOptions):
     tasks: Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)] = Field(
         (),
         title="NAME_OR_YAML",

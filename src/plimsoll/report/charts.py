@@ -1,9 +1,11 @@
-"""The charts, as SVG. None of a user's text goes through matplotlib: names and legends are the page's business."""
+"""A run's metrics as SVG charts. No text of a user's goes through matplotlib: names and legends are the page's job."""
 
 import io
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
@@ -12,7 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from plimsoll.report.history import History
-from plimsoll.report.series import Metrics, Series
+
+_MOST_BUCKETS = 600
+_CHARTED = ("loss", "val_loss", "lr", "grad_norm", "peak_bytes")
+_SUMMED = ("tokens", "seconds", "oom_retries", "skipped")
 
 # They can be told apart with any kind of colour vision, on a light page and on a dark one.
 COLOURS = ("#2a7fd4", "#e07b00", "#009e73", "#cc79a7", "#8c6bd6", "#d55e00", "#56b4e9", "#8a8a3c")
@@ -35,14 +40,93 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+@dataclass(slots=True)
+class Bucket:
+    count: int
+    step_sum: float
+    value_sum: float
+    low: float
+    high: float
+
+    def absorb(self, other: "Bucket") -> None:
+        self.count += other.count
+        self.step_sum += other.step_sum
+        self.value_sum += other.value_sum
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+
+    @property
+    def step(self) -> float:
+        return self.step_sum / self.count
+
+    @property
+    def mean(self) -> float:
+        return self.value_sum / self.count
+
+
+class Series:
+    """Buckets of steps, which double in width when there are too many. Each keeps its extremes, so spikes survive."""
+
+    def __init__(self) -> None:
+        self._width = 1
+        self._buckets: dict[int, Bucket] = {}
+        self.last: float | None = None
+
+    def add(self, step: int, value: float) -> None:
+        self.last = value
+        self._put(step // self._width, Bucket(1, step, value, value, value))
+        while len(self._buckets) > _MOST_BUCKETS:
+            narrow, self._buckets, self._width = self._buckets, {}, 2 * self._width
+            for index, bucket in narrow.items():
+                self._put(index // 2, bucket)
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [self._buckets[index] for index in sorted(self._buckets)]
+
+    def _put(self, index: int, bucket: Bucket) -> None:
+        if index in self._buckets:
+            self._buckets[index].absorb(bucket)
+        else:
+            self._buckets[index] = bucket
+
+
+@dataclass
+class MetricSeries:
+    series: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    totals: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    last_step: int = 0
+
+
+def summarise(rows: Iterable[Mapping[str, Any]]) -> MetricSeries:
+    metrics = MetricSeries()
+    for row in rows:
+        step = metrics.last_step = row["step"]
+        numbers = {name: row[name] for name in (*_CHARTED, *_SUMMED) if _is_finite(row.get(name))}
+        for name in _SUMMED:
+            metrics.totals[name] += numbers.get(name, 0)
+        for name in _CHARTED:
+            if name in numbers:
+                metrics.series[name].add(step, numbers[name])
+        if numbers.get("seconds") and "tokens" in numbers:
+            metrics.series["tokens_per_sec"].add(step, numbers["tokens"] / numbers["seconds"])
+        for name in ("oom_retries", "skipped"):
+            if numbers.get(name):
+                metrics.series[name].add(step, numbers[name])
+    return metrics
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
 @dataclass(frozen=True)
-class Drawn:
+class PlottedRun:
     """A run as it is on the page."""
 
     name: str
     colour: str
     history: History
-    metrics: Metrics
+    metrics: MetricSeries
 
     def marks(self, kind: str) -> list[int]:
         """Events beyond the last step are from work that was lost or rolled back."""
@@ -67,7 +151,7 @@ CHARTS = (
 )
 
 
-def draw(chart: Chart, runs: Sequence[Drawn]) -> str:
+def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
     with matplotlib.rc_context(_STYLE):
         width, height = (10.4, 2.9) if chart.is_wide else (5.1, 2.0)
         figure = Figure((width, height))
@@ -84,14 +168,14 @@ def draw(chart: Chart, runs: Sequence[Drawn]) -> str:
     return re.sub(r'\A.*?(?=<svg)| xmlns(?::\w+)?="[^"]*"|(?<=<g) id="\w+"|\n *', " ", svg.getvalue(), flags=re.DOTALL)
 
 
-def _draw_run(axes: Axes, chart: Chart, run: Drawn, last_step: int) -> None:
-    stretches = run.metrics.series[chart.series].stretches
-    steps = [each.step for each in stretches]
-    axes.plot(steps, [each.mean / chart.unit for each in stretches], color=run.colour, marker="o" * (len(steps) == 1))
-    if any(each.count > 1 for each in stretches):
-        lows, highs = ([getattr(each, end) / chart.unit for each in stretches] for end in ("low", "high"))
+def _draw_run(axes: Axes, chart: Chart, run: PlottedRun, last_step: int) -> None:
+    buckets = run.metrics.series[chart.series].buckets
+    steps = [each.step for each in buckets]
+    axes.plot(steps, [each.mean / chart.unit for each in buckets], color=run.colour, marker="o" * (len(steps) == 1))
+    if any(each.count > 1 for each in buckets):
+        lows, highs = ([getattr(each, end) / chart.unit for each in buckets] for end in ("low", "high"))
         axes.fill_between(steps, lows, highs, color=run.colour, alpha=0.25, linewidth=0.8)
-    if chart.series == "loss" and (checks := run.metrics.series["val_loss"].stretches):
+    if chart.series == "loss" and (checks := run.metrics.series["val_loss"].buckets):
         points = [each.step for each in checks], [each.mean for each in checks]
         axes.plot(*points, "o", color=run.colour, markerfacecolor="white", markersize=4.5, clip_on=False)
     if chart.series == "peak_bytes" and (probe := run.history.probe):
@@ -100,7 +184,7 @@ def _draw_run(axes: Axes, chart: Chart, run: Drawn, last_step: int) -> None:
     _mark_events(axes, run, last_step, in_full=chart.is_wide)
 
 
-def _mark_events(axes: Axes, run: Drawn, last_step: int, in_full: bool) -> None:
+def _mark_events(axes: Axes, run: PlottedRun, last_step: int, in_full: bool) -> None:
     along_the_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
     for kind, colour in (("start", run.colour), ("rollback", _ALARM)):
         if steps := _thinned(run.marks(kind), last_step):
@@ -108,8 +192,8 @@ def _mark_events(axes: Axes, run: Drawn, last_step: int, in_full: bool) -> None:
     series = run.metrics.series
     for kind, all_steps, height, marker, colour in (
         ("checkpoint", run.marks("checkpoint"), 0, "^", run.colour),
-        ("oom", [each.step for each in series["oom_retries"].stretches], 1, "v", _ALARM),
-        ("skipped", [each.step for each in series["skipped"].stretches], 1, "x", _GREY),
+        ("oom", [each.step for each in series["oom_retries"].buckets], 1, "v", _ALARM),
+        ("skipped", [each.step for each in series["skipped"].buckets], 1, "x", _GREY),
     ):
         # There can be many checkpoints and skipped steps, which would crowd a small chart.
         if (in_full or kind == "oom") and (steps := _thinned(all_steps, last_step)):
@@ -123,8 +207,8 @@ def _thinned(steps: Sequence[float], last_step: int) -> list[float]:
 
 
 def _scale(axes: Axes, chart: Chart, series: Sequence[Series], last_step: int) -> None:
-    stretches = [stretch for each in series for stretch in each.stretches]
-    low, high = min((each.low for each in stretches), default=0), max((each.high for each in stretches), default=0)
+    buckets = [bucket for each in series for bucket in each.buckets]
+    low, high = min((each.low for each in buckets), default=0), max((each.high for each in buckets), default=0)
     if chart.may_be_logarithmic and low > 0 and high > _WIDE_RANGE * low:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > _VERY_WIDE_RANGE * low else (1, 2, 5)))

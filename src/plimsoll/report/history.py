@@ -18,7 +18,7 @@ from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose
 from plimsoll.plan.doctor.symptoms import gather, read_log
 from plimsoll.storage.files import DamageError, Record
 from plimsoll.store.base import Store
-from plimsoll.store.layout import EVENTS, PROBE
+from plimsoll.store.layout import EVENTS, PROBE, SETTINGS
 from plimsoll.store.runs import open_store
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,14 @@ class Event(Record):
     gpu: str | None = None
 
 
-class Probe(Record):
+class MemoryEstimate(Record):
     estimate_bytes: int
     limit_bytes: int
 
 
 class _StoredSettings(Record):
+    """The checkpoint's own record would load numpy, which `plimsoll doctor` does without."""
+
     settings: dict[str, Any]
 
 
@@ -49,9 +51,9 @@ class History:
     store: Store[Any]
     events: list[Event]
     start: Event
-    """The latest, with the settings that the run has now."""
-    probe: Probe | None
-    """That of the latest start."""
+    """That of the latest launch, with the settings that the run has now."""
+    probe: MemoryEstimate | None
+    """That of the latest launch."""
 
     @classmethod
     def read(cls, where: str | Path) -> Self:
@@ -115,7 +117,7 @@ def _events(content: bytes) -> list[Event]:
             event = Event.model_validate(row)
         except ValidationError:
             continue
-        # What came before a start from nothing belongs to another run.
+        # What came before a launch from step 0 belongs to another run.
         if event.event == "start" and event.step == 0:
             events.clear()
         events.append(event)
@@ -129,14 +131,14 @@ def _events_from_checkpoints(store: Store[Any]) -> list[Event]:
 
 def _checkpointed_settings(store: Store[Any]) -> dict[str, Any] | None:
     for candidate in store.catalogue().candidates():
-        if content := store.read(f"{candidate.reference.path}/settings.json"):
-            return _StoredSettings.parse(content, "settings.json").settings
+        if content := store.read(f"{candidate.reference.path}/{SETTINGS}"):
+            return _StoredSettings.parse(content, SETTINGS).settings
     return None
 
 
-def _probe(store: Store[Any]) -> Probe | None:
+def _probe(store: Store[Any]) -> MemoryEstimate | None:
     try:
-        return Probe.parse(content, PROBE) if (content := store.read(PROBE)) else None
+        return MemoryEstimate.parse(content, PROBE) if (content := store.read(PROBE)) else None
     except DamageError as error:
         log.warning("%s: %s, so the memory limit is not known.", store.name, error)
         return None

@@ -11,9 +11,8 @@ from plimsoll.config.units import format_duration, format_size
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.case import show
 from plimsoll.plan.doctor.diagnosis import remedy
-from plimsoll.report.charts import CHARTS, COLOURS, Drawn, draw
+from plimsoll.report.charts import CHARTS, COLOURS, PlottedRun, draw, summarise
 from plimsoll.report.history import History, parse_rows
-from plimsoll.report.series import summarise
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.layout import REPORT
 from plimsoll.version import __version__
@@ -37,17 +36,17 @@ def write_report(runs: Sequence[str | Path], out: Path | None = None) -> Path:
     return out
 
 
-def _read(where: str | Path, colour: str) -> Drawn:
+def _read(where: str | Path, colour: str) -> PlottedRun:
     history = History.read(where)
     metrics = summarise(parse_rows(history.metric_lines()))
     if not metrics.last_step:
         raise InputError(
             f"{where} has no metrics to draw.", "Give the --out or the --hub-repo of a run that has taken a step."
         )
-    return Drawn(str(where), colour, history, metrics)
+    return PlottedRun(str(where), colour, history, metrics)
 
 
-def _render(runs: Sequence[Drawn]) -> str:
+def _render(runs: Sequence[PlottedRun]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -66,10 +65,10 @@ def _render(runs: Sequence[Drawn]) -> str:
     )
 
 
-def _summary(run: Drawn) -> dict[str, str]:
+def _summary(run: PlottedRun) -> dict[str, str]:
     metrics, totals, planned = run.metrics, run.metrics.totals, run.history.start.total_steps
     loss, val_loss = (metrics.series[name].last for name in ("loss", "val_loss"))
-    peak = max((each.high for each in metrics.series["peak_bytes"].stretches), default=None)
+    peak = max((each.high for each in metrics.series["peak_bytes"].buckets), default=None)
     return {
         "Steps": f"{metrics.last_step:,}" + (f" of {planned:,}" if planned and planned != metrics.last_step else ""),
         "Loss": "" if loss is None else f"{loss:.4f}",
@@ -84,7 +83,7 @@ def _summary(run: Drawn) -> dict[str, str]:
     }
 
 
-def _settings(runs: Sequence[Drawn]) -> dict[str, list[str]]:
+def _settings(runs: Sequence[PlottedRun]) -> dict[str, list[str]]:
     """Each setting's value in each run."""
     facts = {"parameters", "world_size", "precision", "gpu"}
     starts = [run.history.start for run in runs]

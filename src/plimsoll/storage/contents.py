@@ -8,14 +8,16 @@ from typing import ClassVar, Self
 from plimsoll.config.units import counted, format_size
 from plimsoll.storage.files import DamageError, FileEntry, Record, RelativePath, Sha256
 
-Progress = Callable[[str, int, int | None], None]
+ProgressCallback = Callable[[str, int, int | None], None]
 """Is told what is being done, how much of it is done, and how much there is, if that is known."""
+
+Files = Mapping[str, FileEntry]
 
 _BLANK_SEAL = "0" * 64
 
 
 def silently(activity: str, done: int, total: int | None) -> None:
-    """The `Progress` that shows nothing."""
+    """The `ProgressCallback` that shows nothing."""
 
 
 class Contents(Record):
@@ -43,15 +45,15 @@ def entry_of(content: bytes) -> FileEntry:
     return FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
 
-def total_size(files: Mapping[str, FileEntry]) -> int:
+def total_size(files: Files) -> int:
     return sum(entry.size for entry in files.values())
 
 
-def described(files: Mapping[str, FileEntry]) -> str:
+def described(files: Files) -> str:
     return f"{counted(len(files), 'file')} ({format_size(total_size(files))})"
 
 
-def damage_in(folder: Path, files: Mapping[str, FileEntry], progress: Progress = silently) -> dict[str, str]:
+def damage_in(folder: Path, files: Files, progress: ProgressCallback = silently) -> dict[str, str]:
     """What is wrong with each of `files` that is not intact."""
 
     def check(name: str, entry: FileEntry) -> None:
@@ -65,7 +67,7 @@ def damage_in(folder: Path, files: Mapping[str, FileEntry], progress: Progress =
 
 
 def damage_by(
-    check: Callable[[str, FileEntry], None], files: Mapping[str, FileEntry], activity: str, progress: Progress
+    check: Callable[[str, FileEntry], None], files: Files, activity: str, progress: ProgressCallback
 ) -> dict[str, str]:
     """Put every file through `check`, and give the message of each `DamageError`."""
     damage, done, total = {}, 0, total_size(files)

@@ -5,8 +5,6 @@ import re
 POINTER = "latest.json"
 CHECKPOINTS = "checkpoints"
 CHECKPOINT_PATH = re.compile(rf"{CHECKPOINTS}/step-\d{{8,}}(-\d+)?")
-MANIFEST = "manifest.json"
-"""In each checkpoint."""
 METRICS = "metrics.jsonl"
 SEGMENTS = "metrics"
 SEGMENT_PATH = re.compile(rf"{SEGMENTS}/\d{{12}}-[0-9a-f]{{16}}\.jsonl")
@@ -16,6 +14,14 @@ REPORT = "report.html"
 FINAL = "final"
 SUMMARY = "run_summary.json"
 """In `final/`."""
+
+# In each checkpoint.
+MANIFEST = "manifest.json"
+SETTINGS = "settings.json"
+CURSOR = "cursor.json"
+PROGRESS = "progress.json"
+MODEL_CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 # A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
 FILES_PER_CHECKPOINT = 48

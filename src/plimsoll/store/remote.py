@@ -10,7 +10,7 @@ from pathlib import Path
 from plimsoll.errors import CheckpointError
 from plimsoll.hub.repo import RemoteFile, Repo
 from plimsoll.hub.retries import HubError
-from plimsoll.hub.transfer import Method, inspect, put_verified
+from plimsoll.hub.upload import Outgoing, VerifyBy, inspect, upload_verified
 from plimsoll.storage.files import DamageError, FileEntry, files_under
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored, Verified, VerifiedOnHub, unused_path
@@ -23,7 +23,7 @@ _POINTER_TRIES = 3
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RepoSnapshot:
     revision: str
     files: Mapping[str, RemoteFile]
     catalogue: Catalogue
@@ -38,49 +38,20 @@ class Snapshot:
         return any(name.startswith(f"{path}/") for name in self.files)
 
 
-class Snapshots:
-    """Takes snapshots, and downloads only the records that have changed since the last."""
-
-    def __init__(self, repo: Repo) -> None:
-        self._repo = repo
-        self._records: dict[RemoteFile, bytes] = {}
-
-    def at(self, revision: str) -> Snapshot:
-        files = self._repo.files(revision)
-        self._records = {file: self._records[file] for file in files.values() if file in self._records}
-        pointer, announced = None, []
-        for path, file in files.items():
-            folder, _, name = path.rpartition("/")
-            with suppress(DamageError):
-                if path == POINTER:
-                    pointer = Pointer.parse(self._read(path, revision, file), POINTER)
-                elif name == MANIFEST and CHECKPOINT_PATH.fullmatch(folder):
-                    announced.append(Stored.parse(folder, self._read(path, revision, file)))
-        announced.sort(key=lambda each: -each.manifest.generation)
-        whole = [each for each in announced if all(f"{each.path}/{name}" in files for name in each.manifest.files)]
-        catalogue = Catalogue(self._repo.name, POINTER in files or bool(whole), pointer, whole)
-        return Snapshot(revision, files, catalogue, [each for each in announced if each not in whole])
-
-    def _read(self, path: str, revision: str, file: RemoteFile) -> bytes:
-        if file not in self._records:
-            self._records[file] = self._repo.read(path, revision, file) or b""
-        return self._records[file]
-
-
 class SecondWriterError(CheckpointError):
     """Another process has moved the pointer. Not a `HubError`: waiting will not help."""
 
 
 class HubStore(Store[VerifiedOnHub]):
-    def __init__(self, name: str, patience: float, method: Method = "download") -> None:
+    def __init__(self, name: str, patience: float, method: VerifyBy = "download") -> None:
         super().__init__(name)
         self.repo = Repo(name, patience=patience)
         self.method = method
-        self._snapshots = Snapshots(self.repo)
+        self._records: dict[RemoteFile, bytes] = {}
         self._inherited: Pointer | None = None
 
-    def snapshot(self) -> Snapshot:
-        return self.repo.at_head(self._snapshots.at)
+    def snapshot(self) -> RepoSnapshot:
+        return self.repo.at_head(self._snapshot_at)
 
     def catalogue(self) -> Catalogue:
         return self.snapshot().catalogue
@@ -105,7 +76,7 @@ class HubStore(Store[VerifiedOnHub]):
         stored = self.stored(reference)
         _, damage = inspect(self.repo, _files_of(stored), self.method)
         if damage:
-            raise next(iter(damage.values()))
+            raise DamageError(next(iter(damage.values())))
         return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
 
     def take_over(self) -> Catalogue:
@@ -130,9 +101,8 @@ class HubStore(Store[VerifiedOnHub]):
         checkpoints = [*earlier, checkpoint]
         places = self.repo.at_head(lambda head: self._announce(checkpoints, self._own_snapshot(head)))
         stored, paths = places[-1], [each.path for each in places]
-        passed = put_verified(
-            self.repo, f"Upload step {stored.manifest.step}", _sources(checkpoints, paths, home), self.method
-        )
+        files = _sources(checkpoints, paths, home)
+        passed = upload_verified(self.repo, f"Upload step {stored.manifest.step}", files, verify_by=self.method)
         self._unfit.difference_update(paths)
         self._move_pointer(places, passed, generation, extras)
         return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
@@ -173,7 +143,7 @@ class HubStore(Store[VerifiedOnHub]):
 
         self.repo.at_head(delete)
 
-    def _announce(self, checkpoints: Sequence[Verified], snapshot: Snapshot) -> list[Stored]:
+    def _announce(self, checkpoints: Sequence[Verified], snapshot: RepoSnapshot) -> list[Stored]:
         """The manifests go first. That reserves the folders, and names the blobs of an upload that is cut short."""
         places = {each.manifest_sha256: each for each in reversed(snapshot.announced)}
         manifests: dict[str, Path] = {}
@@ -220,8 +190,30 @@ class HubStore(Store[VerifiedOnHub]):
                 "Check that the repo's .gitignore does not exclude it, and run the same command again.",
             )
 
-    def _own_snapshot(self, head: str) -> Snapshot:
-        snapshot = self._snapshots.at(head)
+    def _snapshot_at(self, revision: str) -> RepoSnapshot:
+        """Downloads only the records that have changed since the last."""
+        files = self.repo.files(revision)
+        self._records = {file: self._records[file] for file in files.values() if file in self._records}
+        pointer, announced = None, []
+        for path, file in files.items():
+            folder, _, name = path.rpartition("/")
+            with suppress(DamageError):
+                if path == POINTER:
+                    pointer = Pointer.parse(self._record(path, revision, file), POINTER)
+                elif name == MANIFEST and CHECKPOINT_PATH.fullmatch(folder):
+                    announced.append(Stored.parse(folder, self._record(path, revision, file)))
+        announced.sort(key=lambda each: -each.manifest.generation)
+        whole = [each for each in announced if all(f"{each.path}/{name}" in files for name in each.manifest.files)]
+        catalogue = Catalogue(self.name, POINTER in files or bool(whole), pointer, whole)
+        return RepoSnapshot(revision, files, catalogue, [each for each in announced if each not in whole])
+
+    def _record(self, path: str, revision: str, file: RemoteFile) -> bytes:
+        if file not in self._records:
+            self._records[file] = self.repo.read(path, revision, file) or b""
+        return self._records[file]
+
+    def _own_snapshot(self, head: str) -> RepoSnapshot:
+        snapshot = self._snapshot_at(head)
         pointer = snapshot.catalogue.pointer
         if pointer is not None and pointer != self._inherited and pointer.writer_id != self._writer_id:
             raise self._second_writer(pointer)
@@ -235,8 +227,7 @@ class HubStore(Store[VerifiedOnHub]):
         )
 
 
-def _sources(checkpoints: Sequence[Verified], paths: Sequence[str], home: Path) -> dict[str, tuple[Path, FileEntry]]:
-    """What a push sends, by its path in the repo."""
+def _sources(checkpoints: Sequence[Verified], paths: Sequence[str], home: Path) -> Outgoing:
     sources: dict[str, tuple[Path, FileEntry]] = {}
     for checkpoint, path in zip(checkpoints, paths, strict=True):
         manifest = FileEntry(size=(checkpoint.folder / MANIFEST).stat().st_size, sha256=checkpoint.manifest_sha256)
@@ -259,7 +250,7 @@ def push_final(hub: HubStore, final: Path) -> None:
     files = {f"{FINAL}/{path.relative_to(final).as_posix()}": (path, FileEntry.of(path)) for path in files_under(final)}
     was_ours = _run_id(hub.read(f"{FINAL}/{SUMMARY}")) == _run_id((final / SUMMARY).read_bytes())
     before = hub.repo.at_head(lambda head: hub.repo.files(head, FINAL)) if was_ours else {}
-    put_verified(hub.repo, "Upload the final model", files, hub.method)
+    upload_verified(hub.repo, "Upload the final model", files, verify_by=hub.method)
     weights = {path: file.sha256 for path, file in before.items() if file.sha256 and path.endswith(".safetensors")}
     hub.destroy(weights.keys() - files.keys(), weights.values(), "Remove the earlier final model")
 

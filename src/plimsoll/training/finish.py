@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from plimsoll.checkpoint.run_summary import exported_from
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
-from plimsoll.checkpoint.summary import exported_from
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from plimsoll.checkpoint.finding import open_model
-from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted

@@ -16,7 +16,7 @@ from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, TokenFiles, Windows, fingerprint_of, joined
 from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, SplitName
 from plimsoll.errors import CheckpointError, InputError
-from plimsoll.storage.contents import Progress, damage_in, described, silently
+from plimsoll.storage.contents import ProgressCallback, damage_in, described, silently
 from plimsoll.storage.files import DamageError, FileEntry, write_atomically
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> MixManifest:
         raise _damaged(folder, str(error)) from None
 
 
-def require_intact(folder: Path, files: Mapping[str, FileEntry], progress: Progress = silently) -> None:
+def require_intact(folder: Path, files: Mapping[str, FileEntry], progress: ProgressCallback = silently) -> None:
     if damage := damage_in(folder, files, progress):
         raise _damaged(folder, *damage.values())
 
@@ -222,7 +222,7 @@ def _verified(folder: Path) -> Path | None:
 
 def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | None:
     # Imported here, since a mix in a folder has no need of the Hub's client.
-    from plimsoll.hub import sync
+    from plimsoll.hub.folders import download, read_contents
     from plimsoll.hub.repo import Repo
     from plimsoll.hub.retries import MovedError, RepoMissingError
 
@@ -233,7 +233,7 @@ def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | N
         return None
     except MovedError:
         raise InputError(f"{name} has no revision called {revision}.", "Check --data-revision.") from None
-    manifest = sync.read_contents(repo, MixManifest, head)
+    manifest = read_contents(repo, MixManifest, head)
     if manifest is None:
         return None
     # Other shards get another folder, so that none changes under a run. Masks are named by their content.
@@ -243,6 +243,6 @@ def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | N
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
         log.info("Fetching the mix %s, %s, into %s", name, described(manifest.files), folder)
-        sync.download(repo, head, manifest.files, folder)
+        download(repo, head, manifest.files, folder)
         write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
     return folder

@@ -1,1 +1,1 @@
-"""`plimsoll eval`. Start reading at job.py."""
+"""`plimsoll eval`. Start reading at runner.py."""

@@ -27,7 +27,7 @@ from plimsoll.storage.files import sha256_of
 _PYTHON_SEED, _OTHER_SEED = 0, 1234
 
 
-class Catalogue:
+class TaskIndex:
     """The tasks that there are. Reading the thousands that come with lm-eval is slow, so it waits until one is run."""
 
     def __init__(self, include_path: str | None) -> None:
@@ -41,22 +41,20 @@ class Catalogue:
         return TaskManager(include_path=self._folder)
 
 
-class Task:
-    def __init__(
-        self, given: str, catalogue: Catalogue, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions
-    ):
-        self._catalogue, self._tokenizer, self._options = catalogue, tokenizer, options
-        index = catalogue.local.task_index
+class HarnessTask:
+    def __init__(self, given: str, index: TaskIndex, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions):
+        self._index, self._tokenizer, self._options = index, tokenizer, options
+        local = index.local.task_index
         if is_task_file(given):
             path = Path(given).expanduser()
             self._spec, definitions = str(path), [path]
             self.name, self._has_members = declaration(path)
         else:
             self._spec = self.name = given
-            self._has_members = given not in catalogue.local.all_subtasks
-            definitions = [] if self._has_members else [index[given].yaml_path]
-        if self._has_members and (is_task_file(given) or given in index):
-            definitions += [entry.yaml_path for entry in index.values() if entry.yaml_path]
+            self._has_members = given not in index.local.all_subtasks
+            definitions = [] if self._has_members else [local[given].yaml_path]
+        if self._has_members and (is_task_file(given) or given in local):
+            definitions += [entry.yaml_path for entry in local.values() if entry.yaml_path]
         hashes = sorted(sha256_of(file) for definition in definitions for file in files_of(definition))
         self.conditions = {
             "content_sha": fingerprint_of(hashes) if hashes else None,
@@ -80,7 +78,7 @@ class Task:
 
     def _loaded(self) -> Any:
         # A name that is not a local task's may be one of lm-eval's, and so may a group's members.
-        manager = self._catalogue.whole if self._has_members else self._catalogue.local
+        manager = self._index.whole if self._has_members else self._index.local
         if not is_task_file(self._spec) and self._spec not in manager.task_index:
             close = get_close_matches(self._spec, manager.all_tasks, n=3)
             fix = f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them."

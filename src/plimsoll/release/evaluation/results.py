@@ -3,15 +3,16 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from plimsoll.errors import InputError
-from plimsoll.hub.repo import Repo, without_progress_bars
-from plimsoll.hub.transfer import put_verified
+from plimsoll.hub.repo import Repo
+from plimsoll.hub.upload import upload_verified
 from plimsoll.release.options import EVALS
-from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, aside, write_atomically
+from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, aside, read_small, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Score(Frozen):
         return value if self.stderr is None else f"{value} ± {self.stderr:,.4f}"
 
 
-class Result(Record):
+class EvalResult(Record):
     conditions: Conditions
     scores: list[Score]
     seconds: float
@@ -70,7 +71,7 @@ class Result(Record):
 HEADINGS = ("Task", "Metric", "Value", "Examples", "Conditions")
 
 
-def as_table(results: Iterable[Result]) -> str:
+def as_table(results: Iterable[EvalResult]) -> str:
     """Markdown that also reads well in a terminal."""
     every_row = dict.fromkeys(row for result in results for row in result.rows())
     rows = [[cell.replace("|", r"\|") for cell in row] for row in [HEADINGS, *every_row]]
@@ -79,21 +80,21 @@ def as_table(results: Iterable[Result]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
-class Shelf:
+class ResultStore:
     """The results of one checkpoint and its exports. A repo has them under the same names, in `evals/`."""
 
     def __init__(self, root: Path, origin: str) -> None:
         self.folder = root / origin[:16]
         self._remote = f"{EVALS}/{self.folder.name}"
 
-    def results(self) -> list[Result]:
-        return [result for path in sorted(self.folder.glob("*.json")) if (result := _intact(path))]
+    def results(self) -> list[EvalResult]:
+        return [result for path in sorted(self.folder.glob("*.json")) if (result := self._read(path))]
 
-    def find(self, conditions: Conditions) -> Result | None:
+    def find(self, conditions: Conditions) -> EvalResult | None:
         path = self.folder / conditions.file
-        return _intact(path) if path.exists() else None
+        return self._read(path) if path.exists() else None
 
-    def save(self, result: Result) -> None:
+    def save(self, result: EvalResult) -> None:
         with self._writing():
             write_atomically(self.folder / result.conditions.file, result.to_bytes())
 
@@ -103,7 +104,13 @@ class Shelf:
 
     def pull(self, repo: Repo) -> set[str]:
         """Fetch the results that only the repo has. Gives the names of all that it has."""
-        found = repo.at_head(lambda head: self._read_all(repo, head))
+
+        def read_all(head: str) -> dict[str, EvalResult]:
+            files = repo.files(head, self._remote).items()
+            results = (_intact(repo.name, path, partial(repo.read, path, head, listed)) for path, listed in files)
+            return {result.conditions.file: result for result in results if result}
+
+        found = repo.at_head(read_all)
         for result in found.values():
             if self.find(result.conditions) is None:
                 self.save(result)
@@ -111,19 +118,10 @@ class Shelf:
 
     def push(self, repo: Repo, names: Iterable[str]) -> None:
         files = {f"{self._remote}/{name}": (self.folder / name, FileEntry.of(self.folder / name)) for name in names}
-        with without_progress_bars():
-            put_verified(repo, "Add evaluation results", files, "download")
+        upload_verified(repo, "Add evaluation results", files)
 
-    def _read_all(self, repo: Repo, head: str) -> dict[str, Result]:
-        found = {}
-        for path, listed in repo.files(head, self._remote).items():
-            try:
-                result = Result.parse(repo.read(path, head, listed) or b"", PurePosixPath(path).name)
-            except DamageError as error:
-                log.warning("In %s, %s, so it does not count as a result.", repo.name, error)
-            else:
-                found[result.conditions.file] = result
-        return found
+    def _read(self, path: Path) -> EvalResult | None:
+        return _intact(self.folder, path.name, partial(read_small, path))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -134,9 +132,9 @@ class Shelf:
             raise InputError(f"Cannot save a result in {self.folder}: {error.strerror}.", fix) from None
 
 
-def _intact(path: Path) -> Result | None:
+def _intact(where: object, name: str, read: Callable[[], bytes | None]) -> EvalResult | None:
     try:
-        return Result.read(path)
+        return EvalResult.parse(read() or b"", PurePosixPath(name).name)
     except DamageError as error:
-        log.warning("In %s, %s, so it does not count as a result.", path.parent, error)
+        log.warning("In %s, %s, so it does not count as a result.", where, error)
         return None

@@ -69,5 +69,5 @@ def _parsed(path: Path) -> yaml.Node | None:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1} of {path}" if mark else path
         problem = getattr(error, "problem", None) or first_line(error)
-        raise InputError(f"Cannot read {where} as YAML: {problem}.", "Mend the file.") from None
+        raise InputError(f"Cannot read {where} as YAML: {problem}.", "Correct the file.") from None
     return root

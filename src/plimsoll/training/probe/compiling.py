@@ -57,7 +57,7 @@ def should_compile(spec: RunSpec, engine: Engine) -> bool:
 
 
 @contextmanager
-def showing_progress(what: str) -> Iterator[None]:
+def announcing_compilation(what: str) -> Iterator[None]:
     started, done = time.monotonic(), threading.Event()
 
     def tick() -> None:

@@ -22,7 +22,7 @@ from plimsoll.model.ops.layers import default_chunk
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import DeviceLostError
 from plimsoll.training.probe.comparison import Comparison
-from plimsoll.training.probe.compiling import should_compile, showing_progress
+from plimsoll.training.probe.compiling import announcing_compilation, should_compile
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def _failure_of(ranks: Ranks, notes: Notes, comparison: Comparison, kernels: Ker
 
 def _try(comparison: Comparison, kernels: KernelSet) -> str | None:
     try:
-        with showing_progress(kernels.compiled) if kernels.compiled else nullcontext():
+        with announcing_compilation(kernels.compiled) if kernels.compiled else nullcontext():
             return comparison.difference(kernels)
     except Exception as error:
         cause = root_cause(error)

@@ -5,26 +5,32 @@ waits for the last commit, which also carries the table. So at any moment the ta
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from plimsoll.errors import InputError
 from plimsoll.hub.repo import RemoteFile, Repo, without_progress_bars
 from plimsoll.hub.retries import HubError, RepoMissingError
-from plimsoll.storage.contents import Contents, Progress, damage_by, damage_in, entry_of, silently, total_size
+from plimsoll.hub.upload import FileChangedError, Outgoing, require_unchanged, upload_verified
+from plimsoll.storage.contents import (
+    Contents,
+    Files,
+    ProgressCallback,
+    damage_by,
+    damage_in,
+    entry_of,
+    silently,
+    total_size,
+)
 from plimsoll.storage.files import DamageError, FileEntry, move_into_place
 
 log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Contents)
-Files = Mapping[str, FileEntry]
-
-# The Hub advises fewer than 100 files in a commit, and allows only so many commits in an hour.
-_COMMIT_FILES = 96
-_COMMIT_BYTES = 4 << 30
 
 TABLES = {
     ".plimsoll-sync.json": "a synced folder",
@@ -40,23 +46,23 @@ def read_contents(repo: Repo, kind: type[C], revision: str) -> C | None:
     return None if content is None else kind.parse(content, kind.FILE)
 
 
-def damage_in_repo(repo: Repo, revision: str, files: Files, progress: Progress = silently) -> dict[str, str]:
+def damage_in_repo(repo: Repo, revision: str, files: Files, progress: ProgressCallback = silently) -> dict[str, str]:
     """Download and hash `files`, keep none, and tell what is wrong with each that is not intact."""
     return damage_by(lambda name, entry: repo.check(name, revision, entry), files, "Verifying", progress)
 
 
-def download(repo: Repo, revision: str, files: Files, folder: Path, progress: Progress = silently) -> Files:
+def download(repo: Repo, revision: str, files: Files, folder: Path, progress: ProgressCallback = silently) -> Files:
     """Fetch, and name, those of `files` that `folder` lacks or has otherwise. A file gets its name once it is whole."""
     wanted, done = {name: files[name] for name in damage_in(folder, files, progress)}, 0
     for name, entry in wanted.items():
         # Named by content, so that the next attempt replaces what a kill has left.
-        partial = folder / f".download-{entry.sha256}"
+        unfinished = folder / f".download-{entry.sha256}"
         try:
-            repo.download(name, revision, partial, entry)
+            repo.download(name, revision, unfinished, entry)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            move_into_place(partial, folder / name)
+            move_into_place(unfinished, folder / name)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         done += entry.size
         progress("Downloading", done, total_size(wanted))
     return wanted
@@ -74,7 +80,7 @@ def open_for_writing(repo: Repo, private: bool) -> bool:
 
 
 @dataclass(frozen=True)
-class Upload:
+class FolderUpload:
     """What it takes to make a repo hold a folder. Files that no table has named are never deleted."""
 
     repo: Repo
@@ -88,7 +94,7 @@ class Upload:
     to_delete: list[str]
 
     @classmethod
-    def plan(cls, repo: Repo, folder: Path, contents: Contents) -> "Upload":
+    def plan(cls, repo: Repo, folder: Path, contents: Contents) -> "FolderUpload":
         """Only reads, and takes a repo that cannot be seen for an empty one."""
         listed: dict[str, RemoteFile] = {}
         previous: Files = {}
@@ -100,30 +106,29 @@ class Upload:
         to_delete = [name for name in previous if name in listed and name not in contents.files]
         return cls(repo, folder, contents, listed, previous, to_send, to_delete)
 
-    def run(self, message: str, extras: Mapping[str, bytes] | None = None, progress: Progress = silently) -> None:
+    def run(
+        self, message: str, extras: Mapping[str, bytes] | None = None, progress: ProgressCallback = silently
+    ) -> None:
         """`extras`, such as a card, go up with the table, and may be edited on the Hub since it does not name them."""
         # Another kind's table, sent ahead of our own, would make an interrupted upload pass for that kind.
-        replacing = {name: entry for name, entry in self.to_send.items() if name in self.previous or name in TABLES}
-        adding, done = {name: entry for name, entry in self.to_send.items() if name not in replacing}, 0
-        for batch in _commits(adding):
-            self._commit_files(f"{message}: files", batch)
-            done += total_size(batch)
-            progress("Uploading", done, total_size(self.to_send))
+        replacing = {name for name in self.to_send if name in self.previous or name in TABLES}
         # What an earlier upload verified is not downloaded again, unless a check is all that there is to do.
         trusted = self.previous.items() if self.to_send else {}.items()
-        waiting = {name: e for name, e in self.contents.files.items() if (name, e) not in trusted}
-        self._verify({name: entry for name, entry in waiting.items() if name not in replacing}, progress)
-        table = self.contents.to_bytes()
-        last = {name: self.folder / name for name in replacing} | dict(extras or {}) | {self.contents.FILE: table}
-        with self._sending(replacing):
-            self.repo.at_head(lambda head: self._commit_table(message, last, table, head))
-        self._verify(replacing, progress)
-        if damage := damage_in_repo(self.repo, self.repo.head(), {self.contents.FILE: entry_of(table)}):
-            raise self._not_stored(damage)
-
-    def _commit_files(self, message: str, files: Files) -> None:
-        with self._sending(files):
-            self.repo.commit(message, {name: self.folder / name for name in files})
+        ahead = [name for name, e in self.contents.files.items() if (name, e) not in trusted and name not in replacing]
+        table, file = self.contents.to_bytes(), self.contents.FILE
+        last = {name: self.folder / name for name in replacing} | dict(extras or {}) | {file: table}
+        upload = partial(upload_verified, self.repo, in_batches=True, progress=progress)
+        with self._blaming_changed_files():
+            upload(f"{message}: files", self._outgoing(ahead), present=ahead - self.to_send.keys())
+            with without_progress_bars():
+                self.repo.at_head(lambda head: self._commit_table(message, last, table, head))
+            upload("Replace damaged files", self._outgoing(replacing), present=replacing)
+        # It is never sent again, since what is there instead may be another writer's.
+        if damage := damage_in_repo(self.repo, self.repo.head(), {file: entry_of(table)}):
+            raise HubError(
+                f"{self.repo.name} does not hold what was sent: {damage[file]}.",
+                "Check that the repo's .gitignore does not exclude it, and run the same command again.",
+            )
 
     def _commit_table(self, message: str, add: Mapping[str, Path | bytes], table: bytes, head: str) -> None:
         listed, file = self.repo.files(head), self.contents.FILE
@@ -135,43 +140,21 @@ class Upload:
             )
         self.repo.commit(message, add, [name for name in self.to_delete if name in listed], parent=head)
 
-    def _verify(self, files: Files, progress: Progress) -> None:
-        """Read `files` back, and send once more those that come back wrong."""
-        damage = damage_in_repo(self.repo, self.repo.head(), files, progress)
-        if not damage:
-            return
-        wrong = {name: files[name] for name in damage}
-        self._require_unchanged(wrong)
-        log.warning("In %s, %s. It is sent again.", self.repo.name, "; ".join(damage.values()))
-        # The Hub takes no bytes for a hash that it believes it has.
-        self.repo.purge({entry.sha256 for entry in wrong.values()}, rewrite_history=False)
-        for batch in _commits(wrong):
-            self._commit_files("Replace damaged files", batch)
-        if damage := damage_in_repo(self.repo, self.repo.head(), wrong, progress):
-            raise self._not_stored(damage)
+    def _outgoing(self, names: Iterable[str]) -> Outgoing:
+        return {name: (self.folder / name, self.contents.files[name]) for name in names}
 
     @contextmanager
-    def _sending(self, files: Files) -> Iterator[None]:
+    def _blaming_changed_files(self) -> Iterator[None]:
+        """In a folder of the user's, a file that changes is bad input, and no fault of the Hub."""
         try:
-            with without_progress_bars():
+            try:
                 yield
-        except (OSError, ValueError):
-            # The library's words for a file that is gone.
-            self._require_unchanged(files)
-            raise
-
-    def _require_unchanged(self, files: Files) -> None:
-        if changed := damage_in(self.folder, files):
-            raise InputError(
-                f"{self.folder / next(iter(changed))} has changed during the upload.",
-                "Stop whatever writes to the folder, and run the same command again.",
-            ) from None
-
-    def _not_stored(self, damage: Mapping[str, str]) -> HubError:
-        return HubError(
-            f"{self.repo.name} does not hold what was sent: {'; '.join(damage.values())}.",
-            "Check that the repo's .gitignore leaves out none of the files, and run the same command again.",
-        )
+            except (OSError, ValueError):
+                # The library's words for a file that is gone.
+                require_unchanged(self._outgoing(self.to_send))
+                raise
+        except FileChangedError as error:
+            raise InputError(error.cause, error.fix) from None
 
 
 def _refuse_another_kind(repo: Repo, listed: Mapping[str, RemoteFile], contents: Contents) -> None:
@@ -194,14 +177,3 @@ def _is_listed(listed: RemoteFile | None, path: Path, entry: FileEntry) -> bool:
     if listed is None or listed.size != entry.size:
         return False
     return listed.holds(path.read_bytes()) if listed.sha256 is None else listed.sha256 == entry.sha256
-
-
-def _commits(files: Files) -> Iterator[Files]:
-    batch: dict[str, FileEntry] = {}
-    for name, entry in files.items():
-        batch[name] = entry
-        if len(batch) == _COMMIT_FILES or total_size(batch) >= _COMMIT_BYTES:
-            yield batch
-            batch = {}
-    if batch:
-        yield batch

@@ -22,10 +22,11 @@ from plimsoll.hub.retries import HubError
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.blueprint import position_limit
 from plimsoll.release.evaluation.perplexity import Perplexity
-from plimsoll.release.evaluation.results import Conditions, Result, Score, Shelf, as_table
-from plimsoll.release.identity import Identity
+from plimsoll.release.evaluation.results import Conditions, EvalResult, ResultStore, Score, as_table
+from plimsoll.release.identity import ModelIdentity
 from plimsoll.release.loading import Compute, last_position, tokenizer_of, using
 from plimsoll.release.options import EvaluationOptions
+from plimsoll.store.layout import CURSOR
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Benchmark(Protocol):
     def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]: ...
 
 
-def evaluate(where: str, options: EvaluationOptions, trust_remote_code: bool = False) -> list[Result]:
+def evaluate(where: str, options: EvaluationOptions, trust_remote_code: bool = False) -> list[EvalResult]:
     if options.chosen_tasks and not (find_spec("lm_eval") and find_spec("accelerate")):
         raise missing_extra("Running tasks", "lm-eval", "eval")
     compute = Compute.choose(options.precision, options.fp8_fallback)
@@ -58,29 +59,29 @@ class Evaluation:
         self._saved, self._compute, self._options = saved, compute, options
         if (options.seq_len or 0) > (limit := last_position(saved.blueprint.config)):
             raise InputError(f"The model has only {limit:,} positions.", "Lower --seq-len.")
-        self._identity, self._tokenizer = Identity.of(saved), tokenizer_of(saved)
+        self._identity, self._tokenizer = ModelIdentity.of(saved), tokenizer_of(saved)
         if options.chat and not self._tokenizer.chat_template:
             raise InputError("The model has no chat template.", "Drop --chat.")
-        self._shelf = Shelf(Path(options.out).expanduser(), self._identity.origin)
+        self._store = ResultStore(Path(options.out).expanduser(), self._identity.origin)
         self._repo = Repo(options.hub_repo, patience=_PATIENCE_SECONDS) if options.hub_repo else None
         self._pace = Pace(commits=1)
-        self._results: dict[Conditions, Result] = {}
+        self._results: dict[Conditions, EvalResult] = {}
         self._on_hub: set[str] = set()
         self._failures: dict[str, PlimsollError] = {}
 
-    def run(self) -> list[Result]:
-        self._shelf.require_writable()
+    def run(self) -> list[EvalResult]:
+        self._store.require_writable()
         if self._repo is not None:
             self._repo.ensure_writable()
-            self._on_hub = self._shelf.pull(self._repo)
+            self._on_hub = self._store.pull(self._repo)
         if pending := self._pending():
             model = self._compute.load(self._saved)
-            log.info("First a trial of %s, on %d examples each.", counted(len(pending), "task"), _SMOKE_EXAMPLES)
+            log.info("First a smoke test of %s, on %d examples each.", counted(len(pending), "task"), _SMOKE_EXAMPLES)
             for conditions, benchmark in self._smoke_tested(pending, model).items():
                 self._complete(conditions, benchmark, model)
         results = list(self._results.values())
         if results:
-            log.info("\n%s\n\nThe results are in %s.", as_table(results), self._shelf.folder)
+            log.info("\n%s\n\nThe results are in %s.", as_table(results), self._store.folder)
         self._push()
         self._raise_failures()
         return results
@@ -93,7 +94,7 @@ class Evaluation:
             with self._isolating(given):
                 benchmark = make()
                 conditions = Conditions.model_validate({"name": benchmark.name, **shared, **benchmark.conditions})
-                if (result := self._shelf.find(conditions)) is None:
+                if (result := self._store.find(conditions)) is None:
                     pending[conditions] = benchmark
                 else:
                     log.info("%s is done already.", benchmark.name)
@@ -105,15 +106,15 @@ class Evaluation:
         for data in options.data:
             yield data, partial(Perplexity, data, self._window, self._saved, self._tokenizer, options)
         if options.chosen_tasks:
-            from plimsoll.release.evaluation.harness import Catalogue, Task
+            from plimsoll.release.evaluation.harness import HarnessTask, TaskIndex
 
-            catalogue = Catalogue(options.include_path)
+            index = TaskIndex(options.include_path)
             for task in options.chosen_tasks:
-                yield task, partial(Task, task, catalogue, self._tokenizer, options)
+                yield task, partial(HarnessTask, task, index, self._tokenizer, options)
 
     @cached_property
     def _window(self) -> int:
-        cursor = self._saved.folder / "cursor.json"
+        cursor = self._saved.folder / CURSOR
         longest = min(position_limit(self._saved.blueprint.config) or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         return self._options.seq_len or (Cursor.read(cursor).seq_len if cursor.exists() else longest)
 
@@ -133,12 +134,12 @@ class Evaluation:
         started = time.monotonic()
         with self._isolating(benchmark.name):
             scores = self._measure(benchmark, model, self._options.limit)
-            result = Result(
+            result = EvalResult(
                 conditions=conditions, scores=scores, seconds=time.monotonic() - started, versions=_versions()
             )
             figures = "; ".join(f"{metric} {value}" for _, metric, value, *_ in result.rows())
             log.info("%s took %s: %s", benchmark.name, format_duration(result.seconds), figures)
-            self._shelf.save(result)
+            self._store.save(result)
             self._results[conditions] = result
         try:
             # Results that come faster than the Hub takes commits go with a later one.
@@ -164,7 +165,7 @@ class Evaluation:
         waiting = {conditions.file for conditions in self._results} - self._on_hub
         if self._repo is not None and waiting:
             self._pace.spend()
-            self._shelf.push(self._repo, waiting)
+            self._store.push(self._repo, waiting)
             self._on_hub |= waiting
 
     @contextmanager
@@ -181,7 +182,7 @@ class Evaluation:
         if self._failures:
             failures = self._failures.values()
             causes = "\n".join(f"{name} has failed: {failure.cause}" for name, failure in self._failures.items())
-            fixes = [*dict.fromkeys(failure.fix for failure in failures), "The next start runs only what is missing."]
+            fixes = [*dict.fromkeys(failure.fix for failure in failures), "The same command runs only what is missing."]
             raise type(next(iter(failures)))(causes, " ".join(fixes))
 
 

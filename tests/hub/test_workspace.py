@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from plimsoll.cli.main import main
-from plimsoll.hub import sync
+from plimsoll.hub import upload
 from plimsoll.hub.workspace import Workspace
 from plimsoll.storage.contents import entry_of
 from support.hub import corrupt, drop, land_then, refuse
@@ -71,7 +71,7 @@ def test_only_changes_travel_and_only_synced_files_are_deleted(hub, repo):
 
 
 def test_the_repo_holds_the_old_copy_or_the_new_wherever_a_push_stops(hub, repo, monkeypatch):
-    monkeypatch.setattr(sync, "_COMMIT_FILES", 1)
+    monkeypatch.setattr(upload, "_COMMIT_FILES", 1)
     changes = {"a/b/weights.bin": b"new" * 50_000, "more/1": b"1", "more/2": b"2" * 200_000}
     write("here", changes)
     for attempt in range(1, 9):
@@ -144,9 +144,9 @@ def test_a_version_that_the_other_side_has_not_seen_is_lost_only_by_force(repo, 
     Path("there/a/log").rename("there/a/their-log")
     assert pulled() == FILES | {"a/log": b"ours", "a/their-log": b"theirs", "notes é.txt": b"their notes"}
     assert pulled("there", "--force")["notes é.txt"] == b"first"
-    write("stranger", {"only": b"file"})
-    assert "has not seen" in refusal(capsys, 2, *command("push", "stranger"))
-    push("stranger", "--force")
+    write("unrelated", {"only": b"file"})
+    assert "has not seen" in refusal(capsys, 2, *command("push", "unrelated"))
+    push("unrelated", "--force")
     assert pulled("fresh") == {"only": b"file"}
 
 

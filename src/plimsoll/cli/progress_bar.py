@@ -1,4 +1,4 @@
-"""How the corpus commands show their notes and progress: a live bar on a terminal, and plain lines elsewhere."""
+"""How the long commands show their notes and progress: a live bar on a terminal, and plain lines elsewhere."""
 
 import sys
 import time
@@ -10,14 +10,14 @@ import rich.progress
 
 from plimsoll.config.units import format_duration
 from plimsoll.console import printing_notes
-from plimsoll.storage.contents import Progress
+from plimsoll.storage.contents import ProgressCallback
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_FRAMES = 0.1
 
 
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
+def showing_progress() -> Iterator[ProgressCallback]:
     columns = (rich.progress.BarColumn(), rich.progress.TextColumn("{task.description}", markup=False))
     # It has no thread to refresh it, since workers are forked while it shows.
     bar = rich.progress.Progress(

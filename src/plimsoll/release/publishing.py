@@ -11,28 +11,27 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.piecewise import running_on
+from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.summary import RunSummary
 from plimsoll.config.units import format_size
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.errors import InputError
+from plimsoll.hub.folders import FolderUpload, open_for_writing
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
-from plimsoll.hub.sync import Upload, open_for_writing
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.lora import ADAPTER_CONFIG
-from plimsoll.release.card import Card
+from plimsoll.release.card import ModelCard
 from plimsoll.release.clean_room import verify_published
-from plimsoll.release.contents import Position, Release
-from plimsoll.release.evaluation.results import Result, Shelf
+from plimsoll.release.evaluation.results import EvalResult, ResultStore
 from plimsoll.release.export import writing
-from plimsoll.release.identity import Identity
+from plimsoll.release.identity import ModelIdentity, Position, Release
 from plimsoll.release.loading import last_position, prompts_of, require_finite, tokenizer_of, using
 from plimsoll.release.options import EVALS
-from plimsoll.storage.contents import Progress, described, silently
+from plimsoll.storage.contents import ProgressCallback, described, silently
 from plimsoll.storage.files import FileEntry, files_under
-from plimsoll.store.layout import SUMMARY
+from plimsoll.store.layout import CURSOR, SUMMARY
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ _WEIGHTS = (".safetensors", ".bin")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Publication:
+class PublishOptions:
     repo: str
     private: bool = False
     merge: bool = False
@@ -54,30 +53,30 @@ class Publication:
     trust_remote_code: bool = False
 
 
-def publish_model(where: str, wish: Publication, progress: Progress = silently) -> None:
-    with using(where, wish.trust_remote_code) as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
+def publish_model(where: str, options: PublishOptions, progress: ProgressCallback = silently) -> None:
+    with using(where, options.trust_remote_code) as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
         folder = Path(scratch, "model")
-        _require_publishable(saved, where, wish.merge)
-        repo = Repo(wish.repo)
-        if not wish.dry_run:
-            open_for_writing(repo, wish.private)
+        _require_publishable(saved, where, options.merge)
+        repo = Repo(options.repo)
+        if not options.dry_run:
+            open_for_writing(repo, options.private)
         with writing(folder):
-            saved.export(folder, wish.merge)
-        release, card = _describe(saved, folder, wish, _results(where, saved, wish.evals, Path(scratch)))
-        if wish.dry_run:
-            return _show(release, card, wish.repo)
-        upload = Upload.plan(repo, folder, release)
-        _refuse_to_replace_a_stranger(upload)
+            saved.export(folder, options.merge)
+        release, card = _describe(saved, folder, options, _results(where, saved, options.evals, Path(scratch)))
+        if options.dry_run:
+            return _show(release, card, options.repo)
+        upload = FolderUpload.plan(repo, folder, release)
+        _refuse_to_replace_another_model(upload)
         upload.run("Publish a model", {_CARD: card}, progress)
-        log.info("%s holds %s, verified.", wish.repo, described(release.files))
+        log.info("%s holds %s, verified.", options.repo, described(release.files))
         # The ALiBi model's code is Plimsoll's own, and its hash is checked before it runs.
-        is_trusted = wish.trust_remote_code or saved.blueprint.config.model_type == ALIBI
-    return verify_published(wish.repo, is_trusted, release.manifest_sha256)
+        is_trusted = options.trust_remote_code or saved.blueprint.config.model_type == ALIBI
+    return verify_published(options.repo, is_trusted, release.manifest_sha256)
 
 
 def origin_of(where: str, trust_remote_code: bool) -> str:
     with using(where, trust_remote_code) as saved:
-        return Identity.of(saved).origin
+        return ModelIdentity.of(saved).origin
 
 
 def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
@@ -93,33 +92,35 @@ def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
         )
 
 
-def _refuse_to_replace_a_stranger(upload: Upload) -> None:
+def _refuse_to_replace_another_model(upload: FolderUpload) -> None:
     """Weights that equal ours, with no table, are what an interrupted publication leaves."""
     others = upload.listed.keys() - (upload.contents.files.keys() - upload.to_send.keys())
     if Release.FILE not in others and any("/" not in name and name.endswith(_WEIGHTS) for name in others):
         raise InputError(f"{upload.repo.name} holds a model that Plimsoll did not publish.", "Name another --repo.")
 
 
-def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) -> list[Result]:
-    origin = Identity.of(saved).origin
+def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) -> list[EvalResult]:
+    origin = ModelIdentity.of(saved).origin
     results = []
     for source in [evals] if evals else [EVALS, *[where] * (not Path(where).expanduser().exists())]:
         if is_hub_name(source):
-            shelf = Shelf(scratch / EVALS, origin)
-            shelf.pull(Repo(source, patience=_PATIENCE_SECONDS))
+            store = ResultStore(scratch / EVALS, origin)
+            store.pull(Repo(source, patience=_PATIENCE_SECONDS))
         else:
-            shelf = Shelf(Path(source).expanduser(), origin)
-        results += shelf.results()
+            store = ResultStore(Path(source).expanduser(), origin)
+        results += store.results()
     if evals and not results:
         raise InputError(f"{evals} has no results of this model.", "Give the --out or --hub-repo of `plimsoll eval`.")
     return results
 
 
-def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[Result]) -> tuple[Release, bytes]:
+def _describe(
+    saved: SavedModel, folder: Path, options: PublishOptions, results: list[EvalResult]
+) -> tuple[Release, bytes]:
     """A README.md that lies with the model is its card."""
     summary, tokenizer = RunSummary.read(folder / SUMMARY), tokenizer_of(saved)
     # transformers puts a published adapter on its base as that is stored.
-    model = running_on(saved.pieces(rounds_base=wish.merge), saved.empty())
+    model = running_on(saved.pieces(rounds_base=options.merge), saved.empty())
     names = {path.relative_to(folder).as_posix() for path in files_under(folder)} - {_CARD, Release.FILE}
     release = Release(
         files={name: FileEntry.of(folder / name) for name in sorted(names) if "/." not in f"/{name}"},
@@ -129,10 +130,10 @@ def _describe(saved: SavedModel, folder: Path, wish: Publication, results: list[
     )
     if (saved.folder / _CARD).is_file():
         return release, (saved.folder / _CARD).read_bytes()
-    card = Card(
-        repo=wish.repo,
+    card = ModelCard(
+        repo=options.repo,
         summary=summary,
-        cursor=Cursor.read(folder / "cursor.json"),
+        cursor=Cursor.read(folder / CURSOR),
         config=model.config,
         parameters=saved.blueprint.n_params,
         prompts=prompts_of(saved, tokenizer),
