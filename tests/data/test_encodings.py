@@ -146,12 +146,11 @@ def test_a_stream_that_a_late_row_has_stopped_goes_on_once_the_encoding_is_named
 
 
 @pytest.mark.parametrize(("text", "encoding"), SAVED[::3])
-def test_a_config_stays_utf_8_beside_data_that_is_not(text, encoding, capsys):
+def test_a_config_is_read_in_utf_8_or_in_the_encoding_of_its_data(text, encoding, capsys):
     save("run.toml", f'data = "{save("kůň.jsonl", lines(text), encoding)}"\n', "utf-8")
     assert text in refused_then_read(["preview", "--config", "run.toml"], "kůň.jsonl", encoding, capsys)
     save("run.toml", 'data = "kůň.jsonl"\n', encoding)
-    assert main(["preview", "--config", "run.toml", "--encoding", encoding]) == 2
-    assert "Fix: Save it as UTF-8. Here --encoding NAME is for the data" in capsys.readouterr().err
+    assert text in refused_then_read(["preview", "--config", "run.toml"], "run.toml", encoding, capsys)
 
 
 def test_mix_and_audit(capsys):
@@ -180,7 +179,7 @@ def test_eval_and_generate(capsys, monkeypatch):
     assert read_json(named)["scores"] == read_json(plain)["scores"]
 
     prompts = []
-    monkeypatch.setattr("plimsoll.release.generate.generate", lambda _, prompt, *__: prompts.append(prompt))
+    monkeypatch.setattr("plimsoll.release.generation.generate", lambda _, prompt, *__: prompts.append(prompt))
     for words, status in (([], 2), (["--encoding", "cp1254"], 0)):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TURKISH.encode("cp1254"))))
         assert main(["generate", "run", "--prompt", "-", *words]) == status

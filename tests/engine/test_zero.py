@@ -187,7 +187,7 @@ def test_a_model_on_its_own_forward_under_zero3():
 @pytest.mark.parametrize("precision", ["inf", "bf16", "fp16"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(stage, precision):
-    with gradients_times(float("inf"), {2}):
+    with nullcontext() if metrics("overflowed") else gradients_times(float("inf"), {2}):
         expected = reference("overflowed", **OVERFLOW)
     rows = metrics(f"{stage}-{precision}")
     assert column(rows, "skipped") == [False, True, False, False, False, False]

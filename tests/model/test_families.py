@@ -71,7 +71,7 @@ def test_eager_attention_and_activation_checkpointing(family):
 
 def test_groups_of_like_length_as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(attention._SHORTEST_SHARE, "cpu", 0.5)
-    groups = attention.Layout([31, 30, 17, 9, 9, 3], CPU).groups
+    groups = attention.SampleLengths([31, 30, 17, 9, 9, 3], CPU).groups
     assert [group.lengths for group in groups] == [(31, 30, 17), (9, 9), (3,)]
     train_both("mistral", batching="flat")
 

@@ -74,7 +74,7 @@ def test_plan_advises_offloading_only_where_the_host_holds_it(ask, capsys):
     assert (on_kaggle["fits"], on_kaggle["host_limit_bytes"]) == (False, 29 * GB)
     assert "recommended_flags" not in on_kaggle
     assert main(f"plan {FOUR_B} --gpu T4 --gpus 2 --engine zero3 --offload".split()) == 0
-    assert "takes a host with" in capsys.readouterr().out
+    assert "take a host with" in capsys.readouterr().out
     roomy = ask(f"{FOUR_B} --gpu T4 --gpus 2 --host-memory 128GB")
     assert roomy["fits"] and "--offload" in roomy["recommended_flags"]
     assert 80 * GB < roomy["host_estimate_bytes"] < 0.85 * 128 * GB

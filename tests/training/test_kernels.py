@@ -1,4 +1,4 @@
-"""Before step 1, a part of the tuned route that fails on this machine is found, named and left out."""
+"""Before step 1, a kernel of the tuned route that fails on this machine is found, named and left out."""
 
 import re
 import threading
@@ -45,7 +45,7 @@ def wrong_activation():
 
 
 def no_accumulation():
-    return mock.patch.object(layers, "accumulate", lambda *_: None)
+    return mock.patch.object(layers._Embedding, "backward", staticmethod(lambda *_: (None,) * 3))
 
 
 def compiled_as(module, stand_in):
@@ -64,11 +64,11 @@ def failing(_):
 
 
 @pytest.mark.parametrize(
-    ("fault", "compile_", "part", "reason"),
+    ("fault", "compile_", "kernel", "reason"),
     [
         (keys_without_a_gradient, False, Kernel.VARLEN_KERNEL, r"it gave a gradient norm|the gradient of .* off"),
         (wrong_activation, False, Kernel.FUSED_LAYERS, "it gave a gradient norm"),
-        (no_accumulation, False, Kernel.ACCUMULATION, "it gave a gradient norm"),
+        (no_accumulation, False, Kernel.ACCUMULATION, r"it gave a gradient norm|the gradient of .* off"),
         (
             lambda: compiled_as(layers, failing),
             True,
@@ -79,12 +79,12 @@ def failing(_):
     ],
     ids=lambda each: each.name if isinstance(each, Kernel) else "",
 )
-def test_only_the_part_that_fails_is_left_out(fault, compile_, part, reason, capsys):
+def test_only_the_kernel_that_fails_is_left_out(fault, compile_, kernel, reason, capsys):
     write_inputs()
     with without_code_generation("eager"), fault():
         rows = train("run", torch_compile=compile_, **RUN)
     ((name, said),) = left_out(capsys).items()
-    assert name == part.value and re.search(reason, said), said
+    assert name == kernel.value and re.search(reason, said), said
     assert_follows_its_curve(rows, "fine-tuning", "fp32")
 
 

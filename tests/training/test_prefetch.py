@@ -9,6 +9,7 @@ import torch
 
 from plimsoll.data.sampling.batches import Batch, StepLoader, collate, synthetic_samples
 from plimsoll.objectives.causal_lm import CausalLm
+from support.faults import on_step
 from support.runs import assert_identical, ragged_file, train, write_jsonl
 
 FEEDS = {
@@ -37,7 +38,11 @@ def test_only_the_first_step_is_collated_on_the_steps_own_thread(feed):
         on_main.append(threading.current_thread() is threading.main_thread())
         return collate(*call)
 
-    with mock.patch.object(CausalLm, "collate", staticmethod(noting)):
+    def forget_the_probe(step, _):
+        if step.number == 1:
+            on_main.clear()
+
+    with mock.patch.object(CausalLm, "collate", staticmethod(noting)), on_step("before", forget_the_probe):
         rows = train("run", micro_tokens=64, **FEEDS[feed])
     assert sum(on_main) == rows[0]["micro_batches"] < len(on_main)
     with mock.patch.object(StepLoader, "_prepare", side_effect=MemoryError):

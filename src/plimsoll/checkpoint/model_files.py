@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.store.layout import GENERATION_CONFIG
 from plimsoll.version import __version__
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed", "bitsandbytes", "peft", "torchao")
@@ -30,7 +31,7 @@ class ModelFiles:
         if self.adapter_config is not None:
             (folder / ADAPTER_CONFIG).write_text(json.dumps(self.adapter_config, indent=2) + "\n")
         # Not `save_pretrained`, which refuses combinations that published models do have.
-        self.generation_config.to_json_file(folder / "generation_config.json")
+        self.generation_config.to_json_file(folder / GENERATION_CONFIG)
         self.tokenizer.save_pretrained(folder)
         (folder / PromptFormat.FILE).write_bytes(self.prompts.to_bytes())
         (folder / "versions.json").write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")

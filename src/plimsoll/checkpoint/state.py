@@ -10,6 +10,7 @@ from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.storage.files import Frozen, Record
 from plimsoll.store.catalogue import Verified
+from plimsoll.store.layout import CURSOR, PROGRESS, SETTINGS
 
 _SCALE_GROWTH_INTERVAL = 2000
 
@@ -119,9 +120,9 @@ class Records:
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls(
-            StoredSettings.read(folder / "settings.json"),
-            Cursor.read(folder / "cursor.json"),
-            Progress.read(folder / "progress.json"),
+            StoredSettings.read(folder / SETTINGS),
+            Cursor.read(folder / CURSOR),
+            Progress.read(folder / PROGRESS),
             Scaler.read(folder / "scaler.json"),
         )
 

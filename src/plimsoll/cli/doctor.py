@@ -62,7 +62,7 @@ def _further_facts(pairs: Sequence[str]) -> FlatConfig:
 def _diagnose(where: str, further: FlatConfig, log: Path | None, encoding: str) -> Diagnosis:
     path = Path(where).expanduser()
     if not path.is_dir() and (path.exists() or path.suffix.lower() in _FILE_SUFFIXES):
-        config = read_config(path, further, None if log else encoding)
+        config = read_config(path, further, encoding)
         return diagnose(config, read_log(log, config.facts.audit_step, encoding) if log else Symptoms())
     # Imported late: a config file needs no store.
     from plimsoll.report.history import History

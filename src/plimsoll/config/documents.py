@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,6 @@ class Section(list[tuple[str, Any]]):
 
 
 def read_sections(path: Path, encoding: str | None = None) -> Section:
-    """With no `encoding`, the command's --encoding is about its data or its log, and this file has to be UTF-8."""
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"Cannot tell the format of {path}.", "Name the file .toml, .yaml or .json.")
@@ -42,13 +42,14 @@ def unparsable(path: Path, problem: object) -> InputError:
 
 
 def _read(path: Path, encoding: str | None) -> str:
+    """A command has one --encoding, which may be meant for its data alone, so a config in UTF-8 is read as that."""
     try:
-        return text_stream([path.read_bytes()], str(path), encoding or UTF8).read()
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
-    except EncodingError as error:
-        fix = "Save it as UTF-8. Here --encoding NAME is for the data or the log, and not for this file."
-        raise (error if encoding else EncodingError(error.cause, fix)) from None
+    with suppress(EncodingError):
+        return text_stream([content], str(path)).read()
+    return text_stream([content], str(path), encoding or UTF8).read()
 
 
 def _without_pasted_marks(text: str) -> str:

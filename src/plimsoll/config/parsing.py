@@ -74,7 +74,9 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
 
 
 def load_settings(config: str | Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> Settings:
-    """The settings of the file `config`, if any, and `overrides`. `encoding` is that file's own."""
+    """The settings of the file `config`, if any, and `overrides`. Their --encoding goes before `encoding`."""
+    if config is not None and overrides.get("encoding"):
+        encoding = parse_settings({"encoding": overrides["encoding"]}).encoding
     from_file = {} if config is None else _read_config(Path(config), encoding)
     return parse_settings(from_file | _by_name(overrides.items(), "The settings"))
 

@@ -123,10 +123,10 @@ def distinct_names(readings: Iterable[SourceSpec]) -> list[str]:
 def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> MixRecipe:
     """The recipe in `path`, if any, and those of `overrides` that are not `None`.
 
-    `encoding` is that of the sources and benchmarks that name none of their own.
+    `encoding` is that of the sources and benchmarks that name none of their own, and of a recipe that is not UTF-8.
     """
     given = {key: value for key, value in overrides.items() if value is not None}
-    values = {} if path is None else _table(read_sections(path), path)
+    values = {} if path is None else _table(read_sections(path, encoding), path)
     try:
         recipe = MixRecipe.model_validate(values | given)
     except ValidationError as error:

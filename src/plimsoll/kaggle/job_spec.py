@@ -24,6 +24,7 @@ from plimsoll.hub.repo import DEFAULT_PATIENCE_SECONDS
 from plimsoll.kaggle.bundle import INPUTS
 from plimsoll.kaggle.heartbeat import Beat
 from plimsoll.plan.arithmetic import n_steps
+from plimsoll.plan.schedule import RunLength
 from plimsoll.plan.sessions import RemainingWork, SessionLimits, assumed_overhead, next_stop
 from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, RelativePath
 from plimsoll.store.base import Store
@@ -129,8 +130,8 @@ def _recent_step_seconds(store: Store[Any], checkpoint: Stored, scratch: Path) -
 def _estimated_steps(settings: Settings) -> int | None:
     """Exact for packed text. Only the trainer, which has the data, can count epochs."""
     step_tokens = settings.batch_tokens or (settings.batch_size or 0) * settings.seq_len
-    by_tokens = n_steps(settings.tokens, step_tokens) if settings.tokens and step_tokens else None
-    return min(filter(None, [settings.max_steps, by_tokens]), default=None)
+    length = RunLength(settings.max_steps, settings.tokens if step_tokens else None)
+    return length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)
 
 
 def _cadence(settings: Settings) -> int | None:

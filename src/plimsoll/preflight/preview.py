@@ -20,7 +20,7 @@ from plimsoll.data.reading.rows import IGNORE, Example, PlainText, PromptFormat,
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
-from plimsoll.training.feeding import Found, find_data
+from plimsoll.training.dataset import FoundData, find_data
 from plimsoll.training.spec import load_model_files
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
 
 
 def _rows(
-    found: Found, encoder: Encoder, packed: bool, fitter: Fitter
+    found: FoundData, encoder: Encoder, packed: bool, fitter: Fitter
 ) -> Iterator[tuple[RowLocation, Example, Sample]]:
     if isinstance(found.content, Mix):
         stored = found.content.stream("train")

@@ -26,7 +26,7 @@ from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
-from plimsoll.training.feeding import Data, Found, Loader, find_data
+from plimsoll.training.dataset import DataOpener, FoundData, RunData, find_data
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class RunSpec:
     tokenizer: PreTrainedTokenizerBase
     tokenizer_sha: str
     blueprint: Blueprint
-    data: Data
+    data: RunData
     objective: Objective
     schedule: Schedule
     precision: Precision
@@ -54,18 +54,11 @@ class RunSpec:
         return bool(self.blueprint.skeleton.supports_gradient_checkpointing) and self.settings.grad_ckpt is not False
 
     def first_state(self, execution: Execution) -> TrainState:
-        progress = Progress(
-            total_steps=self.schedule.total_steps,
-            tokenizer_sha=self.tokenizer_sha,
-            validation_sha=self.data.validation.fingerprint if self.data.validation else None,
-            base_revision=self.blueprint.revision,
-            backoff=Backoff(top=execution, now=execution),
-        )
-        return TrainState(self.data.steps.start(self.settings.seq_len), progress)
+        return TrainState(self.data.steps.start(self.settings.seq_len), self._first_progress(execution))
 
     def carried_over(self, stored: TrainState, execution: Execution) -> TrainState:
         """A checkpoint's state, less what a new length, machine or validation set has outdated."""
-        fresh, renewed = self.first_state(execution).progress, ["total_steps"]
+        fresh, renewed = self._first_progress(execution), ["total_steps"]
         if stored.progress.backoff.top != execution:
             renewed.append("backoff")
         if has_new_validation := stored.progress.validation_sha != fresh.validation_sha:
@@ -81,6 +74,15 @@ class RunSpec:
             generation.eos_token_id = stops + missing
         config, adapter = self.blueprint.skeleton.config, self.blueprint.adapter_config
         return ModelFiles(config, generation, self.tokenizer, adapter, self.data.prompts)
+
+    def _first_progress(self, execution: Execution) -> Progress:
+        return Progress(
+            total_steps=self.schedule.total_steps,
+            tokenizer_sha=self.tokenizer_sha,
+            validation_sha=self.data.validation.fingerprint if self.data.validation else None,
+            base_revision=self.blueprint.revision,
+            backoff=Backoff(top=execution, now=execution),
+        )
 
 
 def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> RunSpec:
@@ -118,7 +120,7 @@ def describe_model(
 
 
 def load_model_files(
-    settings: Settings, given: Settings, data: Found
+    settings: Settings, given: Settings, data: FoundData
 ) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
     """A new model takes a mix's own tokenizer, unless the user has named another."""
     if settings.model is not None:
@@ -144,14 +146,14 @@ def _settled(given: Settings, stored: Records | None, world_size: int) -> Settin
 
 def _load_inputs(
     settings: Settings, given: Settings, ranks: Ranks
-) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint, Data]:
+) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint, RunData]:
     # First the data, so that a typo does not cost the download of a model.
     training, validation = find_data(settings, ranks)
     if isinstance(training.content, Mix) and not given.streaming:
         # A preset's habit of streaming is not meant for a mix.
         settings = settings.model_copy(update={"streaming": False})
     settings, tokenizer, blueprint = ranks.each(lambda: load_model_files(settings, given, training))
-    data = Loader(settings, tokenizer, blueprint.embedding_rows, ranks).load(training, validation)
+    data = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks).load(training, validation)
     # The commit is stored, so that a resume reads the same files however the data set has grown.
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})

@@ -15,7 +15,7 @@ from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
 from plimsoll.data.reading.rows import PlainText
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.shards.corpus import SHARD_MANIFEST, Shard, ShardManifest, ShardStats
+from plimsoll.data.shards.corpus import SHARD_MANIFEST, Corpus, Shard, ShardManifest, Shards, ShardStats, open_corpus
 from plimsoll.data.shards.writer import ShardWriter, int32_bytes
 from plimsoll.errors import InputError
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, sweep
@@ -54,6 +54,16 @@ def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int
             "Check the permissions and the free space, or give another --cache-dir.",
         ) from None
     return folder
+
+
+def open_tokenized(folder: Path, name: str, seq_len: int) -> tuple[Corpus, TokenizationReport]:
+    """What `tokenized` has built, with its warnings given under `name`."""
+    shards, report = Shards(folder), TokenizationReport.read(folder / FINDINGS)
+    for warning in report.warnings(seq_len, shards.manifest.census.packed):
+        log.warning("%s: %s", name, warning)
+    if shards.tokens < 2:
+        raise InputError(f"{name} has only one token.", "Check that it is the right file.")
+    return open_corpus(shards, seq_len), report
 
 
 def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int, packed: bool) -> str:

@@ -11,13 +11,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.data.encoding.fitting import TokenizationReport, require_embeddings
+from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import FieldNames, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
 from plimsoll.data.sampling.batches import collate, cut
-from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
-from plimsoll.data.shards.corpus import Corpus, Sample, Shards, fingerprint_of, open_corpus
+from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
+from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.errors import InputError
 from plimsoll.model.network import Kernel, Network
@@ -83,11 +83,7 @@ class Perplexity:
         content, seq_len = self._content, self._seq_len
         if isinstance(content, Listing):
             folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
-            for warning in TokenizationReport.read(folder / FINDINGS).warnings(seq_len, bool(self._pack)):
-                log.warning("%s: %s", self.name, warning)
-            if (shards := Shards(folder)).tokens < 2:
-                raise InputError(f"{self.name} has only one token.", "Check that it is the right file.")
-            return open_corpus(shards, seq_len)
+            return open_tokenized(folder, self.name, seq_len)[0]
         content.require_tokenizer(equivalent_shas(self._tokenizer), "the model")
         if (held_out := content.validation(seq_len, self._pack)) is None:
             raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")

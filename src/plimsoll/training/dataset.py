@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.encoding.fitting import TokenizationReport, require_embeddings
+from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, pinned
@@ -19,8 +19,8 @@ from plimsoll.data.sampling.bookmark import StreamPosition
 from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
 from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Feed, Steps, hold_out
-from plimsoll.data.shards.cache import FINDINGS, cache_folder, tokenized
-from plimsoll.data.shards.corpus import Corpus, Shards, open_corpus
+from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
+from plimsoll.data.shards.corpus import Corpus
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
@@ -32,7 +32,7 @@ _NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundData:
     """Data that is known to exist, and has not been read yet."""
 
     source: Source
@@ -47,7 +47,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Data:
+class RunData:
     steps: Feed
     validation: Corpus | None
     prompts: PromptFormat
@@ -56,7 +56,7 @@ class Data:
     summary: str
 
 
-def find_data(settings: Settings, ranks: Ranks) -> tuple[Found, Found | None]:
+def find_data(settings: Settings, ranks: Ranks) -> tuple[FoundData, FoundData | None]:
     """What to train on, and what --val-data names."""
     name = settings.data or ranks.once_per_node(lambda: str(builtin_text(cache_folder(settings.cache_dir))))
     training = _find(Source.of(name, settings), settings, ranks)
@@ -68,24 +68,24 @@ def find_data(settings: Settings, ranks: Ranks) -> tuple[Found, Found | None]:
     return training, _find(other, settings, ranks)
 
 
-def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> Found:
+def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> FoundData:
     source = replace(unpinned, revision=ranks.on_lead(lambda: pinned(unpinned).revision))
     cache = cache_folder(settings.cache_dir)
     if source.config is None and source.split is None:
         folder = ranks.once_per_node(lambda: find_mix(source.name, cache, source.revision, source.patience))
         if folder is not None:
-            return Found(source, Mix(folder))
-    return Found(source, ranks.once_per_node(lambda: Listing.of(source)))
+            return FoundData(source, Mix(folder))
+    return FoundData(source, ranks.once_per_node(lambda: Listing.of(source)))
 
 
 @dataclass(frozen=True)
-class Loader:
+class DataOpener:
     settings: Settings
     tokenizer: PreTrainedTokenizerBase
     embedding_rows: int
     ranks: Ranks
 
-    def load(self, training: Found, validation: Found | None) -> Data:
+    def load(self, training: FoundData, validation: FoundData | None) -> RunData:
         if isinstance(training.content, Mix):
             data = self._from_mix(training.content, training.source.name)
         else:
@@ -98,7 +98,7 @@ class Loader:
         data = replace(data, validation=corpus)
         return replace(data, longest=corpus.longest, longest_origin=origin) if corpus.longest > data.longest else data
 
-    def _validation(self, found: Found, packed: bool) -> tuple[Corpus, str]:
+    def _validation(self, found: FoundData, packed: bool) -> tuple[Corpus, str]:
         origin, seq_len = f"a sample of {found.source.name}", self.settings.seq_len
         if isinstance(found.content, Mix):
             mix = self._suited(found.content, found.source.name)
@@ -107,7 +107,7 @@ class Loader:
             return self._first_pool(found.content.packed(packed), PoolSpec(seq_len, packed, seed=0)), origin
         return self._tokenized(found.content.packed(packed), packed)[:2]
 
-    def _from_mix(self, mix: Mix, name: str) -> Data:
+    def _from_mix(self, mix: Mix, name: str) -> RunData:
         if given := next((each for each in _NOT_FOR_A_MIX if getattr(self.settings, each)), None):
             raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
         corpus = self._suited(mix, name).training(self.settings.seq_len, self.settings.pack)
@@ -120,11 +120,11 @@ class Loader:
         require_embeddings(name, mix.manifest.highest_id, self.embedding_rows)
         return mix
 
-    def _whole(self, listing: Listing, packed: bool) -> Data:
+    def _whole(self, listing: Listing, packed: bool) -> RunData:
         corpus, origin, prompts = self._tokenized(listing, packed)
         return self._fixed(corpus, None, prompts, origin)
 
-    def _fixed(self, corpus: Corpus, validation: Corpus | None, prompts: PromptFormat, origin: str) -> Data:
+    def _fixed(self, corpus: Corpus, validation: Corpus | None, prompts: PromptFormat, origin: str) -> RunData:
         settings = self.settings
         growth = self._growth(corpus.packed)
         whole = corpus if growth is None else Blocks(corpus)
@@ -134,7 +134,7 @@ class Loader:
         steps = self._feed(partial(Steps, whole, settings.data_seed or 0), growth)
         samples = counted(whole.size, "window" if corpus.packed else "row") if growth is None else "windows"
         summary = f"{settings.data or _DEMO_TEXT}: {samples} of up to {corpus.longest:,} tokens"
-        return Data(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
+        return RunData(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
 
     def _growth(self, packed: bool) -> Growth | None:
         growth = Growth.of(self.settings)
@@ -153,18 +153,13 @@ class Loader:
         """The corpus, where its longest sample comes from, and how its prompts are formatted."""
         seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
-        shards, findings = Shards(folder), TokenizationReport.read(folder / FINDINGS)
         is_the_users = listing.source.name in (self.settings.data, self.settings.val_data)
         name = listing.source.name if is_the_users else _DEMO_TEXT
-        for warning in findings.warnings(seq_len, packed):
-            log.warning("%s: %s", name, warning)
-        require_embeddings(name, findings.highest_id, self.embedding_rows)
-        if shards.tokens < 2:
-            raise InputError(f"{name} has only one token.", "Check that it is the right file.")
-        origin = f"a window of {name}" if packed else findings.longest_origin
-        return open_corpus(shards, seq_len), origin, findings.prompts
+        corpus, report = open_tokenized(folder, name, seq_len)
+        require_embeddings(name, report.highest_id, self.embedding_rows)
+        return corpus, f"a window of {name}" if packed else report.longest_origin, report.prompts
 
-    def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat) -> Data:
+    def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat) -> RunData:
         settings, name = self.settings, listing.source.name
         spec = PoolSpec(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
         validation = self._first_pool(listing, replace(spec, seed=0, side="validate")) if settings.val_frac else None
@@ -174,7 +169,7 @@ class Loader:
         steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)
         size = f"{counted(len(listing.files), 'file')}, {format_size(sum(file.size for file in listing.files))}"
         summary = f"{name}: {size}, streamed as {'windows' if packed else 'rows'} of up to {settings.seq_len:,} tokens"
-        return Data(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)
+        return RunData(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)
 
     def _first_pool(self, listing: Listing, spec: PoolSpec) -> Corpus:
         """A split that is worth streaming is too large to validate on whole."""
