@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import signal
 from contextlib import nullcontext
@@ -96,3 +97,15 @@ def kaggle(hub, tmp_path_factory):
 
     with Kaggle().in_use(tmp_path_factory.mktemp("home")) as server:
         yield server
+
+
+@pytest.fixture
+def ask(capsys):
+    """The answer of `plimsoll plan` to a line of flags."""
+    from plimsoll.cli.main import main
+
+    def ask(flags):
+        assert main(["plan", *flags.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return ask

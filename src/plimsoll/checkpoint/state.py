@@ -136,3 +136,5 @@ class Checkpoint:
 
     files: Verified
     records: Records
+    is_named: bool = False
+    """By --resume PATH, so the pointer of the run's folder does not lead to it yet."""

@@ -1,7 +1,9 @@
 """The lines that say, before step 1, what is about to run. They show every default that was chosen."""
 
 import logging
+from pathlib import Path
 
+from plimsoll.checkpoint.state import Checkpoint
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
 from plimsoll.console import announce
@@ -15,6 +17,13 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
+
+
+def announce_origin(folder: Path, stored: Checkpoint | None) -> None:
+    if stored is None:
+        announce("Run", f"{folder}, from the start")
+    else:
+        announce("Run", f"{folder}, resuming at step {stored.records.cursor.step:,} from {stored.files.folder}")
 
 
 def announce_model(settings: Settings, blueprint: Blueprint) -> None:

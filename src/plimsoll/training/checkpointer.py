@@ -117,8 +117,8 @@ class Checkpointer:
 
         self._ranks.on_lead(on_lead)
 
-    def begin(self, spec: RunSpec, n_bytes: int, pointed: Checkpoint | None) -> None:
-        """Before the first save, of about `n_bytes`. `pointed` is where the folder's pointer leads."""
+    def begin(self, spec: RunSpec, n_bytes: int, stored: Checkpoint | None) -> None:
+        """Before the first save, of about `n_bytes`."""
         self._spec, self._model_files, self._n_bytes, settings = spec, spec.model_files(), n_bytes, spec.settings
 
         def on_lead() -> None:
@@ -126,9 +126,8 @@ class Checkpointer:
                 self.store.give_up(self.store.catalogue().abandoned())
                 if self.mirror is not None:
                     retention = Retention.of(settings, on_hub=True)
-                    self.mirror.begin(
-                        pointed.files if pointed else None, retention, settings.push_every_steps or 1, settings.prune
-                    )
+                    pointed = stored.files if stored and not stored.is_named else None
+                    self.mirror.begin(pointed, retention, settings.push_every_steps or 1, settings.prune)
 
         self._ranks.on_lead(on_lead)
 
@@ -232,7 +231,7 @@ class Checkpointer:
                 files = None if resume == "never" else self.store.named(Path(resume).expanduser())
                 if self.mirror is not None:
                     self.mirror.admit(files.manifest.run_id if files else None)
-            return Checkpoint(files, Records.read(files.folder)) if files else None
+            return Checkpoint(files, Records.read(files.folder), is_named=resume != "auto") if files else None
 
     def _shared(self, stored: StoredTensors, name: str) -> Tensor:
         """The lead reads it and passes it on, so that no other rank needs the files, or more than one tensor."""

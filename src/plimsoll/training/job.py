@@ -18,7 +18,7 @@ from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.layout import PROBE
-from plimsoll.training.banner import announce_execution, announce_run
+from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.finish import conclude, reviewing
@@ -44,38 +44,28 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
-        resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
-        stored = checkpointer.find(resume)
-        origin = (
-            f"resuming at step {stored.records.cursor.step:,} from {stored.files.folder}"
-            if stored
-            else "from the start"
-        )
-        announce("Run", f"{checkpointer.folder}, {origin}")
+        stored = checkpointer.find(ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume))
+        announce_origin(checkpointer.folder, stored)
         spec = resolve_run(given, stored, ranks)
         announce_run(spec)
         stack.enter_context(reviewing(spec.settings, checkpointer.folder, ranks))
         stack.enter_context(closing(spec.data.steps))
-        # The folder's pointer does not lead to a checkpoint that the user has named.
-        is_pointed = stored is not None and resume == "auto"
-        if (
-            stored
-            and is_pointed
-            and stored.records.cursor.step == spec.schedule.total_steps
-            and not spec.settings.probe_only
-        ):
+        if stored and _is_complete(spec, stored):
             announce("Complete", "the run has no steps left")
             checkpointer.finish_again(spec, stored)
         else:
             with restarting_after_an_oom("loading or saving the model"):
-                _train(spec, stored, is_pointed, checkpointer, ranks, notes)
+                _train(spec, stored, checkpointer, ranks, notes)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
 
 
-def _train(
-    spec: RunSpec, stored: Checkpoint | None, is_pointed: bool, checkpointer: Checkpointer, ranks: Ranks, notes: Notes
-) -> None:
+def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
+    has_other_work = stored.is_named or spec.settings.probe_only
+    return stored.records.cursor.step == spec.schedule.total_steps and not has_other_work
+
+
+def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks, notes: Notes) -> None:
     settings = spec.settings
     optimizer = whole_optimizer(settings, spec.blueprint, ranks.device)
     n_bytes = checkpoint_bytes(spec.blueprint, optimizer.state)
@@ -97,9 +87,9 @@ def _train(
             return
         stack.callback(checkpointer.stop_saving)
         state = _starting_state(spec, stored, engine, execution, checkpointer)
-        checkpointer.begin(spec, n_bytes, stored if is_pointed else None)
+        checkpointer.begin(spec, n_bytes, stored)
         # A named checkpoint becomes the folder's own. A rollback needs somewhere to go back to from the first step on.
-        if (stored and not is_pointed) or (stored is None and settings.on_divergence == "rollback"):
+        if stored.is_named if stored else settings.on_divergence == "rollback":
             checkpointer.save(engine, state)
         notes.put("began", True)
         _run_trainer(spec, engine, checkpointer, state, notes)
