@@ -130,3 +130,9 @@ def test_a_tilde_is_the_home_folder_and_a_hub_id_stays_as_it_is(name, monkeypatc
     monkeypatch.setenv("HOME", "/home/reader")
     given = ("~/mine", "./mine", "owner/name")
     assert [getattr(parse_settings({name: each}), name) for each in given] == ["/home/reader/mine", *given[1:]]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("gradient_accumulation_steps", "--accum"), ("output-dir", "--out")])
+def test_a_name_of_the_transformers_trainer_is_answered_with_ours(theirs, ours):
+    with pytest.raises(InputError, match=f"Did you mean {ours}[?]"):
+        parse_settings({theirs: 2})

@@ -93,9 +93,9 @@ def test_prompts_that_follow_plain_text_are_still_no_targets():
 
 def test_rows_without_targets_are_counted_and_all_rows_so_is_an_error():
     long, short, cut = ({"prompt": "p" * n, "completion": "reply"} for n in (50, 5, 30))
-    census = Shards(build([short] * 5 + [cut, {"prompt": "p", "completion": None}] + [long] * 3)).manifest.census
-    assert (census.rows_read, census.rows_without_targets, census.rows_truncated) == (10, 4, 1)
-    assert census.longest == 32
+    stats = Shards(build([short] * 5 + [cut, {"prompt": "p", "completion": None}] + [long] * 3)).manifest.stats
+    assert (stats.rows_read, stats.rows_without_targets, stats.rows_truncated) == (10, 4, 1)
+    assert stats.longest == 32
     with pytest.raises(InputError, match=r"None of the 10 rows .* within --seq-len 32"):
         build([long] * 10)
 

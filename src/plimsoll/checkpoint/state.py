@@ -57,7 +57,7 @@ class Health(Frozen):
 
 
 class Progress(Record):
-    model_config = ConfigDict(frozen=False, validate_by_name=True, serialize_by_alias=True)
+    model_config = ConfigDict(frozen=False)
 
     total_steps: int
     tokenizer_sha: str

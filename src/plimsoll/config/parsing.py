@@ -5,9 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.settings import ABOUT, Settings, flag, plain_name, reason_of
@@ -39,6 +37,27 @@ ALIASES = {
         "fp8_only": Alias("precision", "fp8"),
     },
 }
+# Only suggested, and not accepted: docs/migrating.md says where their meanings differ.
+_TRAINERS_NAMES = {
+    "per_device_train_batch_size": "micro_batch",
+    "gradient_accumulation_steps": "accum",
+    "gradient_checkpointing": "grad_ckpt",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+    "model_name_or_path": "model",
+    "max_length": "seq_len",
+    "lr_scheduler_type": "schedule",
+    "warmup_ratio": "warmup_frac",
+    "save_steps": "save_every_steps",
+    "save_total_limit": "keep",
+    "eval_steps": "val_every",
+    "resume_from_checkpoint": "resume",
+    "bf16": "precision",
+    "fp16": "precision",
+    "deepspeed": "engine",
+    "lora_r": "lora_rank",
+    "hub_model_id": "hub_repo",
+}
 
 
 def other_names(name: str, aliases: Mapping[str, Alias]) -> list[str]:
@@ -55,7 +74,7 @@ def meaning_of(spelling: str) -> Alias:
     name = plain_name(spelling)
     if name in ABOUT or name in ALIASES["train"]:
         return ALIASES["train"].get(name, Alias(name))
-    close = get_close_matches(name, ABOUT, n=1)
+    close = [_TRAINERS_NAMES[name]] if name in _TRAINERS_NAMES else get_close_matches(name, ABOUT, n=1)
     raise InputError(
         f"There is no setting called {spelling!r}.",
         f"Did you mean {flag(close[0])}?" if close else "`plimsoll train --help` lists the settings.",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from plimsoll.corpus.overlap import Overlaps, ngrams, words_of
 from plimsoll.data.reading.rows import PromptFormat
@@ -75,8 +75,10 @@ class SourceProgress(BaseModel):
 
 
 class BuildState(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     finished: list[SourceCounts] = Field(default_factory=list)
-    tally: SourceProgress = Field(default_factory=SourceProgress)
+    current: SourceProgress = Field(default_factory=SourceProgress, alias="tally")
     shards: dict[SplitName, list[MixShard]] = Field(default_factory=dict)
     findings: Overlaps = Field(default_factory=Overlaps)
     highest_id: int = 0

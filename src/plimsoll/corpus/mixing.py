@@ -99,7 +99,7 @@ class ShardFiller:
 
     def add_source(self, listed: ListedSource) -> None:
         """Read on from where the build had got to, until the source has given its quota or has ended."""
-        so_far, spec = self._state.tally, listed.spec
+        so_far, spec = self._state.current, listed.spec
         unreadable = self._read(listed)
         if not so_far.read:
             raise InputError(f"The source {listed.name} has no rows.", "Check that it is the right data.")
@@ -115,14 +115,14 @@ class ShardFiller:
             **{fate: Amount(rows=so_far.rows[fate], tokens=so_far.tokens[fate]) for fate in _FATES},
         )
         self._state.finished.append(counts)
-        self._state.tally = SourceProgress()
+        self._state.current = SourceProgress()
 
     def sync(self) -> None:
         self._state.shards = {part: writer.sync() for part, writer in self._writers.items()}
 
     def _read(self, listed: ListedSource) -> int:
         """Gives the number of rows that the reader has skipped."""
-        so_far, unreadable = self._state.tally, 0
+        so_far, unreadable = self._state.current, 0
         # The reader runs ahead, so its count is taken from the batches, and is kept apart from the encoder's.
         by_reader, by_encoder = (BrokenRows(listed.spec.skip_broken_rows) for _ in range(2))
         with closing(self._workers.map(batches(listed.listing, by_reader, skip=so_far.read))) as results:
@@ -139,7 +139,7 @@ class ShardFiller:
 
     def _place_all(self, listed: ListedSource, batch: RowBatch, outcomes: list[RowOutcome], broken: BrokenRows) -> bool:
         """Tells whether the quota is met."""
-        so_far = self._state.tally
+        so_far = self._state.current
         for origin, example, outcome in zip(batch.origins, batch.examples, outcomes, strict=True):
             so_far.read += 1
             if outcome is None:
@@ -262,9 +262,9 @@ class _Build:
         state = journal.state()
         if state is None:
             raise self._taken_by("an unfinished build of another recipe, of other sources, or by another release")
-        if state.tally.read:
+        if state.current.read:
             name = self._sources[len(state.finished)].name
-            log.info("Continuing the build after row %s of %s.", f"{state.tally.read:,}", name)
+            log.info("Continuing the build after row %s of %s.", f"{state.current.read:,}", name)
         return journal, state
 
     def _taken_by(self, occupant: str) -> InputError:

@@ -167,7 +167,7 @@ class Blueprint:
                 self.pretrained,
                 revision=self.revision,
                 output_loading_info=True,
-                # Or transformers fetches kernels from the Hub and runs them, in a first start but not in a resume, and
+                # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume, and
                 # resets the forward of each norm whenever the model goes from training to validation or back.
                 use_kernels=False,
                 **self._options(dtype, attention) | options,

@@ -99,7 +99,9 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    """A field's alias is the name that it is stored under."""
+
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
 
 class Record(Frozen):

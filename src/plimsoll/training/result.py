@@ -1,4 +1,4 @@
-"""What a start of a run comes to."""
+"""What a launch returns."""
 
 from dataclasses import dataclass
 from pathlib import Path

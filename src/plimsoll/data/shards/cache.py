@@ -59,7 +59,7 @@ def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int
 def open_tokenized(folder: Path, name: str, seq_len: int) -> tuple[Corpus, TokenizationReport]:
     """What `tokenized` has built, with its warnings given under `name`."""
     shards, report = Shards(folder), TokenizationReport.read(folder / FINDINGS)
-    for warning in report.warnings(seq_len, shards.manifest.census.packed):
+    for warning in report.warnings(seq_len, shards.manifest.stats.packed):
         log.warning("%s: %s", name, warning)
     if shards.tokens < 2:
         raise InputError(f"{name} has only one token.", "Check that it is the right file.")
@@ -106,7 +106,7 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
         raise findings.nothing_to_learn(listing.source.name, seq_len)
     files = {path.name: FileEntry.of(path) for path in sorted(folder.iterdir())}
     stats = ShardStats(packed=packed, **findings.model_dump())
-    manifest = ShardManifest(labelled=labelled, shards=shards, files=files, census=stats)
+    manifest = ShardManifest(labelled=labelled, shards=shards, files=files, stats=stats)
     (folder / SHARD_MANIFEST).write_bytes(manifest.to_bytes())
     (folder / FINDINGS).write_bytes(findings.to_bytes())
     return True

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
+from pydantic import Field
 
 from plimsoll.data.reading.rows import IGNORE
 from plimsoll.storage.files import FileEntry, Frozen, Record, RelativePath
@@ -99,7 +100,7 @@ class ShardManifest(Record):
     labelled: bool
     shards: list[Shard]
     files: dict[RelativePath, FileEntry]
-    census: ShardStats
+    stats: ShardStats = Field(alias="census")
 
 
 class TokenFiles:
@@ -212,7 +213,7 @@ class Rows(Corpus):
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self.size = shards.rows
-        self.longest = shards.manifest.census.longest
+        self.longest = shards.manifest.stats.longest
         self.fingerprint = fingerprint_of(shards.content, "rows")
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
@@ -268,7 +269,7 @@ class Windows(Corpus):
 
 
 def open_corpus(shards: Shards, seq_len: int) -> Corpus:
-    return Windows(shards, seq_len) if shards.manifest.census.packed else Rows(shards)
+    return Windows(shards, seq_len) if shards.manifest.stats.packed else Rows(shards)
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -31,13 +31,25 @@ ATTENTION = "plimsoll"
 """The name under which transformers finds `attend`. It builds no mask for a name that has no mask function."""
 
 
-class AttentionOptions(NamedTuple):
+class _Call(NamedTuple):
+    """The arguments that both operators end with."""
+
+    boundaries: Tensor
+    host_boundaries: Tensor
+    varlen: bool
     scale: float
     dropout: float
     window: int | None
     cap: float | None
     alibi: bool
     eager: bool
+
+    def kernel(self, value: Tensor) -> FlashKernel | EfficientKernel | None:
+        longest = lengths_of(self.host_boundaries, value.device).longest
+        return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
+
+    def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _attend_by_group(query, key, value, lengths_of(self.host_boundaries, value.device), self)
 
 
 @dataclass(frozen=True)
@@ -113,9 +125,7 @@ def lengths_of(host_boundaries: Tensor, device: torch.device) -> SampleLengths:
     return layout
 
 
-def attend_by_group(
-    query: Tensor, key: Tensor, value: Tensor, layout: SampleLengths, options: AttentionOptions
-) -> Tensor:
+def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, layout: SampleLengths, options: _Call) -> Tensor:
     """Takes and gives [tokens, heads, width]."""
     bias = layout.alibi_bias(query.shape[1], value.dtype) if options.alibi else None
 
@@ -130,7 +140,7 @@ def attend_by_group(
     return torch.cat(list(map(attend, layout.groups, query.split(sizes), key.split(sizes), value.split(sizes))))
 
 
-def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions) -> Tensor:
+def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: _Call) -> Tensor:
     """Takes and gives [samples, positions, heads, width]."""
     length, heads = query.shape[1:3]
     windowed = options.window is not None and length > options.window
@@ -154,9 +164,7 @@ def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None,
     ).transpose(1, 2)
 
 
-def _eager(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: AttentionOptions
-) -> Tensor:
+def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: _Call) -> Tensor:
     scores = (query * options.scale) @ key.transpose(2, 3)
     if options.cap is not None:
         scores = options.cap * torch.tanh(scores / options.cap)
@@ -202,11 +210,13 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, dropout, sliding_window, softcap, alibi, boundaries.eager or softcap is not None)
-    varlen = boundaries.varlen and not (options.eager or dropout or alibi)
+    eager = boundaries.eager or softcap is not None
+    varlen = boundaries.varlen and not (eager or dropout or alibi)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    call = _Call(boundaries.on_device, boundaries.on_host, varlen, *options)
+    call = _Call(
+        boundaries.on_device, boundaries.on_host, varlen, scale, dropout, sliding_window, softcap, alibi, eager
+    )
     if torch.compiler.is_compiling() or call.kernel(value) is not None:
         return _attention(query, key, value, *call)[0][None], None
     # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
@@ -214,29 +224,6 @@ def attend(
 
 
 AttentionInterface.register(ATTENTION, attend)
-
-
-class _Call(NamedTuple):
-    """The arguments that both operators end with."""
-
-    boundaries: Tensor
-    host_boundaries: Tensor
-    varlen: bool
-    scale: float
-    dropout: float
-    window: int | None
-    cap: float | None
-    alibi: bool
-    eager: bool
-
-    def kernel(self, value: Tensor) -> FlashKernel | EfficientKernel | None:
-        longest = lengths_of(self.host_boundaries, value.device).longest
-        return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
-
-    def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend_by_group(
-            query, key, value, lengths_of(self.host_boundaries, value.device), AttentionOptions(*self[3:])
-        )
 
 
 _CALL = (
