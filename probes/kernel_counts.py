@@ -22,6 +22,7 @@ import plimsoll
 from measuring import print_table, read_metrics, use_test_support
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.network import Kernel, KernelSet, Network
+from plimsoll.objectives.causal_lm import CausalLm
 
 use_test_support()
 from support.counting import Operators, counting_steps  # noqa: E402
@@ -55,7 +56,7 @@ class Generated:
 def count_block(kernels: KernelSet, tokens: int) -> tuple[int, int, int]:
     """Kernels, the matmuls among them, and the bytes that are moved outside matmuls and attention."""
     config = LlamaConfig(num_hidden_layers=2, vocab_size=64, **SHAPE)
-    network, generated = Network(AutoModelForCausalLM.from_config(config)).train(), Generated()
+    network, generated = Network(AutoModelForCausalLM.from_config(config), CausalLm().loss).train(), Generated()
     for parameter in network.parameters():
         parameter.grad = torch.zeros_like(parameter)
     network.use(kernels, torch.bfloat16)

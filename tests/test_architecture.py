@@ -89,7 +89,9 @@ def test_a_resume_runs_in_the_12_files_that_the_page_names():
         trace.of(Checkpointer, "find"),
         trace.of(spec, "_settled"),
         trace.of(spec, "_require_same_run"),
-        trace.of(Checkpointer, "restore_weights"),
+        trace.of(spec, "_with_base_revision"),
+        trace.of(spec, "_total_steps"),
+        trace.of(Checkpointer, "weights_of"),
         trace.of(Checkpointer, "restore"),
         trace.of(spec.RunSpec, "carried_over"),
     ):

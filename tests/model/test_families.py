@@ -11,6 +11,7 @@ from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.families import FAMILIES, Family
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.model.ops import attention
+from plimsoll.objectives.causal_lm import CausalLm
 from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, save_model, tiny_model
 from support.reference import decay_groups, loss_per_target, train_plainly
@@ -93,7 +94,7 @@ def test_auxiliary_loss_is_kept():
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", FAST)
 def test_no_gradient_crosses_from_one_sample_to_another(family, kernel):
-    network = Network(tiny_model(family))
+    network = Network(tiny_model(family), CausalLm().loss)
     fastest = KernelSet.fastest(network.model, CPU, torch.float32, accumulates=False, compiled=False)
     network.use(replace(fastest, attention=kernel))
     embedded = []

@@ -9,6 +9,7 @@ import torch
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
+from plimsoll.objectives.causal_lm import CausalLm
 from support.layers import TOLERANCE, assert_fused_equals_own, fused_forward, output_and_gradients
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train
@@ -47,7 +48,7 @@ def test_another_activation_keeps_its_own_forward():
 def test_a_models_own_code_under_a_listed_name_keeps_its_forward():
     model = tiny_model()
     model.__class__ = type("LlamaForCausalLM", (type(model),), {"__module__": "transformers_modules.own"})
-    Network(model).use(KernelSet("sdpa", frozenset({Kernel.FUSED_LAYERS})))
+    Network(model, CausalLm().loss).use(KernelSet("sdpa", frozenset({Kernel.FUSED_LAYERS})))
     assert not any("forward" in vars(layer) for layer in model.modules())
 
 
@@ -72,7 +73,10 @@ def bytes_kept_for_backward(network, kernels):
 
 
 def test_the_fused_layers_keep_less_and_can_be_left_again():
-    network, unfused = Network(tiny_model()), KernelSet("sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION}))
+    network, unfused = (
+        Network(tiny_model(), CausalLm().loss),
+        KernelSet("sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION})),
+    )
     before = bytes_kept_for_backward(network, unfused)
     # For each of 80 tokens, in fp32: the normalised input of five norms, and the activation of two blocks.
     assert before - bytes_kept_for_backward(network, unfused.adding(Kernel.FUSED_LAYERS)) == 80 * 4 * (5 * 32 + 2 * 48)

@@ -22,7 +22,7 @@ def test_micro_batches_of_any_cut_add_up_to_the_mean_over_all_targets():
     divisor = objective.divisor([sample.entry(number) for number, sample in enumerate(samples)])
     assert divisor == 4 + 6 + 3
     for cut in ([samples], [samples[:1], samples[1:]]):
-        total = sum(objective.loss(Network(model), objective.collate(piece, "pad"), None).item() for piece in cut)
+        total = sum(Network(model, objective.loss)(objective.collate(piece, "pad")).item() for piece in cut)
         assert objective.metrics(total, divisor) == {"loss": pytest.approx(model(ids, labels=labels).loss.item())}
 
 

@@ -15,7 +15,7 @@ from plimsoll.errors import DoesNotFitError
 from plimsoll.plan.arithmetic import GB
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.preflight.dry_run import outline
-from plimsoll.training.probe.memory_use import require_room_for_model
+from plimsoll.training.memory_use import require_room_for_model
 
 # 4B parameters in two layers, so that the fake passes are short.
 FOUR_B = "--layers 2 --hidden 12288 --ffn 38912 --tokenizer bytes --seq-len 128 --batch-size 2"

@@ -185,6 +185,13 @@ def test_resuming_from_a_path():
         train("new", resume="nowhere", **RUN)
 
 
+def test_a_named_checkpoint_brings_its_validation_loss_so_that_it_can_stay_the_best():
+    run = RUN | {"val_frac": 0.2, "val_every": 2}
+    rows = train("first", stop_after_steps=2, **run)
+    train("branch", resume="first", stop_after_steps=1, **run)
+    assert read_json("branch/checkpoints/step-00000002/manifest.json")["val_loss"] == rows[1]["val_loss"]
+
+
 def test_resume_never_starts_afresh_and_loses_nothing():
     old = train("run", **RUN)
     assert len(train("run", resume="never", max_steps=2, seed=1, **RUN)) == 2

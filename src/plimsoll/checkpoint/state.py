@@ -1,6 +1,6 @@
 """The records in a checkpoint, beside its tensors."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,8 +10,10 @@ from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.storage.files import Frozen, Record
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import CURSOR, PROGRESS, SETTINGS
+from plimsoll.store.layout import CURSOR, PROGRESS, SCALER, SETTINGS
 
+RECORD_FILES = (SETTINGS, CURSOR, PROGRESS, SCALER)
+"""In the order of the fields of `Records`."""
 _SCALE_GROWTH_INTERVAL = 2000
 
 
@@ -22,8 +24,6 @@ class Execution(Frozen):
     batching: Batching
     grad_ckpt: bool
     loss_chunk: int
-    offload: bool = False
-    compiled: bool = False
 
 
 class Backoff(Frozen):
@@ -114,8 +114,8 @@ class Records:
     scaler: Scaler
 
     def write(self, folder: Path) -> None:
-        for name, record in vars(self).items():
-            (folder / f"{name}.json").write_bytes(record.to_bytes())
+        for name, record in zip(RECORD_FILES, vars(self).values(), strict=True):
+            (folder / name).write_bytes(record.to_bytes())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -123,11 +123,8 @@ class Records:
             StoredSettings.read(folder / SETTINGS),
             Cursor.read(folder / CURSOR),
             Progress.read(folder / PROGRESS),
-            Scaler.read(folder / "scaler.json"),
+            Scaler.read(folder / SCALER),
         )
-
-
-RECORD_FILES = frozenset(f"{field.name}.json" for field in fields(Records))
 
 
 @dataclass(frozen=True)

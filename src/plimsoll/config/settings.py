@@ -343,9 +343,9 @@ class Settings(BaseModel):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"{flag(first)} and {flag(second)} contradict each other.", "Give only one of them.")
-        for name, companion in _COMPANIONS:
-            if getattr(self, name) and not getattr(self, companion):
-                raise InputError(f"{flag(name)} means nothing without {flag(companion)}.", "Give both or neither.")
+        for name, needed in _NEEDS:
+            if getattr(self, name) and not getattr(self, needed):
+                raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
         return self
 
     def given(self) -> dict[str, Any]:
@@ -363,7 +363,7 @@ _EXCLUSIVE = (
     ("streaming", "epochs"),
     ("dry_run", "probe_only"),
 )
-_COMPANIONS = (
+_NEEDS = (
     ("accum", "micro_batch"),
     ("prompt_field", "response_field"),
     ("response_field", "prompt_field"),

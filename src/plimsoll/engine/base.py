@@ -16,7 +16,6 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import KernelSet, Network
-from plimsoll.objectives.base import Objective
 
 BuildNetwork = Callable[[torch.dtype], Network]
 """An engine builds its own model, because ZeRO-3 has to shard it while it loads."""
@@ -67,12 +66,10 @@ class Engine(ABC):
     accumulates_in_place = False
     """Whether each parameter's `grad` is its fp32 total, and is never replaced."""
 
-    def __init__(
-        self, settings: Settings, objective: Objective, precision: Precision, ranks: Ranks, meter: Meter
-    ) -> None:
+    def __init__(self, settings: Settings, precision: Precision, ranks: Ranks, meter: Meter) -> None:
         self.spec, self.precision, self.ranks, self.meter = ENGINES[settings.engine], precision, ranks, meter
         self.scaler = Scaler() if precision == "fp16" else None
-        self._settings, self._objective = settings, objective
+        self._settings = settings
 
     @abstractmethod
     def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
@@ -102,12 +99,12 @@ class Engine(ABC):
         """The batch's summed loss, with no dropout and no gradient."""
         self.network.eval()
         try:
-            return self._objective.loss(self._forward, batch, None)
+            return self._forward(batch)
         finally:
             self.network.train()
 
     @abstractmethod
-    def _forward(self, batch: Batch, factor: float | None) -> Tensor: ...
+    def _forward(self, batch: Batch) -> Tensor: ...
 
     @abstractmethod
     def drop_gradients(self) -> None:

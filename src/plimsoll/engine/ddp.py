@@ -148,11 +148,11 @@ class DdpEngine(Engine):
             torch._foreach_copy_(list(casts.values()), list(casts))
 
     def _backward(self, batch: Batch, factor: float) -> None:
-        loss = self._objective.loss(self._forward, batch, factor)
+        loss = self._forward(batch, factor)
         self._gradients.loss += loss.detach()
         (loss * factor).backward()
 
-    def _forward(self, batch: Batch, factor: float | None) -> Tensor:
+    def _forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         with torch.autocast(self.ranks.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
             loss: Tensor = self.network(batch, factor)
         return loss

@@ -85,7 +85,7 @@ class ZeroEngine(Engine):
         return Rehearsal(total, samples)
 
     def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
-        loss = self._objective.loss(self._forward, batch, None)
+        loss = self._forward(batch)
         # DeepSpeed averages over the ranks, where a sum is wanted.
         self._engine.backward(loss * (weight * self.ranks.world_size), scale_wrt_gas=False)
         self._has_gradients = True
@@ -95,16 +95,16 @@ class ZeroEngine(Engine):
     def _differentiate(self, batch: Batch, weight: float) -> Tensor:
         if not self.spec.shards_weights:
             # Past DeepSpeed, which could not go on after a kernel had failed in the middle of its backward.
-            loss = self._objective.loss(self.network, batch, None)
+            loss: Tensor = self.network(batch)
             torch.autograd.grad(loss * weight, list(self._parameters.values()), allow_unused=True)
         else:
-            loss = self._objective.loss(self._forward, batch, None)
+            loss = self._forward(batch)
             self._engine.backward(loss * (weight / (self.scaler.scale if self.scaler else 1)), scale_wrt_gas=False)
             self._has_gradients = True
         return loss
 
-    def _forward(self, batch: Batch, factor: float | None) -> Tensor:
-        loss: Tensor = self._engine(batch, factor)
+    def _forward(self, batch: Batch) -> Tensor:
+        loss: Tensor = self._engine(batch)
         return loss
 
     def drop_gradients(self) -> None:

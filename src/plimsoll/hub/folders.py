@@ -15,7 +15,7 @@ from typing import TypeVar
 from plimsoll.errors import InputError
 from plimsoll.hub.repo import RemoteFile, Repo, without_progress_bars
 from plimsoll.hub.retries import HubError, RepoMissingError
-from plimsoll.hub.upload import FileChangedError, Outgoing, require_unchanged, upload_verified
+from plimsoll.hub.upload import FileChangedError, Outgoing, upload_verified
 from plimsoll.storage.contents import (
     Contents,
     Files,
@@ -147,12 +147,7 @@ class FolderUpload:
     def _blaming_changed_files(self) -> Iterator[None]:
         """In a folder of the user's, a file that changes is bad input, and no fault of the Hub."""
         try:
-            try:
-                yield
-            except (OSError, ValueError):
-                # The library's words for a file that is gone.
-                require_unchanged(self._outgoing(self.to_send))
-                raise
+            yield
         except FileChangedError as error:
             raise InputError(error.cause, error.fix) from None
 

@@ -101,8 +101,13 @@ def _send(repo: Repo, message: str, files: Outgoing, in_batches: bool, progress:
     sizes, done = {path: entry.size for path, (_, entry) in files.items()}, 0
     batches: Iterable[list[str]] = _batches(sizes) if in_batches else [list(files)]
     for batch in filter(None, batches):
-        with without_progress_bars():
-            repo.commit(message, {path: files[path][0] for path in batch})
+        try:
+            with without_progress_bars():
+                repo.commit(message, {path: files[path][0] for path in batch})
+        except (OSError, ValueError):
+            # The library's words for a file that is gone.
+            require_unchanged({path: files[path] for path in batch})
+            raise
         done += sum(sizes[path] for path in batch)
         progress("Uploading", done, sum(sizes.values()))
 

@@ -252,7 +252,7 @@ def require_room_in_a_session(given: Settings) -> None:
     if not (given.model or given.offload):
         return
     from plimsoll.preflight.dry_run import outline
-    from plimsoll.training.probe.memory_use import size_of
+    from plimsoll.training.memory_use import size_of
     from plimsoll.training.warmstart import shaped_by_earlier_model
 
     ranks = given.nproc or GPUS

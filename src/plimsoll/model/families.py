@@ -20,6 +20,10 @@ class LogitTransform:
     cap: float | None = None
 
 
+def _decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
 @dataclass(frozen=True)
 class Family:
     head: Callable[[PreTrainedConfig], LogitTransform] = lambda config: LogitTransform()
@@ -27,15 +31,8 @@ class Family:
     """The name of its norm's class, if that computes what Llama's does. The fused norm then stands in for it."""
     mlp: str | None = None
     """The same for its gated feed-forward layer."""
-
-    def blocks(self, model: PreTrainedModel) -> list[nn.Module]:
-        """In the order in which they run."""
-        return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-
-    def attention(self, config: PreTrainedConfig) -> str:
-        """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
-        built_with: str = config._attn_implementation
-        return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
+    blocks: Callable[[PreTrainedModel], list[nn.Module]] = _decoder_layers
+    """In the order in which they run."""
 
 
 def _capped(config: PreTrainedConfig) -> LogitTransform:
@@ -68,6 +65,12 @@ _DISQUALIFYING_OPTIONS = ("use_bidirectional_attention", "add_cross_attention", 
 def family_of(model: PreTrainedModel) -> Family | None:
     """`None` for a model that must take its own forward."""
     return None if why_not_fast(model) else FAMILIES[model.config.model_type]
+
+
+def attention_of(config: PreTrainedConfig) -> str:
+    """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
+    built_with: str = config._attn_implementation
+    return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
 
 
 def why_not_fast(model: PreTrainedModel) -> str | None:

@@ -9,11 +9,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import family_of
+from plimsoll.model.families import attention_of, family_of
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
@@ -56,7 +55,7 @@ class KernelSet:
     ) -> Self:
         """`accumulates` says that the engine sums gradients in the parameters' own `grad`."""
         family, on_gpu = family_of(model), device.type == "cuda"
-        attention = family.attention(model.config) if family else model.config._attn_implementation
+        attention = attention_of(model.config) if family else model.config._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
             Kernel.FUSED_LOSS: family is not None,
             Kernel.FLAT_ATTENTION: attention in ("sdpa", "eager"),
@@ -91,12 +90,15 @@ class KernelSet:
 
 
 class Network(nn.Module):
-    """A micro-batch goes in, and the sum of its targets' cross-entropies comes out."""
+    """A micro-batch goes in, and its summed loss comes out.
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    The objective's `loss` runs inside `forward`, because that is what an engine wraps in autocast or in ZeRO's hooks.
+    """
+
+    def __init__(self, model: PreTrainedModel, loss: Callable[["Network", Batch, float | None], Tensor]) -> None:
         """Starts on the model's own forward, with the attention that it was built with."""
         super().__init__()
-        self.model, self.family = model, family_of(model)
+        self.model, self.family, self._loss = model, family_of(model), loss
         self.fused_head: FusedHead | None = None
         self.blocks: list[nn.Module] = []
         if self.family is not None:
@@ -139,11 +141,22 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""
-        if self.fused_head is None or Kernel.FUSED_LOSS not in self.kernels:
-            return self._own_loss(batch)
-        hidden = self._hidden_states(batch).flatten(0, 1).index_select(0, batch.target_positions)
-        loss: Tensor = self.fused_head(hidden, batch.target_ids, self.loss_chunk, factor)
-        return loss
+        return self._loss(self, batch, factor)
+
+    def target_states(self, batch: Batch) -> Tensor:
+        """The last hidden states that predict a target. Only a model of a known family can give them."""
+        return self._hidden_states(batch).flatten(0, 1).index_select(0, batch.target_positions)
+
+    def target_logits(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """By the model's own forward, and with its auxiliary loss, weighted as its config says, if it has one."""
+        assert _has_a_row_for_each_sample(batch)
+        outputs = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
+        logits = outputs.logits.flatten(0, 1).index_select(0, batch.target_positions)
+        if not isinstance(auxiliary := getattr(outputs, "aux_loss", None), Tensor):
+            return logits, None
+        config = self.model.config.get_text_config()
+        weight: float = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 1.0))
+        return logits, weight * auxiliary.float()
 
     @cached_property
     def _compiled_blocks(self) -> CompiledBlocks:
@@ -184,20 +197,6 @@ class Network(nn.Module):
             assert _has_a_row_for_each_sample(batch)
         hidden: Tensor = self.model.base_model(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
         return hidden
-
-    def _own_loss(self, batch: Batch) -> Tensor:
-        """From the logits, not from `labels`: not every model shifts those, and each averages them its own way."""
-        assert _has_a_row_for_each_sample(batch)
-        outputs = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
-        logits = outputs.logits.flatten(0, 1).index_select(0, batch.target_positions)
-        auxiliary = getattr(outputs, "aux_loss", None)
-        del outputs
-        loss = functional.cross_entropy(logits.float(), batch.target_ids, reduction="sum")
-        if self.training and isinstance(auxiliary, Tensor):
-            config = self.model.config.get_text_config()
-            weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 1.0))
-            loss = loss + weight * auxiliary.float() * len(batch.target_ids)
-        return loss
 
 
 def _has_a_row_for_each_sample(batch: Batch) -> bool:

@@ -1,16 +1,14 @@
 """What the trainer asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.data.shards.corpus import Entry, Sample
-
-NetworkCall = Callable[[Batch, float | None], Tensor]
-"""`Network.forward`, inside whatever the engine puts around it."""
+from plimsoll.model.network import Network
 
 
 class Objective(ABC):
@@ -25,7 +23,7 @@ class Objective(ABC):
         """A micro-batch. All the sequences that one sample's loss needs go into it together."""
 
     @abstractmethod
-    def loss(self, network: NetworkCall, batch: Batch, factor: float | None) -> Tensor:
+    def loss(self, network: Network, batch: Batch, factor: float | None) -> Tensor:
         """The sum over the micro-batch. An engine that will differentiate `factor` times it says so."""
 
     @abstractmethod

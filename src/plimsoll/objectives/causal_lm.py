@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.batches import Batch, collate
 from plimsoll.data.shards.corpus import Entry, Sample
-from plimsoll.objectives.base import NetworkCall, Objective
+from plimsoll.model.network import Kernel, Network
+from plimsoll.objectives.base import Objective
 
 _LARGEST_EXPONENT = 700
 
@@ -24,8 +26,16 @@ class CausalLm(Objective):
     def collate(self, samples: Sequence[Sample], batching: Batching) -> Batch:
         return collate(samples, batching)
 
-    def loss(self, network: NetworkCall, batch: Batch, factor: float | None) -> Tensor:
-        return network(batch, factor)
+    def loss(self, network: Network, batch: Batch, factor: float | None) -> Tensor:
+        if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
+            fused: Tensor = network.fused_head(
+                network.target_states(batch), batch.target_ids, network.loss_chunk, factor
+            )
+            return fused
+        # From the logits, not from `labels`: not every model shifts those, and each averages them its own way.
+        logits, auxiliary = network.target_logits(batch)
+        loss = functional.cross_entropy(logits.float(), batch.target_ids, reduction="sum")
+        return loss + auxiliary * len(batch.target_ids) if network.training and auxiliary is not None else loss
 
     def metrics(self, total: float, divisor: int) -> dict[str, float]:
         return {"loss": total / divisor if divisor else math.nan}

@@ -13,6 +13,7 @@ from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import KernelSet, Network
+from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.probe.trials import BatchShape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
@@ -68,7 +69,7 @@ def _fill_with_fakes(model: nn.Module) -> None:
 
 
 def _network(model: PreTrainedModel, plan: MicroBatchPlan) -> Network:
-    network = Network(model).train()
+    network = Network(model, CausalLm().loss).train()
     dtype = DTYPES[plan.precision]
     kernels = KernelSet.fastest(model, _DEVICE, dtype, accumulates=plan.autocast, compiled=False)
     network.use(replace(kernels, attention="sdpa") if network.family and not plan.eager else kernels, dtype)

@@ -17,7 +17,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.arithmetic import n_steps, train_flops
 from plimsoll.plan.schedule import RunLength, Schedule
 from plimsoll.training.banner import advise, announce_model, announce_optimizer
-from plimsoll.training.probe.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
+from plimsoll.training.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
 from plimsoll.training.result import TrainResult
 from plimsoll.training.spec import describe_model
 from plimsoll.training.warmstart import shaped_by_earlier_model

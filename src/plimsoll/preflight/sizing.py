@@ -21,7 +21,7 @@ from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_ro
 from plimsoll.preflight.activations import MicroBatchPlan, estimate_activations
 from plimsoll.preflight.dry_run import outline
 from plimsoll.preflight.machine import describe_machine
-from plimsoll.training.probe.memory_use import MemoryUse, checkpoint_bytes, size_of, state_per_rank, whole_optimizer
+from plimsoll.training.memory_use import MemoryUse, checkpoint_bytes, size_of, state_per_rank, whole_optimizer
 from plimsoll.training.probe.search import AMPLE_BUDGET
 from plimsoll.training.probe.trials import BatchShape
 from plimsoll.training.warmstart import shaped_by_earlier_model

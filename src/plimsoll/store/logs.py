@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class MetricsLog:
-    """The segments of metrics.jsonl. The trainer appends to the file itself."""
+    """The segments of metrics.jsonl. It only reads the lines that each step has appended."""
 
     def __init__(self, root: Path) -> None:
         self._root = root

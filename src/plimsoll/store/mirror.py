@@ -43,7 +43,7 @@ class Uploader:
 
     def __init__(self, push: Callable[[Sequence[PendingUpload]], None], keep_best: bool, pace: Pace) -> None:
         self._push, self._pace = push, pace
-        self._lasting = Retention(0, keep_best)
+        self._milestones_and_best = Retention(0, keep_best)
         self._lock = threading.Lock()
         self._waiting: list[PendingUpload] = []
         self._current: list[PendingUpload] = []
@@ -103,7 +103,7 @@ class Uploader:
     def _worth_pushing(self, queue: Sequence[PendingUpload]) -> set[int]:
         """Indices into it."""
         manifests = {index: each.checkpoint.manifest for index, each in enumerate(queue)}
-        return self._lasting.survivors(manifests) | {len(queue) - 1}
+        return self._milestones_and_best.survivors(manifests) | {len(queue) - 1}
 
     def _take_next(self) -> bool:
         """One by one, the pointer advances sooner. Without room for that, all go in one push, so no backlog grows."""
@@ -199,7 +199,7 @@ class HubMirror:
     def offer(self, checkpoint: Verified) -> None:
         """A healthy step has followed this checkpoint. If it is due, it is uploaded in the background."""
         is_due = checkpoint.manifest.step % self._every_steps == 0
-        if is_due or checkpoint.manifest_sha256 in self._lasting(checkpoint.manifest.run_id):
+        if is_due or checkpoint.manifest_sha256 in self._milestones_and_best(checkpoint.manifest.run_id):
             self._submit(checkpoint, is_proven=True)
 
     def pending(self) -> set[str]:
@@ -211,7 +211,9 @@ class HubMirror:
         self._uploader.poll()
         while self._to_hand_over:
             proof = self._to_hand_over.pop(0)
-            only_here = {sha for sha in self._lasting(proof.manifest.run_id) if self._remote.find(sha) is None}
+            only_here = {
+                sha for sha in self._milestones_and_best(proof.manifest.run_id) if self._remote.find(sha) is None
+            }
             self.local.hand_over(proof, spare=only_here | self.pending() - {proof.manifest_sha256})
 
     def seconds_to_upload(self, n_bytes: int) -> float:
@@ -322,17 +324,17 @@ class HubMirror:
     def _catch_up(self, origin: Verified) -> None:
         """The last launch ended before it had pushed everything."""
         pushed = self._remote.pointer.generation if self._remote.pointer else 0
-        lasting = self._lasting(origin.manifest.run_id)
+        kept = self._milestones_and_best(origin.manifest.run_id)
         for each in reversed(self.local.fit(origin.manifest.run_id)):
-            if each.manifest_sha256 in lasting and pushed < each.manifest.generation < origin.manifest.generation:
+            if each.manifest_sha256 in kept and pushed < each.manifest.generation < origin.manifest.generation:
                 with suppress(DamageError):
                     self._uploader.submit(
                         PendingUpload(self.local.verify(each.reference), each.manifest.generation, False)
                     )
         self._submit(origin, is_proven=False)
 
-    def _lasting(self, run_id: str) -> set[str]:
-        """The milestones and the best, of both copies."""
+    def _milestones_and_best(self, run_id: str) -> set[str]:
+        """Of both copies."""
         checkpoints = [*self._remote.of_run(run_id), *self.local.fit(run_id)]
         return replace(self._retention, keep=0).survivors({each.manifest_sha256: each.manifest for each in checkpoints})
 

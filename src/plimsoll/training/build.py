@@ -7,11 +7,9 @@ from pkgutil import resolve_name
 
 import torch
 
-from plimsoll.checkpoint.state import Checkpoint
-from plimsoll.checkpoint.tensors import StoredTensors
 from plimsoll.config.units import counted
 from plimsoll.console import announce
-from plimsoll.engine.base import Engine
+from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES, configure_cuda
 from plimsoll.engine.ranks import Ranks
@@ -20,7 +18,6 @@ from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network
 from plimsoll.model.ops.fp8 import convert_to_fp8
-from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.kernels import choose_kernels
 from plimsoll.training.spec import RunSpec
@@ -28,29 +25,20 @@ from plimsoll.training.warmstart import warm_start
 
 
 @contextmanager
-def build(
-    spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks, meter: Meter, notes: Notes
-) -> Iterator[Engine]:
-    """With the weights of `stored`, or a new run's, and on the fastest kernels that pass on this machine."""
+def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter, notes: Notes) -> Iterator[Engine]:
+    """With the `stored` weights, or a new run's, and on the fastest kernels that pass on this machine."""
     settings, blueprint = spec.settings, spec.blueprint
-    if stored is not None:
-        ranks.on_lead(lambda: StoredTensors(stored.files).check_shapes(blueprint.shapes))
     if settings.grad_ckpt and not spec.may_checkpoint:
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
     configure_cuda(ranks.device)
-    first_weights = blueprint.first_weights(settings.seed)
-    is_overwritten = stored is not None or first_weights is not None
-    engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(
-        settings, spec.objective, spec.precision, ranks, meter
-    )
+    weights = stored or blueprint.first_weights(settings.seed)
+    engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(settings, spec.precision, ranks, meter)
     engine.load(
-        partial(_network, spec, ranks.device, is_overwritten), OptimizerRecipe(settings, blueprint.embedding_names)
+        partial(_network, spec, ranks.device, weights is not None), OptimizerRecipe(settings, blueprint.embedding_names)
     )
     with closing(engine):
-        if stored is not None:
-            checkpointer.restore_weights(stored, engine)
-        elif first_weights is not None:
-            engine.load_weights(first_weights)
+        if weights is not None:
+            engine.load_weights(weights)
         if stored is None and settings.warmstart_from is not None:
             warm_start(settings, blueprint, engine)
         choose_kernels(spec, engine, notes)
@@ -71,4 +59,4 @@ def _network(spec: RunSpec, device: torch.device, is_overwritten: bool, dtype: t
     if spec.fp8:
         layers = convert_to_fp8(model, emulate=device.type != "cuda")
         announce("FP8", f"the matmuls of {counted(layers, 'linear layer')}")
-    return Network(model)
+    return Network(model, spec.objective.loss)

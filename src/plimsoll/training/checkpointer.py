@@ -10,22 +10,22 @@ import logging
 import shutil
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from safetensors import SafetensorError
 from torch import Tensor
 
-from plimsoll.checkpoint.model_files import ModelFiles
 from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
 from plimsoll.checkpoint.tensors import StoredTensors, state_name, write_tensors
 from plimsoll.config.resolve import run_folder, storable
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES, counted, format_size
-from plimsoll.engine.base import Engine
+from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError, PlimsollError
 from plimsoll.storage.files import DamageError
@@ -48,9 +48,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 class Checkpointer:
     _spec: RunSpec
-    _model_files: ModelFiles
     _n_bytes: int
-    """These three are set by `begin`."""
+    """Both are set by `begin`: the spec depends on what `find` finds."""
 
     def __init__(self, given: Settings, ranks: Ranks) -> None:
         self.folder, self._ranks = run_folder(given), ranks
@@ -83,10 +82,10 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint, engine: Engine, has_weights: bool = False) -> TrainState:
         """Put the engine and metrics.jsonl back to a checkpoint, for a resume or a rollback.
 
-        A resume `has_weights` already, from `restore_weights`, because the checks before step 1 run on them.
+        A resume `has_weights` already, from `weights_of`, because the checks before step 1 run on them.
         """
         if not has_weights:
-            self.restore_weights(checkpoint, engine)
+            engine.load_weights(self.weights_of(checkpoint, self._spec.blueprint.shapes))
         stored, records = StoredTensors(checkpoint.files), checkpoint.records
         engine.load_optimizer_state(
             lambda name: ((key, self._shared(stored, state_name(name, key))) for key in stored.state_keys(name))
@@ -95,9 +94,11 @@ class Checkpointer:
         self._go_on_from(checkpoint)
         return TrainState(records.cursor, records.progress.model_copy(), checkpoint.files.manifest.val_loss)
 
-    def restore_weights(self, checkpoint: Checkpoint, engine: Engine) -> None:
+    def weights_of(self, checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> WeightSource:
+        """Raises unless they have these shapes."""
         stored = StoredTensors(checkpoint.files)
-        engine.load_weights(lambda name: self._shared(stored, name))
+        self._ranks.on_lead(lambda: stored.check_shapes(shapes))
+        return partial(self._shared, stored)
 
     def require_space(self, spec: RunSpec, n_bytes: int) -> None:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
@@ -119,7 +120,7 @@ class Checkpointer:
 
     def begin(self, spec: RunSpec, n_bytes: int, stored: Checkpoint | None) -> None:
         """Before the first save, of about `n_bytes`."""
-        self._spec, self._model_files, self._n_bytes, settings = spec, spec.model_files(), n_bytes, spec.settings
+        self._spec, self._n_bytes, settings = spec, n_bytes, spec.settings
 
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
@@ -183,13 +184,15 @@ class Checkpointer:
         """End the launch on a checkpoint of `state` that is verified, on the Hub too."""
         if self._saved_step != state.cursor.step:
             self.save(engine, state)
-        self._ranks.on_lead(lambda: self._secure(is_healthy=state.progress.health.trouble is None))
+        self._ranks.on_lead(lambda: self._upload_and_prune(is_healthy=state.progress.health.trouble is None))
 
     def finish_again(self, spec: RunSpec, checkpoint: Checkpoint) -> None:
         """The launch that completed the run may have died before it had uploaded or pruned."""
         self._go_on_from(checkpoint)
         self.begin(spec, checkpoint.files.manifest.size, checkpoint)
-        self._ranks.on_lead(lambda: self._secure(is_healthy=checkpoint.records.progress.health.trouble is None))
+        self._ranks.on_lead(
+            lambda: self._upload_and_prune(is_healthy=checkpoint.records.progress.health.trouble is None)
+        )
 
     def stop_saving(self) -> None:
         """Also on the way out of a failure, a save that has begun is worth finishing."""
@@ -293,7 +296,7 @@ class Checkpointer:
         def write(folder: Path) -> Manifest:
             index = write_tensors(folder, tensors, self._n_bytes)
             records.write(folder)
-            self._model_files.write(folder)
+            self._spec.model_files.write(folder)
             return draft.model_copy(update={"tensors": index})
 
         with self.explaining_faults("write a checkpoint"):
@@ -301,7 +304,7 @@ class Checkpointer:
         record_event(self.folder, "checkpoint", draft.step)
         self._save_seconds = time.monotonic() - started
 
-    def _secure(self, is_healthy: bool) -> None:
+    def _upload_and_prune(self, is_healthy: bool) -> None:
         self.poll(is_healthy=False, wait=True)
         assert self.newest is not None
         with self.explaining_faults("finish a checkpoint"):

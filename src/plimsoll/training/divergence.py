@@ -1,4 +1,4 @@
-"""Telling a run that has diverged from one that has had a bad step, and what a rollback leaves out."""
+"""When a stretch of bad steps, which `train_step` counts, is a divergence, and what a rollback then leaves out."""
 
 import logging
 

@@ -22,9 +22,9 @@ from plimsoll.training.banner import announce_execution, announce_origin, announ
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.finish import conclude, reviewing
+from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
-from plimsoll.training.probe.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
 from plimsoll.training.spec import RunSpec, resolve_run
@@ -77,7 +77,8 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
         model_state = ranks.each(
             lambda: require_room_for_model(spec, optimizer.state, ranks, meter, stored is not None)
         )
-        engine = stack.enter_context(build(spec, stored, checkpointer, ranks, meter, notes))
+        weights = checkpointer.weights_of(stored, spec.blueprint.shapes) if stored else None
+        engine = stack.enter_context(build(spec, weights, ranks, meter, notes))
         announce_execution(settings, engine)
         execution, result = probe(spec, engine, model_state, optimizer, stored.records if stored else None, notes)
         with checkpointer.explaining_faults(f"write {PROBE}"):

@@ -9,7 +9,7 @@ from plimsoll.data.sampling.steps import Cursor, Resize
 from plimsoll.engine.base import Engine
 from plimsoll.errors import DoesNotFitError, PlimsollError
 from plimsoll.memory.meter import is_oom
-from plimsoll.training.probe.memory_use import remedies
+from plimsoll.training.memory_use import remedies
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -63,13 +63,15 @@ def restarting_after_an_oom(where: str) -> Iterator[None]:
         raise RestartNeededError(where) from None
 
 
-def too_long(spec: RunSpec, engine: Engine, length: int, phase: str) -> SampleTooLongError:
-    error = SampleTooLongError(
-        f"Out of memory in {phase}, on a single sample of {length:,} tokens"
-        + (", even with activation checkpointing." if spec.may_checkpoint else "."),
-        f"Continue the run with {' or '.join([*remedies(spec, engine.ranks, engine.meter), 'more free memory'])}. "
-        f"A new run would need less with --seq-len {max(2, length // 2)}.",
-    )
+def too_long(spec: RunSpec, engine: Engine, length: int, phase: str) -> DoesNotFitError:
+    cause = f"Out of memory in {phase}, on a single sample of {length:,} tokens"
+    cause += ", even with activation checkpointing." if spec.may_checkpoint else "."
+    advice = " or ".join([*remedies(spec, engine.ranks, engine.meter), "more free memory"])
+    fix = f"Continue the run with {advice}. A new run would need less with --seq-len {max(2, length // 2)}."
+    if not engine.spec.recovers_in_place:
+        # The other ranks know nothing of it, so it must not be the error that the trainer answers with a save.
+        return DoesNotFitError(cause, fix)
+    error = SampleTooLongError(cause, fix)
     error.length = length
     return error
 
@@ -102,10 +104,12 @@ def lowest(executions: Sequence[Execution]) -> Execution:
 
 
 def next_backoff(backoff: Backoff, ended_on: Execution) -> Backoff:
-    """For a step that ended below `top`. Go up a level after a while, and wait longer if that ends in an OOM."""
+    """Go up a level after some steps without an OOM. If that ends in one, the next wait is four times as long."""
     if ended_on != backoff.now:
         patience = 4 * backoff.patience if backoff.climbing else max(backoff.patience, FIRST_PATIENCE)
         return Backoff(top=backoff.top, now=ended_on, patience=patience)
+    if backoff.now == backoff.top:
+        return backoff
     if backoff.quiet_steps + 1 < backoff.patience:
         return backoff.model_copy(update={"quiet_steps": backoff.quiet_steps + 1})
     return Backoff(top=backoff.top, now=_climb(backoff.now, backoff.top), patience=backoff.patience, climbing=True)

@@ -14,6 +14,7 @@ from plimsoll.console import announce
 from plimsoll.data.encoding.chat import default_template
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor, Feed
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
@@ -47,6 +48,7 @@ class RunSpec:
     schedule: Schedule
     precision: Precision
     fp8: bool
+    model_files: ModelFiles
 
     @property
     def may_checkpoint(self) -> bool:
@@ -65,15 +67,6 @@ class RunSpec:
             renewed += ["validation_sha", "val_loss", "best_val_loss", "best_step"]
         progress = stored.progress.model_copy(update={name: getattr(fresh, name) for name in renewed})
         return TrainState(stored.cursor, progress, None if has_new_validation else stored.val_loss)
-
-    def model_files(self) -> ModelFiles:
-        eos, *other_stops = Encoder(self.tokenizer).stop_ids(self.data.prompts)
-        generation = self.blueprint.generation_config(eos)
-        stops = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id
-        if missing := [token for token in other_stops if token not in stops]:
-            generation.eos_token_id = stops + missing
-        config, adapter = self.blueprint.skeleton.config, self.blueprint.adapter_config
-        return ModelFiles(config, generation, self.tokenizer, adapter, self.data.prompts)
 
     def _first_progress(self, execution: Execution) -> Progress:
         return Progress(
@@ -103,7 +96,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
         _require_same_run(records, settings, sha, start)
     schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(settings, data.steps, blueprint, records)))
     run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
-    return RunSpec(run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8)
+    files = _model_files(tokenizer, blueprint, data.prompts)
+    return RunSpec(run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8, files)
 
 
 def describe_model(
@@ -216,6 +210,15 @@ def _total_steps(settings: Settings, feed: Feed, blueprint: Blueprint, stored: R
             "The run now has %d steps instead of %d, and the learning-rate schedule is recomputed.", total, before
         )
     return total
+
+
+def _model_files(tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, prompts: PromptFormat) -> ModelFiles:
+    eos, *other_stops = Encoder(tokenizer).stop_ids(prompts)
+    generation = blueprint.generation_config(eos)
+    stops = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id
+    if missing := [token for token in other_stops if token not in stops]:
+        generation.eos_token_id = stops + missing
+    return ModelFiles(blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts)
 
 
 def _check_positions(config: PreTrainedConfig, longest: int) -> None:

@@ -13,7 +13,6 @@ from plimsoll.data.sampling.batches import RankShare, StepLoader, filler, positi
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Entry, batch_sha
 from plimsoll.engine.base import Engine, Update
-from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
 from plimsoll.training.oom import RestartNeededError, lower, lowest, next_backoff, too_long
@@ -113,12 +112,7 @@ def _run_share(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution)
         smaller = lower(execution, size, samples, spec.may_checkpoint)
         where = f"{work.phase}, on {counted(samples, 'sample')} ({size:,} tokens)"
         if not engine.spec.recovers_in_place:
-            # The other ranks know nothing of it, so it is not the error that the trainer would answer with a save.
-            raise (
-                RestartNeededError(where, smaller)
-                if smaller
-                else DoesNotFitError(*too_long(spec, engine, size, work.phase).args)
-            )
+            raise RestartNeededError(where, smaller) if smaller else too_long(spec, engine, size, work.phase)
         spoiled = engine.has_sent_gradients
         if not spoiled:
             # A backward that failed halfway has added to some gradients and not to others, so all of them go.

@@ -187,8 +187,8 @@ class Trainer:
         self.state = state = self.checkpointer.restore(good, self.engine)
         self.checkpointer.record_event("rollback", state.cursor.step)
         state.cursor = state.cursor.model_copy(update={"events": (*before.cursor.events, skip)})
-        for of_this_launch in ("total_steps", "backoff", "seconds"):
-            setattr(state.progress, of_this_launch, getattr(before.progress, of_this_launch))
+        of_this_launch = {name: getattr(before.progress, name) for name in ("total_steps", "backoff", "seconds")}
+        state.progress = state.progress.model_copy(update=of_this_launch)
         # At once, so that a crash cannot forget the skip and walk into the same samples again.
         self.checkpointer.save(self.engine, state)
 

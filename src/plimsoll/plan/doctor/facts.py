@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from plimsoll.config.settings import Count, parse_count
+from plimsoll.engine.specs import ENGINES
 
 
 def _not_a_switch(value: object) -> object:
@@ -214,8 +215,8 @@ SPELLINGS = (
     Spelling(
         "engine",
         "zero_stage",
-        read=lambda name: name.removeprefix("zero") if str(name).startswith("zero") else None,
-        write=lambda stage: {"engine": f"zero{stage}"},
+        read=lambda name: (ENGINES[name].zero_stage or None) if str(name) in ENGINES else None,
+        write=lambda stage: {"engine": next(each.name for each in ENGINES.values() if each.zero_stage == stage)},
     ),
 )
 

@@ -21,7 +21,7 @@ from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.errors import InputError
 from plimsoll.model.network import Kernel, Network
-from plimsoll.objectives.causal_lm import TextScore, target_bytes
+from plimsoll.objectives.causal_lm import CausalLm, TextScore, target_bytes
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions
@@ -50,7 +50,7 @@ class Perplexity:
 
     @torch.no_grad()
     def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]:
-        network = Network(model).eval()
+        network = Network(model, CausalLm().loss).eval()
         # Where there is a fused loss, a batch's logits never exist at once.
         if network.fused_head is not None:
             network.use(network.kernels.adding(Kernel.FUSED_LOSS))

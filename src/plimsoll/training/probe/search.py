@@ -16,9 +16,9 @@ from plimsoll.errors import DoesNotFitError
 from plimsoll.model.network import Kernel
 from plimsoll.model.ops.layers import default_chunk
 from plimsoll.storage.files import Record
+from plimsoll.training.memory_use import MemoryUse, refusal, remedies
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import lowest
-from plimsoll.training.probe.memory_use import MemoryUse, refusal, remedies
 from plimsoll.training.probe.trials import BatchShape, Sweep, Trials, budgets_up_to, lengths_up_to
 from plimsoll.training.spec import RunSpec
 
@@ -91,7 +91,7 @@ def probe(
     execution, parts = search.run(stored.progress.backoff.top if stored else None, lowest(noted) if noted else None)
     engine.meter.settle(parts.total)
     return execution, ProbeResult(
-        **execution.model_dump(exclude={"offload", "compiled"}),
+        **execution.model_dump(),
         estimate_bytes=parts.total,
         limit_bytes=limit,
         headroom=spec.settings.headroom,
@@ -141,8 +141,6 @@ class _Search:
             loss_chunk=earlier.loss_chunk
             if earlier
             else default_chunk(self.spec.blueprint.embedding_rows, self.engine.ranks.device),
-            offload=self.spec.settings.offload,
-            compiled=bool(self.engine.network.kernels.compiled),
         )
 
     def _ample_budget(self) -> int:

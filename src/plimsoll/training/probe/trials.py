@@ -16,8 +16,8 @@ from plimsoll.engine.optimizers import Footprint
 from plimsoll.engine.specs import ModelState
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.meter import is_oom
+from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.oom import RestartNeededError, lower
-from plimsoll.training.probe.memory_use import MemoryUse
 from plimsoll.training.spec import RunSpec
 
 _FIRST_LENGTH = 32
