@@ -153,6 +153,12 @@ def test_a_config_is_read_in_utf_8_or_in_the_encoding_of_its_data(text, encoding
     assert text in refused_then_read(["preview", "--config", "run.toml"], "run.toml", encoding, capsys)
 
 
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_file_with_a_byte_order_mark_is_not_read_in_a_code_page(marked, capsys):
+    assert main(["preview", "--data", str(save("a.txt", TURKISH, marked)), "--encoding", "cp1250"]) == 2
+    assert "byte-order mark of UTF-8 or UTF-16.\nFix: Correct --encoding" in capsys.readouterr().err
+
+
 def test_mix_and_audit(capsys):
     long = f"{CZECH} {CZECH[::-1]} a pak šel domů"
     save("a.jsonl", lines(CZECH) + lines(long, 1), "cp1250")

@@ -48,7 +48,7 @@ def _parser() -> Parser:
         default=[],
         help="What the config does not say, such as gpu_name=T4. It may be repeated.",
     )
-    add_encoding(parser, "the log, or with no --log of the config")
+    add_encoding(parser, "the log, and of a config that is not UTF-8")
     parser.add_argument("--json", action="store_true", help="Print the codes, the fix and the work as JSON.")
     return parser
 

@@ -47,8 +47,12 @@ _TRAINERS_NAMES = {
     "model_name_or_path": "model",
     "max_length": "seq_len",
     "lr_scheduler_type": "schedule",
+    "dataset_name": "data",
+    "warmup_steps": "warmup_frac",
     "warmup_ratio": "warmup_frac",
     "save_steps": "save_every_steps",
+    "load_best_model_at_end": "keep_best",
+    "push_to_hub": "hub_repo",
     "save_total_limit": "keep",
     "eval_steps": "val_every",
     "resume_from_checkpoint": "resume",
@@ -77,7 +81,9 @@ def meaning_of(spelling: str) -> Alias:
     close = [_TRAINERS_NAMES[name]] if name in _TRAINERS_NAMES else get_close_matches(name, ABOUT, n=1)
     raise InputError(
         f"There is no setting called {spelling!r}.",
-        f"Did you mean {flag(close[0])}?" if close else "`plimsoll train --help` lists the settings.",
+        f"Did you mean {flag(close[0])}?"
+        if close
+        else "`plimsoll train --help` lists the settings, and docs/migrating.md has those of other trainers.",
     )
 
 

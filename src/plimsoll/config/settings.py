@@ -199,7 +199,7 @@ class Settings(BaseModel):
         "A branch, tag or commit on the Hub. Default: the newest at the run's first launch.")] = None
     # No user can give `None`. It is what a run has that was stored before this setting existed.
     encoding: Annotated[Encoding | None, About("Data", _ADJUSTABLE, "NAME",
-        "The encoding of the data's text files, such as cp1252, cp1250 or utf-16. --config is always UTF-8.")] = UTF8
+        "Of the data's text files, and of a --config that is not UTF-8: cp1252, cp1250, utf-16 or another.")] = UTF8
     streaming: Annotated[bool, About("Data", _FIXED, "",
         "Read and tokenize while training, and keep nothing on the disk.")] = False
     skip_broken_rows: Annotated[bool, About("Data", _ADJUSTABLE, "",
@@ -250,7 +250,7 @@ class Settings(BaseModel):
         "Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.")] = None
 
     micro_tokens: Annotated[CountOrAuto, About("Memory", _MACHINE, "auto|N",
-        "Tokens per micro-batch; gradient accumulation does the rest. Default: the fastest size that fits.")] = None
+        "Tokens per micro-batch; gradient accumulation does the rest. Default: what fits, up to a cap.")] = None
     memory_limit: Annotated[Size | None, About("Memory", _MACHINE, "SIZE",
         "Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
     headroom: Annotated[BelowOne, About("Memory", _MACHINE, "SHARE", "The share of the limit kept free.")] = 0.15

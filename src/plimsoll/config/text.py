@@ -10,10 +10,14 @@ from plimsoll.config.settings import UTF8
 from plimsoll.errors import InputError
 
 BLOCK_BYTES = 1 << 16
-NAME_THE_ENCODING = (
-    "Save it as UTF-8, or name its encoding with --encoding NAME, such as cp1252, cp1250, utf-16, "
-    "or utf-16-le if it has no byte-order mark."
+_NAME_THE_ENCODING = (
+    "Save it as UTF-8, or give --encoding NAME, such as cp1252, cp1250, cp1254 or utf-16. The flag applies to the data "
+    "as well as to a config, so check the accents with `plimsoll preview`."
 )
+_CHECK_THE_ENCODING = (
+    "Correct --encoding, or convert the files to UTF-8, which needs no flag. It applies to all the data."
+)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _BINARY_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"%PDF-", b"\xd0\xcf\x11\xe0")
 
 
@@ -43,6 +47,9 @@ def _pieces(blocks: Iterable[bytes], name: str, encoding: str, errors: str, star
     for block in itertools.chain(filter(None, blocks), [b""]):
         if not offset and block.startswith(_BINARY_MARKS):
             raise InputError(f"{name} is a binary file, not text.", "Export it as UTF-8 text, JSONL or CSV.")
+        if not offset and block.startswith(_BYTE_ORDER_MARKS) and not encoding.startswith("utf-"):
+            # A code page would decode it, into nonsense.
+            raise _not_text(name, 1, 0, encoding, ": it begins with the byte-order mark of UTF-8 or UTF-16")
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
@@ -67,7 +74,7 @@ def _lines_within(content: bytes, decoder: codecs.IncrementalDecoder) -> int:
 
 def _not_text(name: str, line: int, offset: int, encoding: str, why: str = "") -> EncodingError:
     cause = f"{name}, line {line}, byte {offset + 1}: this is not {encoding.upper()} text{why}."
-    return EncodingError(cause, NAME_THE_ENCODING)
+    return EncodingError(cause, _NAME_THE_ENCODING if encoding == UTF8 else _CHECK_THE_ENCODING)
 
 
 class _Joined(io.RawIOBase):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from plimsoll.config.settings import ScheduleName, Settings
+from plimsoll.config.units import counted
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 
 
@@ -76,4 +77,4 @@ class Schedule:
 
     def __str__(self) -> str:
         decay = f", {self.decay_steps:,} decaying to {self.floor:g}" if self.decay_steps else ""
-        return f"{self.shape} with peak {self.peak:g}: {self.warmup_steps:,} warming up{decay}"
+        return f"{self.shape} with peak {self.peak:g}: {counted(self.warmup_steps, 'step')} warming up{decay}"

@@ -1,12 +1,13 @@
 """One open file's examples: all in order, or those of a part that can be read without what comes before it."""
 
 import itertools
+import logging
 import math
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
 
 from plimsoll.config.text import BLOCK_BYTES, text_stream
@@ -100,7 +101,10 @@ class Reader:
 
     @cached_property
     def _encoding(self) -> str:
-        return self._named_encoding or encoding_of_old_run(self._file, self._bytes)
+        encoding = self._named_encoding or encoding_of_old_run(self._file, self._bytes)
+        if self._named_encoding is None and encoding == "cp1252":
+            _warn_of_a_guess(self._name)
+        return encoding
 
     @cached_property
     def _bytes(self) -> BinaryIO:
@@ -191,3 +195,10 @@ def _sound(piece: PlainText, name: str, first_line: int) -> Iterator[ParsedRow]:
         rest = "".join(itertools.filterfalse(has_bad_bytes, lines)).removesuffix("\n")
         piece = PlainText(rest, piece.opens, piece.closes)
     yield RowLocation(name, first_line), piece
+
+
+@cache
+def _warn_of_a_guess(name: str) -> None:
+    logging.getLogger(__name__).warning(
+        "%s is read as cp1252, as this run began. If its accents are wrong, start a new run with --encoding NAME.", name
+    )
