@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --constraint constraints.txt
 
-.PHONY: demo test lint kaggle-env
+.PHONY: demo test quick quick-tests lint kaggle-env
 
 demo: .venv/installed
 	$(BIN)/plimsoll train
@@ -12,6 +12,13 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Side by side, since a first run of mypy takes as long as these tests.
+quick: .venv/installed-dev
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint quick-tests
+
+quick-tests: .venv/installed-dev
+	$(BIN)/pytest --quiet @tests/quick.txt
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
