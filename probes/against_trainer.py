@@ -39,7 +39,7 @@ FRUGAL_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "1048576",
     "THP_MEM_ALLOC_ENABLE": "1",
 }
-OURS, MATMULS = "Plimsoll", "The matrix products alone"
+OURS, MATMULS = "Plimsoll", "The matmuls alone"
 Results = dict[str, list[dict]]
 
 
