@@ -39,7 +39,7 @@ IN_A_RANK = {
     "rank killed": ("backward", "lambda: signal.raise_signal(signal.SIGKILL)"),
     "disk full": ("forward", "fill_the_disk"),
 }
-# An OOM that strikes a single sample, with activation checkpointing already on, finds no rung below it.
+# An OOM that strikes a single sample, with activation checkpointing already on, has nothing left to reduce.
 MAY_END_A_START = {"OOM in forward": 3, "OOM in backward": 3, "disk full": 4}
 AT_THE_HUB = {
     "Hub answers 500": faulty.refuse(500),

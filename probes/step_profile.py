@@ -1,4 +1,4 @@
-"""Where the time of a warm step goes on a CPU, and how fast its matrix products run.
+"""Where the time of a warm step goes on a CPU, and how fast its matmuls run.
 
     python probes/step_profile.py alpaca.json --workload B
 

@@ -310,6 +310,18 @@ def test_the_copy_with_more_work_in_it_wins(hub):
     assert generations[0] < generations[1] < hub_pointer(hub)["generation"]
 
 
+def test_damage_on_the_hub_is_not_forgotten_by_a_launch_that_dies_at_once(hub):
+    """Or the damaged checkpoint would count among those kept, and an intact one would be pruned in its place."""
+    Session().push(1, 2)
+    hub.repo(REPO).flip_a_byte("checkpoints/step-00000002/weights.safetensors")
+    hub.fail("commit", slow(0.3), times=3)
+    dying = Session("disk")
+    dying.mirror.close()
+    assert hub_pointer(hub)["step"] == dying.origin.manifest.step == 1
+    Session("disk").push(3)
+    assert hub_steps(hub) == [1, 3]
+
+
 def test_a_damaged_local_copy_is_replaced_by_the_hubs(hub, caplog):
     Session("disk").push(1, 2)
     Path("disk/checkpoints/step-00000002/cursor.json").unlink()

@@ -164,6 +164,7 @@ class HubMirror:
         """As it was at the launch, or after the last push."""
         self._to_hand_over: list[VerifiedOnHub] = []
         self._push_seconds: float | None = None
+        self._has_found_damage = False
 
     def newest(self) -> Verified | None:
         local, remote = self.local.catalogue(), self._connect()
@@ -195,6 +196,10 @@ class HubMirror:
             self.pushed_step = origin.manifest.step
         else:
             self._catch_up(origin)
+        if self._has_found_damage:
+            # Only a pointer that has gone back tells a later launch not to count the damaged one among those kept.
+            with suppress(HubError):
+                self._uploader.wait()
 
     def offer(self, checkpoint: Verified) -> None:
         """A healthy step has followed this checkpoint. If it is due, it is uploaded in the background."""
@@ -302,6 +307,7 @@ class HubMirror:
             return self.local.adopt(self._hub, candidate.reference, candidate.generation)
         except DamageError:
             self._hub.give_up([candidate.reference.path])
+            self._has_found_damage = True
             # A redone step may have the same content, which the Hub believes that it holds.
             self._hub.method = "download"
             raise
