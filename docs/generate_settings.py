@@ -4,7 +4,7 @@ from pathlib import Path
 
 from plimsoll.cli.flags import is_switch, metavar
 from plimsoll.config.parsing import ALIASES
-from plimsoll.config.settings import ABOUT, Settings, flag
+from plimsoll.config.settings import FLAGS, Settings, flag
 
 _INTRODUCTION = """\
 # Settings
@@ -21,7 +21,7 @@ command; a run may take several.
 
 
 def _row(name: str) -> str:
-    about, default = ABOUT[name], Settings.model_fields[name].default
+    about, default = FLAGS[name], Settings.model_fields[name].default
     usage = flag(name) if is_switch(name) else f"{flag(name)} {metavar(name)}".replace("|", "\\|")
     aliases = "".join(
         f" Also `{flag(alias)}`." if value is None else f" `{flag(alias)}` means `{value}`."
@@ -35,9 +35,9 @@ def _row(name: str) -> str:
 
 def render() -> str:
     lines = [_INTRODUCTION]
-    for group in dict.fromkeys(about.group for about in ABOUT.values()):
+    for group in dict.fromkeys(about.group for about in FLAGS.values()):
         lines += [f"## {group}\n", "| Flag | Default | Meaning | On a resume |", "|---|---|---|---|"]
-        lines += [*(_row(name) for name, about in ABOUT.items() if about.group == group), ""]
+        lines += [*(_row(name) for name, about in FLAGS.items() if about.group == group), ""]
     return "\n".join(lines)
 
 

@@ -2,11 +2,15 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
+
+# All controls but the tab and the line feed, the marks that reorder text, and the bytes of a name that is not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 EVERY_RANK = {"every_rank": True}
 """The `extra` of a log record that is about one rank. Other records are shown from the lead alone."""
@@ -18,7 +22,7 @@ class _Handler(logging.Handler):
         about_one_rank = getattr(record, "every_rank", False)
         if rank and not about_one_rank:
             return
-        message = record.getMessage()
+        message = printable(record.getMessage())
         if about_one_rank and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             message = f"rank {rank}: {message}"
         # The streams are looked up each time, because a live bar replaces them to keep itself below the text.
@@ -45,3 +49,8 @@ def printing_notes() -> Iterator[None]:
 
 def announce(topic: str, text: object) -> None:
     log.info("%-11s%s", topic, text)
+
+
+def printable(text: object) -> str:
+    """With escapes for what a terminal would act on, so that a name from a user's file stays text."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))

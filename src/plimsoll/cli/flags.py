@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from plimsoll.cli.arguments import Parser
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings, other_names
-from plimsoll.config.settings import ABOUT, Compiling, Settings, flag
+from plimsoll.config.settings import ABOUT, FLAGS, REPEATABLE, Compiling, Settings, flag
 from plimsoll.errors import InputError
 
 _TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at launch."
@@ -36,8 +36,8 @@ def build_parser(
     usage = "%(prog)s [--config FILE] [flags]"
     parser = Parser(prog=command, usage=usage, description=description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them.")
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in ABOUT.values())}
-    for name, about in ABOUT.items():
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in FLAGS.values())}
+    for name, about in FLAGS.items():
         spellings = [
             flag(name),
             *map(flag, other_names(name, ALIASES["train"])),
@@ -50,7 +50,8 @@ def build_parser(
         elif is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
-            groups[about.group].add_argument(*spellings, metavar=metavar(name), help=text, dest=name)
+            action = "append" if name in REPEATABLE else "store"
+            groups[about.group].add_argument(*spellings, action=action, metavar=metavar(name), help=text, dest=name)
         for alias, meaning in ALIASES["train"].items():
             if meaning.name == name and meaning.value is not None:
                 same = text if text == argparse.SUPPRESS else f"The same as {flag(name)} {meaning.value}."

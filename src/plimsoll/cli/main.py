@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
 
+from plimsoll.console import printable
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.libraries import quieten_libraries
 from plimsoll.version import __version__
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except PlimsollError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("Interrupted. The same command continues from the last checkpoint, if any.", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from plimsoll.config.documents import Section, read_sections, unparsable
-from plimsoll.config.settings import ABOUT, Settings, flag, plain_name, reason_of
+from plimsoll.config.settings import ABOUT, FLAGS, Settings, flag, plain_name, reason_of
 from plimsoll.errors import InputError
 
 
@@ -76,9 +76,9 @@ def canonical_name(spelling: str) -> str:
 def meaning_of(spelling: str) -> Alias:
     """The schema's name for a flag or a key, however its words are joined, and the value that it stands for."""
     name = plain_name(spelling)
-    if name in ABOUT or name in ALIASES["train"]:
+    if name in FLAGS or name in ALIASES["train"]:
         return ALIASES["train"].get(name, Alias(name))
-    close = [_TRAINERS_NAMES[name]] if name in _TRAINERS_NAMES else get_close_matches(name, ABOUT, n=1)
+    close = [_TRAINERS_NAMES[name]] if name in _TRAINERS_NAMES else get_close_matches(name, FLAGS, n=1)
     raise InputError(
         f"There is no setting called {spelling!r}.",
         f"Did you mean {flag(close[0])}?"

@@ -13,6 +13,7 @@ from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnRes
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
+_LONGEST_NAME = 200
 
 _HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
 
@@ -50,9 +51,9 @@ def run_folder(given: Settings) -> Path:
         model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
-    source = given.data or PRESETS[given.preset or DEFAULT_PRESET].data
+    sources = given.data or [PRESETS[given.preset or DEFAULT_PRESET].data or "demo"]
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
-    return Path("runs", f"{name}-{'demo' if source is None else _short_name(source)}")
+    return Path("runs", f"{name}-{'+'.join(map(_short_name, sources))[:_LONGEST_NAME]}")
 
 
 def model_name(model: str) -> str:
@@ -186,7 +187,7 @@ def _streams(given: Settings) -> bool:
     """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
     if given.preset is None or PRESETS[given.preset].data is None or given.epochs:
         return False
-    return given.data is None or not glob.glob(os.path.expanduser(given.data), recursive=True)  # noqa: PTH111, PTH207
+    return not any(glob.glob(os.path.expanduser(name), recursive=True) for name in given.data or ())  # noqa: PTH111, PTH207
 
 
 def _grow_plan(settings: Settings, given: Settings) -> list[int]:
@@ -290,8 +291,8 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         and name not in replaced
         and stored.get(name) is not None
     }
-    # A run that is older than --encoding goes on reading each file as it did.
-    migrated = {"encoding": None}
+    # A run that is older than these settings goes on reading the same files in the same way, with the same split.
+    migrated = {"encoding": None, "split_version": 1}
     settings = with_defaults(Settings.model_validate(migrated | inherited | values), world_size)
     changes = [
         Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new

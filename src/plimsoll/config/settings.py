@@ -15,6 +15,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     TypeAdapter,
     ValidationError,
     model_validator,
@@ -117,6 +118,14 @@ def _split_list(value: object) -> object:
     return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _one_or_more(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _one_as_itself(names: tuple[str, ...]) -> str | list[str]:
+    return names[0] if len(names) == 1 else list(names)
+
+
 def _canonical_optimizer(value: object) -> object:
     return "adamw" if value in ("adamw_torch", "adamw_torch_fused") else value
 
@@ -130,6 +139,9 @@ def _auto_or_switch(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 IdOrFolder = Annotated[str, BeforeValidator(_with_home_spelled_out), Field(min_length=1)]
+Sources = Annotated[
+    tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1), PlainSerializer(_one_as_itself)
+]
 RepoName = Annotated[str, BeforeValidator(repo_name)]
 Encoding = Annotated[str, AfterValidator(encoding_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
@@ -159,6 +171,7 @@ LENGTHS = ("max_steps", "tokens", "epochs")
 STEP_SIZES = ("batch_size", "batch_tokens")
 
 _FIXED, _ADJUSTABLE, _MACHINE, _LAUNCH = OnResume
+_NO_FLAG = "Stored"
 
 
 class Settings(BaseModel):
@@ -189,8 +202,8 @@ class Settings(BaseModel):
     trust_remote_code: Annotated[bool, About("Model", _LAUNCH, "",
         "Run Python code that comes with the model or the tokenizer.")] = False
 
-    data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
-        "What to train on: a file, a folder, a glob, a data set on the Hub, or a mix.")] = None
+    data: Annotated[Sources | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
+        "What to train on: a file, a folder, a glob, a data set on the Hub, or a mix. It may be repeated.")] = None
     data_config: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
         "The data set's config. Default: the one that its card says.")] = None
     data_split: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
@@ -204,10 +217,12 @@ class Settings(BaseModel):
         "Read and tokenize while training, and keep nothing on the disk.")] = False
     skip_broken_rows: Annotated[bool, About("Data", _ADJUSTABLE, "",
         "Leave out and count the rows that cannot be read, instead of stopping.")] = False
-    val_data: Annotated[Text | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
+    val_data: Annotated[Sources | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
         "What to validate on. Of the same folder or data set as --data: its validation split.")] = None
     val_frac: Annotated[BelowOne, About("Data", _FIXED, "SHARE",
-        "The share of the samples to hold out for validation.")] = 0.0
+        "The share of the documents to hold out for validation.")] = 0.0
+    split_version: Annotated[Literal[1, 2], About(_NO_FLAG, _FIXED, "",
+        "The rules by which files are chosen and rows are held out. A run keeps those that it began with.")] = 2
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
     seq_len: Annotated[Count, Field(ge=2), About("Data", _FIXED, "N",
@@ -326,6 +341,8 @@ class Settings(BaseModel):
 
     hub_repo: Annotated[RepoName | None, About("Hub", _MACHINE, "OWNER/NAME",
         "Keep verified checkpoints in this Hugging Face repo too, and resume from it. It is created private.")] = None
+    public: Annotated[bool, About("Hub", _MACHINE, "",
+        "Allow --hub-repo to be public, and create it so. Without this, nothing is sent to a public repo.")] = False
     push_every_steps: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
         "Steps between uploads, and the default of --save-every-steps. Default: every checkpoint is uploaded.")] = None
     hub_keep: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
@@ -375,6 +392,9 @@ ABOUT = {
     name: next(item for item in field.metadata if isinstance(item, About))
     for name, field in Settings.model_fields.items()
 }
+FLAGS = {name: about for name, about in ABOUT.items() if about.group != _NO_FLAG}
+"""The settings that a user can give."""
+REPEATABLE = ("data", "val_data")
 
 
 def flag(name: str) -> str:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from plimsoll.corpus.overlap import NGRAM
 from plimsoll.data.shards.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
 from plimsoll.errors import InputError
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import Frozen, Record, sweep, write_atomically
+from plimsoll.storage.locks import locked
 
 AUDIT_REPORT = "audit.json"
 MASK_FOLDER = "masks"
@@ -36,10 +35,10 @@ class AuditReport(Record):
 def changing(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / LOCK, timeout=0):
+        with locked(folder / LOCK, timeout=0):
             sweep(folder)
             yield
-    except Timeout:
+    except TimeoutError:
         raise InputError(f"Another process is working on {folder}.", "Wait for it to end.") from None
     except (OSError, sqlite3.OperationalError) as error:
         raise InputError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.config.resolve import is_demo, with_defaults
-from plimsoll.config.settings import ABOUT, Settings, flag
+from plimsoll.config.settings import ABOUT, REPEATABLE, Settings, flag
 from plimsoll.corpus.overlap import refuse_test_split_by_name
 from plimsoll.corpus.recipe import MixRecipe
 from plimsoll.engine.specs import ENGINES
@@ -194,12 +194,15 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
     included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
-    included |= {name: bundle.include(values[name], name) for name in ("data", "tokenizer") if name in values}
-    if given.val_data is not None:
-        # The same name for both is how a run asks for the data's validation split.
-        is_same = given.val_data == given.data
-        included["val_data"] = included["data"] if is_same else bundle.include(given.val_data, "val_data")
-    return values | included
+    if "tokenizer" in values:
+        included["tokenizer"] = bundle.include(values["tokenizer"], "tokenizer")
+    # The same name for both is how a run asks for the data's validation split, so each is included once.
+    places: dict[str, str] = {}
+    for setting in REPEATABLE:
+        for number, name in enumerate(getattr(given, setting) or ()):
+            places[name] = places.get(name) or bundle.include(name, f"{setting}-{number}" if number else setting)
+    data = {setting: [places[name] for name in names] for setting in REPEATABLE if (names := getattr(given, setting))}
+    return values | included | Settings.model_validate(data).given()
 
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from plimsoll.data.reading.rows import IGNORE, Example, PlainText, PromptFormat,
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
-from plimsoll.training.dataset import FoundData, find_data
+from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.spec import load_model_files
 
 log = logging.getLogger(__name__)

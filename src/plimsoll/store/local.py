@@ -2,13 +2,10 @@
 
 import logging
 import shutil
-import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.files import (
@@ -22,6 +19,7 @@ from plimsoll.storage.files import (
     sweep,
     write_atomically,
 )
+from plimsoll.storage.locks import locked
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import (
     Catalogue,
@@ -38,16 +36,12 @@ from plimsoll.store.catalogue import (
 from plimsoll.store.layout import (
     CHECKPOINT_PATH,
     CHECKPOINTS,
-    EVENTS,
-    FINAL,
     MANIFEST,
     METRICS,
     POINTER,
-    REPORT,
     SEGMENTS,
-    SUMMARY,
 )
-from plimsoll.store.logs import drop_segments, has_events
+from plimsoll.store.logs import drop_segments
 from plimsoll.store.retention import Retention
 
 log = logging.getLogger(__name__)
@@ -67,54 +61,19 @@ class LocalStore(Store[Verified]):
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the folder's only writer."""
-        lock = FileLock(self.root / ".lock", timeout=_LOCK_WAIT_SECONDS)
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another run is using {self.root}.", "Stop that one, or give another --out.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.root}: {error.strerror}.", "Give another --out.") from None
-        try:
+        with ExitStack() as stack:
+            try:
+                self.root.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.root / ".lock", _LOCK_WAIT_SECONDS))
+            except TimeoutError:
+                raise InputError(
+                    f"Another run is using {self.root}.", "Stop that one, or give another --out."
+                ) from None
+            except OSError as error:
+                raise InputError(f"Cannot write to {self.root}: {error.strerror}.", "Give another --out.") from None
             for folder in (self.root, self.root / CHECKPOINTS, self.root / SEGMENTS):
                 sweep(folder)
             yield
-        finally:
-            lock.release()
-
-    def require_no_foreign_files(self) -> None:
-        """A run would overwrite them, and one may even be its data."""
-        if self.catalogue().holds_a_run or has_events(self.root):
-            return
-        paths = (self.root / name for name in (METRICS, EVENTS, REPORT, FINAL))
-        if taken := [path.name for path in paths if path.exists() and path.stat().st_size]:
-            raise InputError(
-                f"{self.root} holds no run, but has {' and '.join(taken)}, which a run would overwrite.",
-                "Give another --out.",
-            )
-
-    def make_way(self) -> None:
-        """For a new run. What an earlier one has left is set aside, and not deleted."""
-        holds_a_run = self.catalogue().holds_a_run
-        if has_events(self.root) and not (holds_a_run or (self.root / FINAL).exists()):
-            # A launch that died before its first checkpoint has left nothing worth keeping.
-            for name in (METRICS, REPORT, EVENTS):
-                (self.root / name).unlink(missing_ok=True)
-        # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
-        stored = (SEGMENTS, CHECKPOINTS, POINTER) if holds_a_run else ()
-        paths = (self.root / name for name in (FINAL, REPORT, EVENTS, METRICS, *stored))
-        self._set_aside(
-            [path.name for path in paths if path.exists() and (path.name != METRICS or path.stat().st_size)]
-        )
-
-    def replace_final(self, finished: Path) -> None:
-        """What the new export does not supersede is somebody's own, and is set aside."""
-        final = self.root / FINAL
-        old = [path.relative_to(final) for path in files_under(final)]
-        if (final / SUMMARY).exists():
-            old = [name for name in old if not ((finished / name).exists() or name.match("model*.safetensors*"))]
-        self._set_aside([f"{FINAL}/{name}" for name in old])
-        move_into_place(finished, final)
 
     def catalogue(self) -> Catalogue:
         paths = [self._path_of(manifest.parent) for manifest in self.root.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
@@ -229,15 +188,6 @@ class LocalStore(Store[Verified]):
         own = self.catalogue().of_run(proof.manifest.run_id)
         older = [each for each in own if each.manifest.generation <= proof.manifest.generation]
         return self._delete(older, spare, proof.manifest)
-
-    def _set_aside(self, names: Sequence[str]) -> None:
-        folder = self.root / f"replaced-{uuid.uuid4().hex[:8]}"
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name).rename(folder / name)
-        if names:
-            moved = f"{', '.join(names)} from {self.root}"
-            log.warning("Moved %s to %s. Delete that when you no longer need it.", moved, folder)
 
     def _delete(self, checkpoints: Collection[Stored], spare: Collection[str], current: Manifest) -> list[Stored]:
         doomed = [each for each in checkpoints if each.manifest_sha256 not in spare]

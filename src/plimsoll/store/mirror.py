@@ -14,10 +14,11 @@ from plimsoll.hub.repo import without_progress_bars
 from plimsoll.hub.retries import HubError
 from plimsoll.storage.files import DamageError, write_atomically
 from plimsoll.store.catalogue import Candidate, Catalogue, Verified, VerifiedOnHub, first_intact
+from plimsoll.store.final import push_final
 from plimsoll.store.layout import EVENTS, PROBE
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import record_event
-from plimsoll.store.remote import COMMITS_PER_PUSH, HubStore, push_final
+from plimsoll.store.remote import COMMITS_PER_PUSH, HubStore
 from plimsoll.store.retention import Retention
 
 log = logging.getLogger(__name__)

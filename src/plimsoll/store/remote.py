@@ -1,6 +1,5 @@
 """A run's checkpoints in a Hub repo: announce, upload, verify, point, read back, prune."""
 
-import json
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,10 +10,10 @@ from plimsoll.errors import CheckpointError
 from plimsoll.hub.repo import RemoteFile, Repo
 from plimsoll.hub.retries import HubError
 from plimsoll.hub.upload import Outgoing, VerifyBy, inspect, upload_verified
-from plimsoll.storage.files import DamageError, FileEntry, files_under
+from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored, Verified, VerifiedOnHub, unused_path
-from plimsoll.store.layout import CHECKPOINT_PATH, FINAL, MANIFEST, POINTER, SUMMARY
+from plimsoll.store.layout import CHECKPOINT_PATH, MANIFEST, POINTER
 from plimsoll.store.retention import Retention
 
 COMMITS_PER_PUSH = 4
@@ -243,19 +242,3 @@ def _sources(checkpoints: Sequence[Verified], paths: Sequence[str], home: Path) 
 
 def _files_of(stored: Stored) -> dict[str, FileEntry]:
     return {f"{stored.path}/{name}": entry for name, entry in stored.manifest.files.items()}
-
-
-def push_final(hub: HubStore, final: Path) -> None:
-    """A run that was made longer replaces its own earlier export, and frees that one's storage."""
-    files = {f"{FINAL}/{path.relative_to(final).as_posix()}": (path, FileEntry.of(path)) for path in files_under(final)}
-    was_ours = _run_id(hub.read(f"{FINAL}/{SUMMARY}")) == _run_id((final / SUMMARY).read_bytes())
-    before = hub.repo.at_head(lambda head: hub.repo.files(head, FINAL)) if was_ours else {}
-    upload_verified(hub.repo, "Upload the final model", files, verify_by=hub.method)
-    weights = {path: file.sha256 for path, file in before.items() if file.sha256 and path.endswith(".safetensors")}
-    hub.destroy(weights.keys() - files.keys(), weights.values(), "Remove the earlier final model")
-
-
-def _run_id(summary: bytes | None) -> object:
-    with suppress(ValueError, LookupError, TypeError):
-        return json.loads(summary or b"")["run_id"]
-    return None

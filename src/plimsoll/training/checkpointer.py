@@ -34,6 +34,7 @@ from plimsoll.store.layout import FINAL, POINTER
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog, record_event
 from plimsoll.store.mirror import HubMirror
+from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
 from plimsoll.store.retention import Retention
 from plimsoll.training.spec import RunSpec
@@ -113,7 +114,7 @@ class Checkpointer:
     def start_afresh(self) -> None:
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
-                self.store.make_way()
+                make_way(self.store)
                 self._metrics.rewind(0, {}, self.folder)
 
         self._ranks.on_lead(on_lead)
@@ -226,8 +227,8 @@ class Checkpointer:
 
     def _find(self, resume: str) -> Checkpoint | None:
         with self.explaining_faults("read a checkpoint"):
-            if resume != "never":
-                self.store.require_no_foreign_files()
+            if resume != "never" and not self.store.catalogue().holds_a_run:
+                require_no_foreign_files(self.store)
             if resume == "auto":
                 files = (self.mirror or self.store).newest()
             else:

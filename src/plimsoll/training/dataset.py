@@ -14,36 +14,22 @@ from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import PromptFormat
-from plimsoll.data.reading.source import Listing, Source, builtin_text, pinned
+from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.bookmark import StreamPosition
 from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
 from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Feed, Steps, hold_out
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus
-from plimsoll.data.shards.mix import Mix, find_mix
+from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
+from plimsoll.training.sources import FoundData
 
 log = logging.getLogger(__name__)
 
 _DEMO_TEXT = "Python's docstrings"
 _NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field")
-
-
-@dataclass(frozen=True)
-class FoundData:
-    """Data that is known to exist, and has not been read yet."""
-
-    source: Source
-    content: Mix | Listing
-
-    def manner(self, pack: bool | None) -> tuple[PromptFormat, bool]:
-        """How its prompts are formatted, and whether it is packed. Of files, the first row decides."""
-        if isinstance(self.content, Mix):
-            return self.content.manifest.prompts, self.content.manifest.pack if pack is None else pack
-        prompts = PromptFormat.of(self.content.first())
-        return prompts, prompts.kind == "text" if pack is None else pack
 
 
 @dataclass(frozen=True)
@@ -54,28 +40,6 @@ class RunData:
     longest: int
     longest_origin: str
     summary: str
-
-
-def find_data(settings: Settings, ranks: Ranks) -> tuple[FoundData, FoundData | None]:
-    """What to train on, and what --val-data names."""
-    name = settings.data or ranks.once_per_node(lambda: str(builtin_text(cache_folder(settings.cache_dir))))
-    training = _find(Source.of(name, settings), settings, ranks)
-    if settings.val_data is None:
-        return training, None
-    if settings.val_data == name and isinstance(training.content, Listing) and training.source.may_have_splits:
-        return training, _find(replace(training.source, split="validation"), settings, ranks)
-    other = replace(training.source, name=settings.val_data, config=None, split=None, revision=None)
-    return training, _find(other, settings, ranks)
-
-
-def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> FoundData:
-    source = replace(unpinned, revision=ranks.on_lead(lambda: pinned(unpinned).revision))
-    cache = cache_folder(settings.cache_dir)
-    if source.config is None and source.split is None:
-        folder = ranks.once_per_node(lambda: find_mix(source.name, cache, source.revision, source.patience))
-        if folder is not None:
-            return FoundData(source, Mix(folder))
-    return FoundData(source, ranks.once_per_node(lambda: Listing.of(source)))
 
 
 @dataclass(frozen=True)
@@ -133,7 +97,7 @@ class DataOpener:
             validation = validation if growth is None else CutWindows(validation, corpus.longest)
         steps = self._feed(partial(Steps, whole, settings.data_seed or 0), growth)
         samples = counted(whole.size, "window" if corpus.packed else "row") if growth is None else "windows"
-        summary = f"{settings.data or _DEMO_TEXT}: {samples} of up to {corpus.longest:,} tokens"
+        summary = f"{', '.join(settings.data or [_DEMO_TEXT])}: {samples} of up to {corpus.longest:,} tokens"
         return RunData(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
 
     def _growth(self, packed: bool) -> Growth | None:
@@ -153,7 +117,7 @@ class DataOpener:
         """The corpus, where its longest sample comes from, and how its prompts are formatted."""
         seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
-        is_the_users = listing.source.name in (self.settings.data, self.settings.val_data)
+        is_the_users = self.settings.data or (listing.source.name,) == self.settings.val_data
         name = listing.source.name if is_the_users else _DEMO_TEXT
         corpus, report = open_tokenized(folder, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)

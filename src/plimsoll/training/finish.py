@@ -21,6 +21,7 @@ from plimsoll.report.history import History
 from plimsoll.storage.files import aside
 from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import FINAL, METRICS
+from plimsoll.store.outputs import replace_final
 from plimsoll.training.banner import advise
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.oom import RestartNeededError
@@ -79,7 +80,7 @@ def _write_final(checkpointer: Checkpointer, checkpoint: Verified, trust_remote_
     if exported_from(checkpointer.store) != checkpoint.manifest_sha256:
         with checkpointer.explaining_faults(f"write {FINAL}/"), aside(checkpointer.folder) as partial:
             SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
-            checkpointer.store.replace_final(partial)
+            replace_final(checkpointer.store, partial)
     return final
 
 

@@ -16,8 +16,8 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
-from plimsoll.storage.files import write_atomically
 from plimsoll.store.layout import PROBE
+from plimsoll.store.outputs import write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
@@ -82,7 +82,7 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
         announce_execution(settings, engine)
         execution, result = probe(spec, engine, model_state, optimizer, stored.records if stored else None, notes)
         with checkpointer.explaining_faults(f"write {PROBE}"):
-            ranks.on_lead(lambda: write_atomically(checkpointer.folder / PROBE, result.to_bytes()))
+            ranks.on_lead(lambda: write_probe(checkpointer.store, result.to_bytes()))
         announce("Probe", result)
         if settings.probe_only:
             return

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.model_files import ModelFiles
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, Records, TrainState
-from plimsoll.config.resolve import another_run, geometry_of, resumed_settings, with_defaults
+from plimsoll.config.resolve import another_run, geometry_of, resumed_settings, storable, with_defaults
 from plimsoll.config.settings import LENGTHS, Precision, Settings
 from plimsoll.console import announce
 from plimsoll.data.encoding.chat import default_template
@@ -27,7 +27,8 @@ from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
-from plimsoll.training.dataset import DataOpener, FoundData, RunData, find_data
+from plimsoll.training.dataset import DataOpener, RunData
+from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
@@ -177,7 +178,7 @@ def _require_same_run(stored: Records, new: Settings, tokenizer_sha: str, start:
     old = stored.settings.settings
     comparisons = (
         ("tokenizer", old["tokenizer"], new.tokenizer, stored.progress.tokenizer_sha, tokenizer_sha),
-        ("data", old["data"], new.data, stored.cursor.dataset_files_sha, start.dataset_files_sha),
+        ("data", old["data"], storable(new)["data"], stored.cursor.dataset_files_sha, start.dataset_files_sha),
         ("sample order", old["data_seed"], new.data_seed, stored.cursor.shuffle_perm_sha, start.shuffle_perm_sha),
     )
     for what, old_name, new_name, old_sha, new_sha in comparisons:

@@ -7,7 +7,6 @@ import os
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.data.encoding.encode import Encoder
@@ -19,6 +18,7 @@ from plimsoll.data.shards.corpus import SHARD_MANIFEST, Corpus, Shard, ShardMani
 from plimsoll.data.shards.writer import ShardWriter, int32_bytes
 from plimsoll.errors import InputError
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, sweep
+from plimsoll.storage.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int
         home = cache / _key(listing, tokenizer, seq_len, packed)
         home.mkdir(parents=True, exist_ok=True)
         folder = home / "shards"
-        with FileLock(home / "lock"):
+        with locked(home / "lock"):
             if not _intact(folder):
                 sweep(home)
                 log.info("Tokenizing %s", listing.source.name)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-from filelock import FileLock
 
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, TokenFiles, Windows, fingerprint_of, joined
@@ -18,6 +17,7 @@ from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOL
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.contents import ProgressCallback, damage_in, described, silently
 from plimsoll.storage.files import DamageError, FileEntry, write_atomically
+from plimsoll.storage.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -241,7 +241,7 @@ def _from_hub(name: str, home: Path, revision: str, patience: float) -> Path | N
     hashes = {file: entry.sha256 for file, entry in training_files(manifest).items() if file not in masks}
     folder = home / fingerprint_of(hashes)[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(home / "lock"):
+    with locked(home / "lock"):
         log.info("Fetching the mix %s, %s, into %s", name, described(manifest.files), folder)
         download(repo, head, manifest.files, folder)
         write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
