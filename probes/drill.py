@@ -1,8 +1,9 @@
-"""One run under abuse: kills, OOMs, a full or wiped disk, damaged files, a failing Hub, and other engines and ranks.
+"""One run under abuse: kills, signals, OOMs, a full or wiped disk, damaged files, a failing Hub, other machines.
 
 The same command is started again and again against the tests' Hub on loopback, with faults drawn from the seed. The
-drill fails if a start hangs or ends with a status that its faults do not explain, if the Hub ever loses a verified
-checkpoint, or if the finished run differs from an unbroken one. Only faults that did strike are counted.
+drill fails if a start hangs or ends with a status that its faults do not explain, if a signal costs a step, if the
+Hub ever loses a verified checkpoint, or if the finished run differs from an unbroken one. Only faults that did strike
+are counted.
 
     python probes/drill.py --faults 100 --seed 0
 """
@@ -12,18 +13,20 @@ import json
 import os
 import random
 import shutil
+import signal
 import tempfile
 import time
 from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 from pydoc_data.topics import topics
+from subprocess import PIPE, Popen, call
 
 from measuring import print_table, use_test_support
 
 use_test_support()
 from support import hub as faulty  # noqa: E402
-from support.processes import PLIMSOLL, run, with_fault  # noqa: E402
+from support.processes import PLIMSOLL, TIMEOUT, for_tests, with_fault  # noqa: E402
 from support.runs import assert_matches, flags, metrics, settings_for, tensors, train, write_jsonl  # noqa: E402
 from support.stores import REPO, hub_pointer  # noqa: E402
 
@@ -38,6 +41,12 @@ IN_A_RANK = {
     "OOM in the optimizer": ("optimizer", "out_of_memory"),
     "rank killed": ("backward", "lambda: signal.raise_signal(signal.SIGKILL)"),
     "disk full": ("forward", "fill_the_disk"),
+}
+# Sent to the whole job, whose output goes through a pipe. They end its reader at once.
+SIGNALS = {"Ctrl-C through a pipe": signal.SIGINT, "hang-up": signal.SIGHUP, "SIGTERM": signal.SIGTERM}
+IN_A_RANK |= {
+    name: ("forward", f"lambda: (os.killpg(int(os.environ['JOB']), {number:d}), time.sleep(0.5))")
+    for name, number in SIGNALS.items()
 }
 # An OOM that strikes a single sample, with activation checkpointing already on, has nothing left to reduce.
 MAY_END_A_START = {"OOM in forward": 3, "OOM in backward": 3, "disk full": 4}
@@ -62,14 +71,21 @@ class Drill:
             self.between_starts()
         for name in self.random.sample(sorted(AT_THE_HUB), 2):
             self.plan_at_the_hub(name)
-        names = self.random.sample(sorted(IN_A_RANK), 2)
-        planned = ", ".join(map(self.plan_in_a_rank, names))
+        names = self.random.sample(sorted(IN_A_RANK.keys() - SIGNALS.keys()), 2)
+        steps = {name: self.resume_step() + self.random.randint(2, STEPS_PER_START - 1) for name in names}
+        if self.starts % 2:
+            # In a step of its own: a rank that dies in that one cannot save it.
+            free = {self.resume_step() + number for number in range(3, STEPS_PER_START)} - set(steps.values())
+            steps[sorted(SIGNALS)[self.starts // 2 % len(SIGNALS)]] = max(free)
+        planned = ", ".join(self.plan_in_a_rank(name, step) for name, step in steps.items())
         status = self.launch(with_fault(".", f"several({planned})"), stop_after_steps=STEPS_PER_START)
-        struck = [name for name in names if Path(self.marker(name)).exists()]
+        struck = [name for name in steps if Path(self.marker(name)).exists()]
         self.struck.update(struck)
         assert status == 0 or status in map(MAY_END_A_START.get, struck), Path("last.log").read_text()
         self.hub.heal()
         self.require_nothing_lost()
+        for name in SIGNALS.keys() & struck if status == 0 else ():
+            assert self.safe_step == steps[name], f"{name} in step {steps[name]} left step {self.safe_step} on the Hub"
         print(f"{self.machine}: {', '.join(self.struck - before)}; status {status}, step {self.safe_step}", flush=True)
 
     def finish(self) -> int:
@@ -82,9 +98,10 @@ class Drill:
     def launch(self, environment: dict, **settings: object) -> int:
         engine, nproc = self.machine
         settings = {"engine": engine, "nproc": nproc, "hub_repo": REPO, "push_every_steps": 2, **settings}
-        finished = run([*PLIMSOLL, "train", *flags(settings_for("run", **RUN | settings))], environment=environment)
-        Path("last.log").write_text(finished.output)
-        return finished.status
+        command = [*PLIMSOLL, "train", *flags(settings_for("run", **RUN | settings))]
+        with Path("last.log").open("w") as log, Popen(["cat"], stdin=PIPE, stdout=log, process_group=0) as reader:
+            options = {"env": for_tests(environment) | {"JOB": str(reader.pid)}, "process_group": reader.pid}
+            return call(command, stdout=reader.stdin, stderr=reader.stdin, timeout=TIMEOUT, **options)
 
     def between_starts(self) -> None:
         machine = self.random.choice(MACHINES)
@@ -121,9 +138,8 @@ class Drill:
 
         self.hub.fail(lambda request: request.number >= after and request.route in routes, strike)
 
-    def plan_in_a_rank(self, name: str) -> str:
+    def plan_in_a_rank(self, name: str, step: int) -> str:
         phase, action = IN_A_RANK[name]
-        step = self.resume_step() + self.random.randint(2, STEPS_PER_START - 1)
         rank = 0 if name == "disk full" else self.random.randrange(self.machine[1])
         return f"injected({phase!r}, {step}, {action}, on_rank={rank}, marker={self.marker(name)!r})"
 

@@ -1,11 +1,13 @@
-"""What a command prints of the logger `plimsoll`: warnings, and lines of a topic and its text."""
+"""What a command prints of the logger `plimsoll`: warnings, and lines of a topic and its text. Printing never fails."""
 
+import errno
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,46 @@ class _Handler(logging.Handler):
             print(message, flush=True)
 
 
+class _Unfailing:
+    """A stream that drops what it cannot write. Ctrl-C ends `tee` first, and a terminal goes with its connection."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        # Python has none for a descriptor that was closed when it started.
+        self._stream = stream or open(os.devnull, "w")  # noqa: PTH123, SIM115
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with self._dropping():
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # These never pass, and would fail Python's last flush, and with it the exit status. A full disk may pass.
+            if error.errno in (errno.EPIPE, errno.EIO):
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def _unfailing(stream: TextIO | None) -> TextIO:
+    return cast(TextIO, stream if isinstance(stream, _Unfailing) else _Unfailing(stream))
+
+
+def never_fail_to_print() -> None:
+    """For the rest of a process whose output is only a log."""
+    sys.stdout, sys.stderr = _unfailing(sys.stdout), _unfailing(sys.stderr)
+
+
 @contextmanager
 def printing_notes() -> Iterator[None]:
     logger, handler = logging.getLogger("plimsoll"), _Handler()
@@ -40,7 +82,8 @@ def printing_notes() -> Iterator[None]:
     logger.setLevel(level or logging.INFO)
     logger.propagate = False
     try:
-        yield
+        with redirect_stdout(_unfailing(sys.stdout)), redirect_stderr(_unfailing(sys.stderr)):
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

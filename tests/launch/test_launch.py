@@ -1,16 +1,30 @@
 """Whole launches: exit statuses, restarts, signals, and several nodes."""
 
 import os
+import pty
 import signal
+import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 import plimsoll
+from plimsoll.launch.causes import curable_cause
 from support.hub import slow
-from support.processes import PLIMSOLL, TORCHRUN, TRAIN_SCRIPT, free_port, run, started, torchrun, with_fault
+from support.processes import (
+    PLIMSOLL,
+    TORCHRUN,
+    TRAIN_SCRIPT,
+    Process,
+    for_tests,
+    free_port,
+    run,
+    started,
+    torchrun,
+    with_fault,
+)
 from support.runs import (
     assert_identical,
     assert_matches,
@@ -25,6 +39,7 @@ from support.runs import (
 pytestmark = pytest.mark.usefixtures("warm_ranks")
 
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "save_every_steps": 2}
+LONG = {"max_steps": 100_000, "schedule": "constant", "warmup_frac": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -85,12 +100,11 @@ def test_a_failure_is_shown_once_keeps_its_status_and_is_not_restarted(fault, st
 
 
 def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
-    long = {"max_steps": 100_000, "schedule": "constant", "warmup_frac": 0}
     for number in (signal.SIGUSR1, signal.SIGKILL, signal.SIGINT):
         goal = steps_done() + 5
         # Only a worker that is torchrun's own child shows that it dies with it.
         environment = os.environ | ({"PYTHON_EXEC": sys.executable} if number == signal.SIGKILL else {})
-        with started(command(**long), environment) as process:
+        with started(command(**LONG), environment) as process:
             process.wait_until(lambda goal=goal: steps_done() >= goal)
             process.popen.send_signal(number)
             finished = process.finish()
@@ -99,9 +113,51 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
         assert (finished.status, read_json("run/latest.json")["step"]) == (0, steps_done()), finished.output
         assert f"on {number.name}" in finished.output
         assert "Traceback" not in finished.output
-    result = plimsoll.train(**settings_for("unbroken", nproc=2, stop_after_steps=steps_done(), **RUN | long))
+    result = plimsoll.train(**settings_for("unbroken", nproc=2, stop_after_steps=steps_done(), **RUN | LONG))
     assert (result.step, result.final) == (steps_done(), None)
     assert_identical("run", "unbroken")
+
+
+@contextmanager
+def in_a_shell(warm_python, nproc, output):
+    """The command leads a process group, as a shell's job does."""
+    words = [warm_python, *command(nproc=nproc, save_every_steps=None, **LONG)[1:]]
+    with subprocess.Popen(
+        words, stdout=output, stderr=output, env=for_tests(os.environ), start_new_session=True
+    ) as popen:
+        try:
+            yield Process(popen, Path(os.devnull))
+        finally:
+            popen.kill()
+
+
+@pytest.mark.parametrize("nproc", [None, 1])
+@pytest.mark.parametrize(("ends", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
+def test_a_run_outlives_its_output_and_stops_on_a_checkpoint(ends, number, nproc, warm_python):
+    """Ctrl-C ends `tee` first, and a terminal is gone before its hang-up comes."""
+    reader, writer = ends()
+    with in_a_shell(warm_python, nproc, writer) as process:
+        os.close(writer)
+        process.wait_until(lambda: steps_done() >= 2)
+        os.close(reader)
+        goal = steps_done() + 20
+        process.wait_until(lambda: steps_done() >= goal)
+        os.killpg(process.popen.pid, number)
+        assert process.finish().status == 0
+    assert read_json("run/latest.json")["step"] == steps_done()
+
+
+def test_under_nohup_a_hang_up_is_no_stop_and_a_full_disk_for_the_log_is_no_failure():
+    words = ["nohup", *command(nproc=1, **LONG)]
+    with Path("/dev/full").open("w") as full, subprocess.Popen(words, stdout=full, stderr=full) as popen:
+        process = Process(popen, Path(os.devnull))
+        process.wait_until(lambda: steps_done() >= 2)
+        popen.send_signal(signal.SIGHUP)
+        goal = steps_done() + 50
+        process.wait_until(lambda: steps_done() >= goal)
+        popen.terminate()
+        assert process.finish().status == 0
+    assert read_json("run/latest.json")["step"] == steps_done()
 
 
 def test_the_same_crash_on_every_rank_is_shown_once_whatever_its_words():
@@ -115,16 +171,44 @@ def test_the_same_crash_on_every_rank_is_shown_once_whatever_its_words():
 SICK_GPU = "lambda: exec('raise RuntimeError(\"CUDA error: unknown error\")')"
 
 
-def test_a_device_that_fails_alike_twice_before_step_1_is_not_tried_again():
-    finished = run(command(nproc=1), environment=faults(f"injected('forward', 0, {SICK_GPU})"))
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (RuntimeError("CUDA error: device-side assert triggered"), None),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx`"), None),
+        (RuntimeError("NCCL error: invalid usage\nLast error: connection refused"), None),
+        (ValueError("no connection called gloo"), None),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered\nTo enable device-side assertions"), "device"),
+        (RuntimeError("NCCL communicator was aborted on rank 1"), "device"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "peer"),
+    ],
+)
+def test_what_a_restart_may_cure(error, cause):
+    assert curable_cause(error) == cause
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_device_that_fails_alike_twice_at_one_step_is_not_tried_again(step):
+    finished = run(command(nproc=1), environment=faults(f"injected('forward', {step}, {SICK_GPU})"))
     counts = [finished.output.count(words) for words in ("The workers restart", "Traceback", "error: A worker crashed")]
     assert (finished.status, counts) == (1, [1, 1, 1]), finished.output
 
 
+def test_a_segfault_before_step_1_is_shown_and_tried_twice():
+    segfault = "injected('forward', 0, lambda: signal.raise_signal(signal.SIGSEGV))"
+    finished = run(command(nproc=1), environment=faults(segfault))
+    counts = [finished.output.count(words) for words in ("Segmentation fault", "error: The workers died twice")]
+    assert (finished.status, counts) == (1, [2, 1]), finished.output
+
+
 def test_an_error_that_outlasts_every_restart_gets_its_traceback_at_the_end():
     launch = torchrun(1, "--max-restarts=1", TRAIN_SCRIPT, *flags(settings_for("run", **RUN)))
-    output = run(launch, environment=faults(f"injected('forward', 1, {SICK_GPU})")).output
-    counts = [output.count(words) for words in ("The workers restart", "RuntimeError: CUDA error", "error: This rank")]
+    lost_peer = SICK_GPU.replace("CUDA error: unknown error", "Connection reset")
+    output = run(launch, environment=faults(f"injected('forward', 1, {lost_peer})")).output
+    counts = [
+        output.count(words) for words in ("The workers restart", "RuntimeError: Connection reset", "error: This rank")
+    ]
     assert counts == [1, 1, 1], output
 
 

@@ -47,12 +47,15 @@ class Process:
         return self._log.read_text()
 
 
+def for_tests(environment):
+    search = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(ROOT / "tests")]))
+    return dict(environment) | {"PYTHONPATH": search, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
 @contextmanager
 def started(command, environment=None, cwd=None):
     log = Path(cwd or ".").absolute() / f"output-{time.monotonic_ns()}.log"
-    environment = dict(environment or os.environ)
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(ROOT / "tests")]))
-    environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = for_tests(environment or os.environ)
     with log.open("w") as file:
         popen = subprocess.Popen(
             [str(word) for word in command], stdout=file, stderr=file, env=environment, cwd=cwd, start_new_session=True

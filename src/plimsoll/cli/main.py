@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
 
-from plimsoll.console import printable
+from plimsoll.console import never_fail_to_print, printable
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.libraries import quieten_libraries
 from plimsoll.version import __version__
@@ -39,11 +39,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except PlimsollError as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
-        return error.exit_status
+        return _leave(error.exit_status, f"error: {printable(error)}")
     except KeyboardInterrupt:
-        print("Interrupted. The same command continues from the last checkpoint, if any.", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return _leave(128 + signal.SIGINT, "Interrupted. The same command continues from the last checkpoint, if any.")
+    except BrokenPipeError:
+        # As `| head` closes it.
+        never_fail_to_print()
+        return 128 + signal.SIGPIPE
+
+
+def _leave(status: int, message: str) -> int:
+    never_fail_to_print()
+    print(message, file=sys.stderr)
+    return status
 
 
 def _dispatch(argv: Sequence[str]) -> int:

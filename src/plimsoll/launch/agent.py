@@ -5,23 +5,25 @@ import os
 import signal
 import sys
 
+from plimsoll.console import never_fail_to_print
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.launch.worker import crash
 from plimsoll.libraries import loading_for_good
 from plimsoll.training.notes import notes_of_this_launch
-from plimsoll.training.stopping import STOP_SIGNALS
+from plimsoll.training.stopping import STOP_SIGNALS, heeded
 
 
 def main(launcher_pid: int, argv: list[str]) -> int:
     die_with_parent()
+    never_fail_to_print()
     if os.getppid() != launcher_pid:
         return 1
     # A scheduler signals every process of a job, and torchrun would kill the workers 30 s later. Not SIG_IGN, which
     # the workers would inherit.
-    for each in STOP_SIGNALS:
+    for each in heeded(STOP_SIGNALS):
         signal.signal(each, lambda *_: None)
     try:
-        return _torchrun([*argv, "--signals-to-handle=SIGHUP", "--module", "plimsoll.launch.worker"])
+        return _torchrun([*argv, "--signals-to-handle=SIGQUIT", "--module", "plimsoll.launch.worker"])
     except Exception as error:
         crash(error, notes_of_this_launch(), "torchrun")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from plimsoll.config.settings import Settings
 from plimsoll.engine.specs import ENGINES
-from plimsoll.errors import PlimsollError
+from plimsoll.errors import InputError, PlimsollError
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 from plimsoll.training.result import TrainResult
 from plimsoll.training.stopping import STOP_SIGNALS, handling, is_listening
@@ -21,6 +21,7 @@ from plimsoll.training.stopping import STOP_SIGNALS, handling, is_listening
 # Enough for ZeRO to halve a budget from the largest to a single sample, one restart at a time.
 MAX_RESTARTS = 8
 _GRACE_SECONDS = 10
+_RANKS_PER_CORE = 4
 _PR_SET_PDEATHSIG = 1
 
 
@@ -29,6 +30,11 @@ def ranks_to_launch(settings: Settings) -> int | None:
     if "RANK" in os.environ or settings.dry_run:
         return None
     if settings.nproc is not None:
+        if settings.nproc > (most := _RANKS_PER_CORE * (os.cpu_count() or 1)):
+            raise InputError(
+                f"--nproc {settings.nproc:,} is more ranks than this machine can run, which is {most}.",
+                "Leave it out, for one rank on each GPU.",
+            )
         return settings.nproc
     import torch
 

@@ -1,5 +1,6 @@
 """A process that torchrun started: how its end is reported, and whether that leads to a restart."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -7,29 +8,25 @@ import traceback
 from dataclasses import asdict
 from typing import NoReturn
 
-from plimsoll.config.parsing import parse_settings
 from plimsoll.config.settings import Settings
+from plimsoll.console import never_fail_to_print, printable
 from plimsoll.errors import PlimsollError, first_line
+from plimsoll.launch.causes import curable_cause
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
-from plimsoll.training.stopping import STOP_SIGNALS, is_listening
-
-# How a lost peer, a broken link or a sick GPU shows. New workers may well do better; after any other error they won't.
-_LOST_PEER = ("gloo", "connection", "timed out", "distnetworkerror")
-_TRANSIENT = (*_LOST_PEER, "nccl", "cuda error", "distbackenderror")
-# Whatever their text says: "libnccl.so.2: cannot open shared object file" is there to stay.
-_LASTING = (ImportError, AttributeError, LookupError, NameError, TypeError, AssertionError, NotImplementedError)
-_LASTING_ON_CUDA = ("no kernel image", "device-side assert", "driver version is insufficient", "invalid usage")
+from plimsoll.training.stopping import STOP_SIGNALS, heeded, is_listening
 
 
 def work(settings: Settings, notes: Notes) -> int:
     """Returns 0, or leaves the process at once: after a failure, tearing down a process group can hang."""
+    never_fail_to_print()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     if has_launcher():
         _report_to_launcher(notes)
+        _require_hope(notes)
     quieten_libraries()
     prefer_huge_pages()
     try:
@@ -46,18 +43,19 @@ def work(settings: Settings, notes: Notes) -> int:
             notes.put(f"execution-{os.environ['LOCAL_RANK']}", error.smaller.model_dump())
         # With nothing to give up, the same failure in the same place twice would only come a third time.
         is_new = error.smaller is not None or notes.first(_slug(error.where), _attempt()) == _attempt()
+        notes.put(f"hope-{_attempt()}", True)
         _restart(error, notes) if is_new else fail(error, notes)
     except PlimsollError as error:
         fail(error, notes)
     except Exception as error:
-        _lose_peers(error, notes) if _is_transient(error, notes) else crash(error, notes)
+        _lose_peers(error, notes) if _is_curable(error, notes) else crash(error, notes)
     notes.put("result", asdict(result))
     return 0
 
 
 def _report_to_launcher(notes: Notes) -> None:
     """Until the loop listens there is nothing to save, so a stop simply ends this process, even inside a collective."""
-    for each in STOP_SIGNALS:
+    for each in heeded(STOP_SIGNALS):
         signal.signal(each, signal.SIG_DFL)
     # The pid comes first: a launcher that has not left its note yet will find it.
     notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())
@@ -65,20 +63,34 @@ def _report_to_launcher(notes: Notes) -> None:
         _leave(0)
 
 
-def _is_transient(error: Exception, notes: Notes) -> bool:
-    text, gist = f"{type(error).__name__} {error}".lower(), first_line(error)
-    if isinstance(error, _LASTING) or any(sign in gist for sign in _LASTING_ON_CUDA):
-        return False
-    if is_listening(notes, os.getpid()) or any(sign in text for sign in _LOST_PEER):
-        return any(sign in text for sign in _TRANSIENT)
-    # A device that fails in the same words twice, before any step, would do so a third time.
-    return any(sign in text for sign in _TRANSIENT) and notes.first(_slug(gist)[:200], _attempt()) == _attempt()
+def _require_hope(notes: Notes) -> None:
+    """Workers that die twice before any step, by a segfault or the OOM killer, would do so a third time."""
+    faulthandler.enable(2)
+    notes.put(f"worker-{_attempt()}-{os.environ['LOCAL_RANK']}", os.getpid())
+
+    def was_in_vain(attempt: int) -> bool:
+        worker = notes.get(f"worker-{attempt}-{os.environ['LOCAL_RANK']}")
+        return attempt >= 0 and not (notes.get(f"hope-{attempt}") or is_listening(notes, worker))
+
+    if was_in_vain(_attempt() - 1) and was_in_vain(_attempt() - 2):
+        fix = "A library's crash is shown above. With none, suspect Linux's OOM killer, and free some host memory."
+        fail(PlimsollError("The workers died twice in a row before their first step.", fix), notes)
+
+
+def _is_curable(error: Exception, notes: Notes) -> bool:
+    cause = curable_cause(error)
+    if cause != "device":
+        # A peer may leave many times at one step, for as long as it has something to give up.
+        return cause == "peer"
+    # A device that fails twice in the same words, at the same step, would do so a third time.
+    place = " ".join([*getattr(error, "__notes__", ()), first_line(error)])
+    return bool(notes.first(_slug(place)[:200], _attempt()) == _attempt())
 
 
 def _lose_peers(error: Exception, notes: Notes) -> NoReturn:
     if notes.get("failure") is not None:
         fail(PlimsollError("Another rank failed.", "See its error."), notes)
-    lost = PlimsollError(f"This rank lost its peers or its device: {first_line(error)}", "Run again.")
+    lost = PlimsollError(f"This rank lost its peers or its device: {first_line(error).rstrip('.')}.", "Run again.")
     # If all the restarts have not cured it, then it was something else, and only the traceback can say what.
     _restart(lost, notes, trace=error if _attempt() else None)
 
@@ -98,19 +110,19 @@ def _restart(error: PlimsollError, notes: Notes, trace: Exception | None = None)
     if _attempt() >= int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         fail(error, notes, trace)
     if notes.first(f"restart-{_attempt()}", os.getpid()) == os.getpid():
-        print(f"warning: rank {os.environ['RANK']}: {error.cause} The workers restart.", file=sys.stderr)
+        print(f"warning: rank {os.environ['RANK']}: {printable(error.cause)} The workers restart.", file=sys.stderr)
     _leave(1)
 
 
 def fail(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
     """The first failure on a node is the one that is shown: by our launcher if there is one, or else from here."""
     mine = {"status": error.exit_status, "cause": error.cause, "fix": error.fix, "pid": os.getpid()}
-    with notes.lock:
+    with notes.lock("failure"):
         is_first = notes.first("failure", mine) == mine
         if is_first and trace is not None:
             traceback.print_exception(trace)
         if is_first and not has_launcher():
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print(f"error: {printable(error)}", file=sys.stderr, flush=True)
     # torchrun restarts on any status but 0, and would lose the status anyway.
     _leave(0 if has_launcher() else error.exit_status)
 
@@ -131,4 +143,4 @@ def _leave(status: int) -> NoReturn:
 
 if __name__ == "__main__":
     notes = notes_of_this_launch()
-    raise SystemExit(work(parse_settings(notes.get("settings")), notes))
+    raise SystemExit(work(Settings.model_validate(notes.get("settings")), notes))

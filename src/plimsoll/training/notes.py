@@ -2,13 +2,12 @@
 
 import json
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from plimsoll.storage.files import write_atomically
+from plimsoll.storage.locks import locked
 
 NOTES_VARIABLE = "PLIMSOLL_LAUNCH_NOTES"
 
@@ -19,7 +18,9 @@ class Notes:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._in_memory: dict[str, Any] = {}
-        self.lock = nullcontext() if folder is None else FileLock(folder / "lock")
+
+    def lock(self, name: str = "first") -> AbstractContextManager[None]:
+        return nullcontext() if self._folder is None else locked(self._folder / f"{name}.lock")
 
     def get(self, name: str) -> Any:
         if self._folder is None:
@@ -35,7 +36,7 @@ class Notes:
 
     def first(self, name: str, value: Any) -> Any:
         """The value that was offered first, by any worker of any attempt."""
-        with self.lock:
+        with self.lock():
             if self.get(name) is None:
                 self.put(name, value)
             return self.get(name)

@@ -6,13 +6,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# From a scheduler, a user, a terminal that has gone, and schedulers that warn before their time limit.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
+
+
+def heeded(signals: Iterable[signal.Signals]) -> list[signal.Signals]:
+    """Under `nohup`, a hang-up asks for nothing."""
+    return [each for each in signals if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
 
 @contextmanager
@@ -20,8 +26,8 @@ def handling(
     signals: Iterable[signal.Signals], handler: Callable[[int], None], for_good: bool = False
 ) -> Iterator[None]:
     # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals if in_main_thread}
+    signals = heeded(signals) if threading.current_thread() is threading.main_thread() else []
+    previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals}
     try:
         yield
     finally:
@@ -42,11 +48,12 @@ def listening() -> Iterator[list[signal.Signals]]:
         if interrupts > 1 and not has_launcher():
             os._exit(128 + signal.SIGINT)
         if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
+            with suppress(OSError):
+                os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
 
-    notes_of_this_launch().put(f"listening-{os.getpid()}", True)
     # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
     with handling(STOP_SIGNALS, note, for_good=has_launcher()):
+        notes_of_this_launch().put(f"listening-{os.getpid()}", True)
         yield received
 
 

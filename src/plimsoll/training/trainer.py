@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from signal import Signals
 from typing import Any
 
 from plimsoll.checkpoint.state import TrainState
+from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import RankShare, StepLoader
 from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
@@ -63,7 +64,7 @@ class Trainer:
         stop_reason, showing = None, self._monitor.showing() if self._monitor else nullcontext()
         self.engine.meter.reset_peak()
         self._last_tick = time.monotonic()
-        with closing(self._loader), listening() as self._signals, showing:
+        with closing(self._loader), listening() as self._signals, showing, self._naming_the_step():
             while not self._is_complete and stop_reason is None:
                 started = time.monotonic()
                 step, metrics = self._take_step()
@@ -79,6 +80,15 @@ class Trainer:
                 self._notify("after", step)
             self.checkpointer.finish(self.engine, self.state)
         return None if self._is_complete else stop_reason
+
+    @contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        """For a traceback, and for the worker, which does not restart after the same fault at the same step."""
+        try:
+            yield
+        except RuntimeError as error:
+            error.add_note(f"The run had done {counted(self.state.cursor.step, 'step')}.")
+            raise
 
     @property
     def _is_complete(self) -> bool:
