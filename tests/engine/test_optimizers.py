@@ -1,12 +1,15 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from plimsoll import InputError, api
 from plimsoll.config.parsing import parse_settings
+from plimsoll.config.settings import Settings
 from plimsoll.engine import optimizers
 from plimsoll.engine.muon import Muon
 from plimsoll.engine.optimizers import OptimizerRecipe
-from plimsoll.engine.precision import choose_precision
+from plimsoll.engine.precision import choose_precision, configure_cuda
 from plimsoll.model.blueprint import Blueprint
 from support.models import save_model, tiny_model
 from support.reference import decay_groups, train_plainly
@@ -119,3 +122,14 @@ def test_automatic_precision_goes_by_the_hardware(capability, expected, monkeypa
     if expected == "fp16":
         with pytest.raises(InputError, match="Unheard-of 9000 has no bf16"):
             choose_precision("bf16", GPU)
+
+
+@pytest.mark.parametrize(("precision", "narrower"), [("fp32", False), ("bf16", True)])
+def test_on_a_gpu_fp32_is_neither_tf32_nor_muons_bf16(precision, narrower, monkeypatch):
+    monkeypatch.setattr(torch, "backends", mock.Mock())
+    monkeypatch.setattr("plimsoll.engine.optimizers.has_bf16_hardware", lambda _: True)
+    configure_cuda(torch.device("cuda"), precision)
+    assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == narrower
+    recipe = OptimizerRecipe(Settings(optim="muon", precision=precision), frozenset())
+    (muon,) = recipe.build({"matrix": torch.zeros(2, 2, requires_grad=True)})
+    assert (muon._dtype == torch.bfloat16) == narrower

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -45,9 +47,20 @@ def test_gradients_that_stay_nan_stop_the_run(precision):
     assert read_json("run/latest.json")["step"] == 3
 
 
-def test_a_short_run_that_learnt_nothing_is_no_success():
-    with gradients_times(float("nan"), range(1, 99)), pytest.raises(DivergedError):
-        train("run", data="ragged.jsonl", max_steps=2)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_short_run_that_ends_with_steps_that_are_not_finite_has_diverged(precision):
+    with pytest.raises(DivergedError, match="from 2 on, 3 had a gradient that was not finite"):
+        train("run", data="ragged.jsonl", max_steps=4, lr=1e25, precision=precision)
+    assert not Path("run/final").exists()
+
+
+def test_at_the_end_one_such_step_is_enough_unless_it_is_an_overflow_of_the_loss_scale():
+    run = {"data": "ragged.jsonl", "max_steps": 7}
+    with gradients_times(float("inf"), {7}), pytest.raises(DivergedError):
+        train("fp32", **run)
+    with gradients_times(float("inf"), range(2, 8)):
+        assert column(train("fp16", precision="fp16", **run), "skipped") == [False] + [True] * 6
+    assert Path("fp16/final").exists()
 
 
 def test_a_loss_that_stays_high_stops_the_run_on_the_last_good_weights():

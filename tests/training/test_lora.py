@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import peft
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.model.lora import initial_adapter
+from plimsoll.model.lora import base_revision, initial_adapter
 from support.models import save_model
 from support.reference import train_plainly
 from support.runs import (
@@ -62,11 +63,32 @@ def test_a_resume_is_exact_and_only_on_the_same_base():
     train("run", stop_after_steps=2, **run)
     assert read_json(pointed("run") / "adapter_config.json")["revision"].startswith("sha256-")
     save_model("base", dtype=torch.bfloat16)
-    with pytest.raises(InputError, match="trained on revision sha256-"):
+    with pytest.raises(InputError, match="the weights of base differ"):
         train("run", **run)
     save_model("base")
     train("run", **run)
     assert_identical("run", "unbroken")
+
+
+def test_a_base_whose_config_has_changed_is_refused_by_a_resume_and_by_an_export():
+    train("run", stop_after_steps=2, **RUN)
+    config = read_json("base/config.json")
+    Path("base/config.json").write_text(json.dumps(config | {"rope_theta": 50}))
+    for use in (lambda: train("run", **RUN), lambda: open_model("run").export(Path("merged"), merge=True)):
+        with pytest.raises(InputError, match=r"the config or code of \S*base differ"):
+            use()
+    Path("base/config.json").write_text(json.dumps(dict(reversed(config.items())) | {"transformers_version": "9"}))
+    assert len(train("run", **RUN)) == 4
+
+
+def test_an_adapter_of_format_1_names_only_its_bases_weights():
+    revision = base_revision("base", None)
+    assert base_revision("base", revision.rpartition("-")[0]) == revision
+
+
+def test_muon_trains_adapters():
+    rows = train("run", optim="muon", **RUN)
+    assert rows[-1]["loss"] < rows[0]["loss"] - 0.05
 
 
 def test_an_exported_adapter_starts_another_run_and_is_no_model():

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import plimsoll
 from plimsoll import CheckpointError, DoesNotFitError, InputError
 from plimsoll.checkpoint import tensors as tensor_files
+from plimsoll.config.settings import flag
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.sampling.batches import RankShare
 from plimsoll.memory.meter import CpuMeter
@@ -31,6 +32,7 @@ from support.runs import (
     train,
     write_jsonl,
 )
+from support.stores import REPO, hub_pointer
 
 RUN = {"data": "ragged.jsonl"}
 
@@ -163,6 +165,106 @@ def test_changes_that_are_refused(change, message):
     with pytest.raises(InputError, match=message):
         train("run", **RUN | change)
     assert (metrics("run"), saved_steps("run")) == (rows, [2])
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "change"),
+    [
+        (6, {}, {"lr": 7e-5}),
+        (6, {}, {"weight_decay": 0.5}),
+        (6, {"val_frac": 0.2}, {"keep_best": True}),
+        (6, {}, {"val_data": "other.jsonl"}),
+        (3, {"warmup_frac": 0.2}, {"warmup_frac": 0.4}),
+        (3, {"schedule": "cosine"}, {"decay_frac": 0.5}),
+        (3, {"schedule": "constant"}, {"min_lr": 1e-4}),
+        (3, {"optim": "sgd"}, {"eps": 1e-3}),
+        (3, {"batch_size": None, "micro_batch": 4, "accum": 2}, {"accum": 4}),
+        (3, {}, {"hub_keep": 4}),
+    ],
+)
+def test_a_change_that_can_have_no_effect_is_refused(steps, settings, change):
+    ragged_file("other.jsonl", seed=1)
+    rows = train("run", stop_after_steps=steps, **RUN | settings)
+    with pytest.raises(InputError, match=rf"can have no effect .*\n  {flag(*change)}: "):
+        train("run", **RUN | settings | change)
+    assert metrics("run") == rows
+
+
+def test_a_complete_run_takes_a_new_rate_with_a_new_length_and_may_keep_less():
+    train("run", save_every_steps=2, **RUN)
+    train("run", keep=1, data=shutil.copy("ragged.jsonl", "copy.jsonl"))
+    assert saved_steps("run") == [6]
+    assert train("run", lr=7e-5, max_steps=12, **RUN)[6]["lr"] == 7e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral", "lowrank_alibi"])
+def test_a_fine_tune_resumes_from_its_checkpoint_alone(family):
+    chats = [
+        {"messages": [{"role": "user", "content": "q" * n}, {"role": "assistant", "content": "a"}]} for n in (1, 5)
+    ]
+    run = {"model": save_model("m", family), "data": write_jsonl("chats.jsonl", chats), "max_steps": 3}
+    Path("m/generation_config.json").write_text('{"eos_token_id": 256, "repetition_penalty": 1.5}')
+    train("unbroken", **run)
+    train("run", stop_after_steps=1, **run)
+    Path("m/config.json").write_text(json.dumps(read_json("m/config.json") | {"rms_norm_eps": 0.5}))
+    Path("m/chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
+    train("run", stop_after_steps=1, **run)
+    shutil.rmtree("m")
+    train("run", **run)
+    assert_identical("run", "unbroken")
+    for name in ("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json"):
+        assert Path("run/final", name).read_text() == Path("unbroken/final", name).read_text()
+
+
+def test_a_models_own_code_comes_from_its_folder_and_its_config_from_the_checkpoint():
+    run = RUN | {"model": save_model("m"), "trust_remote_code": True, "max_steps": 2}
+    Path("m/own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = read_json("m/config.json") | {"model_type": "own"}
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    Path("m/config.json").write_text(json.dumps(config))
+    train("unbroken", **run)
+    train("run", stop_after_steps=1, **run)
+    Path("m/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    train("run", **run)
+    assert_identical("run", "unbroken")
+
+
+def test_a_model_that_lacks_tensors_or_is_absurd_is_refused():
+    config = read_json(Path(save_model("m"), "config.json"))
+    for layers, message in ((3, r"lacks 9 tensors .* model\.layers\.2"), (700_000_000, "the limit is 512")):
+        Path("m/config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+        with pytest.raises(InputError, match=message):
+            train("run", model="m", **RUN)
+
+
+def test_the_hub_repo_stays_with_the_folder(hub):
+    train("run", hub_repo=REPO, prune=True, stop_after_steps=2, **RUN)
+    plimsoll.train(out="run", stop_after_steps=1)
+    assert hub_pointer(hub)["step"] == 3
+    plimsoll.train(out="branch", resume="run", stop_after_steps=1)
+    plimsoll.train(out="run", hub_repo="none", stop_after_steps=1)
+    assert (plimsoll.train(out="run").step, hub_pointer(hub)["step"]) == (6, 3)
+
+
+def test_without_flock_a_run_trains_on_old_lock_files_and_still_has_its_folder_to_itself(monkeypatch):
+    train("run", stop_after_steps=2, **RUN)
+
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def intrude():
+        with pytest.raises(InputError, match="Another run is using run"):
+            train("run", **RUN)
+
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    monkeypatch.setattr("plimsoll.storage.locks._LEASE_SECONDS", 1.5)
+    monkeypatch.setattr("plimsoll.store.local._LOCK_WAIT_SECONDS", 0)
+    with injected("forward", 3, intrude):
+        assert len(train("run", **RUN)) == 6
 
 
 def test_a_changed_order_is_refused(monkeypatch):

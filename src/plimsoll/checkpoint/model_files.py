@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -10,11 +11,18 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.state import RECORD_FILES
 from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.shards.corpus import fingerprint_of
+from plimsoll.errors import InputError
 from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.storage.contents import entry_of
+from plimsoll.storage.files import write_atomically
+from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import GENERATION_CONFIG
 from plimsoll.version import __version__
 
+_VERSIONS = "versions.json"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "deepspeed", "bitsandbytes", "peft", "torchao")
 
 
@@ -34,7 +42,7 @@ class ModelFiles:
         self.generation_config.to_json_file(folder / GENERATION_CONFIG)
         self.tokenizer.save_pretrained(folder)
         (folder / PromptFormat.FILE).write_bytes(self.prompts.to_bytes())
-        (folder / "versions.json").write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
+        (folder / _VERSIONS).write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
 
 
 def _versions() -> dict[str, object]:
@@ -47,3 +55,21 @@ def _versions() -> dict[str, object]:
         "cuda": torch.version.cuda,
         "cudnn": cudnn,
     }
+
+
+def read_model_files(checkpoint: Verified) -> dict[str, bytes]:
+    """The config and the tokenizer, which are all that a resume needs of the model beside the tensors."""
+    others = (*RECORD_FILES, ADAPTER_CONFIG, _VERSIONS)
+    names = [name for name in checkpoint.manifest.files if name not in others and not name.endswith(".safetensors")]
+    return {name: (checkpoint.folder / name).read_bytes() for name in sorted(names)}
+
+
+def cached_copy(files: Mapping[str, bytes], cache: Path) -> Path:
+    """A folder of them that outlasts the checkpoint, since a tokenizer may read its files again when it is saved."""
+    folder = cache / "model-files" / fingerprint_of({name: entry_of(each).sha256 for name, each in files.items()})[:32]
+    try:
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+    except OSError as error:
+        raise InputError(f"Cannot write to {cache}: {error.strerror}.", "Give another --cache-dir.") from None
+    return folder

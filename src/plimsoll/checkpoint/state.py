@@ -47,6 +47,8 @@ class Trouble(Frozen):
     skip_from: int
     """Where the samples begin that may have caused it."""
     skipped: int = 0
+    overflowed: int = 0
+    """Those of the skipped that fp16's loss scale explains: the loss was finite, and the scale could still fall."""
     spiked: int = 0
 
 

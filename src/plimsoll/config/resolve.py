@@ -9,7 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, OUNCE_100M, PRESETS, Geometry
-from plimsoll.config.settings import ABOUT, GEOMETRY, LENGTHS, STEP_SIZES, OnResume, Settings, flag
+from plimsoll.config.settings import (
+    ABOUT,
+    GEOMETRY,
+    LENGTHS,
+    MOST_LAYERS,
+    STEP_SIZES,
+    WIDEST_LAYER,
+    OnResume,
+    Settings,
+    flag,
+)
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
@@ -97,6 +107,12 @@ def derive_geometry(
     """Fill in what is missing by the proportions of ounce100m, rounded to what divides."""
     hidden = hidden or _derive_hidden(layers, heads, kv_heads, ffn)
     scale = hidden / OUNCE_100M.hidden
+    layers = layers or max(1, round(OUNCE_100M.layers * scale))
+    if layers > MOST_LAYERS or hidden > WIDEST_LAYER:
+        raise InputError(
+            f"These sizes give a model of {layers:,} layers and width {hidden:,}, which is beyond Plimsoll's limits.",
+            f"Give --layers up to {MOST_LAYERS} and --hidden up to {WIDEST_LAYER:,}.",
+        )
     # Rotary embeddings turn pairs of channels, so a head's width must be even.
     possible_heads = [n for n in _divisors(hidden) if hidden // n % 2 == 0 and n % (kv_heads or 1) == 0]
     if not possible_heads or (heads is not None and heads not in possible_heads):
@@ -109,7 +125,7 @@ def derive_geometry(
         )
     heads = heads or _nearest(possible_heads, OUNCE_100M.heads * scale)
     return Geometry(
-        layers=layers or max(1, round(OUNCE_100M.layers * scale)),
+        layers=layers,
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads or _nearest(_divisors(heads), heads * OUNCE_100M.kv_heads / OUNCE_100M.heads),
@@ -300,7 +316,34 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
     refused = [change for change in changes if change.refused]
     if refused:
         raise another_run("These settings differ from the checkpoint's:\n" + "\n".join(f"  {c}" for c in refused))
+    if idle := [change for change in changes if _is_idle(change, settings, world_size)]:
+        raise without_effect(idle, "with this run's other settings")
     return settings, changes
+
+
+def _is_idle(change: Change, settings: Settings, world_size: int) -> bool:
+    if change.name == "accum" and settings.accum and settings.micro_batch:
+        # The first launch has fixed the global batch.
+        return settings.micro_batch * settings.accum * world_size != settings.batch_size
+    unused = {
+        "betas": settings.optim == "adafactor",
+        "eps": settings.optim in ("adafactor", "sgd"),
+        "hub_keep": settings.hub_repo is None,
+        "push_every_steps": settings.hub_repo is None,
+    }
+    return unused.get(change.name, False)
+
+
+def without_effect(changes: Iterable[Change], why: str, fix: str = "Undo the change.") -> InputError:
+    return InputError(f"These changes can have no effect {why}:\n" + "\n".join(f"  {each}" for each in changes), fix)
+
+
+def with_folders_repo(given: Settings, last_launch: Mapping[str, Any]) -> Settings:
+    """A run goes on pushing to where it did. Leave to be public holds for that repo alone."""
+    repo = given.hub_repo if "hub_repo" in given.model_fields_set else last_launch.get("hub_repo")
+    if repo is None or repo != last_launch.get("hub_repo"):
+        return given
+    return Settings.model_validate({"hub_repo": repo, "public": last_launch.get("public", False)} | given.given())
 
 
 def another_run(difference: str) -> InputError:

@@ -1,6 +1,7 @@
 """The schema of a training run's settings, with counts, sizes and durations as people write them: `5.5T`, `2GiB`."""
 
 import codecs
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -24,8 +25,12 @@ from pydantic import (
 from plimsoll.errors import InputError
 
 UTF8 = "utf-8"
+# Several times those of any published model. Beyond them, even finding that a model does not fit takes long.
+MOST_LAYERS = 512
+WIDEST_LAYER = 2**20
+LONGEST_SAMPLE = 2**24
 
-
+_LARGEST_COUNT = 10**18
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)\s*")
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -42,6 +47,7 @@ class OnResume(Enum):
 
     FIXED = "fixed"  # Part of what the run is: inherited, and a change is refused.
     ADJUSTABLE = "adjustable"  # Inherited; a change is shown and applied.
+    FOLDER = "folder"  # Where the copy in --out goes: inherited from the last launch there, not from a checkpoint.
     MACHINE = "machine"  # About the hardware: not inherited; a change is shown and applied.
     LAUNCH = "launch"  # About this launch alone: neither stored nor compared.
 
@@ -57,7 +63,7 @@ class About:
 def _quantity(text: str, units: Mapping[str, int], expected: str) -> Decimal:
     plain = text.replace(",", "") if _THOUSANDS.fullmatch(text.strip()) else text
     match = _QUANTITY.fullmatch(plain.lower().replace("_", ""))
-    if match is None or match[2] not in units:
+    if match is None or match[2] not in units or not math.isfinite(float(match[1])):
         raise ValueError(f"expected {expected}")
     return Decimal(match[1]) * units[match[2]]
 
@@ -68,6 +74,8 @@ def parse_count(value: object) -> object:
     if not isinstance(value, str):
         return value
     count = _quantity(value, _COUNT_UNITS, "a whole number such as 4096, 1e9 or 2.5B")
+    if count >= _LARGEST_COUNT:
+        raise ValueError(f"expected less than {_LARGEST_COUNT:.0e}")
     if count != count.to_integral_value():
         raise ValueError("expected a whole number")
     return int(count)
@@ -97,6 +105,10 @@ def _with_home_spelled_out(value: object) -> object:
 
 def _auto_as_none(value: object) -> object:
     return None if value == "auto" else value
+
+
+def _repo_or_none(value: object) -> object:
+    return None if value == "none" else value
 
 
 def repo_name(value: object) -> object:
@@ -144,7 +156,9 @@ Sources = Annotated[
 ]
 RepoName = Annotated[str, BeforeValidator(repo_name)]
 Encoding = Annotated[str, AfterValidator(encoding_name)]
-Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, lt=_LARGEST_COUNT)]
+Width = Annotated[Count, Field(le=WIDEST_LAYER)]
+Length = Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
@@ -155,7 +169,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
-Lengths = Annotated[tuple[Annotated[Count, Field(ge=2)], ...], BeforeValidator(_split_list)]
+Lengths = Annotated[tuple[Length, ...], BeforeValidator(_split_list)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(_split_list)]
 OptimizerName = Annotated[
     Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit"], BeforeValidator(_canonical_optimizer)
@@ -170,7 +184,7 @@ GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
 LENGTHS = ("max_steps", "tokens", "epochs")
 STEP_SIZES = ("batch_size", "batch_tokens")
 
-_FIXED, _ADJUSTABLE, _MACHINE, _LAUNCH = OnResume
+_FIXED, _ADJUSTABLE, _FOLDER, _MACHINE, _LAUNCH = OnResume
 _NO_FLAG = "Stored"
 
 
@@ -184,13 +198,13 @@ class Settings(BaseModel):
         "A transformers causal LM to fine-tune.")] = None
     preset: Annotated[Literal["tiny", "ounce100m", "small", "smallx2", "base"] | None, About("Model", _FIXED, "",
         "A new model of a named shape. With no model flags at all: tiny.")] = None
-    layers: Annotated[Count | None, About("Model", _FIXED, "N",
+    layers: Annotated[Annotated[Count, Field(le=MOST_LAYERS)] | None, About("Model", _FIXED, "N",
         "Layers of a new Llama-style model. Sizes that are left out are derived.")] = None
-    hidden: Annotated[Count | None, About("Model", _FIXED, "N", "Its hidden size.")] = None
-    heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its attention heads.")] = None
-    kv_heads: Annotated[Count | None, About("Model", _FIXED, "N", "Its key/value heads.")] = None
-    ffn: Annotated[Count | None, About("Model", _FIXED, "N", "Its MLP's intermediate size.")] = None
-    head_rank: Annotated[Count | None, About("Model", _FIXED, "N",
+    hidden: Annotated[Width | None, About("Model", _FIXED, "N", "Its hidden size.")] = None
+    heads: Annotated[Width | None, About("Model", _FIXED, "N", "Its attention heads.")] = None
+    kv_heads: Annotated[Width | None, About("Model", _FIXED, "N", "Its key/value heads.")] = None
+    ffn: Annotated[Width | None, About("Model", _FIXED, "N", "Its MLP's intermediate size.")] = None
+    head_rank: Annotated[Width | None, About("Model", _FIXED, "N",
         "Make it a low-rank ALiBi decoder, whose heads work at this rank.")] = None
     warmstart_from: Annotated[Text | None, About("Model", _FIXED, "RUN_OR_MODEL",
         "Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.")] = None
@@ -225,7 +239,7 @@ class Settings(BaseModel):
         "The rules by which files are chosen and rows are held out. A run keeps those that it began with.")] = 2
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
-    seq_len: Annotated[Count, Field(ge=2), About("Data", _FIXED, "N",
+    seq_len: Annotated[Length, About("Data", _FIXED, "N",
         "The maximum sequence length, in tokens. The default is lowered to the model's own limit.")] = 1024
     text_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the text.")] = None
     prompt_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the prompt.")] = None
@@ -239,7 +253,7 @@ class Settings(BaseModel):
     cache_dir: Annotated[Text | None, About("Data", _LAUNCH, "DIR",
         "Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
 
-    lora_rank: Annotated[Count | None, About("LoRA", _FIXED, "N",
+    lora_rank: Annotated[Width | None, About("LoRA", _FIXED, "N",
         "Freeze --model, and train adapters of this rank.")] = None
     lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "LoRA's alpha. Default: twice the rank.")] = None
     lora_targets: Annotated[Names, About("LoRA", _FIXED, "NAME,...",
@@ -339,9 +353,9 @@ class Settings(BaseModel):
     report_to: Annotated[Trackers, About("Watching", _MACHINE, "NAME,...",
         "Also send the metrics to tensorboard, wandb or trackio.")] = ()
 
-    hub_repo: Annotated[RepoName | None, About("Hub", _MACHINE, "OWNER/NAME",
-        "Keep verified checkpoints in this Hugging Face repo too, and resume from it. It is created private.")] = None
-    public: Annotated[bool, About("Hub", _MACHINE, "",
+    hub_repo: Annotated[RepoName | None, BeforeValidator(_repo_or_none), About("Hub", _FOLDER, "OWNER/NAME",
+        "Keep verified checkpoints in this Hugging Face repo too, and resume from it. `none` stops that.")] = None
+    public: Annotated[bool, About("Hub", _FOLDER, "",
         "Allow --hub-repo to be public, and create it so. Without this, nothing is sent to a public repo.")] = False
     push_every_steps: Annotated[Count | None, About("Hub", _ADJUSTABLE, "N",
         "Steps between uploads, and the default of --save-every-steps. Default: every checkpoint is uploaded.")] = None

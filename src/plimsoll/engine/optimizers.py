@@ -63,9 +63,11 @@ def _adamw_8bit(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimiz
 
 def _muon(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
     matrices, rest = _split(parameters, lambda name: parameters[name].ndim == 2 and name not in recipe.embedding_names)
-    native_bf16 = has_bf16_hardware(next(iter(parameters.values())).device)
-    dtype = torch.bfloat16 if native_bf16 else torch.float32
-    return [Muon(recipe.groups(matrices), recipe.settings.lr, dtype), *_adamw(recipe, rest)]
+    in_bf16 = has_bf16_hardware(next(iter(parameters.values())).device) and recipe.settings.precision != "fp32"
+    dtype = torch.bfloat16 if in_bf16 else torch.float32
+    # LoRA has nothing but matrices.
+    muon = [Muon(recipe.groups(matrices), recipe.settings.lr, dtype)] if matrices else []
+    return [*muon, *(_adamw(recipe, rest) if rest else [])]
 
 
 def _adafactor(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:

@@ -36,10 +36,10 @@ def use_fp8(requested: str, fallback: bool, device: torch.device) -> bool:
     return False
 
 
-def configure_cuda(device: torch.device) -> None:
+def configure_cuda(device: torch.device, precision: Precision) -> None:
     if device.type == "cuda":
-        # For the matmuls that stay in fp32. A GPU before Ampere ignores it.
-        torch.backends.cuda.matmul.allow_tf32 = True
+        # TF32 keeps 10 bits, like fp16. That serves what mixed precision leaves in fp32, and is not what fp32 asks for.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
         # cuDNN's attention builds a plan for every new shape, and hardly two micro-batches have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
 

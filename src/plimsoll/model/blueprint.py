@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     GenerationConfig,
@@ -23,6 +24,8 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from plimsoll.config.presets import Geometry
+from plimsoll.config.settings import MOST_LAYERS
+from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
@@ -31,6 +34,8 @@ from plimsoll.model.network import named_state, seed_for
 from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
+
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 
 
 def new_config(
@@ -55,12 +60,36 @@ def new_config(
 def load_config(source: str | Path, trust_remote_code: bool, revision: str | None = None) -> PreTrainedConfig:
     try:
         values, _ = PreTrainedConfig.get_config_dict(source, revision=revision)
+        _require_within_limits(values, source)
         if values.get("model_type") == ALIBI:
             # The code that such an export brings along is a copy of Plimsoll's own.
             return LowRankAlibiConfig.from_dict({name: each for name, each in values.items() if name != "auto_map"})
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         raise _unloadable(source, error) from None
+
+
+def stored_config(folder: Path, origin: str | None, trust_remote_code: bool) -> PreTrainedConfig:
+    """That of a checkpoint. It holds none of a model's own code, so any such comes from the `origin`."""
+    values, _ = PreTrainedConfig.get_config_dict(folder)
+    is_known = values.get("model_type") in CONFIG_MAPPING
+    if origin is None or "auto_map" not in values or (is_known and not trust_remote_code):
+        return load_config(folder, trust_remote_code=False)
+    config = type(load_config(origin, trust_remote_code)).from_dict(values)
+    config.name_or_path = origin
+    return config
+
+
+def _require_within_limits(values: Mapping[str, Any], source: str | Path) -> None:
+    """Before the config is built, since that may make a list with an entry for each layer."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            _require_within_limits(value, source)
+        elif name in _DEPTHS and isinstance(value, int) and value > MOST_LAYERS:
+            raise InputError(
+                f"{source} has {value:,} layers, and the limit is {MOST_LAYERS}.",
+                f"Check `{name}` in its config.",
+            )
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -139,12 +168,12 @@ class Blueprint:
             return lambda name: initial_weight(name, self.shapes[name], self.config.initializer_range, seed)
         return None
 
-    def generation_config(self, eos_token_id: int) -> GenerationConfig:
-        """The model's own, made to stop at the token that training ends a text with."""
+    def generation_config(self, eos_token_id: int, source: str | Path | None) -> GenerationConfig:
+        """That of `source`, made to stop at the token that training ends a text with."""
         config = GenerationConfig.from_model_config(self.skeleton.config)
-        if self.pretrained is not None:
+        if source is not None:
             with suppress(OSError):  # Many models have none.
-                config = GenerationConfig.from_pretrained(self.pretrained)
+                config = GenerationConfig.from_pretrained(source)
         stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
         if eos_token_id not in stops:
             config.eos_token_id = [*stops, eos_token_id]
@@ -175,7 +204,12 @@ class Blueprint:
         except (OSError, ValueError, ImportError) as error:
             raise _unloadable(self.pretrained, error) from None
         if missing := sorted(report["missing_keys"]):
-            log.warning("%s lacks %d tensors, which start random: %s", self.pretrained, len(missing), missing[:5])
+            raise InputError(
+                f"{self.pretrained} lacks {counted(len(missing), 'tensor')} of its model, such as {missing[0]}, "
+                "which would be random.",
+                "Check that it is a whole causal language model, and that its config.json belongs to its weights. To "
+                "train a new model from the tensors that it has, give it to --warmstart-from.",
+            )
         if (rows := model.config.get_text_config().vocab_size) < self.embedding_rows:
             log.info("The embeddings grow from %d to %d rows, for the tokenizer.", rows, self.embedding_rows)
             torch.manual_seed(seed)

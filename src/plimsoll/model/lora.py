@@ -1,6 +1,7 @@
 """LoRA through peft. The adapters go into the model in place, so it stays the transformers model that it was."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from plimsoll.config.settings import Settings
@@ -130,10 +131,9 @@ def as_the_model_names_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def base_revision(base: str, earlier: str | None) -> str:
-    """The commit of a model on the Hub, which stays the `earlier` one; or the hash of a folder's weights."""
+    """The commit of a model on the Hub, which stays the `earlier` one; or a hash of a folder's weights and config."""
     if Path(base).is_dir():
-        files = sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(base).glob(pattern))
-        revision = _FOLDER_REVISION + hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+        revision = f"{_FOLDER_REVISION}{_weights_sha(Path(base))}-{_config_sha(Path(base))}"
     elif earlier and earlier.startswith(_FOLDER_REVISION):
         raise InputError(
             f"The adapter's base model was the folder {base}, which is not there.",
@@ -141,9 +141,24 @@ def base_revision(base: str, earlier: str | None) -> str:
         )
     else:
         revision = earlier or Path(cached_file(base, "config.json")).parent.name
-    if earlier not in (None, revision):
+    # Format 1 began with the weights' hash alone.
+    if earlier is not None and not revision.startswith(earlier):
+        part = "config or code" if earlier.rpartition("-")[0] == revision.rpartition("-")[0] != "" else "weights"
         raise InputError(
-            f"The adapter was trained on revision {earlier} of its base model, and {base} is {revision}.",
-            "Put the base model back as it was: an adapter is of no use on other weights.",
+            f"The adapter was trained on another revision of its base model: the {part} of {base} differ.",
+            "Put the base model back as it was: an adapter is of no use on another.",
         )
     return revision
+
+
+def _weights_sha(folder: Path) -> str:
+    files = sorted(path for pattern in ("*.safetensors", "*.bin") for path in folder.glob(pattern))
+    return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+
+
+def _config_sha(folder: Path) -> str:
+    """Of its values, however they are laid out, and of the model's own code."""
+    values = PreTrainedConfig.get_config_dict(folder)[0]
+    values = {name: value for name, value in values.items() if name != "transformers_version" and name[:1] != "_"}
+    code = [sha256_of(path) for path in sorted(folder.glob("*.py"))] if "auto_map" in values else []
+    return hashlib.sha256(json.dumps([values, code], sort_keys=True).encode()).hexdigest()[:16]

@@ -30,7 +30,7 @@ def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter
     settings, blueprint = spec.settings, spec.blueprint
     if settings.grad_ckpt and not spec.may_checkpoint:
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
-    configure_cuda(ranks.device)
+    configure_cuda(ranks.device, spec.precision)
     weights = stored or blueprint.first_weights(settings.seed)
     engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(settings, spec.precision, ranks, meter)
     engine.load(

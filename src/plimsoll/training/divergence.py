@@ -11,15 +11,16 @@ from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_AT_THE_END = 5
+_SPIKES_AT_THE_END = 5
 _MAX_ROLLBACKS = 3
 
 
 def has_diverged(trouble: Trouble, patience: int, step: int, total_steps: int) -> bool:
-    """A run that ends in trouble gets less patience: it has no steps left in which to recover."""
-    if step == total_steps:
-        patience = min(patience, _PATIENCE_AT_THE_END, total_steps)
-    return trouble.skipped + trouble.spiked >= patience
+    """A run that ends in trouble has no steps left in which to recover. An overflow only lowers the loss scale."""
+    if trouble.skipped + trouble.spiked >= patience:
+        return True
+    was_not_finite = trouble.skipped > trouble.overflowed
+    return step == total_steps and (was_not_finite or trouble.spiked >= min(_SPIKES_AT_THE_END, total_steps))
 
 
 def last_good_step(trouble: Trouble) -> int:

@@ -1,22 +1,25 @@
 """One launch of a run, on one rank: find the checkpoint, resolve the run, build, probe, train, export."""
 
+import json
 import math
 import os
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
-from plimsoll.config.resolve import storable
+from plimsoll.config.resolve import run_folder, storable, with_folders_repo
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
 from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
-from plimsoll.store.layout import PROBE
+from plimsoll.store.layout import EVENTS, POINTER, PROBE
 from plimsoll.store.outputs import write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
@@ -41,6 +44,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
             raise InputError(
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
+        given = ranks.on_lead(lambda: _with_its_repo(given))
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
@@ -58,6 +62,23 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
                 _train(spec, stored, checkpointer, ranks, notes)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
+
+
+def _with_its_repo(given: Settings) -> Settings:
+    """Before any checkpoint is read: the newest may be on the Hub, and after --prune none is here."""
+    folder = run_folder(given)
+    is_resumed = given.resume != "never" and (folder / POINTER).exists()
+    return with_folders_repo(given, last_settings(folder)) if is_resumed else given
+
+
+def last_settings(root: Path) -> dict[str, Any]:
+    """Those of the latest launch in a run's folder."""
+    settings: dict[str, Any] = {}
+    with suppress(OSError), (root / EVENTS).open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, LookupError, TypeError):
+                settings = json.loads(line)["settings"]
+    return settings
 
 
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:

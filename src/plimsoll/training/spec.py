@@ -2,26 +2,38 @@
 
 import logging
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from plimsoll.checkpoint.model_files import ModelFiles
+from plimsoll.checkpoint.model_files import ModelFiles, cached_copy, read_model_files
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, Records, TrainState
-from plimsoll.config.resolve import another_run, geometry_of, resumed_settings, storable, with_defaults
-from plimsoll.config.settings import LENGTHS, Precision, Settings
+from plimsoll.config.resolve import (
+    Change,
+    another_run,
+    geometry_of,
+    resumed_settings,
+    storable,
+    with_defaults,
+    without_effect,
+)
+from plimsoll.config.settings import ABOUT, LENGTHS, OnResume, Precision, Settings
+from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.chat import default_template
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor, Feed
+from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
+from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit, stored_config
 from plimsoll.model.lora import Lora, base_revision
 from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
@@ -32,6 +44,13 @@ from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
+
+_OF_THE_SCHEDULE = ("lr", "min_lr", "schedule", "warmup_frac", "decay_frac")
+# Where the inputs lie, the length, and what is kept and pushed: these mean something to a complete run too.
+_WITHOUT_STEPS = (
+    *("data", "data_config", "data_split", "data_revision", "encoding", "tokenizer", *LENGTHS),
+    *("keep", "hub_keep", "push_every_steps", "save_every_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,7 @@ class RunSpec:
 
     def carried_over(self, stored: TrainState, execution: Execution) -> TrainState:
         """A checkpoint's state, less what a new length, machine or validation set has outdated."""
-        fresh, renewed = self._first_progress(execution), ["total_steps"]
+        fresh, renewed = self._first_progress(execution), ["total_steps", "base_revision"]
         if stored.progress.backoff.top != execution:
             renewed.append("backoff")
         if has_new_validation := stored.progress.validation_sha != fresh.validation_sha:
@@ -83,11 +102,12 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     """Loads the tokenizer, the model's config and the data, and no weights. Raises if `stored` is of another run."""
     records = stored.records if stored else None
     given = given if stored else ranks.on_lead(lambda: shaped_by_earlier_model(given))
-    settings = _settled(given, records, ranks.world_size)
+    settings, changes = _settled(given, records, ranks.world_size)
     ENGINES[settings.engine].check(settings)
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
     fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
-    settings, tokenizer, blueprint, data = _load_inputs(settings, given, ranks)
+    own = _own_files(stored, settings, ranks) if stored else None
+    settings, tokenizer, blueprint, data = _load_inputs(settings, given, own, ranks)
     sha, start = tokenizer_sha(tokenizer), data.steps.start(settings.seq_len)
     identity = (sha, start.dataset_files_sha, data.validation and data.validation.fingerprint)
     if len(set(ranks.together(lambda: identity))) > 1:
@@ -96,8 +116,10 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     if records is not None:
         _require_same_run(records, settings, sha, start)
     schedule = Schedule.of(settings, ranks.on_lead(lambda: _total_steps(settings, data.steps, blueprint, records)))
+    if records is not None:
+        _require_effect(changes, records, schedule, data)
     run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
-    files = _model_files(tokenizer, blueprint, data.prompts)
+    files = _model_files(tokenizer, blueprint, data.prompts, own.folder if own else blueprint.pretrained)
     return RunSpec(run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8, files)
 
 
@@ -130,24 +152,48 @@ def load_model_files(
     return settings, tokenizer, blueprint
 
 
-def _settled(given: Settings, stored: Records | None, world_size: int) -> Settings:
+def _settled(given: Settings, stored: Records | None, world_size: int) -> tuple[Settings, list[Change]]:
     if stored is None:
-        return with_defaults(given, world_size)
+        return with_defaults(given, world_size), []
     settings, changes = resumed_settings(given, stored.settings.settings, world_size)
     for change in changes:
         announce("Changed", change)
-    return settings
+    return settings, changes
+
+
+@dataclass(frozen=True)
+class _OwnFiles:
+    """A checkpoint's config and tokenizer. A resume reads these, so --model may have changed since, or be gone."""
+
+    folder: Path
+    has_the_tokenizer: bool
+    """False if the user names another, which must then prove to be the same."""
+
+    def load(self, settings: Settings) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
+        trusted, model = settings.trust_remote_code, settings.model
+        tokenizer = load_tokenizer(str(self.folder if self.has_the_tokenizer else settings.tokenizer), trusted)
+        config = stored_config(self.folder, model, trusted)
+        return settings, tokenizer, Blueprint(config, len(tokenizer), model, trusted, Lora.of(settings))
+
+
+def _own_files(stored: Checkpoint, settings: Settings, ranks: Ranks) -> _OwnFiles:
+    files, old = ranks.on_lead(lambda: read_model_files(stored.files)), stored.records.settings.settings
+    folder = ranks.once_per_node(lambda: cached_copy(files, cache_folder(settings.cache_dir)))
+    is_the_models = old["tokenizer"] == old["model"] and settings.tokenizer == settings.model
+    return _OwnFiles(folder, has_the_tokenizer=is_the_models or settings.tokenizer == old["tokenizer"])
 
 
 def _load_inputs(
-    settings: Settings, given: Settings, ranks: Ranks
+    settings: Settings, given: Settings, own: _OwnFiles | None, ranks: Ranks
 ) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint, RunData]:
     # First the data, so that a typo does not cost the download of a model.
     training, validation = find_data(settings, ranks)
     if isinstance(training.content, Mix) and not given.streaming:
         # A preset's habit of streaming is not meant for a mix.
         settings = settings.model_copy(update={"streaming": False})
-    settings, tokenizer, blueprint = ranks.each(lambda: load_model_files(settings, given, training))
+    settings, tokenizer, blueprint = ranks.each(
+        lambda: own.load(settings) if own else load_model_files(settings, given, training)
+    )
     data = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks).load(training, validation)
     # The commit is stored, so that a resume reads the same files however the data set has grown.
     revision = settings.data_revision or training.source.revision
@@ -188,6 +234,23 @@ def _require_same_run(stored: Records, new: Settings, tokenizer_sha: str, start:
             )
 
 
+def _require_effect(changes: Sequence[Change], stored: Records, schedule: Schedule, data: RunData) -> None:
+    """Or the user would take the old model for what the new settings give."""
+    step, old = stored.cursor.step, Settings.model_construct(**stored.settings.settings)
+    if step == schedule.total_steps:
+        is_same = data.validation is not None and data.validation.fingerprint == stored.progress.validation_sha
+        harmless = (*_WITHOUT_STEPS, *(["val_data"] if is_same else []))
+        if idle := [c for c in changes if ABOUT[c.name].on_resume is OnResume.ADJUSTABLE and c.name not in harmless]:
+            fix = (
+                "Give a longer length too, to train on with them. To train anew, give another --out or --resume never."
+            )
+            raise without_effect(idle, f"on a run that has done all of its {counted(step, 'step')}", fix)
+    elif idle := [change for change in changes if change.name in _OF_THE_SCHEDULE]:
+        before, left = Schedule.of(old, schedule.total_steps), range(step + 1, schedule.total_steps + 1)
+        if all(before.rate(each) == schedule.rate(each) for each in (*left[:: 1 + len(left) // 100], left[-1])):
+            raise without_effect(idle, f"on the learning rate after step {step:,}")
+
+
 def _total_steps(settings: Settings, feed: Feed, blueprint: Blueprint, stored: Records | None) -> int:
     if stored and all(stored.settings.settings[name] == getattr(settings, name) for name in LENGTHS):
         return stored.progress.total_steps
@@ -213,9 +276,11 @@ def _total_steps(settings: Settings, feed: Feed, blueprint: Blueprint, stored: R
     return total
 
 
-def _model_files(tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, prompts: PromptFormat) -> ModelFiles:
+def _model_files(
+    tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, prompts: PromptFormat, source: str | Path | None
+) -> ModelFiles:
     eos, *other_stops = Encoder(tokenizer).stop_ids(prompts)
-    generation = blueprint.generation_config(eos)
+    generation = blueprint.generation_config(eos, source)
     stops = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id
     if missing := [token for token in other_stops if token not in stops]:
         generation.eos_token_id = stops + missing

@@ -66,7 +66,7 @@ def train_step(
     losses = spec.objective.metrics(update.loss, divisor)
     _advance(state, step, totals, update, losses["loss"])
     if divisor:
-        state.progress.health = _health_after(state.progress.health, step, losses["loss"], update.applied)
+        state.progress.health = _health_after(state.progress.health, step, losses["loss"], update)
     return {
         "step": step.number,
         **losses,
@@ -216,15 +216,17 @@ def _advance(state: TrainState, step: Step, totals: Totals, update: Update, loss
         progress.backoff = next_backoff(progress.backoff, totals.execution)
 
 
-def _health_after(health: Health, step: Step, loss: float, applied: bool) -> Health:
+def _health_after(health: Health, step: Step, loss: float, update: Update) -> Health:
     """A skipped step or a spike in the loss begins a stretch of trouble, and a good step ends it."""
     start, level = step.first_position, health.loss_level
     spiked = level is not None and loss > max(_SPIKE_RATIO * level, level + _SPIKE_GAP)
-    if applied and math.isfinite(loss) and not spiked:
+    if update.applied and math.isfinite(loss) and not spiked:
         level = loss if level is None else _LEVEL_MEMORY * level + (1 - _LEVEL_MEMORY) * loss
         return Health(loss_level=level, last_step_start=start)
     # A step's loss judges the weights that the step before it made, so that one is under suspicion too.
     trouble = health.trouble or Trouble(first_step=step.number, skip_from=health.last_step_start)
-    kind = "spiked" if applied else "skipped"
-    trouble = trouble.model_copy(update={kind: getattr(trouble, kind) + 1})
+    kinds = ["spiked" if update.applied and math.isfinite(loss) else "skipped"]
+    if not update.applied and math.isfinite(loss) and update.loss_scale > 1:
+        kinds.append("overflowed")
+    trouble = trouble.model_copy(update={kind: getattr(trouble, kind) + 1 for kind in kinds})
     return Health(loss_level=level, last_step_start=start, trouble=trouble)
