@@ -122,9 +122,8 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
 def in_a_shell(warm_python, nproc, output):
     """The command leads a process group, as a shell's job does."""
     words = [warm_python, *command(nproc=nproc, save_every_steps=None, **LONG)[1:]]
-    with subprocess.Popen(
-        words, stdout=output, stderr=output, env=for_tests(os.environ), start_new_session=True
-    ) as popen:
+    options = {"env": for_tests(os.environ), "start_new_session": True}
+    with subprocess.Popen(words, stdout=output, stderr=output, **options) as popen:
         try:
             yield Process(popen, Path(os.devnull))
         finally:
