@@ -1,5 +1,6 @@
 """From examples to token ids and labels. Labels are masked by position, never by token id."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -26,6 +27,11 @@ from plimsoll.errors import InputError
 
 # Enough for the tokenizer's threads to share, and little enough that its bookkeeping stays in tens of megabytes.
 BATCH_CHARACTERS = 1 << 17
+# A tokenizer takes about 200 bytes a token, so a longer text is given to it in pieces.
+_LONG_CHARACTERS = 1 << 20
+_LEAD_IN_CHARACTERS = 64
+# No token spans such a place. The last two are the full stop and the comma of Chinese and Japanese.
+_LAST_WORD_END = re.compile(r'.*[^\W_](?=[ \n".,\u3002\uff0c])', re.DOTALL)
 
 
 class Encoder:
@@ -130,6 +136,25 @@ class Encoder:
         return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        short = self._tokenize_whole([text if len(text) <= _LONG_CHARACTERS else "" for text in texts])
+        pairs = zip(texts, short, strict=True)
+        return [ids if len(text) <= _LONG_CHARACTERS else self._tokenize_long(text) for text, ids in pairs]
+
+    def _tokenize_long(self, text: str) -> list[int]:
+        """In pieces, each after the end of the one before, since some tokenizers treat a text's start differently."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            stop = start + BATCH_CHARACTERS
+            if stop < len(text) and (word_end := _LAST_WORD_END.match(text, start, stop)):
+                stop = word_end.end()
+            before, piece = text[max(0, start - _LEAD_IN_CHARACTERS) : start], text[start:stop]
+            lead_in, joint = self._tokenize_whole([before, before + piece])
+            ids += joint[len(lead_in) :] if joint[: len(lead_in)] == lead_in else self._tokenize_whole([piece])[0]
+            start = stop
+        return ids
+
+    def _tokenize_whole(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return cast(list[list[int]], encoded.input_ids)
 
