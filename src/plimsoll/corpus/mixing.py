@@ -59,8 +59,11 @@ def build_mix(
 
 
 def _check(recipe: MixRecipe, folder: Path) -> None:
-    if recipe.budget_tokens is None and len({source.weight for source in recipe.sources}) > 1:
-        log.warning("Weights divide a budget, and there is no --budget-tokens, so every source is taken whole.")
+    if recipe.budget_tokens is None and len({source.weight for source in recipe.sources}) > 1 and not is_mix(folder):
+        raise InputError(
+            "The sources have different weights, and there is no budget for them to divide.",
+            "Give --budget-tokens, or drop the weights to take every source whole.",
+        )
     for source in recipe.sources:
         if folder.resolve().is_relative_to(Path(source.data).expanduser().resolve()):
             raise InputError(f"{folder} lies inside the source {source.data}.", "Give an --out outside it.")
