@@ -219,8 +219,19 @@ def test_sources_that_give_nothing_are_refused(capsys):
     assert "missing.jsonl" in refusal(capsys, 2, "mix", write_recipe("missing.jsonl"), "--out", "mix")
     assert "no sources" in refusal(capsys, 2, "mix", write_recipe(), "--out", "mix")
     assert "no sources" in refusal(capsys, 2, "mix", write_recipe(), "--dry-run")
+    assert "no budget" in refusal(capsys, 2, "mix", write_recipe("a", {"data": "b", "weight": 2}), "--out", "mix")
     assert not Path("mix").exists()
     assert "No row is left" in refusal(capsys, 2, "mix", write_recipe(text_file("a.jsonl", [" "])), "--out", "mix")
+
+
+def test_a_glob_takes_in_neither_a_test_file_nor_the_mix_itself():
+    texts = prose(6)
+    text_file("a.jsonl", texts[:4])
+    text_file("test.jsonl", texts[4:])
+    for _ in range(2):
+        mix("**/*.jsonl", workers=1)
+        text_file("mix/stray.jsonl", texts)
+        assert stored_texts("mix") == texts[:4]
 
 
 def test_a_data_set_on_the_hub_is_read_at_one_commit(hub):

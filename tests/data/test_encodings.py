@@ -159,6 +159,14 @@ def test_a_file_with_a_byte_order_mark_is_not_read_in_a_code_page(marked, capsys
     assert "byte-order mark of UTF-8 or UTF-16.\nFix: Correct --encoding" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("encoding", ["cp1250", "latin-1", "gbk", "utf-16-le"])
+@pytest.mark.parametrize("padding", [0, BLOCK_BYTES - 2, 3 * BLOCK_BYTES])
+def test_utf_8_without_a_mark_is_not_read_in_another_encoding(encoding, padding):
+    save("a.txt", "a" * padding + "\nůň\n" if encoding != "utf-16-le" else "abc\n" * (padding + 1), "utf-8")
+    with pytest.raises(InputError, match=r"a.txt is UTF-8 text.*\nFix: Correct --encoding"):
+        texts("a.txt", encoding=encoding)
+
+
 def test_mix_and_audit(capsys):
     long = f"{CZECH} {CZECH[::-1]} a pak šel domů"
     save("a.jsonl", lines(CZECH) + lines(long, 1), "cp1250")

@@ -255,7 +255,16 @@ def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
         ("a.csv", "text,Text\na,b\n", "two columns are called `text`"),
         ("a.parquet", columnar(pq.write_table)[:-20], "as Parquet"),
         ("a.parquet", columnar(pq.write_table, [{"input_ids": [1]}, {"input_ids": [-1]}]), "row 2: `input_ids`"),
-        ("a.xlsx", "", "\nFix: Save it as CSV"),
+        ("a.xls", "", "\nFix: Save it as .xlsx or CSV"),
+        ("a.xlsx", "", "as an Excel workbook"),
+        ("a.csv", "Fig?,brown\nLime?,green\n", "line 1: the header is missing"),
+        ("a.csv", "text,See you at six.\ncall,Ring me back soon.\n", "line 1: the header is missing"),
+        ("a.csv", "call,Ring me back soon.\ntext,See you.\nmail,Attached.\n", "line 1: the header is missing"),
+        ("a.csv", "text,hello\ncall,ring me back soon\n", "line 1: the header is missing"),
+        ("a.txt", "text\t7\ncall\t8\ntext\t9\n", "line 1: the header is missing"),
+        ("a.csv", "fig,brown\nlime,green\n", "among the fields fig, brown.\n.*the header is missing"),
+        ("a.csv", "fig,brown\nprompt,completion\nsloe,blue\n", "line 2: .* rows above it"),
+        ("a.csv", "apple\nbread\ncheese\ncontent\ndate\n", "line 4: .* rows above it"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
@@ -373,6 +382,20 @@ def test_bare_lists_of_messages_are_chats():
     line = json.dumps(turns) + "\n"
     assert read(line * 2) == read(json.dumps([turns] * 2, indent=2), "data.json") == [Chat(turns)] * 2
     assert read(line, text="content") == [PlainText("q"), PlainText("a")]
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ("text,Is this spam?\nSee you at six,no\n", {}),
+        ("Exported,today\n\ntext,label\nSee you at six,no\n", {}),
+        ("My inbox\ntext\nSee you at six\n", {}),
+        ("text,label\nSee you at six,no\ntext,label\n", {}),
+        ("Your message?,Is it spam?\nSee you at six,no\n", {"text": "Your message?"}),
+    ],
+)
+def test_a_header_that_is_wordy_or_under_a_title_is_one(content, fields):
+    assert read(content, "a.csv", **fields) == [PlainText("See you at six")]
 
 
 def test_a_title_that_is_a_known_name_is_no_header():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import datasets
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import zstandard
@@ -80,18 +81,6 @@ def test_a_folder_that_datasets_saved():
     assert (texts("saved"), texts("saved", split="dev"), texts("saved/train")) == (["train"], ["validation"], ["train"])
 
 
-def test_a_folder_of_notes_is_read_whole_and_says_what_it_passes_over(caplog):
-    lay_out(["a.md", "b.txt", "c/d.md", "testing.md", "README.md", "photo.png"], "notes [old]")
-    assert texts("notes [old]") == ["a.md", "b.txt", "c/d.md", "testing.md"]
-    assert "all its files are read, also testing.md" in caplog.text
-    assert "1 file of no known kind, such as photo.png" in caplog.text
-
-
-def test_a_glob_takes_what_it_matches_whatever_the_split():
-    lay_out(LAYOUTS["folders"])
-    assert texts("set/t*/**/x.jsonl") == ["test/x.jsonl", "train/chunk2/x.jsonl"]
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -159,9 +148,15 @@ def test_a_row_group_is_fetched_without_the_rest_of_its_file_and_an_outage_is_no
         list(opened.part(15))
 
 
-def test_files_of_a_hub_split_in_another_format_are_mentioned(hub, caplog):
+@pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather], ids=["parquet", "feather"])
+def test_a_columnar_file_that_is_read_whole_is_fetched_once_and_hashed(write, hub, monkeypatch, request):
+    monkeypatch.setattr("plimsoll.data.reading.hub._COPY_BLOCK_BYTES", 100_000)
+    rows, name = noise(200), f"a.{request.node.callspec.id}"
+    write(pa.table({"text": rows, "html": noise(200, 6000)}), name)
     repo = hub.create("owner/set", "dataset")
-    for name in ("a.jsonl", "b.jsonl", "c.csv"):
-        repo.write(f"train/{name}", b'{"text": "a"}')
-    assert texts("owner/set") == ["a", "a"]
-    assert "1 file not in its commonest format, such as train/c.csv" in caplog.text
+    repo.write(name, Path(name).read_bytes(), large=True)
+    assert texts("owner/set") == rows
+    assert hub.count("resolve") == -(-Path(name).stat().st_size // 100_000)
+    repo.flip_a_byte(name)
+    with pytest.raises(CheckpointError, match="does not match its SHA-256"):
+        texts("owner/set")

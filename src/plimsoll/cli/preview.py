@@ -24,7 +24,7 @@ def run(argv: Sequence[str]) -> int:
     if values["samples"] < 0 or values["rows"] < 1:
         parser.error("--samples cannot be negative, and --rows has to be 1 or more")
     # Imported here, so that --help and mistakes in flags do not wait for transformers.
-    from plimsoll.console import announce, printing_notes
+    from plimsoll.console import announce, printable, printing_notes
     from plimsoll.preflight.preview import preview
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -37,7 +37,8 @@ def run(argv: Sequence[str]) -> int:
     is_coloured = console.color_system is not None and not console.no_color
     console.print("\nTargets are green." if is_coloured else "\nTargets are between [[ and ]].")
     for sample in seen.samples:
-        console.print(f"\n--- {sample.origin}: {counted(sample.tokens, 'token')}, {counted(sample.targets, 'target')}")
+        sizes = f"{counted(sample.tokens, 'token')}, {counted(sample.targets, 'target')}"
+        console.print(f"\n--- {printable(sample.origin)}: {sizes}")
         console.print(Text.assemble(*(_marked(text, is_target, is_coloured) for text, is_target in sample.stretches)))
     console.print("\nTokens in a row, before truncation or packing:")
     for (low, high), count in seen.histogram.items():

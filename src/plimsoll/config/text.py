@@ -27,7 +27,7 @@ class EncodingError(InputError):
 
 def decode(content: bytes, name: str, encoding: str = UTF8) -> str:
     """Less a byte-order mark, and with line ends as they are."""
-    return "".join(_pieces([content], name, encoding, "strict", 0)).removeprefix("\ufeff")
+    return "".join(_pieces(unless_utf_8([content], name, encoding), name, encoding, "strict", 0)).removeprefix("\ufeff")
 
 
 def text_stream(
@@ -42,13 +42,32 @@ def text_stream(
     return io.TextIOWrapper(io.BufferedReader(raw, BLOCK_BYTES), encoding="utf-8-sig", errors="surrogatepass")
 
 
+def unless_utf_8(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """Most encodings decode UTF-8 without an error, into nonsense. Their own text is next to never valid UTF-8."""
+    blocks, decoder = iter(blocks), codecs.getincrementaldecoder(UTF8)()
+    is_wide = encoding.startswith(("utf-16-", "utf-32-"))
+    for block in () if encoding.startswith(UTF8) else blocks:
+        try:
+            text = decoder.decode(block)
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text or block.startswith(codecs.BOM_UTF8):
+            yield block
+            break
+        if not text.isascii() or (is_wide and "\n" in text):
+            raise EncodingError(f"{name} is UTF-8 text, which {encoding.upper()} would garble.", _CHECK_THE_ENCODING)
+        yield block
+    yield from blocks
+
+
 def _pieces(blocks: Iterable[bytes], name: str, encoding: str, errors: str, start: int) -> Iterator[str]:
     decoder, line, offset = codecs.getincrementaldecoder(encoding)(errors), 1, start
     for block in itertools.chain(filter(None, blocks), [b""]):
         if not offset and block.startswith(_BINARY_MARKS):
             raise InputError(f"{name} is a binary file, not text.", "Export it as UTF-8 text, JSONL or CSV.")
-        if not offset and block.startswith(_BYTE_ORDER_MARKS) and not encoding.startswith("utf-"):
-            # A code page would decode it, into nonsense.
+        is_marked = block.startswith(codecs.BOM_UTF8 if encoding.startswith("utf-") else _BYTE_ORDER_MARKS)
+        if not offset and is_marked and not encoding.startswith(UTF8):
+            # It would be decoded, into nonsense.
             raise _not_text(name, 1, 0, encoding, ": it begins with the byte-order mark of UTF-8 or UTF-16")
         try:
             text = decoder.decode(block, final=not block)

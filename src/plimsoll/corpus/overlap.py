@@ -110,7 +110,7 @@ def refuse_test_split_by_name(benchmark: SourceSpec) -> None:
 def _listing(benchmark: SourceSpec) -> Listing:
     """A test split is refused before a row of it is read."""
     refuse_test_split_by_name(benchmark)
-    source = benchmark.source
+    source = replace(benchmark.source, is_trained_on=False)
     listing = _validation_split(source if source.fields.are_given else replace(source, fields=EveryField()))
     _refuse_test_split(benchmark, *(_last_parts(file.name) for file in listing.files))
     return listing

@@ -47,7 +47,7 @@ class Preview:
 
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     settings = with_defaults(given, world_size=1)
-    found, _ = find_data(settings.model_copy(update={"val_data": None}), Ranks(torch.device("cpu")))
+    found, _ = find_data(settings, Ranks(torch.device("cpu")))
     settings, tokenizer, _ = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))

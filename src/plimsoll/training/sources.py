@@ -1,13 +1,23 @@
 """From --data and --val-data to the files, or the mix, that a run reads."""
 
+import logging
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import Settings
+from plimsoll.config.units import counted
+from plimsoll.data.reading.data_files import each_once
 from plimsoll.data.reading.rows import PromptFormat
-from plimsoll.data.reading.source import Listing, Source, builtin_text, pinned
+from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
+from plimsoll.data.reading.splits import UndividedError
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,25 +37,106 @@ class FoundData:
 
 def find_data(settings: Settings, ranks: Ranks) -> tuple[FoundData, FoundData | None]:
     """What to train on, and what --val-data names."""
-    name = (
-        settings.data[0]
-        if settings.data
-        else ranks.once_per_node(lambda: str(builtin_text(cache_folder(settings.cache_dir))))
-    )
-    training = _find(Source.of(name, settings), settings, ranks)
-    if settings.val_data is None:
-        return training, None
-    if settings.val_data == (name,) and isinstance(training.content, Listing) and training.source.may_have_splits:
-        return training, _find(replace(training.source, split="validation"), settings, ranks)
-    other = replace(training.source, name=settings.val_data[0], config=None, split=None, revision=None)
-    return training, _find(other, settings, ranks)
-
-
-def _find(unpinned: Source, settings: Settings, ranks: Ranks) -> FoundData:
-    source = replace(unpinned, revision=ranks.on_lead(lambda: pinned(unpinned).revision))
     cache = cache_folder(settings.cache_dir)
-    if source.config is None and source.split is None:
-        folder = ranks.once_per_node(lambda: find_mix(source.name, cache, source.revision, source.patience))
-        if folder is not None:
-            return FoundData(source, Mix(folder))
-    return FoundData(source, ranks.once_per_node(lambda: Listing.of(source)))
+    names = settings.data or [ranks.once_per_node(lambda: str(builtin_text(cache)))]
+    common = replace(Source.of("", settings), out=run_folder(settings), cache=cache)
+    sources = ranks.on_lead(lambda: _pinned_sources(list(dict.fromkeys(names)), common))
+    others = ranks.on_lead(lambda: [_validation_source(name, sources) for name in settings.val_data or ()])
+    training, validation = ranks.once_per_node(lambda: _find_both(sources, others, cache))
+    return _opened(sources, training), None if validation is None else _opened(others, validation)
+
+
+def _pinned_sources(names: Sequence[str], common: Source) -> list[Source]:
+    """Among several, the config and the split are for those that can have one, and each revision is a data set's."""
+    sources = [replace(common, name=name) for name in names]
+    if any(source.may_have_splits for source in sources):
+        sources = [each if each.may_have_splits else replace(each, config=None, split=None) for each in sources]
+    if not (on_hub := list(filter(is_hub_name, names))):
+        return sources
+    given = common.revision.split(",") if common.revision and len(on_hub) > 1 else [common.revision] * len(on_hub)
+    if len(given) != len(on_hub):
+        raise InputError(
+            f"--data names {len(on_hub)} data sets on the Hub, and --data-revision is for {len(given)}.",
+            "Give one for each, in their order, with commas between them.",
+        )
+    revisions = dict(zip(on_hub, given, strict=True))
+    return [pinned(replace(source, revision=revisions.get(source.name))) for source in sources]
+
+
+def _validation_source(name: str, training: Sequence[Source]) -> Source:
+    """Of a source that is also trained on, its validation split if it can have one, and otherwise the same files."""
+    for source in training:
+        if name == source.name or (source.split_version > 1 and _place(name) == _place(source.name)):
+            return replace(source, split="validation") if source.may_have_splits else source
+    return pinned(replace(training[0], name=name, config=None, split=None, revision=None, is_trained_on=False))
+
+
+def _place(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
+def _find_both(
+    sources: Sequence[Source], others: Sequence[Source], cache: Path
+) -> tuple[Listing | Path, Listing | Path | None]:
+    """A mix is given as its folder, which each rank opens for itself."""
+    mix = _mix_among(sources, cache)
+    if not others:
+        return mix or _joined(sources, [Listing.of(source) for source in sources]), None
+    if mix and [_place(each.name) for each in others] == [_place(sources[0].name)]:
+        return mix, mix
+    validation = _mix_among(others, cache) or _joined(others, [_validation_files(each, sources) for each in others])
+    held = {file.identity for file in validation.files} if isinstance(validation, Listing) else set()
+    return mix or _without(_joined(sources, [Listing.of(source, held) for source in sources]), held), validation
+
+
+def _mix_among(sources: Sequence[Source], cache: Path) -> Path | None:
+    for source in sources:
+        is_whole = source.config is None and source.split is None
+        if is_whole and (folder := find_mix(source.name, cache, source.revision, source.patience)):
+            if len(sources) > 1:
+                raise InputError(
+                    f"{source.name} is a mix, which cannot be read together with other data.",
+                    "Add the other sources to its recipe, and build a mix of them all.",
+                )
+            return folder
+    return None
+
+
+def _validation_files(source: Source, training: Sequence[Source]) -> Listing:
+    try:
+        return Listing.of(source)
+    except UndividedError:
+        if is_hub_name(source.name):
+            raise
+    # A folder with no splits that both flags name can only mean the same files.
+    return Listing.of(next((each for each in training if each.name == source.name), source))
+
+
+def _joined(sources: Sequence[Source], listings: Sequence[Listing]) -> Listing:
+    if len(listings) == 1:
+        return listings[0]
+    return Listing(_as_one(sources), each_once(file for listing in listings for file in listing.files))
+
+
+def _as_one(sources: Sequence[Source]) -> Source:
+    """Its revision is what --data-revision takes to give the same commits again."""
+    revision = ",".join(source.revision for source in sources if source.revision) or None
+    return replace(sources[0], name=", ".join(source.name for source in sources), revision=revision)
+
+
+def _without(training: Listing, held: Collection[Hashable]) -> Listing:
+    """Where both flags name exactly the same files, the user means it."""
+    if training.source.split_version == 1 or {file.identity for file in training.files} == held:
+        return training
+    name, kept = training.source.name, [file for file in training.files if file.identity not in held]
+    if not kept:
+        raise InputError(
+            f"--val-data takes in every file of {name}, so none is left to train on.", "Narrow --val-data."
+        )
+    if count := len(training.files) - len(kept):
+        log.info("%s: leaving out %s that --val-data names.", name, counted(count, "file"))
+    return replace(training, files=kept)
+
+
+def _opened(sources: Sequence[Source], found: Listing | Path) -> FoundData:
+    return FoundData(_as_one(sources), Mix(found) if isinstance(found, Path) else found)

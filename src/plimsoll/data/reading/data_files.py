@@ -6,29 +6,34 @@ import gzip
 import hashlib
 import itertools
 import lzma
+import re
+import stat
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, BinaryIO, Literal
 
 from plimsoll.config.settings import UTF8
 from plimsoll.config.text import BLOCK_BYTES
+from plimsoll.data.reading.expansion import Stretch, modest
 from plimsoll.errors import InputError, first_line
 from plimsoll.storage.files import sha256_of
 
-Format = Literal["json", "table", "parquet", "arrow", "text"]
+Format = Literal["json", "table", "parquet", "arrow", "excel", "text"]
 
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "json": (".jsonl", ".json", ".ndjson", ".jsonlines"),
     "table": (".csv", ".tsv", ".tab"),
     "parquet": (".parquet", ".pq"),
     "arrow": (".arrow", ".feather"),
+    "excel": (".xlsx", ".xlsm"),
     "text": (".txt", ".text", ".md", ".markdown", ".rst"),
 }
 _FORMATS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
-KNOWN_FORMATS = "JSONL, JSON, CSV, TSV, Parquet, Arrow, plain text or Markdown"
+KNOWN_FORMATS = "JSONL, JSON, CSV, TSV, Excel (.xlsx), Parquet, Arrow, plain text or Markdown"
 _SAMPLED_BYTES = 1 << 14
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -39,7 +44,7 @@ _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 # zstd returns all that its input yields at once, so a small input is what bounds the memory.
-_ZSTD_INPUT_BYTES = 1 << 13
+_ZSTD_INPUT_BYTES = 1 << 10
 
 
 def suffix_of(path: str) -> str:
@@ -49,6 +54,12 @@ def suffix_of(path: str) -> str:
     return inner if name.suffix in COMPRESSED_SUFFIXES or (name.suffix == ".txt" and inner in _FORMATS) else name.suffix
 
 
+def stem_of(path: str) -> str:
+    """Less the extension that `suffix_of` gives, and all after it."""
+    suffix = suffix_of(path)
+    return re.sub(rf"{re.escape(suffix)}(\.\w+)?$", "", path, count=1, flags=re.IGNORECASE) if suffix else path
+
+
 def format_of(path: str) -> Format | None:
     return _FORMATS.get(suffix_of(path))
 
@@ -56,10 +67,17 @@ def format_of(path: str) -> Format | None:
 class DataFile(ABC):
     name: str
     size: int
+    identity: Hashable
+    """Equal for all the names of one file."""
+    is_link: bool = False
 
     @abstractmethod
     def open(self) -> BinaryIO:
         """For reading at any position."""
+
+    def open_whole(self) -> AbstractContextManager[BinaryIO]:
+        """For reading all its rows, out of order. What has a known hash is checked against it by the end."""
+        return self.open()
 
     @abstractmethod
     def digest(self, quickly: bool) -> str:
@@ -74,7 +92,15 @@ class LocalFile(DataFile):
     path: Path
 
     def __post_init__(self) -> None:
-        self.name, self.size = str(self.path), self.path.stat().st_size
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.", "Mend the link, or remove it.") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{self.path} is a pipe or a device, which cannot be read twice.", "Save it as a file.")
+        self.name, self.size, self.is_link = str(self.path), status.st_size, self.path.is_symlink()
+        # Some network file systems number no files.
+        self.identity = (status.st_dev, status.st_ino or self.path.resolve())
 
     def open(self) -> BinaryIO:
         try:
@@ -89,6 +115,15 @@ class LocalFile(DataFile):
             head = file.read(_SAMPLED_BYTES)
             file.seek(max(0, self.size - _SAMPLED_BYTES))
             return hashlib.sha256(b"%d %b%b" % (self.size, head, file.read(_SAMPLED_BYTES))).hexdigest()
+
+
+def each_once(files: Iterable[DataFile]) -> list[DataFile]:
+    """Each where it first comes, and under its own name if that is among them."""
+    found: dict[Hashable, DataFile] = {}
+    for file in files:
+        if found.setdefault(file.identity, file).is_link and not file.is_link:
+            found[file.identity] = file
+    return list(found.values())
 
 
 def encoding_of_old_run(file: DataFile, content: BinaryIO) -> str:
@@ -121,11 +156,20 @@ def unpacked(file: BinaryIO, name: str) -> Iterator[bytes]:
     file.seek(0)
     opener = next((opener for mark, opener in _OPENERS.items() if head.startswith(mark)), None)
     try:
-        yield from _from_zstd(file) if head.startswith(_ZSTD_MARKS) else _blocks(opener(file) if opener else file)
+        blocks = _from_zstd(file) if head.startswith(_ZSTD_MARKS) else _blocks(opener(file) if opener else file)
+        yield from modest(_measured(blocks, file, name)) if is_compressed(head) else blocks
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(
             f"Cannot read {name}: {first_line(error).rstrip('.')}.", "It looks damaged or cut off: copy it again."
         ) from None
+
+
+def _measured(blocks: Iterable[bytes], file: BinaryIO, name: str) -> Iterator[Stretch[bytes]]:
+    line, position = 1, 0
+    for block in blocks:
+        before, position = position, file.tell()
+        yield Stretch(block, f"{name}, line {line}", position - before, len(block))
+        line += block.count(b"\n")
 
 
 def _blocks(file: IO[bytes], size: int = BLOCK_BYTES) -> Iterator[bytes]:

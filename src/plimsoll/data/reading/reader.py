@@ -10,12 +10,16 @@ from contextlib import ExitStack
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
 
-from plimsoll.config.text import BLOCK_BYTES, text_stream
+from plimsoll.config.text import BLOCK_BYTES, text_stream, unless_utf_8
 from plimsoll.data.reading.data_files import DataFile, Format, encoding_of_old_run, format_of, is_compressed, unpacked
 from plimsoll.data.reading.json_rows import is_a_row, json_examples, schema_of_lines
 from plimsoll.data.reading.rows import (
     BAD_BYTES,
+    MAX_DIALOGUE_CHARACTERS,
     TOO_LONG,
+    Chat,
+    Example,
+    Exchange,
     FieldNames,
     ParsedRow,
     PlainText,
@@ -31,6 +35,7 @@ from plimsoll.errors import InputError
 _PIECE_CHARACTERS = 1 << 14
 # Tokenizers split at a single space between two words anyway, so cutting there changes no token.
 _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
+_LONG_DIALOGUE = f"this row is longer than {MAX_DIALOGUE_CHARACTERS:,} characters, the limit for a pair or a chat"
 _UNDECODED = f"this line has {BAD_BYTES}"
 
 if TYPE_CHECKING:
@@ -42,13 +47,20 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 class Reader:
-    """Only one of its iterators may be in use at a time. pyarrow is imported only for a file that needs it."""
+    """Only one of its iterators may be in use at a time. A library is imported only for a file that needs it."""
 
     def __init__(
-        self, file: DataFile, chosen: FieldNames, by_line: bool, encoding: str | None, skip_broken: bool
+        self,
+        file: DataFile,
+        chosen: FieldNames,
+        by_line: bool,
+        encoding: str | None,
+        skip_broken: bool,
+        is_strict: bool,
     ) -> None:
+        """Without `is_strict`, it reads what a run with `split_version` 1 may have begun on, and a new one may not."""
         self._file, self._name, self._chosen, self._by_line = file, file.name, chosen, by_line
-        self._named_encoding = encoding
+        self._named_encoding, self._is_strict = encoding, is_strict
         self._errors = "surrogateescape" if skip_broken or encoding is None else "strict"
         self._open_files = ExitStack()
 
@@ -56,13 +68,9 @@ class Reader:
         self._open_files.close()
 
     def examples(self) -> Iterator[ParsedRow]:
-        if self._format == "parquet":
-            return (each for group in range(self.parts) for each in self._parquet.examples(group))
-        if self._format == "arrow":
-            from plimsoll.data.reading.columnar import arrow_examples
-
-            return arrow_examples(self._uncompressed(), self._name, self._chosen)
-        return self._text_examples(self._whole_text(), self._name)
+        if self._format in ("parquet", "arrow", "excel"):
+            return self._within_limit(self._binary_examples())
+        return self._within_limit(self._text_examples(self._whole_text(), self._name))
 
     @cached_property
     def parts(self) -> int:
@@ -76,28 +84,53 @@ class Reader:
 
     def part(self, number: int) -> Iterator[ParsedRow]:
         if self._format == "parquet":
-            return self._parquet.examples(number)
+            return self._within_limit(self._parquet.examples(range(number, number + 1)))
         if self.parts == 1:
             return self.examples()
         start = number * PART_BYTES
         name = f"{self._name} from byte {start:,}" if start else self._name
-        # Before the part is read, since these move the position in the file.
-        encoding, schema = self._encoding, self._json_schema
+        # Before the part is read, since this moves the position in the file.
+        schema = self._json_schema
         first_byte, blocks = _lines_beginning_in(self._bytes, start, start + PART_BYTES)
-        text = text_stream(blocks, name, encoding, self._errors, first_byte)
-        return self._text_examples(text, name, schema)
+        return self._within_limit(self._text_examples(self._text(blocks, name, first_byte), name, schema))
+
+    def _within_limit(self, rows: Iterator[ParsedRow]) -> Iterator[ParsedRow]:
+        for origin, example in rows:
+            is_limited = self._is_strict and isinstance(example, Exchange | Chat)
+            too_long = is_limited and len(cast(Example, example).plain_text) > MAX_DIALOGUE_CHARACTERS
+            yield origin, RowError(_LONG_DIALOGUE) if too_long else example
+
+    def _binary_examples(self) -> Iterator[ParsedRow]:
+        with self._file.open_whole() as whole:
+            file = self._uncompressed(whole)
+            if self._format == "excel":
+                from plimsoll.data.reading.excel import excel_examples
+
+                yield from excel_examples(file, self._name, self._chosen)
+                return
+            from plimsoll.data.reading.columnar import Parquet, arrow_examples
+
+            if self._format == "arrow":
+                yield from arrow_examples(file, self._name, self._chosen)
+            else:
+                parquet = Parquet(file, self._name, self._chosen)
+                yield from parquet.examples(range(parquet.row_groups))
 
     def _text_examples(self, text: TextIO, name: str, schema: RowSchema | None = None) -> Iterator[ParsedRow]:
         if self._format == "json":
             return json_examples(text, name, self._chosen, schema)
         if self._format == "table":
-            return table_examples(text, name, self._chosen)
+            return table_examples(text, name, self._chosen, self._is_strict)
         if self._chosen.are_given:
             raise InputError(f"{name} is plain text, which has no fields.", "Drop the field flags, or name it .jsonl.")
         return _line_examples(text, name) if self._by_line else _document_examples(text, name)
 
     def _whole_text(self) -> TextIO:
-        return text_stream(unpacked(self._bytes, self._name), self._name, self._encoding, self._errors)
+        return self._text(unpacked(self._bytes, self._name), self._name)
+
+    def _text(self, blocks: Iterable[bytes], name: str, start: int = 0) -> TextIO:
+        blocks = unless_utf_8(blocks, name, self._encoding) if self._is_strict else blocks
+        return text_stream(blocks, name, self._encoding, self._errors, start)
 
     @cached_property
     def _encoding(self) -> str:
@@ -139,14 +172,15 @@ class Reader:
     def _parquet(self) -> "Parquet":
         from plimsoll.data.reading.columnar import Parquet
 
-        return Parquet(self._uncompressed(), self._name, self._chosen)
+        return Parquet(self._uncompressed(self._bytes), self._name, self._chosen)
 
-    def _uncompressed(self) -> BinaryIO:
+    def _uncompressed(self, stored: BinaryIO) -> BinaryIO:
         """For the formats that are read out of order."""
-        file = self._bytes
-        if is_compressed(self._head):
+        file = stored
+        stored.seek(0)
+        if is_compressed(stored.read(8)):
             file = cast(BinaryIO, self._open_files.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
-            file.writelines(unpacked(self._bytes, self._name))
+            file.writelines(unpacked(stored, self._name))
         file.seek(0)
         return file
 

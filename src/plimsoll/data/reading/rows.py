@@ -28,6 +28,8 @@ Message = dict[str, Any]
 
 MAX_ROW_CHARACTERS = 32 << 20
 TOO_LONG = f"this row is longer than {MAX_ROW_CHARACTERS:,} characters"
+MAX_DIALOGUE_CHARACTERS = 4 << 20
+"""Of a prompt with its reply, or a chat. That is a million tokens, and unlike a text it is tokenized in one go."""
 BAD_BYTES = "bytes that are not UTF-8 (or not what --encoding NAME says)"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -43,6 +43,7 @@ _PAIRS: tuple[tuple[str, str, Style], ...] = (
 )
 _READING_ORDER = ("instruction", "prompt", "question", "input", "completion", "response", "output", "answer")
 ROWS_TO_RECOGNISE = 100
+NAME_THE_FIELDS = "Name the text with --text-field, or a pair with --prompt-field and --response-field."
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,14 @@ def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[RowSchema]:
 
 
 def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> InputError:
+    return InputError(f"{where}: {missing_fields(names, chosen)}.", NAME_THE_FIELDS)
+
+
+def missing_fields(names: Collection[str], chosen: FieldNames) -> str:
     found = ", ".join(name[:40] for name in list(names)[:30] if name.strip())
     wanted = [f"`{name}`" for name in vars(chosen).values() if name and key(name) not in map(key, names)]
     problem = f"there is no {' or '.join(wanted)}" if wanted else "cannot tell what to train on"
-    return InputError(
-        f"{where}: {problem} among the fields {found}.",
-        "Name the text with --text-field, or a pair with --prompt-field and --response-field.",
-    )
+    return f"{problem} among the fields {found}"
 
 
 def _candidates(chosen: FieldNames) -> Iterator[RowSchema]:

@@ -4,28 +4,27 @@ import ast
 import glob
 import hashlib
 import json
-import logging
 import re
 import sysconfig
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Hashable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from plimsoll.config.settings import UTF8, Settings
-from plimsoll.config.units import counted
+from plimsoll.data.reading import first_selection, folders
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.reader import Reader
 from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, RowError, RowLocation
-from plimsoll.data.reading.splits import CARD, choose_files, is_data
+from plimsoll.data.reading.selection import FileChoice, names_a_held_out_split
+from plimsoll.data.reading.splits import ALL, CARD, TRAIN
 from plimsoll.errors import InputError
 from plimsoll.storage.files import write_atomically
 
-log = logging.getLogger(__name__)
-
 _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
+_GIVE_DATA = f"Give {KNOWN_FORMATS} files, or a data set on the Hub as OWNER/NAME."
 
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _SHORTEST = 60
@@ -46,14 +45,19 @@ class Source:
     """The seconds for which a request to the Hub is retried."""
     encoding: str | None = UTF8
     """`None` only for a run that was stored before there was --encoding."""
+    is_trained_on: bool = True
+    """If so, a folder or a glob does not take in test and validation files."""
+    split_version: int = 2
+    out: Path | None = None
+    cache: Path | None = None
+    """The command's own folders, in which nothing is data."""
 
     @classmethod
     def of(cls, name: str, settings: Settings) -> Self:
         fields = FieldNames(settings.text_field, settings.prompt_field, settings.response_field)
         where = (name, settings.data_config, settings.data_split, settings.data_revision)
-        return cls(
-            *where, fields, settings.skip_broken_rows, patience=settings.hub_patience, encoding=settings.encoding
-        )
+        manner = cls(*where, fields, settings.skip_broken_rows, encoding=settings.encoding)
+        return replace(manner, patience=settings.hub_patience, split_version=settings.split_version)
 
     @property
     def may_have_splits(self) -> bool:
@@ -68,15 +72,15 @@ class Listing:
     files: list[DataFile]
 
     @classmethod
-    def of(cls, source: Source) -> Self:
-        if is_hub_name(source.name):
-            # Imported here, since local files have no need of the Hub's client.
-            from plimsoll.data.reading.hub import hub_files
-
-            return cls(source, hub_files(source.name, source.config, source.split, source.revision, source.patience))
-        if source.revision is not None:
+    def of(cls, source: Source, validated_on: Collection[Hashable] = ()) -> Self:
+        """`validated_on` has the identities of files that need no other sign of being held out."""
+        if source.revision is not None and not is_hub_name(source.name):
             raise InputError(f"{source.name} is not on the Hub, so it has no revisions.", "Drop --data-revision.")
-        return cls(source, _local_files(source.name, source.config, source.split))
+        files = (_hub_files if is_hub_name(source.name) else _local_files)(source, validated_on)
+        if not files:
+            problem = "has no data files" if source.may_have_splits else "matches no data file"
+            raise InputError(f"{source.name} {problem}.", _GIVE_DATA)
+        return cls(source, files)
 
     def packed(self, is_packed: bool) -> Self:
         """Plain text that is not packed has to be cut into rows somewhere, and its lines are the place."""
@@ -84,7 +88,9 @@ class Listing:
 
     def open(self, file: DataFile) -> Reader:
         source = self.source
-        return Reader(file, source.fields, source.by_line, source.encoding, source.skip_broken)
+        return Reader(
+            file, source.fields, source.by_line, source.encoding, source.skip_broken, source.split_version > 1
+        )
 
     def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[RowLocation, Example], None, None]:
         broken = broken or BrokenRows(self.source.skip_broken)
@@ -130,51 +136,66 @@ def is_hub_name(name: str) -> bool:
     return bool(_REPO_NAME.fullmatch(name)) and format_of(name) is None and not Path(name).parent.exists()
 
 
-def _local_files(name: str, config: str | None, split: str | None) -> list[DataFile]:
+def _hub_files(source: Source, validated_on: Collection[Hashable]) -> list[DataFile]:
+    # Imported here, since local files have no need of the Hub's client.
+    from plimsoll.data.reading.hub import hub_files
+
+    name, config, split = source.name, source.config, source.split
+    files, card = hub_files(name, source.revision, source.patience)
+    if source.split_version == 1:
+        return [files[path] for path in first_selection.of_repo(name, files, card, config, split)]
+    return FileChoice(name, config, split, source.is_trained_on, files.__getitem__, validated_on, True).among(
+        files, card
+    )
+
+
+def _local_files(source: Source, validated_on: Collection[Hashable]) -> list[DataFile]:
+    name, config, split = source.name, source.config, source.split
     path = Path(name).expanduser()
-    if path.is_dir():
-        paths = _files_matching("**", path)
-        _mention_unknown_kinds(name, paths)
-        card = b""
-        if CARD in paths:
-            with LocalFile(path / CARD).open() as file:
-                card = file.read()
-        return [LocalFile(path / each) for each in choose_files(name, paths, card, config, split)]
-    if config is not None or split is not None:
+    if not path.is_dir() and (config is not None or split not in ((None,) if path.exists() else (None, TRAIN, ALL))):
         raise InputError(
             f"{name} is not a folder or a data set, so it has no config or split.",
             "Drop --data-config and --data-split.",
         )
-    if path.is_file():
+    if path.exists() and not path.is_dir():
         _require_known_format(path)
         return [LocalFile(path)]
-    paths = _files_matching(str(path), None)
-    _mention_unknown_kinds(name, paths)
-    if files := [LocalFile(Path(each)) for each in paths if is_data(Path(each).name)]:
-        return list(files)
-    problem = "matches no data file" if glob.has_magic(name) else "is not a file or a folder here"
-    raise InputError(f"{name} {problem}.", f"Give {KNOWN_FORMATS} files, or a data set on the Hub as OWNER/NAME.")
+    if not (path.is_dir() or glob.has_magic(name)):
+        raise InputError(f"{name} is not a file or a folder here.", _GIVE_DATA)
+    root, pattern = folders.root_and_pattern(path)
+    paths = _paths_in(root, pattern, source)
+    card = b""
+    if path.is_dir() and CARD in paths:
+        with LocalFile(path / CARD).open() as file:
+            card = file.read()
+    if source.split_version == 1:
+        old = first_selection
+        paths = old.of_folder(name, paths, card, config, split) if path.is_dir() else old.of_glob(paths)
+        return [LocalFile(root / each) for each in paths]
+    # A glob that spells out `test`, or is not for training, means all that it matches.
+    is_meant = not path.is_dir() and (names_a_held_out_split(pattern) or not source.is_trained_on)
+    choice = FileChoice(name, config, split, source.is_trained_on, lambda each: LocalFile(root / each), validated_on)
+    return choice.among(paths, card, is_meant)
 
 
-def _files_matching(pattern: str, folder: Path | None) -> list[str]:
-    # Unlike pathlib's, this glob takes absolute patterns, follows links, and passes over hidden files.
-    found = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-    return sorted(each for each in found if Path(folder or "", each).is_file())
+def _paths_in(root: Path, pattern: tuple[str, ...], source: Source) -> list[str]:
+    if source.split_version == 1:
+        return folders.without_outputs(root, first_selection.matching(root, pattern), ())
+    paths = folders.files_matching(root, pattern)
+    if source.out is not None:
+        folders.require_no_data_in(source.out, root, paths)
+    return folders.without_outputs(root, paths, [each for each in (source.out, source.cache) if each is not None])
 
 
 def _require_known_format(path: Path) -> None:
     suffix = suffix_of(path.name)
     if suffix and format_of(path.name) is None:
-        advice = {".xlsx": "Save it as CSV.", ".xls": "Save it as CSV.", ".zip": "Unpack it.", ".tar": "Unpack it."}
+        advice = dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Save it as .xlsx or CSV.")
+        advice |= dict.fromkeys((".zip", ".tar"), "Unpack it.")
         raise InputError(
             f"Cannot read {path}: {suffix} is not a known kind of data file.",
             advice.get(suffix, f"Give a file of {KNOWN_FORMATS}. Name it .txt if it is plain text."),
         )
-
-
-def _mention_unknown_kinds(name: str, paths: list[str]) -> None:
-    if others := [path for path in paths if format_of(path) is None]:
-        log.warning("%s: passing over %s of no known kind, such as %s.", name, counted(len(others), "file"), others[0])
 
 
 def builtin_text(cache: Path) -> Path:

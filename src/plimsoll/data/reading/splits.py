@@ -1,28 +1,24 @@
-"""Which of the files in a folder or a repo are data, and which of those make up the split that is wanted.
+"""Which of the files in a folder or a repo make up a split.
 
 The conventions are those of `datasets`. Its loader is not used: that lists a repo once for each pattern, and casts rows
 to one schema. Its rules for naming splits have no public form that takes a list, so this module uses a private API.
 """
 
-import logging
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import yaml
 
-from plimsoll.config.units import counted
-from plimsoll.data.reading.data_files import KNOWN_FORMATS, format_of
 from plimsoll.errors import InputError, first_line
 
-log = logging.getLogger(__name__)
-
 CARD = "README.md"
+TRAIN = "train"
+ALL = "all"
+"""As in `datasets`, no split may be called so: it stands for all of them."""
 _VALIDATION = ("validation", "valid", "val", "dev")
-_HINT_OF_A_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)|-of-")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)\.\w+|(config|state|dataset_(info|infos|dict))\.json", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?)\n---", re.DOTALL)
 
 
@@ -30,38 +26,22 @@ class UndividedError(InputError):
     """A split was asked for, of files that are not divided into any."""
 
 
-def is_data(path: str) -> bool:
-    parts = path.split("/")
-    is_hidden = any(part.startswith((".", "__")) for part in parts)
-    return format_of(path) is not None and not is_hidden and not _NOT_DATA.fullmatch(parts[-1])
+def has_configs(card: bytes, name: str) -> bool:
+    return bool(_metadata(card, name).get("configs"))
 
 
-def choose_files(name: str, paths: Collection[str], card: bytes, config: str | None, split: str | None) -> list[str]:
-    """With no split asked for: `train` where the files are divided into splits, and otherwise all of them."""
-    data, metadata = sorted(filter(is_data, paths)), _metadata(card, name)
-    if not data:
-        raise InputError(f"{name} has no data files.", f"Give one that has {KNOWN_FORMATS} files.")
-    is_a_guess = not (config or split or metadata.get("configs"))
-    if is_a_guess and not any(map(_HINT_OF_A_SPLIT.search, data)):
-        return data
-    splits = _splits_of(name, data, metadata, config)
-    # Among a hundred notes, one that is called training.md is no split.
-    if is_a_guess and 2 * sum(map(len, splits.values())) <= len(data):
-        if held_out := [path for each, files in splits.items() if each != "train" for path in files]:
-            log.warning("%s: all its files are read, also %s. A glob can leave some out.", name, held_out[0])
-        return data
-    wanted = [split, *_VALIDATION] if split in _VALIDATION else [split or "train"]
-    chosen = next((splits[each] for each in wanted if splits.get(each)), None)
-    if chosen is None:
-        # `datasets` calls files that belong to no split `train`.
-        is_divided = list(splits) != ["train"] or any(map(_TRAIN.search, data))
-        raise (InputError if is_divided else UndividedError)(
-            f"{name} has no files for a split called {wanted[0]!r}. Its splits are: {', '.join(splits)}.",
-            "Choose one with --data-split, or name the files with a glob.",
-        )
-    if is_a_guess and len(chosen) < len(data):
-        log.info("%s: reading its train split, %s of %s.", name, f"{len(chosen):,}", counted(len(data), "file"))
-    return chosen
+def files_of_split(name: str, paths: Sequence[str], card: bytes, config: str | None, split: str) -> list[str]:
+    splits = splits_of(name, paths, card, config)
+    everything = sorted({path for files in splits.values() for path in files})
+    wanted = [split, *_VALIDATION] if split in _VALIDATION else [split]
+    if chosen := next(filter(None, map(({ALL: everything} | splits).get, wanted)), None):
+        return chosen
+    # `datasets` calls files that belong to no split `train`.
+    is_divided = list(splits) != [TRAIN] or any(map(_TRAIN.search, paths))
+    raise (InputError if is_divided else UndividedError)(
+        f"{name} has no files for a split called {split!r}. Its splits are: {', '.join(splits)}.",
+        "Choose one with --data-split, or name the files with a glob.",
+    )
 
 
 def _metadata(card: bytes, name: str) -> dict[str, Any]:
@@ -75,14 +55,14 @@ def _metadata(card: bytes, name: str) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def _splits_of(name: str, paths: Sequence[str], card: dict[str, Any], config: str | None) -> dict[str, list[str]]:
+def splits_of(name: str, paths: Sequence[str], card: bytes, config: str | None) -> dict[str, list[str]]:
     """The files of each split. The card's `configs` names them, or else the files' own names do."""
     # Imported here, since `datasets` takes seconds to load.
     from datasets.data_files import _get_data_files_patterns, sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
 
     try:
-        chosen = _choose_config(name, MetadataConfigs.from_dataset_card_data(card), config)
+        chosen = _choose_config(name, MetadataConfigs.from_dataset_card_data(_metadata(card, name)), config)
         folder = str(chosen.get("data_dir") or ".")
         if declared := chosen.get("data_files"):
             patterns = sanitize_patterns(declared)

@@ -5,13 +5,14 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import TextIO
 
+from plimsoll.data.reading.headers import HEAD_LINES, Header, choose_header
 from plimsoll.data.reading.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     EveryField,
+    Example,
     FieldNames,
     ParsedRow,
     RowError,
@@ -20,65 +21,79 @@ from plimsoll.data.reading.rows import (
     lines_of,
     structure,
 )
-from plimsoll.data.reading.schemas import ROWS_TO_RECOGNISE, WHOLE_ROW, RowSchema, recognise, schema_of, unrecognised
+from plimsoll.data.reading.schemas import ROWS_TO_RECOGNISE, WHOLE_ROW, RowSchema, schema_of
 from plimsoll.errors import InputError
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"
 """For a single column. Which character its writer would have quoted cannot be known, and none separates anything."""
-_LINES_ABOVE_THE_HEADER = 30
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*', re.IGNORECASE)
 _NAME = re.compile(r"\s*[\w.:-]*( [\w.:-]+)?\s*")
 
 Line = tuple[int, str | None]
+Cells = list[str]
+NumberedCells = tuple[int, Cells | RowError]
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    names: list[str]
-    separator: str
-    is_padded: bool
+class FaultyCell(str):
+    """Says what is wrong with a cell. It spoils its row only if its column is used."""
 
 
-def table_examples(text: TextIO, name: str, chosen: FieldNames) -> Iterator[ParsedRow]:
+def table_examples(text: TextIO, name: str, chosen: FieldNames, is_strict: bool) -> Iterator[ParsedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = lines_of(text)
-    head = list(itertools.islice(lines, _LINES_ABOVE_THE_HEADER))
-    if not (candidates := list(_possible_headers(head))):
+    head = list(itertools.islice(lines, HEAD_LINES))
+    candidates = list(_possible_headers(head, name))
+    # Lines that are too long are no candidates, and so would pass for a title.
+    start = candidates[0].place.line if candidates else len(head)
+    yield from ((RowLocation(name, number), RowError(TOO_LONG)) for number, line in head[:start] if line is None)
+    if not candidates:
         return
     if isinstance(chosen, EveryField):
-        yield from _whole_rows(itertools.chain(head, lines), candidates, name)
+        yield from whole_rows(_Records(itertools.chain(head[start - 1 :], lines), candidates[0]), candidates[0])
         return
-    header, schema = _choose(candidates, name, chosen)
+    header, schema = choose_header(candidates, chosen, is_strict)
+    records = _Records(itertools.chain(head[header.place.line :], lines), header)
+    yield from examples_under(header, schema, iter(records), chosen)
+
+
+def examples_under(
+    header: Header, schema: RowSchema, records: Iterator[NumberedCells], chosen: FieldNames
+) -> Iterator[ParsedRow]:
     keys = [key(each) for each in header.names]
-    records = iter(_Records(itertools.chain(head[header.line :], lines), header))
     first = list(itertools.islice(records, ROWS_TO_RECOGNISE))
     rows = (dict(zip(keys, cells, strict=False)) for _, cells in first if not isinstance(cells, RowError))
     schema = schema_of(keys, rows, chosen) or schema
     if twice := next((each for each in keys if each in schema.needs and keys.count(each) > 1), None):
-        raise InputError(f"{name}, line {header.line}: two columns are called `{twice}`.", "Rename one of them.")
+        raise InputError(f"{header.place}: two columns are called `{twice}`.", "Rename one of them.")
+    file, _, unit = header.place
     for line, cells in itertools.chain(first, records):
         if isinstance(cells, RowError):
-            yield RowLocation(name, line), cells
-        elif any(cell.strip() for cell in cells[len(keys) :]):
-            problem = f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes"
-            yield RowLocation(name, line), RowError(problem)
+            yield RowLocation(file, line, unit), cells
         elif not _is_filler(cells, header):
-            yield RowLocation(name, line), schema.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
+            yield RowLocation(file, line, unit), _example(keys, cells, schema)
 
 
-def _whole_rows(lines: Iterator[Line], candidates: list[_Header], name: str) -> Iterator[ParsedRow]:
+def _example(keys: list[str], cells: Cells, schema: RowSchema) -> Example | RowError:
+    if any(cell.strip() for cell in cells[len(keys) :]):
+        return RowError(f"this row has {len(cells)} cells under a header of {len(keys)}: a cell may lack its quotes")
+    for name, cell in zip(keys, cells, strict=False):
+        if isinstance(cell, FaultyCell) and schema.uses(name):
+            return RowError(cell)
+    return schema.read(dict(zip(keys, map(_messages_or_text, cells), strict=False)))
+
+
+def whole_rows(records: Iterable[NumberedCells], first: Header) -> Iterator[ParsedRow]:
     """There may be no header, as in MMLU's files. A first line is taken for one only if it has no text to lose."""
-    first = candidates[0]
     has_header = all(_NAME.fullmatch(each) for each in first.names)
     keys = [key(each) for each in first.names]
-    for line, cells in _Records(lines, first):
+    for line, cells in records:
+        place = first.place._replace(line=line)
         if isinstance(cells, RowError):
-            yield RowLocation(name, line), cells
-        elif "".join(cells).strip() and not (has_header and line == first.line):
+            yield place, cells
+        elif "".join(cells).strip() and not (has_header and place == first.place):
             names = keys if has_header and len(set(keys)) == len(cells) == len(keys) else map(str, range(len(cells)))
-            yield RowLocation(name, line), WHOLE_ROW.read(dict(zip(names, map(structure, cells), strict=True)))
+            yield place, WHOLE_ROW.read(dict(zip(names, map(structure, cells), strict=True)))
 
 
 def _messages_or_text(cell: str) -> object:
@@ -89,42 +104,31 @@ def _messages_or_text(cell: str) -> object:
     return turns if turns[0].keys() >= {"role", "content"} or turns[0].keys() >= {"from", "value"} else cell
 
 
-def _is_filler(cells: list[str], header: _Header) -> bool:
+def _is_filler(cells: list[str], header: Header) -> bool:
     """An empty row, the end of a Markdown fence, or the header again where files were joined end to end."""
     return "".join(cells).strip() in ("", "```") or [cell.lstrip("\ufeff") for cell in cells] == header.names
 
 
-def _possible_headers(lines: Iterable[Line]) -> Iterator[_Header]:
+def _possible_headers(lines: Iterable[Line], name: str) -> Iterator[Header]:
     for number, line in lines:
         if not line or not line.strip() or _EXCEL_HINT.fullmatch(line):
             continue
         splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _SEPARATORS}
         separator = max(splits, key=lambda each: len(splits[each]))
         names = splits[separator]
-        yield _Header(number, names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
-
-
-def _choose(candidates: list[_Header], name: str, chosen: FieldNames) -> tuple[_Header, RowSchema]:
-    """The first line whose names are known ones. Those above it are a title."""
-    known = [(header, schema) for header in candidates if (schema := recognise(header.names, chosen))]
-    if not known:
-        likeliest = max(candidates[:5], key=lambda header: sum(0 < len(each) < 30 for each in header.names))
-        raise unrecognised(RowLocation(name, likeliest.line), likeliest.names, chosen)
-    # A title can be a known name too, as `Content` is. The very next line then names a pair.
-    if len(known) > 1 and len(known[0][0].names) == 1 and [known[0][0], known[1][0]] == candidates[:2]:
-        return known[1] if len(known[1][1].needs) > 1 else known[0]
-    return known[0]
+        place = RowLocation(name, number)
+        yield Header(place, names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
 
 
 class _Records:
     """The cells of each record. A quote that does not close as it should spoils one line, and not those after it."""
 
-    def __init__(self, lines: Iterator[Line], header: _Header) -> None:
+    def __init__(self, lines: Iterator[Line], header: Header) -> None:
         self._lines, self._header = lines, header
         self._taken: list[Line] = []
         self._returned: deque[Line] = deque()
 
-    def __iter__(self) -> Iterator[tuple[int, list[str] | RowError]]:
+    def __iter__(self) -> Iterator[NumberedCells]:
         separator, is_padded = self._header.separator, self._header.is_padded
         while True:
             self._taken = []

@@ -1,0 +1,173 @@
+"""Which files of a folder, a glob or a repo are read. One that may hold rows is never left out on a guess."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Literal
+
+from plimsoll.config.units import counted
+from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, each_once, format_of, stem_of, suffix_of
+from plimsoll.data.reading.splits import ALL, TRAIN, files_of_split, has_configs
+from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_ABOUT_THE_DATA = re.compile(
+    r"(\.|__|~\$).*|.*~|(readme|licen[cs]e|copying|notice|citation|changelog|contributing|makefile)(\.\w+)?"
+    r"|(config|state|probe|dataset[_-](info|infos|dict|metadata))\.json|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
+    r"|cache-[0-9a-f]{16}\w*\.arrow",  # What `map` of `datasets` leaves beside the rows that it has read.
+    re.IGNORECASE,
+)
+_WITHOUT_ROWS = re.compile(
+    r"\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|mov|webm|safetensors"
+    r"|py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|bib|cff|log|out|lock|bak|tmp|md5|sha\d+)"
+)
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_FILLERS = frozenset({"data", "dataset", "set", "split", "part", "of"})
+_TRAINING = re.compile(r"train(ing)?(set|data)?")
+_HELD_OUT = re.compile(r"(tests?|testing|val|valid|validation|dev|eval|evaluation|holdout|heldout)(set|data)?")
+_NO_TOPIC = re.compile(r"(test|val|valid|validation|holdout|heldout)(set|data)?")
+"""Those that a folder of notes does not use in their everyday sense, as it may `dev` or `testing`."""
+_SHARD = re.compile(r"data/(?!train)\w+-\d{5}-of-\d{5}.*")
+"""How `datasets` names the files of a split with any other name."""
+
+Side = Literal["train", "held out", "neither"]
+
+
+@dataclass(frozen=True)
+class FileChoice:
+    name: str
+    config: str | None
+    split: str | None
+    is_trained_on: bool
+    file_at: Callable[[str], DataFile]
+    validated_on: Collection[Hashable] = ()
+    """The identities of files whose purpose the user has stated."""
+    on_hub: bool = False
+
+    def among(self, paths: Iterable[str], card: bytes, whatever_the_split: bool = False) -> list[DataFile]:
+        candidates = self._candidates(sorted(paths))
+        if not any(map(format_of, candidates)):
+            self._require_known_formats(candidates)
+            return []
+        if has_configs(card, self.name) or self.config not in (None, "default") or self.split not in (None, TRAIN, ALL):
+            chosen = files_of_split(self.name, candidates, card, self.config, self.split or TRAIN)
+        else:
+            chosen = candidates if whatever_the_split or self.split == ALL else self._training_files(candidates)
+        self._require_known_formats(chosen)
+        files = each_once(map(self.file_at, chosen))
+        if self.split != ALL:
+            self._refuse_twins(files)
+        return files
+
+    def _candidates(self, paths: list[str]) -> list[str]:
+        paths = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.rpartition("/")[2])]
+        # Beside a data set's rows, Markdown is its documentation.
+        has_documents = self.on_hub and any(format_of(path) not in (None, "text") for path in paths)
+        others = {
+            path
+            for path in paths
+            if _WITHOUT_ROWS.fullmatch(suffix_of(path)) or (has_documents and suffix_of(path) == ".md")
+        }
+        if others:
+            log.info("%s: no rows are in %s, such as %s.", self.name, counted(len(others), "file"), min(others))
+        return [path for path in paths if path not in others]
+
+    def _training_files(self, paths: list[str]) -> list[str]:
+        sides: dict[Side, list[str]] = {"train": [], "held out": [], "neither": []}
+        for path in paths:
+            sides[_side_of(path)].append(path)
+        train, held, others = sides.values()
+        if not (train or self.is_trained_on) or not (held or self.split):
+            return paths
+        if self.split is None:
+            self._refuse_doubts(train, held, others)
+        # Under another name, a file is held out no less.
+        barred = {self.file_at(path).identity for path in held}
+        chosen = [path for path in train or others if self.file_at(path).identity not in barred]
+        if not chosen:
+            raise InputError(
+                f"{self.name} has nothing to train on: its files are held out by their names, as {held[0]} is.",
+                "Choose a split with --data-split, or read every file with --data-split all.",
+            )
+        if held:
+            log.info("%s: leaving out %s of other splits, such as %s.", self.name, counted(len(held), "file"), held[0])
+        return chosen
+
+    def _refuse_doubts(self, train: list[str], held: list[str], others: list[str]) -> None:
+        counterparts = set(map(_without_split, train + others))
+        unclear = (path for path in held if not (_is_plain(path, bool(train)) or _without_split(path) in counterparts))
+        doubts = (
+            (unclear, "may be a test or validation file, or may just be called so"),
+            (others if train else [], f"belongs to no split, and may have the rows of {held[0]} in it"),
+        )
+        for paths, doubt in doubts:
+            if path := next((each for each in paths if self.file_at(each).identity not in self.validated_on), None):
+                raise InputError(
+                    f"In {self.name}, {path} {doubt}.",
+                    "Leave such files out with --data-split train, or read every file with --data-split all, "
+                    "or name the files that you mean.",
+                )
+
+    def _require_known_formats(self, paths: Sequence[str]) -> None:
+        if odd := [path for path in paths if format_of(path) is None]:
+            raise InputError(
+                f"{self.name} has {counted(len(odd), 'file')} of no known kind, such as {odd[0]}.",
+                f"Only {KNOWN_FORMATS} files can be read. {self._narrowing}",
+            )
+
+    def _refuse_twins(self, files: Iterable[DataFile]) -> None:
+        seen: dict[str, DataFile] = {}
+        for file in files:
+            if (twin := seen.setdefault(stem_of(file.name), file)) is not file:
+                raise InputError(
+                    f"{twin.name} and {file.name} may be the same rows in two formats.",
+                    f"{self._narrowing} To read both, name each.",
+                )
+
+    @property
+    def _narrowing(self) -> str:
+        if self.on_hub:
+            return f"Fetch those that you mean: `hf download {self.name} --repo-type dataset --include '*.jsonl'`."
+        return "Name those that you mean with a glob, such as 'FOLDER/**/*.jsonl', or move the others away."
+
+
+def names_a_held_out_split(pattern: Iterable[str]) -> bool:
+    return any(_HELD_OUT.fullmatch(word) for part in pattern for word in _words(part))
+
+
+def _side_of(path: str) -> Side:
+    """A folder or a file that is called just `test` decides. Otherwise the last name that tells does."""
+    if _has_name(path, _HELD_OUT):
+        return "held out"
+    for words in reversed(_names(path)):
+        trains, holds_out = (any(map(pattern.fullmatch, words)) for pattern in (_TRAINING, _HELD_OUT))
+        if trains != holds_out:
+            return "train" if trains else "held out"
+    return "held out" if _SHARD.fullmatch(path) else "neither"
+
+
+def _is_plain(path: str, beside_train: bool) -> bool:
+    """Whether its name shows beyond doubt that it is held out. Those of `blood-test.csv` and `dev/notes.md` do not."""
+    is_prose = format_of(path) == "text"
+    return _has_name(path, _NO_TOPIC if is_prose else _HELD_OUT) or (beside_train and not is_prose)
+
+
+def _has_name(path: str, word: re.Pattern[str]) -> bool:
+    return any(len(words) == 1 and word.fullmatch(words[0]) for words in _names(path))
+
+
+def _without_split(path: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(path) if not (_TRAINING.fullmatch(word) or _HELD_OUT.fullmatch(word)))
+
+
+def _names(path: str) -> list[list[str]]:
+    """The words of each folder on the way, and of the file."""
+    return [_words(part) for part in PurePosixPath(stem_of(path)).parts]
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in map(str.lower, _WORD.findall(name)) if word not in _FILLERS]

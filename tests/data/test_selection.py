@@ -1,0 +1,225 @@
+"""Which files --data and --val-data stand for: each row once, and none that is held out."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import plimsoll
+from plimsoll import InputError
+from plimsoll.cli.main import main
+from plimsoll.config.settings import Settings
+from plimsoll.data.reading.source import Listing, Source
+from plimsoll.engine.ranks import Ranks
+from plimsoll.training.sources import find_data
+from support.mixes import mix
+from support.runs import assert_matches, train, write_jsonl
+
+
+def content(path):
+    """One row, which is the file's own path."""
+    return json.dumps({"text": path}) + "\n" if ".json" in path else f"text\n{path}\n" if ".csv" in path else path
+
+
+def lay_out(names, folder="d"):
+    """`a>b` is a link."""
+    for name, _, target in (each.partition(">") for each in names.split()):
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(target) if target else path.write_text(content(name))
+
+
+def publish(hub, names, name="owner/set"):
+    repo = hub.create(name, "dataset")
+    for path in names.split():
+        repo.write(path, content(path).encode())
+    return repo
+
+
+def texts(listing):
+    return " ".join(example.text for _, example in listing.examples())
+
+
+def read(name, **options):
+    return texts(Listing.of(Source(name, **options)))
+
+
+def found(data, val_data=None, **settings):
+    both = find_data(Settings(data=data, val_data=val_data, **settings), Ranks(torch.device("cpu")))
+    return [texts(each.content) for each in both if each]
+
+
+@pytest.mark.parametrize(
+    ("kept", "left_out"),
+    [
+        ("data.jsonl", "test.jsonl"),
+        ("a.jsonl b.csv c.txt", "val.csv Test.jsonl holdout_2.jsonl eval/x.jsonl test.txt testset.json"),
+        ("Train.csv", "Test.csv Valid.csv"),
+        ("fruit.jsonl", "fruit_test.jsonl fruitDev.jsonl"),
+        ("wiki.train.txt", "wiki.test.txt wiki.dev.txt"),
+        ("training_data/train.jsonl", "training_data/test.jsonl training_data/test_hard.jsonl"),
+        ("eval_sets/train.jsonl", "test/train_like.jsonl"),
+        ("data/train-00000-of-00001.jsonl", "data/unsupervised-00000-of-00001.jsonl"),
+        ("extra.jsonl train_1.jsonl train_2.jsonl", ""),
+        ("contest.md latest.md training.md", "README.md photo.png make.py requirements.txt ~$a.xlsx .git/a.txt"),
+        ("data-00000-of-00001.jsonl", "cache-0123456789abcdef.arrow state.json"),
+    ],
+)
+def test_a_folder_a_glob_and_a_repo_leave_out_the_same_files(kept, left_out, hub):
+    lay_out(f"{kept} {left_out}", "d [old]")
+    shutil.copytree("d [old]", "d")
+    publish(hub, f"{kept} {left_out}")
+    assert read("d [old]") == read("d/**/*") == read("owner/set") == kept
+
+
+@pytest.mark.parametrize(
+    ("names", "message", "train"),
+    [
+        ("a.md testing.md", "testing.md may be a test or validation file", "a.md"),
+        ("a.md dev/notes.md", "dev/notes.md may be", "a.md"),
+        ("a.csv blood-test.csv", "blood-test.csv may be", "a.csv"),
+        ("all.jsonl test.jsonl train.jsonl", "all.jsonl belongs to no split", "train.jsonl"),
+        ("test.jsonl", "nothing to train on", None),
+        ("a.csv a.jsonl", "a.csv and .*a.jsonl may be the same rows", None),
+    ],
+)
+def test_a_doubt_is_refused_and_the_split_settles_it(names, message, train, hub):
+    lay_out(names)
+    publish(hub, names)
+    for name in ("d", "d/**", "owner/set"):
+        with pytest.raises(InputError, match=message):
+            read(name)
+        assert read(name, split="all") == names
+        assert train is None or read(name, split="train") == train
+
+
+@pytest.mark.parametrize("odd", ["b.xls", "b.zip", "b.pdf", "b.jsonl.1", "part-0001"])
+def test_a_file_of_no_known_kind_is_refused_by_name(odd, hub):
+    lay_out(f"a.jsonl {odd}")
+    publish(hub, f"a.jsonl {odd}")
+    for name in ("d", "d/*", "owner/set"):
+        with pytest.raises(InputError, match=f"no known kind, such as {odd}"):
+            read(name)
+    assert read("d/*.jsonl") == "a.jsonl"
+
+
+def test_a_repo_is_read_in_all_its_formats_but_for_its_documents(hub):
+    publish(hub, "a.jsonl b.jsonl c.csv DATASHEET.md")
+    assert read("owner/set") == "a.jsonl b.jsonl c.csv"
+
+
+def test_a_test_file_is_read_where_it_is_named_or_is_not_trained_on():
+    lay_out("a.jsonl test.jsonl")
+    assert read("d/test.jsonl") == read("d/test*") == read("d", split="test") == "test.jsonl"
+    assert read("d/*", is_trained_on=False) == read("d", is_trained_on=False) == "a.jsonl test.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("x.jsonl self>. again>. sub/up>..", "x.jsonl"),
+        ("x.jsonl y.jsonl>x.jsonl a.jsonl>y.jsonl", "x.jsonl"),
+        ("a/x.jsonl b/y.jsonl a/b>../b b/a>../a", "a/x.jsonl b/y.jsonl"),
+        ("x.jsonl ../outside/y.jsonl up>.. z>../outside", "x.jsonl ../outside/y.jsonl"),
+        ("x.jsonl test.jsonl y.jsonl>test.jsonl", "x.jsonl"),
+    ],
+)
+def test_links_add_no_row_twice(names, expected):
+    lay_out(names)
+    for name in ("d", "d/**/*.jsonl"):
+        assert sorted(read(name).split()) == sorted(expected.split())
+
+
+def test_a_hard_link_is_the_same_file_and_a_link_to_nowhere_is_an_error():
+    lay_out("x.jsonl")
+    os.link("d/x.jsonl", "d/y.jsonl")
+    assert read("d") == "x.jsonl"
+    lay_out("z.jsonl>unmounted.jsonl")
+    with pytest.raises(InputError, match=r"Cannot read d/z.jsonl"):
+        read("d")
+
+
+@pytest.mark.parametrize(
+    ("data", "val_data", "expected"),
+    [
+        (["d/x.jsonl", "d/y.jsonl", "d/x.jsonl"], None, ["x.jsonl y.jsonl"]),
+        (["d/y.jsonl", "./d", "d/*"], None, ["y.jsonl x.jsonl"]),
+        ("d/*.jsonl", "d/y.jsonl", ["x.jsonl", "y.jsonl"]),
+        ("d", "link.jsonl", ["x.jsonl", "y.jsonl"]),
+        (["d", "e"], ["d/x.jsonl", "e/mine.jsonl"], ["y.jsonl train.jsonl", "x.jsonl mine.jsonl"]),
+        ("e", ["./e/", "e/mine.jsonl"], ["train.jsonl", "val.jsonl mine.jsonl"]),
+        ("d/x.jsonl", "./d/x.jsonl", ["x.jsonl", "x.jsonl"]),
+        ("d", "d", ["x.jsonl y.jsonl"] * 2),
+        ("d", "d/*", ["x.jsonl y.jsonl"] * 2),
+    ],
+)
+def test_every_source_is_read_once_and_without_the_validation_files(data, val_data, expected):
+    lay_out("x.jsonl y.jsonl ../link.jsonl>d/y.jsonl")
+    lay_out("train.jsonl val.jsonl mine.jsonl", "e")
+    assert found(data, val_data) == expected
+
+
+def test_what_cannot_be_combined_is_refused(hub):
+    lay_out("x.jsonl y.jsonl")
+    mix("d", workers=1)
+    with pytest.raises(InputError, match="mix is a mix, which cannot be read together"):
+        found(["d", "mix"])
+    with pytest.raises(InputError, match="none is left to train on"):
+        found("d/x.jsonl", "d/*")
+    with pytest.raises(InputError, match="names 2 data sets on the Hub"):
+        found(["owner/a", "owner/b"], data_revision="main")
+
+
+def fruit(path, first, last):
+    return str(write_jsonl(path, [{"prompt": f"Fruit {n}?", "completion": f" plum {n}"} for n in range(first, last)]))
+
+
+def test_several_sources_are_one_run_although_the_data_sets_among_them_grow(hub):
+    repos = [hub.create(name, "dataset") for name in ("owner/a", "owner/b")]
+    for repo, first in zip(repos, (0, 10), strict=True):
+        repo.write("a.jsonl", Path(fruit("part.jsonl", first, first + 10)).read_bytes())
+    data = ["owner/a", "owner/b", fruit("own.jsonl", 20, 25)]
+    reference = train("joined", data=fruit("all.jsonl", 0, 25), max_steps=4)
+    train("run", data=data, max_steps=4, stop_after_steps=1)
+    for repo in repos:
+        repo.write("b.jsonl", Path("all.jsonl").read_bytes())
+    train("run", data=data, max_steps=4, stop_after_steps=1)
+    assert_matches(train("run", max_steps=4), reference)
+
+
+@pytest.mark.parametrize("out", ["d/o", "d"])
+def test_a_run_inside_its_data_resumes(out):
+    Path("d").mkdir()
+    fruit("d/fruit.jsonl", 0, 20)
+    train(out, data="d", max_steps=2, stop_after_steps=1, cache_dir="d/cache")
+    assert plimsoll.train(out=out).step == 2
+    assert [file.name for file in Listing.of(Source("d/**/*")).files] == ["d/fruit.jsonl"]
+
+
+def test_a_folder_with_data_in_it_does_not_become_a_run_unnoticed():
+    lay_out("x.jsonl o/y.jsonl")
+    with pytest.raises(InputError, match=r"d/o/y.jsonl lies in the run's folder"):
+        found("d", out="d/o")
+
+
+def test_a_stored_run_keeps_the_files_that_it_began_with(hub):
+    lay_out("a.csv test.jsonl x.jsonl y.jsonl>x.jsonl z.xlsx z.zip")
+    publish(hub, "a.jsonl b.jsonl c.csv")
+    assert found("d", "d/x.jsonl", split_version=1) == ["a.csv test.jsonl x.jsonl x.jsonl", "x.jsonl"]
+    assert found("d/*", split_version=1) == ["a.csv test.jsonl x.jsonl x.jsonl"]
+    assert found("owner/set", split_version=1) == ["a.jsonl b.jsonl"]
+    Path("labels.csv").write_text("text,See you at six.\ncall,Ring me back.\n")
+    assert found("labels.csv", split_version=1) == ["call"]
+
+
+@pytest.mark.parametrize("before", ["", '{"text": "a"}\n'])
+def test_names_from_a_file_reach_the_terminal_escaped(before, capsys):
+    Path("x\x1b[2J.jsonl").write_text(before + '{"\\u001b[31mred": 1}\n')
+    assert main(["preview", "--data", "x\x1b[2J.jsonl"]) == 2
+    assert main(["preview", "--data", "x\x1b[2J.jsonl", "--skip-broken-rows"]) == (0 if before else 2)
+    printed = "".join(capsys.readouterr())
+    assert "\x1b" not in printed
+    assert "\\x1b[31mred" in printed
