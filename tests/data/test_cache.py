@@ -12,8 +12,7 @@ from plimsoll import InputError
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading.rows import PlainText
 from plimsoll.data.reading.source import Listing, Source
-from plimsoll.data.sampling.steps import hold_out
-from plimsoll.data.shards.cache import tokenized
+from plimsoll.data.shards.cache import open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Shards, open_corpus
 from support.runs import write_jsonl
 
@@ -119,6 +118,20 @@ def test_the_key_covers_content_tokenizer_and_settings_and_not_the_path():
     assert (first / "shards.json").stat().st_mtime_ns == built_at
 
 
+def test_a_message_names_this_runs_file_and_not_that_of_the_run_that_filled_the_cache(caplog):
+    folders = set()
+    for name in ("first", "second"):
+        Path(name).mkdir()
+        write_jsonl(f"{name}/a.jsonl", [{"text": "short"}, {"body": "broken"}])
+        write_jsonl(f"{name}/a.jsonl.jsonl", [{"text": "the longest"}])
+        listing = Listing.of(Source(name, skip_broken=True))
+        folders.add(folder := tokenized(listing, load_tokenizer("bytes"), 32, False, Path("cache")))
+        caplog.clear()
+        assert open_tokenized(folder, listing, name, 32)[1].longest_origin == f"{name}/a.jsonl.jsonl, line 1"
+        assert f"The first is {name}/a.jsonl, line 2" in caplog.text
+    assert len(folders) == 1
+
+
 def test_damaged_shards_are_built_again(caplog):
     folder = build([{"text": "abc"}])
     (folder / "shard-00000.tokens").write_bytes(np.array([1, 2, 3, 4], "<i4").tobytes())
@@ -135,10 +148,3 @@ def test_memory_does_not_grow_with_the_corpus():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
-
-
-def test_held_out_samples_are_exactly_those_not_trained_on():
-    corpus = open_corpus(Shards(build([{"input_ids": [n] * (2 + n % 5)} for n in range(50)])), 32)
-    training, validation = hold_out(corpus, 0.1)
-    assert (training.size, validation.size) == (45, 5)
-    assert sorted(samples_of(training) + samples_of(validation)) == samples_of(corpus)

@@ -55,7 +55,7 @@ def test_lengths_in_tokens_and_epochs_and_validation_at_the_full_length():
         **GROWING | {"max_steps": None, "tokens": 200, "batch_size": None, "batch_tokens": 48, "val_frac": 0.2},
     )
     assert column(rows, "samples") == [4, 4, 4, 3, 3]
-    assert rows[-1]["val_targets"] in (19, 4 * 23)
+    assert rows[-1]["val_targets"] == 4 * 23 + 3  # Two documents of 50 tokens.
 
 
 def test_a_rollback_leaves_out_whole_blocks():
@@ -100,7 +100,7 @@ def test_halving_is_a_last_resort_that_keeps_the_tokens_and_is_recorded():
 def test_the_plan(given, plan):
     settings = with_defaults(parse_settings({"preset": "small", "auto_grow": True, "grow_every_steps": 5} | given), 1)
     assert (settings.grow_plan, settings.seq_len) == (plan, plan[-1])
-    assert (settings.data, settings.streaming) == ("HuggingFaceFW/fineweb-edu", True)
+    assert (settings.data, settings.streaming) == (("HuggingFaceFW/fineweb-edu",), True)
 
 
 @pytest.mark.parametrize(

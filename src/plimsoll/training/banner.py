@@ -50,8 +50,7 @@ def announce_run(spec: RunSpec) -> None:
     settings, data, steps, schedule = spec.settings, spec.data, spec.data.steps, spec.schedule
     announce_model(settings, spec.blueprint)
     announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
-    held_out = f"; {data.validation.size:,} more for validation" if data.validation else ""
-    announce("Data", f"{data.summary} (--seq-len {settings.seq_len}){held_out}")
+    announce("Data", f"{data.summary} (--seq-len {settings.seq_len})" + f"; {data.held_out}" * bool(data.held_out))
     if data.prompts.kind == "chat":
         is_default = spec.tokenizer.chat_template == default_template(spec.tokenizer)
         announce("Chats", "in the default template, saved with the model" if is_default else "in the model's template")
@@ -74,8 +73,6 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
     if settings.hub_repo:
         cadence = f"every {counted(settings.push_every_steps, 'step')}" if settings.push_every_steps else "every save"
         announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")
-    elif settings.push_every_steps or settings.hub_keep:
-        log.warning("Nothing is pushed, because there is no --hub-repo. A resume does not inherit it.")
 
 
 def advise(settings: Settings) -> None:

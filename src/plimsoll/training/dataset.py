@@ -1,13 +1,14 @@
 """From the data flags to steps and held-out samples. The data is a mix, files that are tokenized first, or a stream."""
 
 import copy
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.state import Records
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
@@ -15,19 +16,19 @@ from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.sampling.bookmark import StreamPosition
 from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
+from plimsoll.data.sampling.holdout import hold_out_samples
 from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
-from plimsoll.data.sampling.steps import Feed, Steps, hold_out
+from plimsoll.data.sampling.steps import Feed, Steps
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.training.sources import FoundData
+from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
 
-log = logging.getLogger(__name__)
-
+MAX_SAMPLE_TOKENS = 1 << 21
 _DEMO_TEXT = "Python's docstrings"
 _NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field")
 
@@ -40,6 +41,15 @@ class RunData:
     longest: int
     longest_origin: str
     summary: str
+    held_out: str
+    """What is validated on and what that takes from training, in words."""
+
+
+class _Opened(NamedTuple):
+    corpus: Corpus
+    origin: str
+    """Of its longest sample."""
+    prompts: PromptFormat
 
 
 @dataclass(frozen=True)
@@ -48,57 +58,76 @@ class DataOpener:
     tokenizer: PreTrainedTokenizerBase
     embedding_rows: int
     ranks: Ranks
+    stored: Records | None = None
 
     def load(self, training: FoundData, validation: FoundData | None) -> RunData:
+        data = self._open(training, validation)
+        if data.longest > MAX_SAMPLE_TOKENS:
+            raise InputError(
+                f"A sample would have up to {data.longest:,} tokens, and the limit is {MAX_SAMPLE_TOKENS:,}.",
+                "Lower --seq-len.",
+            )
+        return data
+
+    def _open(self, training: FoundData, validation: FoundData | None) -> RunData:
         if isinstance(training.content, Mix):
-            data = self._from_mix(training.content, training.source.name)
-        else:
-            first, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
-            listing = training.content.packed(packed)
-            data = self._streamed(listing, packed, first) if self.settings.streaming else self._whole(listing, packed)
-        if validation is None:
-            return data
-        corpus, origin = self._validation(validation, data.steps.packed)
-        data = replace(data, validation=corpus)
-        return replace(data, longest=corpus.longest, longest_origin=origin) if corpus.longest > data.longest else data
-
-    def _validation(self, found: FoundData, packed: bool) -> tuple[Corpus, str]:
-        origin, seq_len = f"a sample of {found.source.name}", self.settings.seq_len
-        if isinstance(found.content, Mix):
-            mix = self._suited(found.content, found.source.name)
-            return mix.validation(seq_len, packed) or mix.training(seq_len, packed), origin
+            return self._from_mix(training.content, training.source.name, validation)
+        first, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
+        listing = training.content.packed(packed)
         if self.settings.streaming:
-            return self._first_pool(found.content.packed(packed), PoolSpec(seq_len, packed, seed=0)), origin
-        return self._tokenized(found.content.packed(packed), packed)[:2]
+            return self._streamed(listing, packed, first, validation)
+        opened = self._tokenized(listing, packed, self._name)
+        return self._fixed(opened, self._validation(validation, packed) if validation else None, by_row=False)
 
-    def _from_mix(self, mix: Mix, name: str) -> RunData:
-        if given := next((each for each in _NOT_FOR_A_MIX if getattr(self.settings, each)), None):
+    @property
+    def _name(self) -> str:
+        return ", ".join(self.settings.data or [_DEMO_TEXT])
+
+    def _validation(self, found: FoundData, packed: bool) -> _Opened:
+        name, seq_len = found.source.name, self.settings.seq_len
+        if isinstance(found.content, Listing):
+            return self._tokenized(found.content.packed(packed), packed, name)
+        mix = self._suited(found.content, name)
+        corpus = mix.validation(seq_len, packed) or mix.training(seq_len, packed)
+        return _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
+
+    def _from_mix(self, mix: Mix, name: str, found: FoundData | None) -> RunData:
+        settings = self.settings
+        if given := next((each for each in _NOT_FOR_A_MIX if getattr(settings, each)), None):
             raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
-        corpus = self._suited(mix, name).training(self.settings.seq_len, self.settings.pack)
-        is_replaced = self.settings.val_data or self.settings.val_frac
-        validation = None if is_replaced else mix.validation(self.settings.seq_len, corpus.packed)
-        return self._fixed(corpus, validation, mix.manifest.prompts, f"a sample of {name}")
+        corpus = self._suited(mix, name).training(settings.seq_len, settings.pack)
+        training = _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
+        validation = self._validation(found, corpus.packed) if found else None
+        if not (found or settings.val_frac) and (own := mix.validation(settings.seq_len, corpus.packed)):
+            validation = training._replace(corpus=own)
+        # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
+        return self._fixed(training, validation, by_row=not settings.val_frac)
 
     def _suited(self, mix: Mix, name: str) -> Mix:
         mix.require_tokenizer(equivalent_shas(self.tokenizer), str(self.settings.tokenizer))
         require_embeddings(name, mix.manifest.highest_id, self.embedding_rows)
         return mix
 
-    def _whole(self, listing: Listing, packed: bool) -> RunData:
-        corpus, origin, prompts = self._tokenized(listing, packed)
-        return self._fixed(corpus, None, prompts, origin)
-
-    def _fixed(self, corpus: Corpus, validation: Corpus | None, prompts: PromptFormat, origin: str) -> RunData:
-        settings = self.settings
+    def _fixed(self, training: _Opened, validation: _Opened | None, by_row: bool) -> RunData:
+        settings, corpus = self.settings, training.corpus
         growth = self._growth(corpus.packed)
-        whole = corpus if growth is None else Blocks(corpus)
-        if settings.val_frac:
-            whole, validation = hold_out(whole, settings.val_frac)
-            validation = validation if growth is None else CutWindows(validation, corpus.longest)
-        steps = self._feed(partial(Steps, whole, settings.data_seed or 0), growth)
-        samples = counted(whole.size, "window" if corpus.packed else "row") if growth is None else "windows"
-        summary = f"{', '.join(settings.data or [_DEMO_TEXT])}: {samples} of up to {corpus.longest:,} tokens"
-        return RunData(steps, validation, prompts, max(corpus.longest, (validation or corpus).longest), origin, summary)
+        has_pieces = corpus.packed and not by_row and training.prompts.kind != "ids"
+        splitter = CorpusSplitter(
+            settings, self.ranks, self.stored, self.tokenizer.eos_token_id if has_pieces else None
+        )
+        if growth and settings.val_frac and settings.split_version == 1:
+            blocks, held = hold_out_samples(Blocks(corpus), settings.val_frac)
+            split = Split.of(blocks, CutWindows(held, corpus.longest))
+        else:
+            split = splitter.split(corpus, validation.corpus if validation else None, self._name)
+            split = replace(split, training=Blocks(split.training)) if growth else split
+        splitter.require_as_stored(split)
+        of_size = partial(Steps, split.training, settings.data_seed or 0, cycles=settings.split_version > 1)
+        samples = "windows" if growth else counted(split.training.size, "window" if corpus.packed else "row")
+        summary = f"{self._name}: {samples} of up to {corpus.longest:,} tokens"
+        longest = validation if validation and validation.corpus.longest > corpus.longest else training
+        steps, prompts = self._feed(of_size, growth), training.prompts
+        return RunData(steps, split.validation, prompts, longest.corpus.longest, longest.origin, summary, split.words)
 
     def _growth(self, packed: bool) -> Growth | None:
         growth = Growth.of(self.settings)
@@ -113,41 +142,36 @@ class DataOpener:
         size = self.settings.batch_size, self.settings.batch_tokens
         return of_size(*size) if growth is None else Growing(of_size(1, None), growth, *size)
 
-    def _tokenized(self, listing: Listing, packed: bool) -> tuple[Corpus, str, PromptFormat]:
-        """The corpus, where its longest sample comes from, and how its prompts are formatted."""
+    def _tokenized(self, listing: Listing, packed: bool, name: str) -> _Opened:
         seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
-        is_the_users = self.settings.data or (listing.source.name,) == self.settings.val_data
-        name = listing.source.name if is_the_users else _DEMO_TEXT
-        corpus, report = open_tokenized(folder, name, seq_len)
+        corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)
-        return corpus, f"a window of {name}" if packed else report.longest_origin, report.prompts
+        return _Opened(corpus, f"a window of {name}" if packed else report.longest_origin, report.prompts)
 
-    def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat) -> RunData:
+    def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat, found: FoundData | None) -> RunData:
         settings, name = self.settings, listing.source.name
-        spec = PoolSpec(settings.seq_len, packed, settings.data_seed or 0, settings.val_frac)
-        validation = self._first_pool(listing, replace(spec, seed=0, side="validate")) if settings.val_frac else None
-        fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(streamed=True))
         growth = self._growth(packed)
-        pools = self._pools(listing, replace(spec, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1)))
+        against: Listing | Corpus | None = None
+        if found and isinstance(found.content, Listing):
+            against = found.content.packed(packed)
+        elif found:
+            against = self._validation(found, packed).corpus
+        spec = PoolSpec(
+            settings.seq_len, packed, settings.data_seed or 0, settings.val_frac, split_version=settings.split_version
+        )
+        splitter = StreamSplitter(self._pools, self.ranks, self.stored)
+        split = splitter.split(listing, spec, against)
+        split = replace(
+            split, spec=replace(split.spec, seq_len=settings.seq_len * (WINDOWS_PER_BLOCK if growth else 1))
+        )
+        fingerprint = self.ranks.once_per_node(lambda: listing.fingerprint(streamed=True))
+        splitter.require_as_stored(split, fingerprint)
+        pools = self._pools(split.listing, split.spec)
         steps = self._feed(partial(Stream, pools, fingerprint, self.ranks.on_lead), growth)
         size = f"{counted(len(listing.files), 'file')}, {format_size(sum(file.size for file in listing.files))}"
         summary = f"{name}: {size}, streamed as {'windows' if packed else 'rows'} of up to {settings.seq_len:,} tokens"
-        return RunData(steps, validation, prompts, settings.seq_len, f"a sample of {name}", summary)
-
-    def _first_pool(self, listing: Listing, spec: PoolSpec) -> Corpus:
-        """A split that is worth streaming is too large to validate on whole."""
-        pools = self._pools(listing, spec)
-        try:
-            pool = self.ranks.on_lead(lambda: pools.at(StreamPosition()))
-        finally:
-            pools.close()
-        if not pool.size:
-            raise InputError(
-                f"The start of {listing.source.name} gives no sample to validate on.",
-                "Raise --val-frac, or give --val-data that has targets.",
-            )
-        return pool
+        return RunData(steps, split.validation, prompts, settings.seq_len, f"a sample of {name}", summary, split.words)
 
     def _pools(self, listing: Listing, spec: PoolSpec) -> Pools:
         # A copy, since a tokenizer cannot be used by two threads at once.

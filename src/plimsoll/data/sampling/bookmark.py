@@ -14,6 +14,16 @@ class Lane(Frozen):
     """Of the part after those."""
 
 
+class Copies(Frozen):
+    """The copies of validation rows that have been left out."""
+
+    rows: int = 0
+    checksum: int = 0
+
+    def plus(self, keys: list[int]) -> "Copies":
+        return Copies(rows=self.rows + len(keys), checksum=(self.checksum + sum(keys)) % 2**53)
+
+
 class StreamPosition(Frozen):
     """All that decides a pool's samples, given the data and the seed."""
 
@@ -24,6 +34,8 @@ class StreamPosition(Frozen):
     remainder: str = ""
     """The tokens and labels, in Base64, that were too few for another window of the pool before."""
     losses: RowCounts = RowCounts()
+    copies: Copies = Copies()
+    """Of the first epoch."""
 
 
 class StreamState(Frozen):

@@ -33,6 +33,34 @@ class Growth:
         return self.lengths[min((step - 1) // self.every_steps, len(self.lengths) - 1)]
 
 
+@dataclass(frozen=True)
+class _Pace:
+    """Steps of `size` tokens, from the token `start` on. The last of each `epoch` tokens may be short."""
+
+    size: int
+    epoch: int
+    start: int
+
+    def steps_to(self, tokens: int) -> int:
+        steps, end = self._first_epoch()
+        if tokens <= end:
+            return math.ceil((tokens - self.start) / self.size)
+        whole, rest = divmod(tokens - end, self.epoch)
+        return steps + whole * math.ceil(self.epoch / self.size) + math.ceil(rest / self.size)
+
+    def tokens_after(self, steps: int) -> int:
+        first, end = self._first_epoch()
+        if steps < first:
+            return self.start + steps * self.size
+        whole, rest = divmod(steps - first, math.ceil(self.epoch / self.size))
+        return end + whole * self.epoch + rest * self.size
+
+    def _first_epoch(self) -> tuple[int, int]:
+        """The steps that are left of it, and where it ends."""
+        rest = self.epoch - self.start % self.epoch
+        return math.ceil(rest / self.size), self.start + rest
+
+
 class Growing(Feed):
     """Its cursor counts whole blocks as `samples_consumed`, and the tokens of the next one as `block_offset`."""
 
@@ -41,6 +69,7 @@ class Growing(Feed):
         super().__init__(max(growth.lengths), True, batch_size, batch_tokens)
         self.batch_size, self.batch_tokens = batch_size, batch_tokens
         self._blocks, self._growth = blocks, growth
+        self._require_step_to_fit()
 
     def start(self, seq_len: int) -> Cursor:
         return self._blocks.start(self._growth.length_at(1))
@@ -61,12 +90,16 @@ class Growing(Feed):
         return Growing(self._blocks.alone(), self._growth, self.batch_size, self.batch_tokens)
 
     def count_for_tokens(self, tokens: int) -> int:
-        steps = used = 0
-        while used < tokens:
-            steps += 1
-            rest_of_epoch = self.epoch_tokens - used % self.epoch_tokens if self.epoch_tokens else tokens
-            used += min(self._step_tokens(steps), rest_of_epoch)
-        return steps
+        epoch, every = self.epoch_tokens or tokens, self._growth.every_steps
+        last_growth, steps, used = every * (len(self._growth.lengths) - 1), 0, 0
+        while True:
+            pace = _Pace(self._step_tokens(steps + 1), epoch, used)
+            if (needed := pace.steps_to(tokens)) <= every or steps == last_growth:
+                return steps + needed
+            steps, used = steps + every, pace.tokens_after(every)
+
+    def measure_epoch(self, up_to: float) -> int | None:
+        return self._blocks.measure_epoch(up_to)
 
     @property
     def epoch_tokens(self) -> int | None:

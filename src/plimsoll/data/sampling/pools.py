@@ -13,18 +13,20 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from plimsoll.config.resolve import another_run
+from plimsoll.config.units import counted
 from plimsoll.data.encoding.encode import BATCH_CHARACTERS, Encoder, size_of
 from plimsoll.data.encoding.fitting import Fitter, require_embeddings
 from plimsoll.data.reading import reader
 from plimsoll.data.reading.rows import ParsedRow, RowError
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.bookmark import Lane, StreamPosition, StreamState
+from plimsoll.data.sampling.documents import key_of, only_copies
 from plimsoll.data.sampling.steps import Cursor, Feed, Permutation, Step, epoch_order, order_sha
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, batch_sha
 
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 POOL_TOKENS = 1 << 21
 _LANES = 4
+_MOST_POOLS_MEASURED = 16
 
 
 class InMemory(Corpus):
@@ -51,10 +54,21 @@ class InMemory(Corpus):
         return sum(map(len, self.samples))
 
 
+@dataclass
+class _Haul:
+    """What was read for a pool."""
+
+    samples: list[Sample] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    copies: list[int] = field(default_factory=list)
+
+
 class Pool(InMemory):
-    def __init__(self, samples: list[Sample], packed: bool, following: StreamPosition) -> None:
+    def __init__(self, samples: list[Sample], packed: bool, following: StreamPosition, haul: _Haul) -> None:
         super().__init__(samples, packed)
-        self.following = following
+        self.following, self.has_lost_copies = following, bool(haul.copies)
+        self.keys = haul.keys
+        """Of its rows, if the spec `notes_keys`."""
 
     @property
     def ends_epoch(self) -> bool:
@@ -71,14 +85,29 @@ class PoolSpec:
     held_out: float = 0.0
     side: Literal["train", "validate"] = "train"
     """Which rows are kept: those whose hash is among the share that is held out, or the others."""
+    split_version: int = 2
+    whole_files: frozenset[str] = frozenset()
+    """Documents, which go to a side as files, whatever the hashes of their rows."""
+    left_out: frozenset[int] = frozenset()
+    """The keys of the validation rows."""
+    notes_keys: bool = False
 
     def order_sha(self, files: int) -> str:
         shape = [POOL_TOKENS, _LANES, BATCH_CHARACTERS, reader.PART_BYTES]
         return hashlib.sha256(f"pools-v1 {shape} {order_sha(files, self.seed)}".encode()).hexdigest()
 
-    def keeps(self, sample: Sample) -> bool:
-        is_held = self.held_out > 0 and int.from_bytes(sample.digest()[:8]) < self.held_out * 2**64
-        return is_held == (self.side == "validate")
+    def keeps(self, file: str, whole: Sample) -> bool:
+        if not self.held_out or file in self.whole_files:
+            return True
+        digest = (whole if self.split_version == 1 else self._fitted(whole)).digest()
+        return (int.from_bytes(digest[:8]) < self.held_out * 2**64) == (self.side == "validate")
+
+    def key(self, whole: Sample) -> int:
+        return key_of(self._fitted(whole).tokens)
+
+    def _fitted(self, whole: Sample) -> Sample:
+        """Rows that differ only beyond `seq_len` are copies."""
+        return whole if self.packed or len(whole) <= self.seq_len else whole.part(0, self.seq_len)
 
 
 class Pools:
@@ -98,20 +127,32 @@ class Pools:
         self._open_at = None
         spec = self.spec
         fitter = Fitter(spec.seq_len, spec.packed, self.listing.source.skip_broken, bookmark.losses)
-        samples, files_begun = self._fill(bookmark, fitter)
+        haul, files_begun = self._fill(bookmark, fitter)
         require_embeddings(self.listing.source.name, fitter.findings().highest_id, self._embedding_rows)
-        ends_epoch, remainder = not self._lanes and files_begun == len(self.listing.files), ""
+        ends_epoch, samples, remainder = not self._lanes and files_begun == len(self.listing.files), haul.samples, ""
         if spec.packed:
             samples, remainder = _windows([_decode(bookmark.remainder), *samples], spec.seq_len, ends_epoch)
         if ends_epoch:
-            following = StreamPosition(epoch=bookmark.epoch + 1, losses=fitter.losses())
+            following = StreamPosition(epoch=bookmark.epoch + 1)
         else:
             lanes = tuple(lane.place for lane in self._lanes)
             moved = {"pool": bookmark.pool + 1, "files_begun": files_begun, "lanes": lanes, "remainder": remainder}
-            following = bookmark.model_copy(update=moved | {"losses": fitter.losses()})
+            following = bookmark.model_copy(update=moved)
+        copies = bookmark.copies if bookmark.epoch else bookmark.copies.plus(haul.copies)
+        following = following.model_copy(update={"losses": fitter.losses(), "copies": copies})
         self._open_at = following
         order = Permutation(len(samples), f"{spec.seed}/{bookmark.epoch}/pool {bookmark.pool}")
-        return Pool([samples[n] for n in order.at(range(len(samples)))], spec.packed, following)
+        return Pool([samples[n] for n in order.at(range(len(samples)))], spec.packed, following, haul)
+
+    def lead_to(self, state: StreamState) -> bool:
+        """Whether these pools leave out the very rows that a run has left out on its way to `state`.
+
+        That takes reading again what the run has read, for one epoch at most.
+        """
+        bookmark, goal = StreamPosition(), state.bookmark
+        while not bookmark.epoch and (goal.epoch or bookmark.pool < goal.pool):
+            bookmark = self.at(bookmark).following
+        return bookmark.copies == goal.copies and state.pool_sha in (None, self.at(goal).fingerprint)
 
     def abandon(self) -> None:
         """From any thread: make `at` return soon, with a pool that must not be used."""
@@ -124,10 +165,9 @@ class Pools:
             self._lanes.pop().close()
         self._open_at = None
 
-    def _fill(self, bookmark: StreamPosition, fitter: Fitter) -> tuple[list[Sample], int]:
+    def _fill(self, bookmark: StreamPosition, fitter: Fitter) -> tuple[_Haul, int]:
         """The lanes take turns, each for its share of a pool. One that runs dry makes way for the next file."""
-        samples: list[Sample] = []
-        files_begun, tokens = bookmark.files_begun, 0
+        haul, files_begun, tokens = _Haul(), bookmark.files_begun, 0
         while tokens < POOL_TOKENS and not self._is_abandoned:
             if len(self._lanes) < _LANES and files_begun < len(self.listing.files):
                 self._lanes.appendleft(self._open(bookmark.epoch, Lane(file=files_begun)))
@@ -136,24 +176,29 @@ class Pools:
                 break
             end_of_turn = tokens + POOL_TOKENS // _LANES
             while tokens < end_of_turn and not self._is_abandoned and (readings := self._lanes[0].take()):
-                tokens += self._add(readings, fitter, samples)
+                tokens += self._add(self._lanes[0].file.name, readings, fitter, haul)
             if tokens < end_of_turn:
                 self._lanes.popleft().close()
             else:
                 self._lanes.rotate(-1)
-        return samples, files_begun
+        return haul, files_begun
 
-    def _add(self, readings: list[ParsedRow], fitter: Fitter, samples: list[Sample]) -> int:
+    def _add(self, file: str, readings: list[ParsedRow], fitter: Fitter, haul: _Haul) -> int:
         """Returns the tokens that were read, kept or not, so that no data can make a pool take for ever."""
         for origin, example in readings:
             if isinstance(example, RowError):
                 fitter.broken.add(origin, example)
         sound = [(origin, example) for origin, example in readings if not isinstance(example, RowError)]
-        tokens = len(readings)
+        spec, tokens = self.spec, len(readings)
         for origin, example, whole in self._encoder.encode(sound, fitter.broken):
             tokens += len(whole)
-            if self.spec.keeps(whole) and (sample := fitter.fit(origin, example, whole)):
-                samples.append(sample)
+            if not spec.keeps(file, whole):
+                continue
+            if spec.left_out and (key := spec.key(whole)) in spec.left_out:
+                haul.copies.append(key)
+            elif sample := fitter.fit(origin, example, whole):
+                haul.samples.append(sample)
+                haul.keys += [spec.key(whole)] if spec.notes_keys else []
         return tokens
 
     def _open(self, epoch: int, lane: Lane) -> "_OpenLane":
@@ -229,6 +274,7 @@ class Stream(Feed):
         self, pools: Pools, fingerprint: str, on_lead: OnLead, batch_size: int | None, batch_tokens: int | None = None
     ) -> None:
         super().__init__(pools.spec.seq_len, pools.spec.packed, batch_size, batch_tokens)
+        self._require_step_to_fit()
         self._pools, self._fingerprint, self._on_lead = pools, fingerprint, on_lead
         self._name = pools.listing.source.name
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-stream")
@@ -270,23 +316,41 @@ class Stream(Feed):
         """Rows differ in length, so for them this is an estimate, from the first pool. Only the lead calls it."""
         if self.packed:
             return math.ceil(tokens / ((self.batch_size or 1) * self.longest))
-        pool = self._request(StreamPosition()).result()
+        pool = next(each for each in self._first_epoch() if each.size)
         mean = pool.tokens / pool.size
         return math.ceil(tokens / (self.batch_size * mean if self.batch_size else (self.batch_tokens or 0) - mean / 2))
+
+    def measure_epoch(self, up_to: float) -> int | None:
+        """Only the lead calls it."""
+        tokens = 0
+        for pool in itertools.islice(self._first_epoch(), _MOST_POOLS_MEASURED):
+            tokens += pool.tokens
+            if pool.ends_epoch:
+                return tokens
+            if tokens > up_to:
+                break
+        return None
 
     def close(self) -> None:
         self._pools.abandon()
         self._thread.shutdown(cancel_futures=True)
         self._pools.close()
 
+    def _first_epoch(self) -> Iterator[Pool]:
+        bookmark = StreamPosition()
+        while not bookmark.epoch:
+            yield (pool := self._request(bookmark).result())
+            bookmark = pool.following
+
     def _next(self, state: StreamState) -> tuple[Sample, int, StreamState]:
         """The next sample, its epoch, and the state once it has been used."""
         pool = self._pool_at(state.bookmark)
         if state.pool_sha not in (None, pool.fingerprint):
             raise another_run(f"{self._name} no longer gives the samples that it gave at the checkpoint's position.")
-        # The end of an epoch can leave a pool with nothing in it.
-        if not pool.size:
-            return self._next(StreamState(bookmark=pool.following))
+        # Copies of validation rows, or the end of an epoch, can leave a pool with nothing in it.
+        while not pool.size:
+            state = StreamState(bookmark=pool.following)
+            pool = self._pool_at(state.bookmark)
         if state.taken + 1 < pool.size:
             moved = StreamState(bookmark=state.bookmark, taken=state.taken + 1, pool_sha=pool.fingerprint)
         else:
@@ -305,6 +369,10 @@ class Stream(Feed):
         if bookmark.epoch == 0 and (pool.ends_epoch or (bookmark.pool + 1).bit_count() == 1):
             for warning in pool.following.losses.warnings(self.longest, self.packed):
                 log.warning("%s, so far: %s", self._name, warning)
+            if copies := pool.following.copies.rows:
+                log.info(
+                    "%s, so far: %s left out for being in the validation data.", self._name, counted(copies, "row")
+                )
         return pool
 
     def _request(self, bookmark: StreamPosition) -> Future[Pool]:
@@ -314,6 +382,9 @@ class Stream(Feed):
 
     def _read_pool(self, bookmark: StreamPosition) -> Pool:
         pool = self._pools.at(bookmark)
-        if not pool.size and not (pool.ends_epoch and bookmark.pool):
-            raise pool.following.losses.nothing_to_learn(self._name, self.longest)
+        losses, is_last_of_several = pool.following.losses, pool.ends_epoch and bookmark.pool
+        if pool.ends_epoch and pool.following.copies.rows and losses.rows_read == losses.rows_without_targets:
+            raise only_copies(self._name)
+        if not (pool.size or is_last_of_several or (pool.has_lost_copies and not pool.ends_epoch)):
+            raise losses.nothing_to_learn(self._name, self.longest)
         return pool

@@ -5,8 +5,9 @@ The shuffle is computed, not stored, so any position costs the same, and no libr
 
 import hashlib
 import math
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -15,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from plimsoll.data.sampling.bookmark import StreamState
-from plimsoll.data.shards.corpus import Corpus, Entry, Sample, fingerprint_of
+from plimsoll.data.shards.corpus import Corpus, Entry, Ids, Numbers
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
 
@@ -27,6 +28,10 @@ _MIN_HALF_BITS = 4
 Positions = npt.NDArray[np.uint64]
 
 _LOOKAHEAD = 128
+_COUNTED_AT_ONCE = 1 << 14
+_FEWEST_ORDERS, _MOST_ORDERS, _ROWS_IN_ALL_ORDERS = 16, 256, 1 << 19
+MAX_STEP_TOKENS = 1 << 28
+"""Of a step that is put together in memory."""
 
 
 class Permutation:
@@ -38,10 +43,21 @@ class Permutation:
         self._round_keys = np.frombuffer(hashlib.shake_256(key.encode()).digest(8 * _ROUNDS), dtype="<u8")
 
     def at(self, positions: npt.ArrayLike) -> list[int]:
+        values: list[int] = self.array_at(positions).tolist()
+        return values
+
+    def array_at(self, positions: npt.ArrayLike) -> Numbers:
         values = self._advance(np.asarray(positions, dtype=np.uint64))
-        while (outside := values >= self.size).any():
+        outside = np.flatnonzero(values >= self.size)
+        while len(outside):
             values[outside] = self._advance(values[outside])
-        return [int(value) for value in values]
+            outside = outside[values[outside] >= self.size]
+        return values.astype(np.int64)
+
+    def slabs(self) -> Iterator[Numbers]:
+        """All values, a bounded number at a time."""
+        for start in range(0, self.size, _COUNTED_AT_ONCE):
+            yield self.array_at(np.arange(start, min(start + _COUNTED_AT_ONCE, self.size)))
 
     def _advance(self, values: Positions) -> Positions:
         # A size of a few takes a hundred turns through the smallest network, so that one is looked up.
@@ -74,40 +90,6 @@ def _mix(values: Positions) -> Positions:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
-
-
-class _Subset(Corpus):
-    """A range of a fixed shuffle of another corpus."""
-
-    def __init__(self, whole: Corpus, first: int, size: int, other_part: Corpus | None = None) -> None:
-        self._whole, self._first, self._other_part = whole, first, other_part
-        self._shuffle = Permutation(whole.size, "held out")
-        self.size, self.longest, self.packed = size, whole.longest, whole.packed
-        self.fingerprint = fingerprint_of(whole.fingerprint, first, size)
-
-    def entries(self, positions: Sequence[int]) -> list[Entry]:
-        return self._whole.entries(self._shuffle.at([self._first + position for position in positions]))
-
-    def read(self, entry: Entry) -> Sample:
-        return self._whole.read(entry)
-
-    @cached_property
-    def tokens(self) -> int:
-        if self._other_part is not None:
-            return self._whole.tokens - self._other_part.tokens
-        return sum(entry.length for slab in self.slabs() for entry in slab)
-
-
-def hold_out(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
-    """The samples to train on and those to validate on. No seed is involved, so runs on one file are comparable."""
-    held = max(1, round(share * corpus.size))
-    if held >= corpus.size:
-        raise InputError(
-            f"--val-frac {share:g} leaves none of the {corpus.size:,} samples to train on.",
-            "Lower --val-frac, or use more data.",
-        )
-    validation = _Subset(corpus, 0, held)
-    return _Subset(corpus, held, corpus.size - held, other_part=validation), validation
 
 
 class Skip(Frozen):
@@ -223,6 +205,10 @@ class Feed(ABC):
         """`None` for a stream, which cannot be measured in epochs."""
         return None
 
+    def measure_epoch(self, up_to: float) -> int | None:
+        """Its tokens. A stream is read to find them, and gives `None` if it goes on beyond `up_to`."""
+        return self.epoch_tokens
+
     def count_for_epochs(self, epochs: float) -> int:
         assert self.epoch_tokens is not None
         return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
@@ -247,14 +233,29 @@ class Feed(ABC):
     def _most_samples(self) -> int:
         return self.batch_size or math.ceil((self.batch_tokens or 0) / self.longest)
 
+    def _require_step_to_fit(self) -> None:
+        if (tokens := self._most_samples() * self.longest) > MAX_STEP_TOKENS:
+            raise InputError(
+                f"A step would have up to {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,} for a stream or "
+                "for windows that change in length.",
+                "Lower --batch-size, --batch-tokens or --seq-len.",
+            )
+
 
 class Steps(Feed):
     """The steps of a fixed corpus, in which any position can be reached at once."""
 
-    def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None = None, cycles: bool = True
+    ) -> None:
+        """Under `batch_tokens`, the steps of an epoch can be counted only by going through its order.
+
+        So that a long run need not go through all, it `cycles` through a number of orders.
+        """
         super().__init__(corpus.longest, corpus.packed, batch_size, batch_tokens)
-        self.corpus = corpus
-        self._seed = seed
+        self.corpus, self._seed = corpus, seed
+        orders = min(max(_FEWEST_ORDERS, _ROWS_IN_ALL_ORDERS // corpus.size), _MOST_ORDERS)
+        self._orders = orders if cycles and self.batch_tokens else sys.maxsize
 
     def start(self, seq_len: int) -> Cursor:
         return Cursor(
@@ -278,34 +279,57 @@ class Steps(Feed):
         return self.corpus.tokens / self.corpus.size
 
     def count_for_epochs(self, epochs: float) -> int:
-        samples = max(1, round(epochs * self.corpus.size))
-        if self.batch_size is None:
-            return self._walk(0, samples=samples)
-        whole, rest = divmod(samples, self.corpus.size)
-        return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
+        whole, rest = divmod(max(1, round(epochs * self.corpus.size)), self.corpus.size)
+        if self.batch_size is not None:
+            return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
+        return self._count(self.corpus.lengths(), whole, rest)
 
     def count_for_tokens(self, tokens: int) -> int:
         """The fewest steps that hold `tokens` real tokens."""
-        if self.batch_size is None:
-            return self._walk(0, tokens=tokens)
         whole, rest = divmod(tokens, self.corpus.tokens)
-        if self.corpus.packed:
-            last = math.ceil(rest / (self.batch_size * self.corpus.longest))
-        else:
-            last = self._walk(whole * self.corpus.size, tokens=rest)
-        return whole * math.ceil(self.corpus.size / self.batch_size) + last
+        if self.batch_size is not None and self.packed:
+            last = math.ceil(rest / (self.batch_size * self.longest))
+            return whole * math.ceil(self.corpus.size / self.batch_size) + last
+        lengths = self.corpus.lengths()
+        return self._count(lengths, whole, self._samples_holding(rest, lengths, whole))
 
     def _most_samples(self) -> int:
         return min(super()._most_samples(), self.corpus.size)
 
-    def _walk(self, position: int, samples: float = math.inf, tokens: float = math.inf) -> int:
-        """Count steps through the index, where their number depends on the order."""
-        steps = 0
-        while samples > 0 and tokens > 0:
-            entries = self._entries_at(position)
-            steps, position = steps + 1, position + len(entries)
-            samples, tokens = samples - len(entries), tokens - sum(entry.length for entry in entries)
+    def _order(self, epoch: int) -> Permutation:
+        return epoch_order(self.corpus.size, self._seed, epoch % self._orders)
+
+    def _count(self, lengths: Ids, epochs: int, samples: int) -> int:
+        """The steps of whole `epochs`, and of the first `samples` of the next."""
+        if self.batch_size is not None:
+            return epochs * math.ceil(self.corpus.size / self.batch_size) + math.ceil(samples / self.batch_size)
+        each = [self._count_within(epoch, lengths, len(lengths)) for epoch in range(min(epochs, self._orders))]
+        cycles, rest = divmod(epochs, self._orders)
+        return cycles * sum(each) + sum(each[:rest]) + self._count_within(epochs, lengths, samples)
+
+    def _count_within(self, epoch: int, lengths: Ids, samples: int) -> int:
+        """The steps that begin among an epoch's first `samples`."""
+        budget, steps, room = self.batch_tokens or 0, 0, 0
+        for numbers in self._order(epoch).slabs():
+            if samples <= 0:
+                break
+            for length in lengths[numbers[:samples]].tolist():
+                if length > room:
+                    steps, room = steps + 1, budget
+                room -= length
+            samples -= len(numbers)
         return steps
+
+    def _samples_holding(self, tokens: int, lengths: Ids, epoch: int) -> int:
+        """The fewest from the start of an epoch."""
+        samples = 0
+        for numbers in self._order(epoch).slabs():
+            if tokens <= 0:
+                break
+            ends = np.cumsum(lengths[numbers], dtype=np.int64)
+            samples += min(len(ends), int(ends.searchsorted(tokens)) + 1)
+            tokens -= int(ends[-1])
+        return samples
 
     def _entries_at(self, position: int) -> list[Entry]:
         entries: list[Entry] = []
@@ -321,7 +345,7 @@ class Steps(Feed):
 
     def _rest_of_epoch(self, position: int) -> Iterator[Entry]:
         epoch, offset = divmod(position, self.corpus.size)
-        order = epoch_order(self.corpus.size, self._seed, epoch)
+        order = self._order(epoch)
         stride = self.batch_size or _LOOKAHEAD
         for start in range(offset, self.corpus.size, stride):
             yield from self.corpus.entries(order.at(range(start, min(start + stride, self.corpus.size))))

@@ -24,7 +24,22 @@ log = logging.getLogger(__name__)
 
 FINDINGS = "findings.json"
 # Raise this with any change to what a file is turned into, or old shards will go on being used.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
+
+
+class _Findings(TokenizationReport):
+    files: list[str]
+    """What the build called them. Runs that share the cache have the same content, under any names."""
+
+    def renamed(self, files: list[str]) -> TokenizationReport:
+        names = dict(zip(self.files, files, strict=True))
+
+        def place(text: str) -> str:
+            old = max(filter(text.startswith, names), key=len, default="")
+            return names.get(old, "") + text.removeprefix(old)
+
+        first_broken = self.first_broken and place(self.first_broken)
+        return self.model_copy(update={"longest_origin": place(self.longest_origin), "first_broken": first_broken})
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -56,9 +71,9 @@ def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int
     return folder
 
 
-def open_tokenized(folder: Path, name: str, seq_len: int) -> tuple[Corpus, TokenizationReport]:
-    """What `tokenized` has built, with its warnings given under `name`."""
-    shards, report = Shards(folder), TokenizationReport.read(folder / FINDINGS)
+def open_tokenized(folder: Path, listing: Listing, name: str, seq_len: int) -> tuple[Corpus, TokenizationReport]:
+    """What `tokenized` has built of `listing`, with its warnings given under `name`."""
+    shards, report = Shards(folder), _Findings.read(folder / FINDINGS).renamed([file.name for file in listing.files])
     for warning in report.warnings(seq_len, shards.manifest.stats.packed):
         log.warning("%s: %s", name, warning)
     if shards.tokens < 2:
@@ -79,7 +94,7 @@ def _intact(folder: Path) -> bool:
     if not folder.exists():
         return False
     try:
-        TokenizationReport.read(folder / FINDINGS)
+        _Findings.read(folder / FINDINGS)
         for name, entry in ShardManifest.read(folder / SHARD_MANIFEST).files.items():
             entry.check(folder / name)
     except DamageError as error:
@@ -101,7 +116,7 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
                 labels = int32_bytes(sample.labels) if labelled else None
                 writer.add(int32_bytes(sample.tokens), labels, len(sample.targets))
         shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
-    findings = fitter.findings()
+    findings = _Findings(**dict(fitter.findings()), files=[file.name for file in listing.files])
     if not findings.longest:
         raise findings.nothing_to_learn(listing.source.name, seq_len)
     files = {path.name: FileEntry.of(path) for path in sorted(folder.iterdir())}

@@ -23,12 +23,13 @@ from plimsoll.data.reading.rows import IGNORE
 from plimsoll.storage.files import FileEntry, Frozen, Record, RelativePath
 
 Ids = npt.NDArray[np.int32]
-
+Numbers = npt.NDArray[np.int64]
 
 SHARD_MANIFEST = "shards.json"
 INT32 = np.dtype("<i4")
 _INDEX_FIELDS = 3
 _INDEX_SLAB = 1 << 16
+_SCAN_TOKENS = 1 << 18
 
 _SLAB = 1024
 
@@ -64,6 +65,13 @@ class Entry(NamedTuple):
     number: int
     length: int
     targets: int
+
+
+class StoredRow(NamedTuple):
+    number: int
+    tokens: Ids
+    is_plain: bool
+    """Whether all its tokens are targets."""
 
 
 def batch_sha(digests: Iterable[bytes]) -> str:
@@ -119,7 +127,7 @@ class TokenFiles:
         start, length, targets = self._read(shard, "index", offset, _INDEX_FIELDS).tolist()
         return self._first_token[shard] + start, Entry(row, length, targets)
 
-    def index(self) -> Iterator[npt.NDArray[np.int64]]:
+    def index(self) -> Iterator[Numbers]:
         """(row, start in the stream, length, targets) for all rows, a bounded number at a time."""
         for shard, (first, stop) in enumerate(itertools.pairwise(self._first_row)):
             for row in range(first, stop, _INDEX_SLAB):
@@ -128,6 +136,14 @@ class TokenFiles:
                 slab = np.column_stack([np.arange(row, row + count), lines.reshape(count, -1)]).astype(np.int64)
                 slab[:, 1] += self._first_token[shard]
                 yield slab
+
+    def scan(self) -> Iterator[StoredRow]:
+        for slab in self.index():
+            for lines in np.split(slab, np.flatnonzero(np.diff(slab[:, 1] // _SCAN_TOKENS)) + 1):
+                first, stop = int(lines[0, 1]), int(lines[-1, 1] + lines[-1, 2])
+                tokens = self.read(first, stop).tokens
+                for row, start, length, targets in lines.tolist():
+                    yield StoredRow(row, tokens[start - first : start - first + length], targets == length - 1)
 
     def read(self, start: int, stop: int) -> Sample:
         return joined([self._read_span(*span) for span in self._spans(start, stop)])
@@ -206,6 +222,15 @@ class Corpus(ABC):
         for start in range(0, self.size, _SLAB):
             yield self.entries(range(start, min(start + _SLAB, self.size)))
 
+    def lengths(self) -> Ids:
+        """Of all samples."""
+        return np.fromiter((entry.length for slab in self.slabs() for entry in slab), INT32)
+
+    def scan(self) -> Iterator[StoredRow]:
+        """All rows in order: the samples, or what was packed into them."""
+        for entry in itertools.chain.from_iterable(self.slabs()):
+            yield StoredRow(entry.number, self.read(entry).tokens, entry.targets == entry.length - 1)
+
 
 class Rows(Corpus):
     packed = False
@@ -227,19 +252,69 @@ class Rows(Corpus):
     def tokens(self) -> int:
         return self._shards.tokens
 
+    def lengths(self) -> Ids:
+        return np.concatenate([slab[:, 2].astype(INT32) for slab in self._shards.index()])
 
-class TokenStream(Protocol):
-    """Tokens end to end, which can be read from any position."""
+    def scan(self) -> Iterator[StoredRow]:
+        return self._shards.scan()
+
+
+class Tokens(Protocol):
+    """Rows end to end, which can be read from any position."""
 
     tokens: int
-
-    @property
-    def content(self) -> dict[str, str]:
-        """The hashes of the files that decide the tokens."""
 
     def read(self, start: int, stop: int) -> Sample: ...
 
     def count_labels(self, start: int, stop: int) -> int: ...
+
+    def scan(self) -> Iterator[StoredRow]: ...
+
+
+class TokenStream(Tokens, Protocol):
+    @property
+    def content(self) -> dict[str, str]:
+        """The hashes of all that decides the tokens."""
+
+
+class Excerpt:
+    """Some spans of tokens, end to end. Reaching a position takes one binary search more."""
+
+    def __init__(self, whole: Tokens, edges: Numbers, content: dict[str, str]) -> None:
+        """`edges` are the start and the stop of each span, in order."""
+        self._whole, self._edges, self.content = whole, edges, content
+        self._ends = np.cumsum(edges[1::2] - edges[::2])
+        self.tokens = int(self._ends[-1])
+
+    def read(self, start: int, stop: int) -> Sample:
+        return joined([self._whole.read(*span) for span in self._spans(start, stop)])
+
+    def count_labels(self, start: int, stop: int) -> int:
+        return sum(self._whole.count_labels(*span) for span in self._spans(start, stop))
+
+    def scan(self) -> Iterator[StoredRow]:
+        """The rows that begin within a span."""
+        start = 0
+        for row in self._whole.scan():
+            if self._edges.searchsorted(start, side="right") % 2:
+                yield row
+            start += len(row.tokens)
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        while start < stop:
+            span = self._ends.searchsorted(start, side="right")
+            end, shift = min(stop, int(self._ends[span])), int(self._edges[2 * span + 1] - self._ends[span])
+            yield start + shift, end + shift
+            start = end
+
+
+def edges_of(starts: Numbers, lengths: Numbers) -> Numbers:
+    return np.column_stack([starts, starts + lengths]).ravel()
+
+
+def edges_around(starts: Numbers, lengths: Numbers, tokens: int) -> Numbers:
+    """Of all that lies outside those spans."""
+    return np.concatenate([[0], edges_of(starts, lengths), [tokens]])
 
 
 class Windows(Corpus):
@@ -263,6 +338,9 @@ class Windows(Corpus):
     @property
     def tokens(self) -> int:
         return self._span(self.size - 1)[1]
+
+    def scan(self) -> Iterator[StoredRow]:
+        return self.stream.scan()
 
     def _span(self, window: int) -> tuple[int, int]:
         return window * self.longest, min((window + 1) * self.longest, self.stream.tokens)

@@ -1,7 +1,6 @@
 """Training on a mix: finding it, in a folder or on the Hub, and reading it with its masks honoured.
 
-A mask holds (row, start in the stream, length) for each excluded row, in order, as little-endian int64. It makes
-reaching a position take one binary search more.
+A mask holds (row, start in the stream, length) for each excluded row, in order, as little-endian int64.
 """
 
 import logging
@@ -12,7 +11,19 @@ import numpy as np
 import numpy.typing as npt
 
 from plimsoll.data.reading.source import is_hub_name
-from plimsoll.data.shards.corpus import Corpus, Entry, Sample, TokenFiles, Windows, fingerprint_of, joined
+from plimsoll.data.shards.corpus import (
+    INT32,
+    Corpus,
+    Entry,
+    Excerpt,
+    Ids,
+    Sample,
+    StoredRow,
+    TokenFiles,
+    Windows,
+    edges_around,
+    fingerprint_of,
+)
 from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, SplitName
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.contents import ProgressCallback, damage_in, described, silently
@@ -84,28 +95,12 @@ def read_mask(path: Path) -> Mask:
     return np.fromfile(path, dtype="<i8").reshape(-1, 3)
 
 
-class MaskedStream:
+class MaskedStream(Excerpt):
     """The tokens of the kept rows, end to end."""
 
     def __init__(self, files: TokenFiles, mask: Mask, content: dict[str, str]) -> None:
-        self.files, self.mask, self.content = files, mask, content
-        self._dropped = np.concatenate([[0], np.cumsum(mask[:, 2])])
-        self.tokens = files.tokens - int(self._dropped[-1])
-        # Where each run of kept tokens ends, counted in kept tokens.
-        self._run_ends = np.append(mask[:, 1] - self._dropped[:-1], self.tokens)
-
-    def read(self, start: int, stop: int) -> Sample:
-        return joined([self.files.read(*span) for span in self._spans(start, stop)])
-
-    def count_labels(self, start: int, stop: int) -> int:
-        return sum(self.files.count_labels(*span) for span in self._spans(start, stop))
-
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        while start < stop:
-            run = self._run_ends.searchsorted(start, side="right")
-            end, dropped = min(stop, int(self._run_ends[run])), int(self._dropped[run])
-            yield start + dropped, end + dropped
-            start = end
+        super().__init__(files, edges_around(mask[:, 1], mask[:, 2], files.tokens), content)
+        self.files, self.mask = files, mask
 
 
 class MaskedRows(Corpus):
@@ -121,7 +116,7 @@ class MaskedRows(Corpus):
         for slab in files.index():
             first, stop = mask[:, 0].searchsorted([slab[0, 0], slab[-1, 0] + 1])
             excluded.append(self._survey(np.delete(slab, mask[first:stop, 0] - slab[0, 0], axis=0)))
-        gaps = np.sort(np.concatenate(excluded))
+        self._gaps = gaps = np.sort(np.concatenate(excluded))
         self._kept_before_gap = gaps - np.arange(len(gaps))
         self.size = files.rows - len(gaps)
         self.without_targets = len(gaps) - len(mask)
@@ -138,6 +133,19 @@ class MaskedRows(Corpus):
     @property
     def tokens(self) -> int:
         return self._tokens
+
+    def lengths(self) -> Ids:
+        stored = np.concatenate([slab[:, 2].astype(INT32) for slab in self._files.index()])
+        return np.delete(stored, self._gaps).clip(max=self.longest)
+
+    def scan(self) -> Iterator[StoredRow]:
+        gaps = map(int, self._gaps)
+        gap = next(gaps, None)
+        for row in self._files.scan():
+            if row.number == gap:
+                gap = next(gaps, None)
+            else:
+                yield row._replace(tokens=row.tokens[: self._seq_len])
 
     def _entry(self, row: int) -> Entry:
         start, entry = self._files.locate(row)
