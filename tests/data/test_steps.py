@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plimsoll.data.sampling import steps as steps_module
 from plimsoll.data.sampling.batches import Cost, cut, deal, positions
-from plimsoll.data.sampling.steps import Skip, Steps, epoch_order
+from plimsoll.data.sampling.growth import Growing, Growth
+from plimsoll.data.sampling.steps import Permutation, Skip, Steps, epoch_order
 from plimsoll.data.shards.corpus import Corpus, Entry
 
 lengths = st.lists(st.integers(2, 50), min_size=1, max_size=60)
@@ -19,19 +22,19 @@ class Listed(Corpus):
     packed, fingerprint = False, "listed"
 
     def __init__(self, lengths):
-        self.lengths, self.size, self.longest = lengths, len(lengths), max(lengths)
+        self._lengths, self.size, self.longest = lengths, len(lengths), max(lengths)
         self.lookups = 0
 
     def entries(self, positions):
         self.lookups += len(positions)
-        return [Entry(n, self.lengths[n], self.lengths[n] - 1) for n in positions]
+        return [Entry(n, self._lengths[n], self._lengths[n] - 1) for n in positions]
 
     def read(self, entry):
         raise AssertionError("planning a step must not read samples")
 
     @property
     def tokens(self):
-        return sum(self.lengths)
+        return sum(self._lengths)
 
 
 def walk(steps, count, cursor=None):
@@ -78,6 +81,49 @@ def test_a_length_in_tokens_takes_the_fewest_steps_that_reach_it(lengths, data, 
     steps, tokens = Steps(Listed(lengths), 1, *size), data.draw(st.integers(1, 4 * sum(lengths)))
     last = walk(steps, steps.count_for_tokens(tokens))[-1]
     assert last.after.tokens_consumed - last.tokens < tokens <= last.after.tokens_consumed
+
+
+@quick
+@given(lengths, st.integers(1, 36), st.booleans())
+def test_lengths_are_exact_through_cycles_of_orders_and_across_slabs(lengths, quarters, cycles):
+    with mock.patch.multiple(steps_module, _MOST_ORDERS=3, _COUNTED_AT_ONCE=7):
+        steps, samples = Steps(Listed(lengths), 1, None, 90, cycles), max(1, round(quarters / 4 * len(lengths)))
+        last = walk(steps, steps.count_for_epochs(quarters / 4))[-1]
+        assert last.first_position < samples <= last.after.samples_consumed
+        assert steps.count_for_tokens(last.after.tokens_consumed) == last.number
+        assert steps.count_for_tokens(last.after.tokens_consumed + 1) == last.number + 1
+
+
+def test_counting_the_steps_of_a_longer_run_takes_no_more_work(monkeypatch):
+    steps, real, shuffled = Steps(Listed([20, 30, 45] * 10_000), 0, None, 100), Permutation.array_at, []
+    monkeypatch.setattr(Permutation, "array_at", lambda self, at: shuffled.append(len(at)) or real(self, at))
+    for count, length in [(steps.count_for_tokens, 5 * 10**7), (steps.count_for_epochs, 50)]:
+        for times in (1, 10_000):
+            shuffled.clear()
+            assert count(times * length) > times * 500_000
+            assert sum(shuffled) < 20 * 30_000
+
+
+def test_only_batches_in_tokens_come_back_to_an_order():
+    def opening(steps, epoch):
+        return steps.after(steps.start(64).model_copy(update={"samples_consumed": 40 * epoch})).entries
+
+    corpus = Listed([5] * 40)
+    cycling = Steps(corpus, 0, None, 50)
+    assert len({tuple(opening(cycling, epoch)) for epoch in range(300)}) == 256
+    for steps in (Steps(corpus, 0, 10), Steps(corpus, 0, None, 50, cycles=False)):
+        assert opening(steps, 255) == opening(cycling, 255)
+        assert [entry.number for entry in opening(steps, 256)] == epoch_order(40, 0, 256).at(range(10))
+
+
+@quick
+@given(st.integers(2, 300), st.integers(1, 9), st.integers(1, 3000))
+def test_growing_steps_are_counted_as_a_walk_counts_them(epoch, every, tokens):
+    steps = used = 0
+    while used < tokens:
+        used += min(2 * (3, 7, 20)[min(steps // every, 2)], epoch - used % epoch)
+        steps += 1
+    assert Growing(Steps(Listed([epoch]), 0, 1), Growth((3, 7, 20), every), 2, None).count_for_tokens(tokens) == steps
 
 
 def test_a_step_costs_the_same_lookups_at_any_position():

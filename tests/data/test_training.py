@@ -167,3 +167,37 @@ def test_the_preview_marks_targets_and_counts_what_is_truncated(capsys):
     assert "1 of 4 rows (25.0%) are truncated at --seq-len 32" in printed
     assert main(["preview", "--data", "rows.jsonl", "--text-field", "body"]) == 2
     assert "among the fields question, answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tokens": "8e11"}, r"--tokens 800,000,000,000 would repeat the data 20,000,000,000 times"),
+        ({"tokens": "8e11", "streaming": True}, "20,000,000,000 times"),
+        ({"tokens": "8e11", "batch_size": None, "batch_tokens": 20, "pack": False}, "20,000,000,000 times"),
+        ({"tokens": "8e11", "auto_grow": True, "grow_every_steps": 10**9}, "20,000,000,000 times"),
+        ({"epochs": 1e300}, r"--epochs 1e\+300 would repeat"),
+        ({"epochs": 1_000_001, "tokens": "8e11"}, "the data 1,000,001 times"),
+        (
+            {"max_steps": "5e6", "batch_size": 3, "pack": False},
+            "--max-steps 5,000,000 .* 2,500,000 times",
+        ),
+        ({"max_steps": "5e6", "batch_size": "1e12"}, "5,000,000 times"),
+        ({"max_steps": "5e6", "streaming": True}, "5,000,000 times"),
+        ({"hidden": 1024}, r"The default length, 25 tokens per parameter, would repeat the data [\d,]+ times"),
+        ({"max_steps": 1, "batch_size": "1e12", "streaming": True}, "A step would have"),
+        ({"max_steps": 1, "seq_len": "5e6", "streaming": True}, "A sample would have up to 5,000,000 tokens"),
+        ({"max_steps": 1, "seq_len": "1e9", "halve_on_oom": True}, "A step would have up to 8,000,000,000 tokens"),
+    ],
+    ids=str,
+)
+def test_an_absurd_length_or_step_is_refused(given, message):
+    data = write_jsonl("rows.jsonl", [{"text": f"Row no. {n}"} for n in range(4)])
+    with pytest.raises(InputError, match=message):
+        train("run", **{"data": data, "max_steps": None} | given)
+
+
+def test_only_the_shortest_length_has_to_be_within_reach():
+    data = write_jsonl("rows.jsonl", [{"text": f"Row no. {n}"} for n in range(4)])
+    assert len(train("run", data=data, max_steps=2, tokens="8e17", epochs=1e308, batch_size="1e12")) == 2
+    assert plimsoll.train(**settings_for("m", data=data, max_steps=10**6, stop_after_steps=1)).total_steps == 10**6

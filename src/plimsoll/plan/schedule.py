@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from plimsoll.config.settings import ScheduleName, Settings
 from plimsoll.config.units import counted
+from plimsoll.errors import InputError
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
+
+if TYPE_CHECKING:
+    from plimsoll.data.sampling.steps import Feed
+
+MAX_PASSES = 10**6
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,37 @@ class RunLength:
             self.epochs and of_epochs and of_epochs(self.epochs),
         )
         return min((int(count) for count in counts if count), default=None)
+
+    def steps_over(self, feed: "Feed") -> int:
+        """Refuses a run of over `MAX_PASSES`. The settings see to it that a stream is never measured in epochs."""
+        passes = self._passes(feed)
+        if passes and min(passes.values()) > MAX_PASSES:
+            raise self._too_long(*min(passes.items(), key=lambda item: item[1]))
+        beyond_reach: dict[str, Any] = {limit: None for limit, count in passes.items() if count > MAX_PASSES}
+        steps = replace(self, **beyond_reach).in_steps(feed.count_for_tokens, feed.count_for_epochs)
+        assert steps is not None
+        return steps
+
+    def _passes(self, feed: "Feed") -> dict[str, float]:
+        """Over the data, by each limit. Empty for a stream that is too long to be repeated often."""
+        step_tokens = feed.most_tokens_per_rank(1)
+        most_tokens = min(self.tokens or math.inf, (self.steps or math.inf) * step_tokens)
+        if (epoch := feed.measure_epoch(up_to=most_tokens / MAX_PASSES)) is None:
+            return {}
+        passes = {"epochs": self.epochs, "tokens": self.tokens and self.tokens / epoch, "steps": self.steps}
+        # A pass takes at least a step, so only this many need to be counted.
+        if self.steps and self.steps > MAX_PASSES:
+            passes["steps"] = self.steps / feed.count_for_tokens(epoch)
+        return {limit: count for limit, count in passes.items() if count}
+
+    def _too_long(self, limit: str, passes: float) -> InputError:
+        asked = f"--{'max-steps' if limit == 'steps' else limit} {getattr(self, limit):,.15g}"
+        if self.is_default:
+            asked = f"The default length, {TOKENS_PER_PARAMETER} tokens per parameter,"
+        return InputError(
+            f"{asked} would repeat the data {math.ceil(passes):,.15g} times, and the limit is {MAX_PASSES:,}.",
+            "Give a shorter length, such as --epochs 3 or --max-steps 1000, or more data.",
+        )
 
 
 @dataclass(frozen=True)
