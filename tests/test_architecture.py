@@ -17,7 +17,7 @@ import plimsoll
 from plimsoll.config.settings import Settings
 from plimsoll.engine import optimizers
 from plimsoll.engine.specs import ENGINES, OPTIMIZERS
-from plimsoll.training import monitor, spec
+from plimsoll.training import job, monitor, same_run
 from plimsoll.training.checkpointer import Checkpointer
 from support.faults import on_step
 from support.runs import ragged_file, train
@@ -87,13 +87,13 @@ def test_a_resume_runs_in_the_12_files_that_the_page_names():
     with (
         tracing() as trace,
         trace.of(Checkpointer, "find"),
-        trace.of(spec, "_settled"),
-        trace.of(spec, "_require_same_run"),
-        trace.of(spec, "_with_base_revision"),
-        trace.of(spec, "_total_steps"),
+        trace.of(same_run, "settled"),
+        trace.of(same_run, "require_same_run"),
+        trace.of(same_run, "with_base_revision"),
+        trace.of(same_run, "total_steps"),
         trace.of(Checkpointer, "weights_of"),
         trace.of(Checkpointer, "restore"),
-        trace.of(spec.RunSpec, "carried_over"),
+        trace.of(job, "carried_over"),
     ):
         train("run", data=ragged_file())
     assert trace.files == files_named_in("The way of a resume")

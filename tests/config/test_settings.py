@@ -39,7 +39,6 @@ def test_values_as_people_write_them(name, text, value):
         ({"layers": 700_000_000}, "less than or equal to 512"),
         ({"ffn": "600000000000"}, "less than or equal to 1048576"),
         ({"hidden": 100_000}, "beyond Plimsoll's limits"),
-        ({"seq_len": "1T"}, "less than or equal to 16777216"),
         ({"tokens": "1e999999999"}, "a whole number such as"),
         ({"max_steps": "1e99"}, "less than 1e"),
         ({"split_version": 1}, "no setting called"),

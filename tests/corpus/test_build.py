@@ -256,3 +256,14 @@ def test_a_model_that_a_mix_of_chats_gave_the_default_template_still_reads_that_
     assert main(["eval", "run", "--data", "mix"]) == 0
     Path("run/final/chat_template.jinja").write_text("{{ messages | map(attribute='content') | join(eos_token) }}")
     assert main(["preview", "--model", "run/final", "--data", "mix"]) == 2
+
+
+def test_a_text_file_is_held_out_whole_unless_it_is_the_only_one(monkeypatch):
+    monkeypatch.setattr("plimsoll.data.reading.reader._PIECE_CHARACTERS", 100)
+    Path("books").mkdir()
+    for letter in "abcdefgh":
+        Path(f"books/{letter}.txt").write_text(" ".join(f"{letter}{n}" for n in range(500)))
+    for data, out, shared in [("books", "all", set()), ("books/a.txt", "one", {"a"})]:
+        mix(data, val_frac=0.4, workers=1, out=out)
+        train, val = (set(filter(str.isalpha, "".join(stored_texts(out, part)))) for part in ("train", "val"))
+        assert train and val and train & val == shared

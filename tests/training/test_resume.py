@@ -400,8 +400,8 @@ def test_neither_saves_nor_validations_nor_a_resume_keep_tensors_alive(monkeypat
     with watching(
         lambda m: m.phase == "optimizer" and m.step in (2, 10, 12) and seen.update({m.step: live_tensor_bytes()})
     ):
-        train("run", stop_after_steps=10, val_data=ragged_file("few.jsonl", rows=20), **run)
-        train("run", val_data=ragged_file("many.jsonl", rows=300), **run)
+        train("run", stop_after_steps=10, val_data=ragged_file("few.jsonl", rows=20, seed=1), **run)
+        train("run", val_data=ragged_file("many.jsonl", rows=300, seed=1), **run)
     assert seen[2] == seen[10] == seen[12]
 
 

@@ -28,7 +28,6 @@ UTF8 = "utf-8"
 # Several times those of any published model. Beyond them, even finding that a model does not fit takes long.
 MOST_LAYERS = 512
 WIDEST_LAYER = 2**20
-LONGEST_SAMPLE = 2**24
 
 _LARGEST_COUNT = 10**18
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)\s*")
@@ -158,7 +157,7 @@ RepoName = Annotated[str, BeforeValidator(repo_name)]
 Encoding = Annotated[str, AfterValidator(encoding_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, lt=_LARGEST_COUNT)]
 Width = Annotated[Count, Field(le=WIDEST_LAYER)]
-Length = Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)]
+Length = Annotated[Count, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(ge=2**20)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]

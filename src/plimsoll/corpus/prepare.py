@@ -19,6 +19,8 @@ from plimsoll.data.shards.writer import int32_bytes
 _BATCH_CHARACTERS = 1 << 18
 _ROW_OVERHEAD_CHARACTERS = 64
 _LEAD_IN_CHARACTERS = 1024
+# About a million tokens. What is longer than any book is a collection of texts.
+_PIECES_OF_A_DOCUMENT = 256
 
 
 @dataclass
@@ -29,6 +31,8 @@ class RowBatch:
     examples: list[Example] = field(default_factory=list)
     lead_ins: list[str] = field(default_factory=list)
     """For a row that continues a long document, the end of the piece before."""
+    openings: list[bytes | None] = field(default_factory=list)
+    """For a piece that is held out or not with the rest of its document, the hash of the first."""
     broken_so_far: int = 0
 
 
@@ -50,20 +54,27 @@ class PreparedRow(NamedTuple):
 def batches(listing: Listing, broken: BrokenRows, skip: int) -> Iterator[RowBatch]:
     """The rows after the first `skip`. If those made whole batches, these are the batches that would have followed."""
     batch, size, text = RowBatch(), 0, ""
+    opening, piece = b"", 0
     for number, (origin, example) in enumerate(listing.examples(broken)):
         before, text = text, example.plain_text
+        piece = piece + 1 if isinstance(example, PlainText) and not example.opens else 0
+        opening = _hash(before) if piece == 1 else opening
         if number < skip:
             continue
         batch.origins.append(origin)
         batch.examples.append(example)
-        batch.lead_ins.append(
-            before[-_LEAD_IN_CHARACTERS:] if isinstance(example, PlainText) and not example.opens else ""
-        )
+        batch.lead_ins.append(before[-_LEAD_IN_CHARACTERS:] if piece else "")
+        # A source that is one document could not be divided otherwise than by its pieces.
+        batch.openings.append(opening if 0 < piece < _PIECES_OF_A_DOCUMENT and len(listing.files) > 1 else None)
         size += len(text) + _ROW_OVERHEAD_CHARACTERS
         if size >= _BATCH_CHARACTERS:
             yield replace(batch, broken_so_far=broken.count)
             batch, size = RowBatch(), 0
     yield replace(batch, broken_so_far=broken.count)
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:8]
 
 
 class Preparer:
@@ -76,12 +87,13 @@ class Preparer:
     def __call__(self, batch: RowBatch) -> list[PreparedRow | RowError | None]:
         """`None` for a row with nothing to learn from."""
         samples = self._encoder.encode_batch(batch.examples)
+        rows = zip(batch.examples, samples, batch.lead_ins, batch.openings, strict=True)
         return [
-            sample if isinstance(sample, RowError) else self._prepare(example, sample, lead_in)
-            for example, sample, lead_in in zip(batch.examples, samples, batch.lead_ins, strict=True)
+            sample if isinstance(sample, RowError) else self._prepare(example, sample, lead_in, opening)
+            for example, sample, lead_in, opening in rows
         ]
 
-    def _prepare(self, example: Example, sample: Sample, lead_in: str) -> PreparedRow | None:
+    def _prepare(self, example: Example, sample: Sample, lead_in: str, opening: bytes | None) -> PreparedRow | None:
         tokens, labels = int32_bytes(sample.tokens), int32_bytes(sample.labels)
         is_plain, text = labels == tokens, example.plain_text
         targets = len(sample) - 1 if is_plain else len(sample.targets)
@@ -96,7 +108,7 @@ class Preparer:
             labels=None if is_plain else labels,
             key=hashlib.sha256(tokens + labels).digest()[:16],
             # By the text, so that a document is held out in every mix, whatever the tokenizer.
-            held_out=int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) < self._val_frac * 2**64,
+            held_out=int.from_bytes(opening or _hash(text)) < self._val_frac * 2**64,
             signature=self._minhasher.signature(text) if self._minhasher else None,
             # By the tokens, which is how a later audit sees the row.
             matches=self._index.matches(self._decode(sample), lead_in) if self._index.benchmarks else [],

@@ -30,6 +30,7 @@ from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
+from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
 from plimsoll.training.stopping import Deadline
 from plimsoll.training.trainer import Trainer
@@ -120,12 +121,12 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
 def _starting_state(
     spec: RunSpec, stored: Checkpoint | None, engine: Engine, execution: Execution, checkpointer: Checkpointer
 ) -> TrainState:
+    state = spec.first_state(execution)
     if stored is None:
         checkpointer.start_afresh()
-        state = spec.first_state(execution)
     else:
         # The optimizer's state comes after the probe, which therefore sees the same memory as on a first launch.
-        state = spec.carried_over(checkpointer.restore(stored, engine, has_weights=True), execution)
+        state = carried_over(checkpointer.restore(stored, engine, has_weights=True), state.progress)
     device = engine.ranks.device
     checkpointer.record_event(
         "start",

@@ -83,7 +83,7 @@ class Perplexity:
         content, seq_len = self._content, self._seq_len
         if isinstance(content, Listing):
             folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
-            return open_tokenized(folder, self.name, seq_len)[0]
+            return open_tokenized(folder, content, self.name, seq_len)[0]
         content.require_tokenizer(equivalent_shas(self._tokenizer), "the model")
         if (held_out := content.validation(seq_len, self._pack)) is None:
             raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")
@@ -99,7 +99,7 @@ def _packs(prompts: PromptFormat, saved: SavedModel, options: EvaluationOptions)
 def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
     fields = FieldNames(options.text_field, options.prompt_field, options.response_field)
     where = (data, options.data_config, options.data_split, None)
-    source = pinned(Source(*where, fields, options.skip_broken_rows, encoding=options.encoding))
+    source = pinned(Source(*where, fields, options.skip_broken_rows, encoding=options.encoding, is_trained_on=False))
     if source.config is None and source.split is None and (mix := find_mix(data, cache_folder(None), source.revision)):
         return Mix(mix)
     return Listing.of(source)

@@ -1,0 +1,149 @@
+"""What a launch inherits from a checkpoint, and whether it is still the same run."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from transformers import PreTrainedTokenizerBase
+
+from plimsoll.checkpoint.model_files import cached_copy, read_model_files
+from plimsoll.checkpoint.state import Checkpoint, Progress, Records, TrainState
+from plimsoll.config.resolve import (
+    Change,
+    another_run,
+    resumed_settings,
+    storable,
+    with_defaults,
+    without_effect,
+)
+from plimsoll.config.settings import ABOUT, LENGTHS, OnResume, Settings
+from plimsoll.config.units import counted
+from plimsoll.console import announce
+from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.sampling.steps import Cursor, Feed
+from plimsoll.data.shards.cache import cache_folder
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import InputError
+from plimsoll.model.blueprint import Blueprint, stored_config
+from plimsoll.model.lora import Lora, base_revision
+from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
+from plimsoll.plan.schedule import RunLength, Schedule
+from plimsoll.training.dataset import RunData
+
+log = logging.getLogger(__name__)
+
+_OF_THE_SCHEDULE = ("lr", "min_lr", "schedule", "warmup_frac", "decay_frac")
+# Where the inputs lie, the length, and what is kept and pushed: these mean something to a complete run too.
+_WITHOUT_STEPS = (
+    *("data", "data_config", "data_split", "data_revision", "encoding", "tokenizer", *LENGTHS),
+    *("keep", "hub_keep", "push_every_steps", "save_every_steps"),
+)
+
+
+def settled(given: Settings, stored: Records | None, world_size: int) -> tuple[Settings, list[Change]]:
+    if stored is None:
+        return with_defaults(given, world_size), []
+    settings, changes = resumed_settings(given, stored.settings.settings, world_size)
+    for change in changes:
+        announce("Changed", change)
+    return settings, changes
+
+
+@dataclass(frozen=True)
+class OwnFiles:
+    """A checkpoint's config and tokenizer. A resume reads these, so --model may have changed since, or be gone."""
+
+    folder: Path
+    has_the_tokenizer: bool
+    """False if the user names another, which must then prove to be the same."""
+
+    @classmethod
+    def of(cls, stored: Checkpoint, settings: Settings, ranks: Ranks) -> Self:
+        files, old = ranks.on_lead(lambda: read_model_files(stored.files)), stored.records.settings.settings
+        folder = ranks.once_per_node(lambda: cached_copy(files, cache_folder(settings.cache_dir)))
+        is_the_models = old["tokenizer"] == old["model"] and settings.tokenizer == settings.model
+        return cls(folder, has_the_tokenizer=is_the_models or settings.tokenizer == old["tokenizer"])
+
+    def load(self, settings: Settings) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
+        trusted, model = settings.trust_remote_code, settings.model
+        tokenizer = load_tokenizer(str(self.folder if self.has_the_tokenizer else settings.tokenizer), trusted)
+        config = stored_config(self.folder, model, trusted)
+        return settings, tokenizer, Blueprint(config, len(tokenizer), model, trusted, Lora.of(settings))
+
+
+def with_base_revision(blueprint: Blueprint, stored: Records | None, ranks: Ranks) -> Blueprint:
+    """A checkpoint under LoRA holds no base, so every launch and every node must load the very same."""
+    if blueprint.lora is None:
+        return blueprint
+    base, earlier = str(blueprint.pretrained), stored.progress.base_revision if stored else None
+    revision = ranks.on_lead(lambda: base_revision(base, earlier))
+    ranks.once_per_node(lambda: ranks.is_lead or base_revision(base, revision))
+    return replace(blueprint, revision=revision)
+
+
+def require_same_run(stored: Records, new: Settings, tokenizer_sha: str, start: Cursor) -> None:
+    """`start` is where a new run on these inputs would begin. The settings have been compared already."""
+    old = stored.settings.settings
+    comparisons = (
+        ("tokenizer", old["tokenizer"], new.tokenizer, stored.progress.tokenizer_sha, tokenizer_sha),
+        ("data", old["data"], storable(new)["data"], stored.cursor.dataset_files_sha, start.dataset_files_sha),
+        ("sample order", old["data_seed"], new.data_seed, stored.cursor.shuffle_perm_sha, start.shuffle_perm_sha),
+    )
+    for what, old_name, new_name, old_sha, new_sha in comparisons:
+        if old_sha != new_sha:
+            raise another_run(
+                f"The {what} differs from the checkpoint's: {old_name} ({old_sha[:12]}) -> {new_name} ({new_sha[:12]})."
+            )
+
+
+def require_effect(changes: Sequence[Change], stored: Records, schedule: Schedule, data: RunData) -> None:
+    """Or the user would take the old model for what the new settings give."""
+    step, old = stored.cursor.step, Settings.model_construct(**stored.settings.settings)
+    if step == schedule.total_steps:
+        is_same = data.validation is not None and data.validation.fingerprint == stored.progress.validation_sha
+        harmless = (*_WITHOUT_STEPS, *(["val_data"] if is_same else []))
+        if idle := [c for c in changes if ABOUT[c.name].on_resume is OnResume.ADJUSTABLE and c.name not in harmless]:
+            fix = (
+                "Give a longer length too, to train on with them. To train anew, give another --out or --resume never."
+            )
+            raise without_effect(idle, f"on a run that has done all of its {counted(step, 'step')}", fix)
+    elif idle := [change for change in changes if change.name in _OF_THE_SCHEDULE]:
+        before, left = Schedule.of(old, schedule.total_steps), range(step + 1, schedule.total_steps + 1)
+        if all(before.rate(each) == schedule.rate(each) for each in (*left[:: 1 + len(left) // 100], left[-1])):
+            raise without_effect(idle, f"on the learning rate after step {step:,}")
+
+
+def total_steps(settings: Settings, feed: Feed, blueprint: Blueprint, stored: Records | None) -> int:
+    if stored and all(stored.settings.settings[name] == getattr(settings, name) for name in LENGTHS):
+        return stored.progress.total_steps
+    length = RunLength.of(settings, blueprint.n_params)
+    total = length.steps_over(feed)
+    if length.is_default and length.tokens and feed.epoch_tokens and length.tokens > feed.epoch_tokens:
+        log.warning(
+            f"The default length, {TOKENS_PER_PARAMETER} tokens per parameter, is {length.tokens:,} tokens, which "
+            f"repeats the data {length.tokens / feed.epoch_tokens:,.1f} times. "
+            "--epochs, --tokens or --max-steps sets another."
+        )
+    if stored and total < stored.cursor.step:
+        raise InputError(
+            f"The run is at step {stored.cursor.step:,}, past its new length of {total:,} steps.",
+            "Give a longer length, or start a new run in another --out.",
+        )
+    if stored and total != (before := stored.progress.total_steps):
+        log.warning(
+            "The run now has %d steps instead of %d, and the learning-rate schedule is recomputed.", total, before
+        )
+    return total
+
+
+def carried_over(stored: TrainState, fresh: Progress) -> TrainState:
+    """A checkpoint's state, less what a new length, machine or validation set has outdated."""
+    renewed = ["total_steps", "base_revision"]
+    if stored.progress.backoff.top != fresh.backoff.top:
+        renewed.append("backoff")
+    if has_new_validation := stored.progress.validation_sha != fresh.validation_sha:
+        renewed += ["validation_sha", "val_loss", "best_val_loss", "best_step"]
+    progress = stored.progress.model_copy(update={name: getattr(fresh, name) for name in renewed})
+    return TrainState(stored.cursor, progress, None if has_new_validation else stored.val_loss)
