@@ -19,6 +19,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from plimsoll.errors import InputError
 from plimsoll.hub.retries import HubError, MovedError, RepoMissingError, Retrier
 from plimsoll.storage.files import MAX_RECORD_BYTES, DamageError, FileEntry
 
@@ -31,6 +32,10 @@ _PATHS_PER_REQUEST = 100
 _BLOCK_BYTES = 1 << 20
 # Bytes that went wrong on the way should not be blamed on the stored copy.
 _DOWNLOAD_TRIES = 2
+
+
+class PublicRepoError(InputError, HubError):
+    """The repo is public, unasked. Like any refusal of the Hub's, it does not stop a run that is under way."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class RemoteFile:
 
 
 class Repo:
+    """Without `public`, it is created private, and nothing is sent to it while it is public."""
+
     def __init__(
         self,
         name: str,
@@ -56,8 +63,9 @@ class Repo:
         branch: str = "main",
         anonymous: bool = False,
         patience: float = DEFAULT_PATIENCE_SECONDS,
+        public: bool = False,
     ) -> None:
-        self.name, self.kind, self.branch = name, kind, branch
+        self.name, self.kind, self.branch, self._public = name, kind, branch, public
         self._token: Literal[False] | None = False if anonymous else None
         self._api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=self._token)
         self._retry = Retrier(name, patience)
@@ -67,7 +75,7 @@ class Repo:
         """From any thread: make no further request."""
         self._retry.abandon()
 
-    def ensure_writable(self, private: bool = True) -> bool:
+    def ensure_writable(self) -> bool:
         """Create the repo if there is none, and tell whether it is private. Only a commit proves the right to write."""
         if hub.get_token() is None:
             raise HubError(
@@ -75,13 +83,13 @@ class Repo:
                 "Set HF_TOKEN, or run `hf auth login`, with a token that can write.",
             )
         with suppress(RepoMissingError):
-            return bool(self._info("main").private)
-        self._retry("create", lambda: self._api.create_repo(**self._where, private=private, exist_ok=True))
-        return bool(self._info("main").private)
+            return self._retry("read", self._check_visibility)
+        self._retry("create", lambda: self._api.create_repo(**self._where, private=not self._public, exist_ok=True))
+        return self._retry("read", self._check_visibility)
 
     def head(self) -> str:
         """Raises `RepoMissingError` if there is no such repo, and `MovedError` if there is no such branch."""
-        return str(self._info(self.branch).sha)
+        return str(self._retry("read", lambda: self._api.repo_info(**self._where, revision=self.branch)).sha)
 
     def at_head(self, work: Callable[[str], T]) -> T:
         """`work(head)`, again from the new head for as long as it finds that the branch has moved."""
@@ -176,6 +184,8 @@ class Repo:
 
         def send() -> str:
             additions = [hub.CommitOperationAdd(path, content) for path, content in (add or {}).items()]
+            if additions and not self._public:
+                self._check_visibility()
             options: dict[str, Any] = {"commit_message": message, "revision": self.branch, "parent_commit": parent}
             return str(self._api.create_commit(**self._where, operations=[*additions, *deletions], **options).oid)
 
@@ -216,8 +226,15 @@ class Repo:
         if hashes:
             self._retry("free storage in", destroy)
 
-    def _info(self, revision: str) -> Any:
-        return self._retry("read", lambda: self._api.repo_info(**self._where, revision=revision))
+    def _check_visibility(self) -> bool:
+        """Whether the repo is private. Raises if it has to be."""
+        is_private = bool(self._api.repo_info(**self._where, revision="main").private)
+        if not (is_private or self._public):
+            raise PublicRepoError(
+                f"{self.name} is public, so anyone could download what is sent to it.",
+                "Make the repo private on the Hub, or name another. If it is meant to be public, give --public.",
+            )
+        return is_private
 
     def _stream(
         self, path: str, revision: str, size: int, consume: Callable[[Iterable[bytes]], T], start: int | None = None

@@ -33,9 +33,15 @@ class Heartbeat:
     """Beats from a thread of its own, so that a slow or absent Hub never holds up the job."""
 
     def __init__(
-        self, repo: str, name: str, job_id: str, tail: Callable[[], str], interval: float = HEARTBEAT_SECONDS
+        self,
+        repo: str,
+        name: str,
+        job_id: str,
+        tail: Callable[[], str],
+        interval: float = HEARTBEAT_SECONDS,
+        public: bool = False,
     ) -> None:
-        self._repo, self._path = Repo(repo, branch=HEARTBEAT_BRANCH), _path(name)
+        self._repo, self._path = Repo(repo, branch=HEARTBEAT_BRANCH, public=public), _path(name)
         self._job_id, self._tail, self._interval = job_id, tail, interval
         self._started = time.time()
         self._exit_status: int | None = None
@@ -44,6 +50,7 @@ class Heartbeat:
 
     def start(self) -> None:
         """Raises if the token cannot write, which is better learnt before the work than after it."""
+        self._repo.ensure_writable()
         self._repo.claim_branch(_FOLDER)
         self._beat(None)
         try:

@@ -247,7 +247,7 @@ class HubMirror:
             self._uploader.wait()
         except HubError as error:
             safe = f"Step {checkpoint.manifest.step:,} is verified in {self.local.root}, but is not on the Hub."
-            raise HubError(f"{safe} {error.cause}", error.fix) from None
+            raise type(error)(f"{safe} {error.cause}", error.fix) from None
 
     def holds(self, step: int) -> bool:
         return step == self.pushed_step or any(each.manifest.step == step for each in self._remote.checkpoints)
@@ -263,8 +263,7 @@ class HubMirror:
         self._cleanup.close()
 
     def _connect(self) -> Catalogue:
-        if not self._hub.repo.ensure_writable():
-            log.warning("%s is public, so anyone can download this run's weights and settings.", self._hub.name)
+        self._hub.repo.ensure_writable()
         self._note(self._hub.take_over())
         return self._remote
 

@@ -42,9 +42,9 @@ class SecondWriterError(CheckpointError):
 
 
 class HubStore(Store[VerifiedOnHub]):
-    def __init__(self, name: str, patience: float, method: VerifyBy = "download") -> None:
+    def __init__(self, name: str, patience: float, method: VerifyBy = "download", public: bool = False) -> None:
         super().__init__(name)
-        self.repo = Repo(name, patience=patience)
+        self.repo = Repo(name, patience=patience, public=public)
         self.method = method
         self._records: dict[RemoteFile, bytes] = {}
         self._inherited: Pointer | None = None

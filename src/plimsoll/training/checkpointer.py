@@ -57,7 +57,8 @@ class Checkpointer:
         self.store, self._metrics = LocalStore(self.folder), MetricsLog(self.folder)
         self.mirror = None
         if given.hub_repo is not None and ranks.is_lead and not given.probe_only:
-            self.mirror = HubMirror(self.store, HubStore(given.hub_repo, given.hub_patience, given.hub_verify))
+            hub = HubStore(given.hub_repo, given.hub_patience, given.hub_verify, given.public)
+            self.mirror = HubMirror(self.store, hub)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-save")
         self._saved_step: int | None = None
         self._save_is_owed = False
