@@ -1,6 +1,7 @@
 """A folder's table of contents, with which every byte of the folder can be verified, the table's own included."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar, Self
@@ -13,7 +14,26 @@ ProgressCallback = Callable[[str, int, int | None], None]
 
 Files = Mapping[str, FileEntry]
 
-_BLANK_SEAL = "0" * 64
+BLANK_SEAL = "0" * 64
+_SEAL = re.compile(rb'(seal"?: "?)([0-9a-f]{64})')
+
+
+def sealed(content: bytes) -> bytes:
+    """With its own SHA-256 in place of the zeros of its last `seal: `, in whatever comment or field that is."""
+    *_, seal = (match for match in _SEAL.finditer(content) if match[2] == BLANK_SEAL.encode())
+    return _with_seal(content, seal, hashlib.sha256(content).hexdigest())
+
+
+def is_sealed(content: bytes) -> bool:
+    """Whether it is just as `sealed` gave it."""
+    # A user's text may look like any number of seals, and ours is at one end.
+    seals = list(_SEAL.finditer(content))
+    blanked = {seal[2].decode(): _with_seal(content, seal, BLANK_SEAL) for seal in (*seals[:1], *seals[-1:])}
+    return any(hashlib.sha256(blank).hexdigest() == seal for seal, blank in blanked.items())
+
+
+def _with_seal(content: bytes, place: re.Match[bytes], seal: str) -> bytes:
+    return content[: place.start(2)] + seal.encode() + content[place.end(2) :]
 
 
 def silently(activity: str, done: int, total: int | None) -> None:
@@ -24,19 +44,17 @@ class Contents(Record):
     FILE: ClassVar[str]
     """Its name, at the top of the folder."""
 
-    seal: Sha256 = _BLANK_SEAL
+    seal: Sha256 = BLANK_SEAL
     """The SHA-256 of this file with zeros here."""
     files: dict[RelativePath, FileEntry]
 
     def to_bytes(self) -> bytes:
-        blank = Record.to_bytes(self.model_copy(update={"seal": _BLANK_SEAL}))
-        return blank.replace(_BLANK_SEAL.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+        return sealed(Record.to_bytes(self.model_copy(update={"seal": BLANK_SEAL})))
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
         contents = super().parse(content, name)
-        blank = content.replace(contents.seal.encode(), _BLANK_SEAL.encode(), 1)
-        if hashlib.sha256(blank).hexdigest() != contents.seal:
+        if not is_sealed(content):
             raise DamageError(f"{name} does not match its own SHA-256")
         return contents
 

@@ -72,12 +72,12 @@ def discard(folder: Path) -> None:
 
 def sweep(parent: Path) -> None:
     """Remove what a killed process left aside. The caller must be the only writer of `parent`."""
-    for path in parent.glob(f"{_ASIDE_PREFIX}*"):
+    for path in parent.glob(_ASIDE_PREFIX + "[0-9a-f]" * 32):
         _remove(path)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
