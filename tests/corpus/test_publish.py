@@ -23,6 +23,7 @@ from support.runs import assert_matches, train, write_jsonl
 
 REPO = "owner/mix"
 PUBLISH = ["publish", "mix", "--repo", REPO]
+VERIFY = ["verify", REPO, "--with-token"]
 TEXTS = prose(400)
 
 
@@ -52,7 +53,7 @@ def test_a_mix_is_published_with_a_card_and_verified_without_a_token(hub, capsys
     assert main([*PUBLISH, "--dry-run"]) == 0
     assert "train/shard-00000.tokens" in capsys.readouterr().out
     assert not hub.requests
-    assert main(PUBLISH) == 0
+    assert main([*PUBLISH, "--public"]) == 0
     files = stored(hub)
     card = DatasetCard(files.pop("README.md").decode())
     assert files == tree("mix")
@@ -68,34 +69,59 @@ def test_one_flipped_byte_in_any_file_fails_verification_and_publishing_again_me
     assert main(PUBLISH) == 0
     for name, content in tree("mix").items():
         hub.repo(REPO, "dataset").flip_a_byte(name)
-        assert name in refusal(capsys, 4, "verify", REPO)
+        assert name in refusal(capsys, 4, *VERIFY)
         assert main(PUBLISH) == 0
         assert stored(hub)[name] == content
         Path("mix", name).write_bytes(flipped(content))
         assert name in refusal(capsys, 4, "verify", "mix")
         assert name in refusal(capsys, 4, *PUBLISH)
         Path("mix", name).write_bytes(content)
-    assert main(["verify", REPO]) == main(["verify", "mix"]) == 0
+    assert main(VERIFY) == main(["verify", "mix"]) == 0
 
 
 def test_an_interrupted_upload_is_no_mix_and_continues(hub, monkeypatch, capsys):
     monkeypatch.setattr(upload, "_COMMIT_FILES", 3)
     hub.fail(lambda request: request.route == "commit" and hub.count("commit") == 3, refuse(403))
     refusal(capsys, 4, *PUBLISH)
-    assert "has not finished" in refusal(capsys, 4, "verify", REPO)
+    assert "has not finished" in refusal(capsys, 4, *VERIFY)
     arrived, commits = len(stored(hub)), hub.count("commit")
-    assert main(PUBLISH) == main(["verify", REPO]) == 0
+    assert main(PUBLISH) == main(VERIFY) == 0
     assert arrived == 6
     assert hub.count("commit") - commits == len(range(arrived, len(tree("mix")) - 1, 3)) + 1
 
 
-def test_a_private_mix_stays_private(hub, capsys):
-    assert main([*PUBLISH, "--private"]) == 0
+def test_a_mix_is_private_unless_asked(hub, capsys):
+    assert main(PUBLISH) == 0
     assert "--with-token" in refusal(capsys, 4, "verify", REPO)
     assert main(["verify", REPO, "--with-token"]) == 0
     public = hub.create("owner/public", "dataset", private=False)
-    assert "is public" in refusal(capsys, 2, "publish", "mix", "--repo", "owner/public", "--private")
+    assert "is public" in refusal(capsys, 2, "publish", "mix", "--repo", "owner/public")
+    assert "not allowed with" in refusal(capsys, 2, *PUBLISH, "--private", "--public")
     assert list(public.tree()) == [".gitattributes"]
+    assert main(["publish", "mix", "--repo", "owner/public", "--no-private"]) == 0
+
+
+def test_what_a_user_wrote_in_the_mix_or_in_its_repo_is_kept(hub):
+    assert main(PUBLISH) == 0
+    repo = hub.repo(REPO, "dataset")
+    card = repo.read("README.md") + b"Mine."
+    repo.write("README.md", card)
+    repo.write("audit.json", b"edited there")
+    Path("mix/audit.json").write_text("edited here")
+    Path("mix/masks/mine.mask").write_text("mine")
+    assert main(["audit", "mix", "--reset"]) == main(PUBLISH) == 0
+    assert [path.name for path in Path("mix/masks").iterdir()] == ["mine.mask"]
+    assert Path("mix/audit.json").read_text() == "edited here"
+    assert repo.read("README.md") == card
+    assert [repo.read(path) for path in repo.tree() if path.endswith("audit.json")] == [b"edited there"]
+
+
+def test_a_mix_is_published_with_no_path_and_its_names_stay_text(hub):
+    shutil.rmtree("mix")
+    mix(Path(text_file("x`<b>|y.jsonl", TEXTS[:9])).absolute())
+    assert main(PUBLISH) == 0
+    assert not any(str(Path.cwd()).encode() in content for content in stored(hub).values())
+    assert stored(hub)["README.md"].decode().count("| x&#96;&lt;b&gt;&#124;y.jsonl |") >= 2
 
 
 def test_a_mix_is_fetched_once_verified_and_by_its_revision(hub):

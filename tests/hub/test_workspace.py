@@ -9,7 +9,7 @@ from plimsoll.cli.main import main
 from plimsoll.hub import upload
 from plimsoll.hub.workspace import Workspace
 from plimsoll.storage.contents import entry_of
-from support.hub import corrupt, drop, land_then, refuse
+from support.hub import TOKEN, corrupt, drop, land_then, refuse
 from support.mixes import refusal, tree
 from support.processes import ROOT
 
@@ -189,3 +189,23 @@ def test_mistakes_are_answered_before_anything_is_made(hub, capsys):
 
 def test_a_table_of_format_1_is_read():
     assert main(["verify", str(ROOT / "tests/fixtures/sync-format-1")]) == 0
+
+
+def test_no_credential_is_synced(hub, capsys):
+    write("here", FILES | {"token": b"x", "a/kaggle.json": b"{}", "prod.env": b"A=1", ".env": b"A=1"})
+    Path("here/innocent").symlink_to(".env")
+    push()
+    assert pulled() == FILES
+    write("here", {"login.sh": f"export HF_TOKEN={TOKEN}".encode()})
+    assert "login.sh holds your Hugging Face token" in refusal(capsys, 2, *command("push", "here"))
+    assert "login.sh" not in hub.repo(REPO, "dataset").tree()
+
+
+def test_a_pull_writes_through_a_link(repo):
+    pulled()
+    Path("there/a/log").rename("elsewhere")
+    Path("there/a/log").symlink_to("../../elsewhere")
+    write("here", {"a/log": b"longer"})
+    push()
+    pulled()
+    assert (Path("there/a/log").is_symlink(), Path("elsewhere").read_bytes()) == (True, b"longer")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from plimsoll.cli.main import main
 from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH
+from support.kaggle_jobs import FOLDER
 from support.runs import write_jsonl
 
 RECIPE = """
@@ -23,7 +24,7 @@ def test_a_session_publishes_the_mix_that_this_machine_would_build(cli, kaggle, 
     write_jsonl("quiz-validation.jsonl", rows[:3])
     Path("recipe.toml").write_text(RECIPE)
     cli("token")
-    cli("render", "mix", "recipe.toml", "--repo", "owner/mix", "--private", "--encoding", "utf-16")
+    cli("render", "mix", "recipe.toml", "--repo", "owner/mix", "--encoding", "utf-16")
     cli("push")
     finished = kaggle.run_session("disk")
     assert finished.status == 0, finished.output
@@ -44,3 +45,12 @@ def test_a_test_split_is_refused_while_its_folder_still_says_so(cli):
     write_jsonl("bench/test/questions.jsonl", [{"text": "What is the draught?"}])
     Path("recipe.toml").write_text(RECIPE.replace("quiz-validation.jsonl", "bench/test/questions.jsonl"))
     assert "has a test split" in cli("render", "mix", "recipe.toml", "--repo", "owner/mix", status=2)
+
+
+def test_only_the_data_set_is_public_and_only_if_asked(cli, hub):
+    Path("recipe.toml").write_text('tokenizer = "bytes"\nsources = [{ data = "someone/corpus" }]')
+    hub.create("owner/open", "dataset", private=False)
+    assert "is public" in cli("render", "mix", "recipe.toml", "--repo", "owner/open", status=2)
+    cli("render", "mix", "recipe.toml", "--repo", "owner/open", "--public")
+    assert FOLDER.job().task.commands[-1][-1] == "--public"
+    assert hub.repo("owner/open-job").private

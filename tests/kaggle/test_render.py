@@ -17,8 +17,10 @@ from plimsoll.kaggle.bundle import FILES_BRANCH
 from plimsoll.kaggle.heartbeat import Beat
 from plimsoll.kaggle.job_spec import Job
 from plimsoll.kaggle.render import JobFolder
+from plimsoll.storage.ownership import Receipt
 from support.hub import TOKEN, corrupt
-from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, shipped
+from support.kaggle_jobs import FOLDER, REPO, render_run, render_script, run_settings, session_here, shipped
+from support.models import save_model
 from support.processes import ROOT
 from support.runs import TINY, flags, ragged_file, read_json, train
 
@@ -132,11 +134,59 @@ def test_a_mistake_is_refused_before_anything_is_uploaded(cli, hub, words, setti
     assert not hub.routes.repos
 
 
-def test_local_files_never_go_to_a_public_repo(cli, hub):
+def test_a_public_repo_needs_the_flag_and_never_gets_local_data(cli, hub):
     hub.create(REPO, private=False)
     assert "is public" in render_run(cli, status=2)
+    assert "give --public" in render_run(cli, data="someone/corpus", status=2)
+    assert "local files" in render_run(cli, public=True, status=2)
+    assert "give --public" in cli("render", "eval", "someone/model", "--hub-repo", REPO, status=2)
     assert not hub.count("commit")
-    assert "warning: owner/run is public" in render_run(cli, data="someone/corpus")
+    render_run(cli, data="someone/corpus", public=True)
+    assert FOLDER.job().public is read_json(unpacked() / "run.json")["public"] is True
+    cli("render", "eval", "someone/model", "--hub-repo", REPO, "--public")
+    assert "--public" in FOLDER.job().task.commands[0]
+    render_script(cli, "", "--public")
+    assert session_here().run() == 0
+
+
+def test_a_session_sends_no_log_to_a_repo_that_has_become_public(cli, hub):
+    render_script(cli, "")
+    hub.repo(REPO).private, commits = False, hub.count("commit")
+    assert session_here().run() == 2
+    assert hub.count("commit") == commits
+
+
+def test_a_model_goes_without_strays_and_nothing_goes_with_a_token(cli, hub):
+    model = save_model("model")
+    own = {path.name for path in Path(model).iterdir()}
+    for name in ("model/diary.txt", "model/model-mine.safetensors", "model/train.py", "set/hf_token.txt", "set/a.env"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("mine")
+    ragged_file("set/rows.jsonl")
+    render_run(cli, "--cpu", **dict.fromkeys(TINY) | {"tokenizer": "model"}, model="model", data="set")
+    assert {Path(name).name for name in FOLDER.job().inputs} == own | {"rows.jsonl", "run.json", "rehearsal.json"}
+    commits = hub.count("commit")
+    Path("set/notes.txt").write_text(f"Log in with {TOKEN}.")
+    assert "notes.txt holds your Hugging Face token" in render_run(cli, data="set", status=2)
+    Path("task.py").touch()
+    assert "token" in cli("render", "script", "task.py", "--hub-repo", REPO, "--", TOKEN, status=2)
+    assert hub.count("commit") == commits
+
+
+def test_only_a_rendered_job_that_is_unchanged_is_rendered_over(cli, hub):
+    Path("d").mkdir()
+    Path("d/job.json").write_text("{}")
+    Path("d/bootstrap.py").write_text("mine")
+    assert "job.json, bootstrap.py" in render_run(cli, "--job", "d", status=2)
+    assert (Path("d/bootstrap.py").read_text(), hub.count("commit")) == ("mine", 0)
+    render_run(cli)
+    render_run(cli, seed=1)
+    FOLDER.script.write_text("edited")
+    assert "bootstrap.py" in render_run(cli, status=2)
+    # As the first release left it.
+    (FOLDER.path / Receipt.FILE).unlink()
+    render_run(cli)
+    assert [path.read_text() for path in FOLDER.path.glob("replaced-*/bootstrap.py")] == ["edited"]
 
 
 def test_settings_of_another_run_than_the_repos_are_refused(cli):

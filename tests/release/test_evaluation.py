@@ -64,7 +64,7 @@ def test_all_are_tried_first_and_a_failure_loses_no_other(cli, hub, trained):
     printed = cli("eval", trained, "--tasks", *tasks, "absent.yaml", "--hub-repo", REPO, status=2)
     assert ran(printed) == ["first", "late", "last"]
     assert printed.err.index("broken has failed") < printed.err.index("late has failed")
-    assert all(f"{name} has failed: " in printed.err for name in ("late", "broken", "absent.yaml"))
+    assert all(printed.err.count(f"{name} has failed: ") == 1 for name in ("late", "broken", "absent.yaml"))
     assert on_hub(hub) == ["first", "last"]
     assert hub.repo(REPO).messages.count("Add evaluation results") == 2
     assert hub.repo(REPO).private
@@ -171,3 +171,8 @@ def test_results_that_come_too_fast_for_the_hub_are_pushed_together(cli, hub, tr
         cli("eval", trained, "--data", "a.txt", "b.txt", "c.txt", "d.txt", "--hub-repo", "owner/results")
     assert hub.count("commit") == 2
     assert sum(path.startswith("evals/") for path in hub.repo("owner/results").tree()) == 4
+
+
+def test_a_failure_is_printed_once(cli, trained):
+    Path("old.txt").write_bytes("Kůň běží přes řeku".encode("cp1250"))
+    assert cli("eval", trained, "--data", "old.txt", status=2).err.count("has failed") == 1

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from pathlib import Path
@@ -5,13 +6,15 @@ from pathlib import Path
 import pytest
 import yaml
 from huggingface_hub import constants
+from markdown_it import MarkdownIt
 
 from plimsoll.release import publishing
 from plimsoll.release.identity import Release
 from plimsoll.storage.contents import entry_of
+from plimsoll.storage.ownership import Receipt
 from support.hub import refuse
 from support.models import save_model
-from support.runs import metrics, train, write_jsonl
+from support.runs import metrics, read_json, train, write_jsonl
 
 REPO = "owner/model"
 
@@ -36,7 +39,7 @@ def test_the_repo_holds_the_model_its_records_and_a_card_of_real_figures(cli, hu
     repo, card, rows = hub.repo(REPO), card_of(hub), metrics(trained)
     for name in ("model.safetensors", "tokenizer.json", "cursor.json", "run_summary.json"):
         assert repo.read(name) == (trained / "final" / name).read_bytes()
-    assert not repo.private
+    assert repo.private
     assert yaml.safe_load(card.split("---\n")[1])["library_name"] == "transformers"
     assert f"| Tokens | {sum(row['tokens'] for row in rows):,} |" in card
     assert f"| Loss of the last step | {rows[-1]['loss']:.4f} |" in card
@@ -107,7 +110,6 @@ def test_an_interrupted_upload_continues_and_anothers_model_is_left_alone(cli, h
     hub.create("owner/theirs").write("model.safetensors", b"theirs", large=True)
     assert "did not publish" in cli("publish", trained, "--repo", "owner/theirs", status=2).err
     assert hub.repo("owner/theirs").read("model.safetensors") == b"theirs"
-    assert "is public" in cli("publish", trained, "--repo", REPO, "--private", status=2).err
 
 
 def test_a_dry_run_sends_nothing_and_a_folders_own_card_is_kept(cli, hub, trained, no_room):
@@ -116,11 +118,65 @@ def test_a_dry_run_sends_nothing_and_a_folders_own_card_is_kept(cli, hub, traine
     assert "no results" in cli("publish", trained, "--repo", REPO, "--dry-run", "--evals", "evals", status=2).err
     assert not hub.requests
     shutil.copytree(trained / "final", "model")
-    Path("model/README.md").write_text("Mine.")
-    Path("model/.env").write_text("SECRET=1")
-    cli("publish", "model", "--repo", REPO)
-    assert card_of(hub) == "Mine."
-    assert ".env" not in hub.repo(REPO).tree()
+    for text in ("Mine.", "Mine, revised."):
+        Path("model/README.md").write_text(text)
+        cli("publish", "model", "--repo", REPO)
+        assert card_of(hub) == text
+
+
+def test_nothing_goes_to_a_public_repo_unasked(cli, hub, trained, texts, no_room):
+    repo = hub.create(REPO, private=False)
+    commands = [("publish", trained, "--repo", REPO), ("eval", trained, "--data", texts, "--hub-repo", REPO)]
+    for command in commands:
+        assert "give --public" in cli(*command, status=2).err
+    assert list(repo.tree()) == [".gitattributes"]
+    for command in commands:
+        cli(*command, "--public")
+    cli("publish", trained, "--repo", "owner/new", "--no-private")
+    assert not hub.repo("owner/new").private
+
+
+def test_what_was_written_on_the_hub_is_kept_and_an_untouched_card_is_renewed(cli, hub, trained, no_room):
+    cli("publish", trained, "--repo", REPO, "--step", 30)
+    hub.repo(REPO).write("generation_config.json", b"edited")
+    cli("publish", trained, "--repo", REPO)
+    assert "| Steps | 60 |" in card_of(hub)
+    assert [hub.repo(REPO).read(path) for path in hub.repo(REPO).tree() if "replaced-" in path] == [b"edited"]
+    for card in (card_of(hub) + "Edited.", "By hand."):
+        hub.repo(REPO).write("README.md", card.encode())
+        assert "is kept" in cli("publish", trained, "--repo", REPO, "--step", 30).out
+        assert card_of(hub) == card
+
+
+@pytest.mark.parametrize("has_receipt", [True, False])
+def test_only_the_models_files_go_and_with_no_local_path(cli, hub, trained, texts, no_room, has_receipt):
+    model = Path(shutil.copytree(trained / "final", "model"))
+    own = {path.name for path in model.iterdir()} - {Receipt.FILE}
+    if not has_receipt:
+        (model / Receipt.FILE).unlink()
+    for name in ("diary.txt", ".env", "model-mine.safetensors", "notes.json", "train.py"):
+        (model / name).write_text("mine")
+    settings = read_json(model / "run_summary.json")["settings"] | {"data": [str(texts), "clients/acme"]}
+    for name, more in {
+        "run_summary.json": {"settings": settings},
+        "config.json": {"_name_or_path": str(texts.parent)},
+        "tokenizer_config.json": {"special_tokens_map_file": str(texts)},
+    }.items():
+        (model / name).write_text(json.dumps(read_json(model / name) | more))
+    assert "diary.txt" in cli("publish", model, "--repo", REPO).out
+    repo = hub.repo(REPO)
+    assert repo.tree().keys() == own | {".gitattributes", "README.md", Release.FILE}
+    for place in (str(texts.parent.parent), "clients/"):
+        assert not [name for name in repo.tree() if place.encode() in repo.read(name)]
+    assert "| Data | `texts.jsonl`, `acme` |" in card_of(hub)
+
+
+def test_a_files_name_stays_text_in_the_card(cli, texts):
+    name = "x`<b>|\x1b[31m*y*\n.jsonl"
+    train("run", data=shutil.copy(texts, name), max_steps=1)
+    card = cli("publish", "run", "--repo", REPO, "--dry-run").out
+    page = MarkdownIt().enable("table").render(card)
+    assert "<td><code>x`&lt;b&gt;|\\x1b[31m*y*\n.jsonl</code></td>" in page
 
 
 def test_a_folder_that_is_gone_is_not_taken_for_a_repo(cli, hub, texts):

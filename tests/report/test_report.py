@@ -126,3 +126,23 @@ def test_a_mistake_is_named(argv, message, capsys):
     made_up_run("run", 1)
     assert main(argv) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_page_that_plimsoll_did_not_write_is_kept(capsys):
+    made_up_run("a", 3)
+    made_up_run("b", 3)
+    Path("report.html").write_text("mine")
+    assert main(["report", "a", "b"]) == 2
+    assert Path("report.html").read_text() == "mine"
+    Path("report.html").unlink()
+    Path("report.html").symlink_to("a/both.html")
+    assert main(["report", "a", "b"]) == main(["report", "b", "a"]) == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["a", "b", "report.html"]
+    edited = Path("a/both.html").read_text().replace("2 runs", "My runs")
+    Path("a/report.html").write_text(edited)
+    assert main(["report", "a"]) == 0
+    Path("run").mkdir()
+    train("run", data=ragged_file(), stop_after_steps=1)
+    Path("run/report.html").write_text("mine")
+    train("run", data=ragged_file())
+    assert [path.read_text() for path in sorted(Path().glob("*/replaced-*/*"))] == [edited, "mine"]

@@ -7,6 +7,7 @@ from plimsoll.checkpoint.state import Records
 from plimsoll.storage.files import DamageError, Record, sha256_of
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Manifest
+from plimsoll.store.exports import settings_without_paths
 from plimsoll.store.layout import FINAL, MANIFEST, SUMMARY
 
 
@@ -14,6 +15,8 @@ class RunSummary(Record):
     run_id: str
     manifest_sha256: str
     """Of the checkpoint that the weights come from."""
+    last_manifest_sha256: str | None = None
+    """In `final/`, that of the checkpoint that the run ended on. Under --keep-best, the weights may be earlier."""
     parameters: int
     steps: int
     samples: int
@@ -27,24 +30,34 @@ class RunSummary(Record):
     oom_retries: int
     settings: dict[str, Any]
 
+    @property
+    def run_ended_on(self) -> str:
+        return self.last_manifest_sha256 or self.manifest_sha256
 
-def summarise(checkpoint: Path, n_params: int) -> RunSummary:
+
+def summarise(checkpoint: Path, n_params: int, last_manifest_sha256: str | None = None) -> RunSummary:
     records = Records.read(checkpoint)
     return RunSummary(
         run_id=Manifest.read(checkpoint / MANIFEST).run_id,
         manifest_sha256=sha256_of(checkpoint / MANIFEST),
+        last_manifest_sha256=last_manifest_sha256,
         parameters=n_params,
         steps=records.cursor.step,
         samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.skips),
         tokens=records.cursor.tokens_consumed,
-        settings=records.settings.settings,
+        settings=settings_without_paths(records.settings.settings),
         **records.progress.model_dump(include=RunSummary.model_fields.keys() - {"format"}),
     )
 
 
-def exported_from(store: Store[Any]) -> str | None:
-    """The hash of the manifest of the checkpoint that the run's `final/` was made from, if it has one."""
+def final_summary(store: Store[Any]) -> RunSummary | None:
     try:
-        return RunSummary.parse(store.read(f"{FINAL}/{SUMMARY}") or b"", SUMMARY).manifest_sha256
+        return RunSummary.parse(store.read(f"{FINAL}/{SUMMARY}") or b"", SUMMARY)
     except DamageError:
         return None
+
+
+def exported_from(store: Store[Any]) -> str | None:
+    """The hash of the manifest of the checkpoint that the run had ended on when its `final/` was made."""
+    summary = final_summary(store)
+    return summary.run_ended_on if summary else None

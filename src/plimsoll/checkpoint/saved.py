@@ -3,6 +3,8 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.piecewise import SHARD_BYTES, LazyTensors, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
@@ -29,8 +32,10 @@ from plimsoll.model.blueprint import Blueprint, load_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from plimsoll.model.network import named_state
 from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, move_into_place, write_atomically
+from plimsoll.storage.ownership import Receipt
 from plimsoll.store.base import Store
-from plimsoll.store.catalogue import Manifest, Reference, Stored, first_intact
+from plimsoll.store.catalogue import Candidate, Manifest, Reference, Stored, first_intact
+from plimsoll.store.exports import model_files
 from plimsoll.store.layout import (
     CURSOR,
     FINAL,
@@ -46,7 +51,7 @@ from plimsoll.store.local import LocalStore
 from plimsoll.store.runs import open_store
 
 _FOR_RESUMING = {MANIFEST, *RECORD_FILES} - {CURSOR}
-_WEIGHTS = (".safetensors", ".safetensors.index.json")
+_WEIGHTS = (".safetensors", ".bin", ".index.json")
 
 _FIX = "Give a run's folder, a checkpoint, a folder that transformers loads, or a Hub repo as OWNER/NAME."
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
@@ -58,6 +63,16 @@ class SavedModel:
     manifest: Manifest | None
     """`None` unless it is a checkpoint, whose weights have then been checked against this."""
     trust_remote_code: bool = False
+    role: str = ""
+    """What it is to the run that it was chosen from."""
+
+    @property
+    def step(self) -> int | None:
+        if self.manifest is not None:
+            return self.manifest.step
+        with suppress(DamageError):
+            return RunSummary.read(self.folder / SUMMARY).steps
+        return None
 
     @property
     def is_adapter(self) -> bool:
@@ -112,25 +127,28 @@ class SavedModel:
             model = self.blueprint.build_pretrained(self.blueprint.config.dtype or torch.float32, None, seed=0)
         return pieces_of(model, self._adapt if self.is_adapter else None)
 
-    def export(self, to: Path, merge: bool = False) -> None:
-        """Fill a folder that plain transformers loads."""
+    def export(self, to: Path, merge: bool = False, last_manifest_sha256: str | None = None) -> None:
+        """Fill a new folder that plain transformers loads."""
         to.mkdir(parents=True, exist_ok=True)
         stays_adapter = self.is_adapter and not merge
         if self.is_adapter and merge:
             self._export_merged(to)
         elif self.manifest is None:
-            shutil.copytree(self.folder, to, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            self._copy(model_files(self.folder), to)
         elif stays_adapter:
             save_file(lora.as_peft_stores_them(self.weights()), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
             # transformers does the writing, because it stores some families under other names than they have in memory.
             self.blueprint.skeleton.save_pretrained(to, state_dict=self.weights(), max_shard_size=SHARD_BYTES)
         # Beside an adapter, a config would tell transformers that the base's weights are here too.
-        self._copy_other_files(to, skip={MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])})
+        skip = {MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])}
+        self._copy([name for name in model_files(self.folder) if not (name in skip or name.endswith(_WEIGHTS))], to)
         if self.manifest is not None:
-            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params).to_bytes())
+            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params, last_manifest_sha256).to_bytes())
         if not stays_adapter and self.blueprint.config.model_type == alibi.ALIBI:
             alibi.add_code(to)
+        names = [path.relative_to(to).as_posix() for path in files_under(to)]
+        (to / Receipt.FILE).write_bytes(Receipt.of(to, names).to_bytes())
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -206,39 +224,50 @@ class SavedModel:
             return lora.as_the_model_names_them(load_file(self.folder / ADAPTER_WEIGHTS))
         return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
 
-    def _copy_other_files(self, to: Path, skip: set[str]) -> None:
-        for path in files_under(self.folder):
-            name = path.relative_to(self.folder).as_posix()
-            if name not in skip and not name.endswith(_WEIGHTS):
-                (to / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, to / name)
+    def _copy(self, names: Iterable[str], to: Path) -> None:
+        for name in names:
+            (to / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.folder / name, to / name)
 
     def _json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())
 
 
-def open_model(where: str | Path, trust_remote_code: bool = False) -> SavedModel:
-    """Of a run, its newest intact checkpoint. The optimizer's state is neither read nor downloaded."""
+def open_model(where: str | Path, trust_remote_code: bool = False, step: int | None = None) -> SavedModel:
+    """Of a run, that step, or the one that it stands for. The optimizer's state is neither read nor downloaded."""
     folder = Path(where).expanduser()
-    is_remote = not folder.is_dir()
-    if is_remote:
+    if not folder.is_dir():
         folder = _top_level_of_repo(str(where))
     if (folder / POINTER).exists() or LocalStore(folder).catalogue().holds_a_run:
-        store = open_store(where)
-        catalogue = store.catalogue()
-        # --prune leaves a finished run with nothing but its export.
-        if catalogue.checkpoints or not (folder / FINAL).is_dir():
-            found = first_intact(catalogue.candidates(), lambda each: _obtain(store, each.reference), store.name)
-            return SavedModel(*found, trust_remote_code)
-        folder /= FINAL
-    elif (folder / PROGRESS).exists():
-        try:
-            return SavedModel(folder, _checked(folder, Manifest.read(folder / MANIFEST)), trust_remote_code)
-        except DamageError as error:
-            raise CheckpointError(f"The checkpoint {folder} is damaged: {error}.", "Give another.") from None
+        return model_of_run(RunSteps(open_store(where)), trust_remote_code, step)
+    saved = SavedModel(folder, _manifest_in(folder), trust_remote_code)
     if not any((folder / name).exists() for name in (MODEL_CONFIG, ADAPTER_CONFIG)):
         raise InputError(f"{where} holds no trained model.", _FIX)
-    return SavedModel(folder, None, trust_remote_code)
+    if step is not None and step != saved.step:
+        raise InputError(f"{where} is one model, and not that of step {step:,}.", "Give its run, or drop --step.")
+    return saved
+
+
+def model_of_run(run: RunSteps, trust_remote_code: bool, step: int | None = None) -> SavedModel:
+    # --prune leaves a finished run with nothing but its export.
+    if isinstance(run.store, LocalStore) and not run.has_here(step) and run.final_for(step):
+        return SavedModel(run.store.root / FINAL, None, trust_remote_code, f"its {FINAL}/")
+    kept = {each.candidate: each for each in (run.preferred() if step is None else run.at(step))}
+
+    def obtain(candidate: Candidate) -> SavedModel:
+        folder, manifest = _obtain(kept[candidate].store, candidate.reference)
+        roles = [run.role_of(kept[candidate])] if step is None else []
+        roles += [f"from {candidate.where}"] * (candidate.where != run.store.name)
+        return SavedModel(folder, manifest, trust_remote_code, ", ".join(roles))
+
+    return first_intact(kept, obtain, run.store.name)
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    try:
+        return _checked(folder, Manifest.read(folder / MANIFEST)) if (folder / PROGRESS).exists() else None
+    except DamageError as error:
+        raise CheckpointError(f"The checkpoint {folder} is damaged: {error}.", "Give another.") from None
 
 
 def _top_level_of_repo(name: str) -> Path:

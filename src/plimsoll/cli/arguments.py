@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from plimsoll.config.parsing import Alias, other_names
 from plimsoll.config.settings import UTF8, Count, Encoding, Seconds, flag, repo_name
 from plimsoll.errors import InputError
-from plimsoll.release.options import ModelOptions
+from plimsoll.release.options import STEP_HELP, ModelOptions, Step
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -56,9 +56,15 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=count, metavar="N", help="Processes to work in. Default: one for each core.")
 
 
-def add_private(parser: argparse.ArgumentParser, default: bool) -> None:
-    text = f"Make a new repo private, and refuse a public one. Default: {'yes' if default else 'no'}."
-    parser.add_argument("--private", action=argparse.BooleanOptionalAction, default=default, help=text)
+def add_public(parser: argparse.ArgumentParser, repo: str = "--repo") -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    text = f"Allow {repo} to be public, and create it so. Without this, nothing is sent to a public repo."
+    add("--public", "--no-private", action="store_true", help=text)
+    add("--private", dest="public", action="store_false", default=False, help="The default.")
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=_like_a_setting(Step), metavar="N", help=STEP_HELP)
 
 
 def _like_a_setting(annotation: Any) -> Callable[[str], Any]:

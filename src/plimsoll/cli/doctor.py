@@ -8,6 +8,7 @@ from pathlib import Path
 from plimsoll.cli.arguments import Parser, add_encoding
 from plimsoll.config.documents import FlatConfig
 from plimsoll.config.units import counted
+from plimsoll.console import printable
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.configs import read_config
 from plimsoll.plan.doctor.diagnosis import Diagnosis, diagnose, remedy
@@ -22,9 +23,9 @@ def run(argv: Sequence[str]) -> int:
     diagnosis = _diagnose(args.config, _further_facts(args.fact), args.log, args.encoding)
     if args.json:
         print(json.dumps(diagnosis.as_json()))
-        sys.stderr.writelines(f"{line}\n" for line in _remarks(diagnosis))
+        sys.stderr.writelines(f"{printable(line)}\n" for line in _remarks(diagnosis))
     else:
-        print(*_findings(diagnosis), *_remarks(diagnosis), sep="\n")
+        print(*map(printable, (*_findings(diagnosis), *_remarks(diagnosis))), sep="\n")
     return 1 if diagnosis.findings else 0
 
 

@@ -10,7 +10,7 @@ from plimsoll.cli.arguments import Parser, add_encoding, add_model, add_options,
 from plimsoll.config.parsing import ALIASES, other_names
 from plimsoll.config.settings import flag
 from plimsoll.config.text import decode
-from plimsoll.console import printing_notes
+from plimsoll.console import printable, printing_notes
 from plimsoll.errors import InputError
 from plimsoll.release.options import GenerationOptions
 
@@ -29,7 +29,7 @@ def run(argv: Sequence[str]) -> int:
     from plimsoll.release.generation import generate
 
     def write(text: str) -> None:
-        print(text, end="", file=output, flush=True)
+        print(printable(text) if output.isatty() else text, end="", file=output, flush=True)
 
     try:
         with redirect_stdout(sys.stderr), printing_notes():

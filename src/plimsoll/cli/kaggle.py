@@ -155,13 +155,13 @@ def _draft_mix(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.JobDra
     add = parser.add_argument
     add("recipe", type=arguments.path, metavar="RECIPE", help="As for `plimsoll mix`.")
     add("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="The data set to publish it as.")
-    arguments.add_private(parser, default=False)
+    arguments.add_public(parser)
     text = "The repo for the job's files and its heartbeat. Default: --repo, followed by -job."
     add("--hub-repo", type=arguments.repo, metavar="OWNER/NAME", help=text)
     arguments.add_encoding(parser, "the sources and benchmarks that name none", default=None)
     args = parser.parse_args(argv)
     recipe = load_mix_recipe(args.recipe, {}, args.encoding)
-    return args, kinds.mix(recipe, args.repo, args.private, args.hub_repo or f"{args.repo}-job")
+    return args, kinds.mix(recipe, args.repo, args.public, args.hub_repo or f"{args.repo}-job")
 
 
 def _draft_eval(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.JobDraft]:
@@ -180,10 +180,11 @@ def _draft_script(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.Job
     )
     text = "The repo for the script's files and its heartbeat."
     parser.add_argument("--hub-repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help=text)
+    arguments.add_public(parser, "--hub-repo")
     _add_cpu(parser)
     end = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:end])
-    return args, kinds.script(args.file, argv[end + 1 :], args.hub_repo, uses_gpus=not args.cpu)
+    return args, kinds.script(args.file, argv[end + 1 :], args.hub_repo, args.public, uses_gpus=not args.cpu)
 
 
 def _counts(text: str) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.arguments import Parser
 from plimsoll.cli.progress_bar import showing_progress
+from plimsoll.console import printable
 from plimsoll.corpus.description import log_overview, outline
 from plimsoll.corpus.recipe import in_recipe_terms, load_mix_recipe
 
@@ -26,7 +27,7 @@ def run(argv: Sequence[str]) -> int:
         parser.error("give --out DIR for the mix, or --dry-run")
     recipe = load_mix_recipe(args.recipe, {name: getattr(args, name) for name in _OVERRIDES}, args.encoding)
     if args.dry_run:
-        print(outline(recipe))
+        print(printable(outline(recipe)))
         return 0
     # Imported only now, so that a mistake in the recipe is answered at once.
     from plimsoll.corpus.mixing import build_mix

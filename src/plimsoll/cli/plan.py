@@ -12,6 +12,7 @@ from plimsoll.cli.flags import build_parser
 from plimsoll.config.documents import read_document
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings
 from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, flag, plain_name
+from plimsoll.console import printable
 from plimsoll.errors import InputError
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Sheet, SheetRow, size_by_the_textbook
@@ -47,7 +48,7 @@ def run(argv: Sequence[str]) -> int:
         sizing = size_by_the_textbook(question, settings)
     rows = Sheet(question, settings, sizing).rows()
     _require_answers(question, rows)
-    print(json.dumps({row.key: row.value for row in rows}, indent=2) if as_json else _table(rows))
+    print(json.dumps({row.key: row.value for row in rows}, indent=2) if as_json else printable(_table(rows)))
     return 0
 
 

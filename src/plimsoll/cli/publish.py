@@ -16,7 +16,7 @@ def run(argv: Sequence[str]) -> int:
         return run_publish(argv)
     args = _parser().parse_args(argv)
     with showing_progress() as progress:
-        publish_mix(args.folder, args.repo, args.private, args.dry_run, progress)
+        publish_mix(args.folder, args.repo, args.public, args.dry_run, progress)
     return 0
 
 
@@ -33,6 +33,6 @@ def _parser() -> Parser:
     )
     parser.add_argument("folder", type=arguments.path, metavar="DIR", help="The mix's folder.")
     parser.add_argument("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="Made if need be.")
-    arguments.add_private(parser, default=False)
+    arguments.add_public(parser)
     parser.add_argument("--dry-run", action="store_true", help="Show the card and the files, and send nothing.")
     return parser

@@ -32,6 +32,7 @@ def run_eval(argv: Sequence[str]) -> int:
 def run_export(argv: Sequence[str]) -> int:
     parser = Parser(prog="plimsoll export", description="Write a model as a transformers folder, or as GGUF.")
     add_model(parser)
+    arguments.add_step(parser)
     add = parser.add_argument
     add("--out", type=arguments.path, required=True, metavar="PATH", help="A new folder, or a file called NAME.gguf.")
     add("--merge", action="store_true", help="Merge a LoRA adapter into its base. GGUF always does.")
@@ -44,9 +45,9 @@ def run_export(argv: Sequence[str]) -> int:
 
     with printing_notes():
         if is_gguf:
-            export_gguf(args.model, args.out, args.gguf_type or "f16", args.trust_remote_code)
+            export_gguf(args.model, args.out, args.gguf_type or "f16", args.trust_remote_code, args.step)
         else:
-            export_folder(args.model, args.out, args.merge, args.trust_remote_code)
+            export_folder(args.model, args.out, args.merge, args.trust_remote_code, args.step)
     return 0
 
 
@@ -64,9 +65,8 @@ def run_publish(argv: Sequence[str]) -> int:
     options = PublishOptions(**given)
     with showing_progress() as progress:
         if verify_only:
-            verify_published(
-                options.repo, options.trust_remote_code, model and origin_of(model, options.trust_remote_code)
-            )
+            origin = model and origin_of(model, options.trust_remote_code, options.step)
+            verify_published(options.repo, options.trust_remote_code, origin)
         else:
             publish_model(model, options, progress)
     return 0
@@ -76,12 +76,13 @@ def _publish_parser() -> Parser:
     parser = Parser(
         prog="plimsoll publish",
         description="Publish a model on the Hub, verified. After an interruption, the same command continues.",
-        epilog="A mix's folder in place of MODEL is published as a data set, with --repo, --private and --dry-run.",
+        epilog="A mix's folder in place of MODEL is published as a data set, with --repo, --public and --dry-run.",
     )
     add_model(parser, optional=True)
+    arguments.add_step(parser)
     add = parser.add_argument
     add("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="Made if need be.")
-    arguments.add_private(parser, default=False)
+    arguments.add_public(parser)
     add("--merge", action="store_true", help="Merge a LoRA adapter into its base.")
     add("--evals", metavar="DIR_OR_REPO", help="Where `plimsoll eval` left results for the card. Default: evals.")
     add("--dry-run", action="store_true", help="Show the card and the files, and send nothing.")

@@ -1,9 +1,12 @@
 """`plimsoll report`: one or more runs on a self-contained HTML page."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from plimsoll.cli.arguments import Parser
+from plimsoll.console import printable, printing_notes
 
 
 def run(argv: Sequence[str]) -> int:
@@ -16,5 +19,7 @@ def run(argv: Sequence[str]) -> int:
     # Imported late, so that --help does not wait for matplotlib.
     from plimsoll.report.page import write_report
 
-    print(write_report(args.runs, args.out))
+    with redirect_stdout(sys.stderr), printing_notes():
+        page = write_report(args.runs, args.out)
+    print(printable(page))
     return 0

@@ -14,7 +14,7 @@ from plimsoll.storage.contents import ProgressCallback, described
 def run(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
     with showing_progress() as progress:
-        outcome = args.action(Repo(args.repo, "dataset"), args, progress)
+        outcome = args.action(Repo(args.repo, "dataset", public=args.public), args, progress)
     print(outcome)
     return 0
 
@@ -27,15 +27,15 @@ def _parser() -> Parser:
         verb.add_argument("folder", type=arguments.path, metavar="DIR", help="The folder.")
         verb.add_argument("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="The repo.")
         verb.add_argument("--force", action="store_true", help=f"Replace versions that only the {loser} has.")
-        verb.set_defaults(action=action)
+        verb.set_defaults(action=action, public=False)
         if action is _push:
-            arguments.add_private(verb, default=True)
+            arguments.add_public(verb)
     return parser
 
 
 def _push(repo: Repo, args: argparse.Namespace, progress: ProgressCallback) -> str:
-    """Make the repo hold the folder's files, hidden ones aside."""
-    upload = workspace.push(args.folder, repo, args.private, args.force, progress)
+    """Make the repo hold the folder's files, hidden ones and credentials aside."""
+    upload = workspace.push(args.folder, repo, args.force, progress)
     changes = f"{len(upload.to_send):,} sent, {len(upload.to_delete):,} deleted"
     return f"{repo.name} holds {described(upload.contents.files)}, verified: {changes}."
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.arguments import Parser
 from plimsoll.cli.progress_bar import showing_progress
+from plimsoll.console import printable
 from plimsoll.corpus.sharing import verify_folder, verify_repo
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
@@ -20,7 +21,7 @@ def run(argv: Sequence[str]) -> int:
             raise InputError(f"{args.place} is a path here, not a repo.", "Drop --revision and --with-token.")
         else:
             contents = verify_folder(arguments.path(args.place), progress)
-    print(f"{args.place} is intact: {described(contents.files)} hashed against {contents.FILE}.")
+    print(f"{printable(args.place)} is intact: {described(contents.files)} hashed against {contents.FILE}.")
     return 0
 
 

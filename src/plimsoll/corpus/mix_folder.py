@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from plimsoll.corpus.overlap import NGRAM
+from plimsoll.data.shards.mix import read_manifest
 from plimsoll.data.shards.mix_manifest import PARTS, Amount, BenchmarkCounts, MixManifest, total
 from plimsoll.errors import InputError
-from plimsoll.storage.contents import entry_of
-from plimsoll.storage.files import Frozen, Record, sweep, write_atomically
+from plimsoll.storage.contents import Files, damage_in, entry_of
+from plimsoll.storage.files import Frozen, Record, sweep
 from plimsoll.storage.locks import locked
+from plimsoll.storage.ownership import replace_file
 
 AUDIT_REPORT = "audit.json"
 MASK_FOLDER = "masks"
@@ -49,16 +51,22 @@ def changing(folder: Path) -> Iterator[None]:
 
 def save(folder: Path, manifest: MixManifest) -> MixManifest:
     """Write the manifest with the audit's report, and then delete the masks that it no longer names."""
+    written = _files_before(folder)
     files = {name: entry for name, entry in manifest.files.items() if name != AUDIT_REPORT}
     if manifest.benchmarks:
         report = _report(manifest).to_bytes()
-        write_atomically(folder / AUDIT_REPORT, report)
+        replace_file(folder / AUDIT_REPORT, report, written or {AUDIT_REPORT: entry_of(report)})
         files[AUDIT_REPORT] = entry_of(report)
     manifest = manifest.model_copy(update={"files": dict(sorted(files.items()))})
-    write_atomically(folder / MixManifest.FILE, manifest.to_bytes())
-    for path in {folder / AUDIT_REPORT, *(folder / MASK_FOLDER).glob("*.mask")} - {folder / name for name in files}:
-        path.unlink(missing_ok=True)
+    replace_file(folder / MixManifest.FILE, manifest.to_bytes())
+    dropped = {name: entry for name, entry in written.items() if name not in files}
+    for name in dropped.keys() - damage_in(folder, dropped).keys():
+        (folder / name).unlink()
     return manifest
+
+
+def _files_before(folder: Path) -> Files:
+    return read_manifest(folder).files if (folder / MixManifest.FILE).exists() else {}
 
 
 def _report(manifest: MixManifest) -> AuditReport:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from plimsoll.config.units import format_size
 from plimsoll.corpus.description import card
-from plimsoll.data.reading.splits import CARD
 from plimsoll.data.shards.mix import read_manifest, require_intact
 from plimsoll.data.shards.mix_manifest import MixManifest
 from plimsoll.errors import CheckpointError, InputError
-from plimsoll.hub.folders import FolderUpload, damage_in_repo, open_for_writing, read_contents
+from plimsoll.hub.folders import FolderUpload, damage_in_repo, read_contents
+from plimsoll.hub.ownership import own_card, sealed_card
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import HubError, MovedError, RepoMissingError
 from plimsoll.hub.workspace import Workspace
@@ -24,11 +24,11 @@ _MOST_PROBLEMS_SHOWN = 20
 
 
 def publish_mix(
-    folder: Path, name: str, private: bool = False, dry_run: bool = False, progress: ProgressCallback = silently
+    folder: Path, name: str, public: bool = False, dry_run: bool = False, progress: ProgressCallback = silently
 ) -> None:
     manifest = read_manifest(folder)
     require_intact(folder, manifest.files, progress)
-    text = (folder / CARD).read_bytes() if (folder / CARD).is_file() else card(manifest, name).encode()
+    text = own_card(folder) or sealed_card(card(manifest, name))
     size = described(manifest.files)
     if dry_run:
         log.info("%s", text.decode(errors="replace"))
@@ -36,9 +36,9 @@ def publish_mix(
             log.info("%12s  %s", format_size(entry.size), file)
         log.info("%s would get that card, the manifest and %s. Nothing was sent.", name, size)
         return
-    repo = Repo(name, "dataset")
-    is_private = open_for_writing(repo, private)
-    FolderUpload.plan(repo, folder, manifest).run("Publish a mix", {CARD: text}, progress)
+    repo = Repo(name, "dataset", public=public)
+    is_private = repo.ensure_writable()
+    FolderUpload.plan(repo, folder, manifest).publish("Publish a mix", text, progress)
     log.info("%s (%s) holds %s, verified.", name, "private" if is_private else "public", size)
     log.info("To train on exactly this: plimsoll train --data %s --data-revision %s", name, repo.head())
 

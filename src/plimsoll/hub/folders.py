@@ -4,7 +4,6 @@ An upload adds new files in as many commits as they need. Whatever would spoil t
 waits for the last commit, which also carries the table. So at any moment the table describes a whole copy.
 """
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from plimsoll.errors import InputError
+from plimsoll.hub.credentials import require_no_secret
+from plimsoll.hub.ownership import CARD, card_files, copy_aside, holds, users_in_repo
 from plimsoll.hub.repo import RemoteFile, Repo, without_progress_bars
 from plimsoll.hub.retries import HubError, RepoMissingError
 from plimsoll.hub.upload import FileChangedError, Outgoing, upload_verified
@@ -26,9 +27,8 @@ from plimsoll.storage.contents import (
     silently,
     total_size,
 )
-from plimsoll.storage.files import DamageError, FileEntry, move_into_place
-
-log = logging.getLogger(__name__)
+from plimsoll.storage.files import DamageError, move_into_place
+from plimsoll.storage.ownership import followed
 
 C = TypeVar("C", bound=Contents)
 
@@ -56,27 +56,17 @@ def download(repo: Repo, revision: str, files: Files, folder: Path, progress: Pr
     wanted, done = {name: files[name] for name in damage_in(folder, files, progress)}, 0
     for name, entry in wanted.items():
         # Named by content, so that the next attempt replaces what a kill has left.
-        unfinished = folder / f".download-{entry.sha256}"
+        place = followed(folder / name) if (folder / name).is_symlink() else folder / name
+        unfinished = (folder if place == folder / name else place.parent) / f".download-{entry.sha256}"
         try:
             repo.download(name, revision, unfinished, entry)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            move_into_place(unfinished, folder / name)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            move_into_place(unfinished, place)
         finally:
             unfinished.unlink(missing_ok=True)
         done += entry.size
         progress("Downloading", done, total_size(wanted))
     return wanted
-
-
-def open_for_writing(repo: Repo, private: bool) -> bool:
-    """Create the repo if there is none, and tell whether it is private. What is meant to be private stays so."""
-    is_private = repo.ensure_writable(private)
-    if private and not is_private:
-        raise InputError(
-            f"{repo.name} is public, and this upload is meant to be private.",
-            "Make the repo private on the Hub, name another, or use --no-private.",
-        )
-    return is_private
 
 
 @dataclass(frozen=True)
@@ -90,6 +80,7 @@ class FolderUpload:
     """What the repo has now."""
     previous: Files
     """What its table names."""
+    has_damaged_table: bool
     to_send: Files
     to_delete: list[str]
 
@@ -97,19 +88,33 @@ class FolderUpload:
     def plan(cls, repo: Repo, folder: Path, contents: Contents) -> "FolderUpload":
         """Only reads, and takes a repo that cannot be seen for an empty one."""
         listed: dict[str, RemoteFile] = {}
-        previous: Files = {}
+        previous: Files | None = {}
         with suppress(RepoMissingError):
             head = repo.head()
             listed, previous = repo.files(head), _files_named(repo, type(contents), head)
         _refuse_another_kind(repo, listed, contents)
-        to_send = {name: e for name, e in contents.files.items() if not _is_listed(listed.get(name), folder / name, e)}
-        to_delete = [name for name in previous if name in listed and name not in contents.files]
-        return cls(repo, folder, contents, listed, previous, to_send, to_delete)
+        to_send = {name: e for name, e in contents.files.items() if not holds(listed.get(name), folder / name, e)}
+        to_delete = [name for name in previous or {} if name in listed and name not in contents.files]
+        return cls(repo, folder, contents, listed, previous or {}, previous is None, to_send, to_delete)
+
+    def users_files(self) -> list[str]:
+        """Those that the upload would replace or delete, and that were added or edited behind the table's back."""
+        return users_in_repo(self.repo, self.listed, (*self.to_send, *self.to_delete), self.previous)
+
+    def publish(self, message: str, card: bytes, progress: ProgressCallback = silently) -> None:
+        require_no_secret(card, CARD)
+        copy_aside(self.repo, self.listed, self.users_files())
+        self.run(message, card_files(self.repo, self.listed, card), progress)
 
     def run(
         self, message: str, extras: Mapping[str, bytes] | None = None, progress: ProgressCallback = silently
     ) -> None:
         """`extras`, such as a card, go up with the table, and may be edited on the Hub since it does not name them."""
+        for name in self.to_send:
+            # The upload names a file that is gone.
+            with suppress(FileNotFoundError):
+                require_no_secret(self.folder / name, name)
+        copy_aside(self.repo, self.listed, [self.contents.FILE] * self.has_damaged_table)
         # Another kind's table, sent ahead of our own, would make an interrupted upload pass for that kind.
         replacing = {name for name in self.to_send if name in self.previous or name in TABLES}
         # What an earlier upload verified is not downloaded again, unless a check is all that there is to do.
@@ -158,17 +163,9 @@ def _refuse_another_kind(repo: Repo, listed: Mapping[str, RemoteFile], contents:
         raise InputError(f"{repo.name} holds {TABLES[table]}, which this upload could spoil.", "Name another --repo.")
 
 
-def _files_named(repo: Repo, kind: type[Contents], revision: str) -> Files:
-    try:
+def _files_named(repo: Repo, kind: type[Contents], revision: str) -> Files | None:
+    """`None` if the table is damaged."""
+    with suppress(DamageError):
         contents = read_contents(repo, kind, revision)
-    except DamageError as error:
-        log.warning("In %s, %s. It is replaced.", repo.name, error)
-        return {}
-    return {} if contents is None else contents.files
-
-
-def _is_listed(listed: RemoteFile | None, path: Path, entry: FileEntry) -> bool:
-    """Whether the Hub's listing claims to have this content."""
-    if listed is None or listed.size != entry.size:
-        return False
-    return listed.holds(path.read_bytes()) if listed.sha256 is None else listed.sha256 == entry.sha256
+        return {} if contents is None else contents.files
+    return None

@@ -14,10 +14,12 @@ from typing import ClassVar, NoReturn
 from pydantic import ValidationError, field_validator
 
 from plimsoll.errors import CheckpointError, InputError
-from plimsoll.hub.folders import FolderUpload, damage_in_repo, download, open_for_writing, read_contents
+from plimsoll.hub.credentials import is_credential
+from plimsoll.hub.folders import FolderUpload, download, read_contents
 from plimsoll.hub.repo import Repo
 from plimsoll.storage.contents import Contents, Files, ProgressCallback, silently
-from plimsoll.storage.files import DamageError, FileEntry, write_atomically
+from plimsoll.storage.files import DamageError, FileEntry
+from plimsoll.storage.ownership import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +38,18 @@ class Workspace(Contents):
         return files
 
 
-def push(
-    folder: Path, repo: Repo, private: bool = True, force: bool = False, progress: ProgressCallback = silently
-) -> FolderUpload:
+def push(folder: Path, repo: Repo, force: bool = False, progress: ProgressCallback = silently) -> FolderUpload:
     """Make the repo hold the folder's files. Those that were synced, and have been deleted since, go there too."""
     with _explained(folder, repo):
         workspace, known = _survey(folder, progress), _last_synced(folder)
-        open_for_writing(repo, private)
+        repo.ensure_writable()
         upload = FolderUpload.plan(repo, folder, workspace)
         if not force:
             unseen = [n for n, entry in upload.previous.items() if entry not in (known.get(n), workspace.files.get(n))]
             _refuse_to_lose(unseen, f"{repo.name} has files that {folder} has not seen", "Pull first")
-            _refuse_to_lose(_foreign(upload), f"{repo.name} has files that no finished push made", "Rename yours")
+            _refuse_to_lose(upload.users_files(), f"{repo.name} has files that no finished push made", "Rename yours")
         upload.run("Sync a folder", progress=progress)
-        write_atomically(folder / Workspace.FILE, workspace.to_bytes())
+        replace_file(folder / Workspace.FILE, workspace.to_bytes())
     return upload
 
 
@@ -69,7 +69,7 @@ def pull(folder: Path, repo: Repo, force: bool = False, progress: ProgressCallba
         _refuse_to_lose(conflicts, f"{folder} has its own versions of files in {repo.name}", "Move them away")
         wanted = {name: e for name, e in workspace.files.items() if here.get(name) != e and name not in edited}
         download(repo, head, wanted, folder, progress)
-        write_atomically(folder / Workspace.FILE, workspace.to_bytes())
+        replace_file(folder / Workspace.FILE, workspace.to_bytes())
     if edited:
         log.warning("Changed here since the last sync, and kept: %s. --force replaces them.", _some(edited))
     return wanted
@@ -112,23 +112,15 @@ def _visible_files(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=fail):
         for name in sorted(folders + names):
             path = Path(parent, name)
-            if name.startswith(".") or not (path.is_file() or (path.is_dir() and not path.is_symlink())):
+            is_plain = not is_credential(path) if path.is_file() else path.is_dir() and not path.is_symlink()
+            if name.startswith(".") or not is_plain:
                 passed_over.append(path.relative_to(folder).as_posix())
             elif name in names:
                 files.append(path)
         folders[:] = [name for name in folders if not name.startswith(".")]
     if passed_over := [name for name in passed_over if name != Workspace.FILE]:
-        log.info("Left out, being hidden, special, or a link to a folder: %s.", _some(passed_over))
+        log.info("Left out, being hidden, a credential, special, or a link to a folder: %s.", _some(passed_over))
     return sorted(files)
-
-
-def _foreign(upload: FolderUpload) -> list[str]:
-    """The files that the upload would replace or delete, and that were added or edited behind the table's back."""
-    names = [name for name in (*upload.to_send, *upload.to_delete) if name in upload.listed]
-    named = {name: upload.previous[name] for name in names if name in upload.previous}
-    # Only for a small file does the listing not give the SHA-256.
-    unsure = {name: entry for name, entry in named.items() if upload.listed[name].sha256 != entry.sha256}
-    return [*(name for name in names if name not in named), *damage_in_repo(upload.repo, upload.repo.head(), unsure)]
 
 
 def _last_synced(folder: Path) -> Files:

@@ -2,13 +2,14 @@
 
 import glob
 import io
+import logging
 import os
 import re
 import subprocess
 import tempfile
 import tomllib
 import zipfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,20 +19,26 @@ from packaging.requirements import Requirement
 from plimsoll.config.resolve import model_name
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.hub.credentials import is_credential, require_no_secret
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.upload import upload_verified
 from plimsoll.storage.contents import Files, entry_of
 from plimsoll.storage.files import DamageError, FileEntry, files_under
+from plimsoll.store.exports import model_files
 from plimsoll.store.layout import FINAL, POINTER
 from plimsoll.version import __version__
+
+log = logging.getLogger(__name__)
 
 FILES_BRANCH = "kaggle-files"
 """`main` is left to the job, and keeps the layout of a run's folder."""
 INPUTS = "inputs"
 """Where a session finds the files that the settings name."""
+SCRIPTS = "script"
 _FOLDER = "files"
 
 _DISTRIBUTION = "plimsoll-trainer"
+_SOURCE_SUFFIXES = (".py", ".html", ".typed")
 _PROJECT = "pyproject.toml"
 _GIT_FIX = "Give --code a URL that `git clone` takes, and after a # a commit, a tag or a branch."
 
@@ -45,18 +52,27 @@ class Bundle:
     def add(self, content: Path | bytes, at: str | None = None) -> FileEntry:
         """`at` is where a session finds it. Without one, it is for the bootstrap to fetch."""
         entry = _describe(content)
+        require_no_secret(content, content if isinstance(content, Path) else at or "The job")
         self._contents[entry] = content
         if at is not None:
             self.inputs[at] = entry
         return entry
 
-    def include(self, source: str, label: str) -> str:
-        """Take along a file, a folder or what a glob matches, and give its name in a session. A Hub name stays."""
+    def include(self, source: str, label: str, choose: Callable[[Path], list[str]] | None = None) -> str:
+        """Take along a file, a folder or what a glob matches, and give its name in a session. A Hub name stays.
+
+        `choose` names the files to take of a folder.
+        """
         # Not resolved, because a link's own name is what tells its format.
         path = Path(os.path.normpath(Path(source).expanduser().absolute()))
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = glob.escape(path.name) if path.exists() else str(path.relative_to(root))
-        files = [*_matches(root, pattern), *_matches(root, f"{pattern}/**")]
+        if choose and path.is_dir():
+            files = [Path(path.name, name) for name in choose(path)]
+        elif path.is_file():
+            files = [Path(path.name)]
+        else:
+            files = _without_credentials(root, [*_matches(root, pattern), *_matches(root, f"{pattern}/**")])
         for file in sorted(files):
             self.add(root / file, f"{INPUTS}/{label}/{file}")
         if files:
@@ -74,7 +90,8 @@ class Bundle:
                 "Give its Hub repo, or an export.",
             )
         # A resume knows a model that has moved by its name, and that of a `final/` is its run's.
-        return self.include(source, f"{label}/{model_name(str(folder))}" if folder.name == FINAL else label)
+        place = f"{label}/{model_name(str(folder))}" if folder.name == FINAL else label
+        return self.include(source, place, model_files)
 
     @property
     def size(self) -> int:
@@ -82,7 +99,10 @@ class Bundle:
 
     @property
     def has_users_files(self) -> bool:
-        return any(isinstance(content, Path) for content in self._contents.values())
+        """A script does not count: with --public, it is what the user means."""
+        return any(
+            isinstance(self._contents[e], Path) and not at.startswith(f"{SCRIPTS}/") for at, e in self.inputs.items()
+        )
 
     def upload(self, repo: Repo) -> None:
         """Send what the branch lacks, and read everything back."""
@@ -110,6 +130,12 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     """Unlike `Path.glob`, this leaves hidden files behind, such as `.git` and `.env`."""
     found = map(Path, glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
     return [path for path in found if (root / path).is_file()]
+
+
+def _without_credentials(root: Path, files: list[Path]) -> list[Path]:
+    if credentials := [file for file in files if is_credential(root / file)]:
+        log.info("Left out, as credentials: %s.", ", ".join(map(str, credentials)))
+    return [file for file in files if file not in credentials]
 
 
 def _describe(content: Path | bytes) -> FileEntry:
@@ -172,7 +198,7 @@ def _archive(package: Path) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for path in files_under(package):
-            if "__pycache__" not in path.parts:
+            if path.suffix in _SOURCE_SUFFIXES:
                 archive.writestr(zipfile.ZipInfo(path.relative_to(package.parent).as_posix()), path.read_bytes())
     return content.getvalue()
 

@@ -187,6 +187,8 @@ class Job(Record):
     """A hash of everything else, the code included."""
     kernel: str
     repo: str
+    public: bool = False
+    """Whether the repo may be public."""
     uses_gpus: bool
     session_seconds: float
     session_steps: int | None

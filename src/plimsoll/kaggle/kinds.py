@@ -9,20 +9,23 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
+from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, REPEATABLE, Settings, flag
 from plimsoll.corpus.overlap import refuse_test_split_by_name
 from plimsoll.corpus.recipe import MixRecipe
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError, first_line
+from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
-from plimsoll.kaggle.bundle import Bundle
+from plimsoll.kaggle.bundle import SCRIPTS, Bundle
 from plimsoll.kaggle.job_spec import GPUS, PLIMSOLL, Command, CommandTask, TrainingTask, before_first_step
 from plimsoll.plan.gpus import T4
 from plimsoll.plan.host import Host
 from plimsoll.plan.sessions import require_whole_cadences
 from plimsoll.release.evaluation.task_files import files_of, is_task_file
 from plimsoll.release.options import EvaluationOptions
+from plimsoll.store.exports import tokenizer_files
 from plimsoll.store.remote import HubStore
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,9 @@ class JobDraft:
     name: str
     repo: str
     """The model repo that holds the job's files and its heartbeat."""
+    public: bool = False
+    """Whether that may be public."""
+    publishes_to: Repo | None = None
     uses_gpus: bool
     task: CommandTask | TrainingTask
     rehearsal: list[Command]
@@ -76,6 +82,7 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Job
     return JobDraft(
         name=given.hub_repo.partition("/")[2],
         repo=given.hub_repo,
+        public=given.public,
         uses_gpus=uses_gpus,
         task=TrainingTask(command=command, settings=values),
         rehearsal=[
@@ -88,22 +95,23 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Job
     )
 
 
-def mix(recipe: MixRecipe, dataset: str, private: bool, repo: str) -> JobDraft:
-    """Build a mix in a CPU session, and publish it as `dataset`."""
+def mix(recipe: MixRecipe, dataset: str, public: bool, repo: str) -> JobDraft:
+    """Build a mix in a CPU session, and publish it as `dataset`. Only that may be `public`, and never `repo`."""
     for benchmark in recipe.benchmarks:
         # In a session its path no longer tells.
         refuse_test_split_by_name(benchmark)
     bundle, values = Bundle(), recipe.model_dump(mode="json")
-    values["tokenizer"] = bundle.include(recipe.tokenizer, "tokenizer")
+    values["tokenizer"] = bundle.include(recipe.tokenizer, "tokenizer", tokenizer_files)
     for table in ("sources", "benchmarks"):
         for number, entry in enumerate(values[table], start=1):
             entry["data"] = bundle.include(entry["data"], f"{table}-{number}")
     bundle.add(json.dumps(values).encode(), "recipe.json")
     build = [*PLIMSOLL, "mix", "recipe.json", "--out", "mix"]
-    publish = [*PLIMSOLL, "publish", "mix", "--repo", dataset, "--private" if private else "--no-private"]
+    publish = [*PLIMSOLL, "publish", "mix", "--repo", dataset, "--public" if public else "--private"]
     return JobDraft(
         name=f"{dataset.partition('/')[2]} mix",
         repo=repo,
+        publishes_to=Repo(dataset, "dataset", public=public),
         uses_gpus=False,
         task=CommandTask(commands=[build, publish]),
         rehearsal=[[*build, "--budget-tokens", str(_REHEARSED_TOKENS)], [*publish, "--dry-run"]],
@@ -116,6 +124,7 @@ def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, 
     """Results go to the Hub one by one, so a next session skips what is done."""
     if options.hub_repo is None:
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep results in.")
+    require_current_final(Path(model).expanduser(), options.step)
     bundle = Bundle()
     values = options.model_dump(exclude_defaults=True, exclude={"out"})
     values["data"] = [bundle.include(data, f"data-{number}") for number, data in enumerate(options.data)]
@@ -126,6 +135,7 @@ def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, 
     return JobDraft(
         name=f"{options.hub_repo.partition('/')[2]} eval",
         repo=options.hub_repo,
+        public=options.public,
         uses_gpus=uses_gpus,
         task=CommandTask(commands=[command + _as_flags(values)]),
         rehearsal=[command + _as_flags(values | {"hub_repo": None, "limit": _REHEARSED_EXAMPLES})],
@@ -135,7 +145,7 @@ def evaluation(model: str, options: EvaluationOptions, trust_remote_code: bool, 
     )
 
 
-def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> JobDraft:
+def script(path: Path, arguments: list[str], repo: str, public: bool, uses_gpus: bool) -> JobDraft:
     """A Python file, with the modules beside it that it imports."""
     path = path.absolute()
     finder = ModuleFinder([str(path.parent)])
@@ -145,11 +155,13 @@ def script(path: Path, arguments: list[str], repo: str, uses_gpus: bool) -> JobD
         raise InputError(f"Cannot take {path} along: {first_line(error)}", "Give a Python script.") from None
     bundle = Bundle()
     for file in filter(None, (getattr(module, "__file__", None) for module in finder.modules.values())):
-        bundle.add(Path(file), f"script/{Path(file).relative_to(path.parent).as_posix()}")
-    commands = [[f"script/{path.name}", *arguments]]
+        bundle.add(Path(file), f"{SCRIPTS}/{Path(file).relative_to(path.parent).as_posix()}")
+    commands = [[f"{SCRIPTS}/{path.name}", *arguments]]
     name = f"{repo.partition('/')[2]} {path.stem}"
     task = CommandTask(commands=commands)
-    return JobDraft(name=name, repo=repo, uses_gpus=uses_gpus, task=task, rehearsal=commands, bundle=bundle)
+    return JobDraft(
+        name=name, repo=repo, public=public, uses_gpus=uses_gpus, task=task, rehearsal=commands, bundle=bundle
+    )
 
 
 def with_step_size(given: Settings, ranks: int) -> Settings:
@@ -168,7 +180,7 @@ def _require_fit_for_sessions(given: Settings, uses_gpus: bool) -> None:
     if given.lora_rank and given.model and Path(given.model).expanduser().is_dir():
         raise InputError(
             "An adapter names its base model, and a folder in a session is gone when the session ends.",
-            f"Give --model a Hub repo. `plimsoll publish {given.model} --repo OWNER/NAME --private` makes one.",
+            f"Give --model a Hub repo. `plimsoll publish {given.model} --repo OWNER/NAME` makes one.",
         )
 
 
@@ -195,7 +207,7 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
         values.setdefault("tokenizer", tokenizer)
     included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
     if "tokenizer" in values:
-        included["tokenizer"] = bundle.include(values["tokenizer"], "tokenizer")
+        included["tokenizer"] = bundle.include(values["tokenizer"], "tokenizer", tokenizer_files)
     # The same name for both is how a run asks for the data's validation split, so each is included once.
     places: dict[str, str] = {}
     for setting in REPEATABLE:

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import Field
@@ -15,15 +15,14 @@ from pydantic import Field
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce
 from plimsoll.errors import InputError, PlimsollError
-from plimsoll.hub.repo import Repo
+from plimsoll.hub.repo import PublicRepoError, Repo
 from plimsoll.kaggle import bootstrap
 from plimsoll.kaggle.bundle import FILES_BRANCH, code_from_git, installed_code
 from plimsoll.kaggle.client import KaggleClient
 from plimsoll.kaggle.job_spec import REHEARSAL_VARIABLE, Job
 from plimsoll.kaggle.kinds import JobDraft
 from plimsoll.storage.files import DamageError, Record, write_atomically
-
-log = logging.getLogger(__name__)
+from plimsoll.storage.ownership import Receipt, followed, replace_files, users_among
 
 SCRIPT = "bootstrap.py"
 METADATA = "kernel-metadata.json"
@@ -55,16 +54,24 @@ class JobFolder:
         self.script = path / SCRIPT
 
     def require_writable(self) -> None:
-        taken = [name for name in (SCRIPT, METADATA) if (self.path / name).exists()]
-        if self.path.is_file() or (taken and not (self.path / JOB).exists()):
-            raise InputError(f"{self.path} holds something that is not a rendered job.", "Give --job another folder.")
+        fix = "Give --job another folder, or move them."
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, and not a rendered job.", "Give --job a folder.")
+        if (taken := users_among(self.path, (JOB, METADATA, SCRIPT))) and not self._has_job_without_receipt():
+            cause = f"{self.path} has files that were edited, or that are not a rendered job's: {', '.join(taken)}."
+            raise InputError(cause, fix)
+
+    def _has_job_without_receipt(self) -> bool:
+        """An earlier release kept none. Nothing tells whether its files were edited, so they are set aside."""
+        with suppress(DamageError):
+            return bool(Job.read(self.path / JOB)) and not (self.path / Receipt.FILE).exists()
+        return False
 
     def write(self, job: Job, pins: Mapping[str, object]) -> None:
         lines = "".join(f"    {name!r}: {value!r},\n" for name, value in pins.items())
         script = Path(bootstrap.__file__).read_text().replace(_PINS_LINE, f"PINS: dict[str, Any] = {{\n{lines}}}\n")
-        write_atomically(self.path / JOB, job.to_bytes())
-        write_atomically(self.path / METADATA, json.dumps(kernel_metadata(job), indent=2).encode() + b"\n")
-        write_atomically(self.script, script.encode())
+        metadata = json.dumps(kernel_metadata(job), indent=2).encode() + b"\n"
+        replace_files(self.path, {METADATA: metadata, SCRIPT: script.encode(), JOB: job.to_bytes()})
 
     def job(self) -> Job:
         fix = "`plimsoll kaggle render` writes a job's folder, and --job names it."
@@ -91,7 +98,7 @@ class JobFolder:
         return push if push.kernel == kernel else None
 
     def note(self, push: LastPush) -> None:
-        write_atomically(self.path / LAST_PUSH, push.to_bytes())
+        write_atomically(followed(self.path / LAST_PUSH), push.to_bytes())
 
 
 def kernel_metadata(job: Job) -> dict[str, object]:
@@ -123,6 +130,7 @@ def render(
         id="",
         kernel=kernel,
         repo=draft.repo,
+        public=draft.public,
         uses_gpus=draft.uses_gpus,
         session_seconds=session_seconds,
         session_steps=draft.session_steps,
@@ -148,14 +156,20 @@ def render(
 
 
 def _open_repo(draft: JobDraft) -> Repo:
-    repo = Repo(draft.repo, branch=FILES_BRANCH)
-    if not repo.ensure_writable():
-        if draft.bundle.has_users_files:
-            raise InputError(
-                f"{repo.name} is public, and the job's local files would be uploaded to it.",
-                "Make the repo private, or name another.",
-            )
-        log.warning("%s is public, and so will be the job's code, settings and log.", repo.name)
+    if draft.public and draft.bundle.has_users_files:
+        raise InputError(
+            f"The job's local files would be uploaded to {draft.repo}, and with --public anyone could download them.",
+            "Drop --public, and publish the result when it is done. Or give the job only names on the Hub.",
+        )
+    repo = Repo(draft.repo, branch=FILES_BRANCH, public=draft.public)
+    try:
+        repo.ensure_writable()
+    except PublicRepoError as error:
+        is_needed = draft.bundle.has_users_files or draft.publishes_to
+        raise InputError(error.cause, "Make it private, or name another." if is_needed else error.fix) from None
+    if draft.publishes_to is not None:
+        # Now, and not after the hours of the session.
+        draft.publishes_to.ensure_writable()
     return repo
 
 

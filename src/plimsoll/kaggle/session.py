@@ -84,7 +84,7 @@ class Session:
             announce("Complete", "there is nothing left to do")
             return 0
         name = f"{job.name}.rehearsal" if self.is_rehearsal else job.name
-        heartbeat = Heartbeat(job.repo, name, job.id, lambda: transcript.tail)
+        heartbeat = Heartbeat(job.repo, name, job.id, lambda: transcript.tail, public=job.public)
         heartbeat.start()
         status = 1
         try:

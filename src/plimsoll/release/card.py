@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.run_summary import RunSummary
-from plimsoll.config.resolve import model_name
 from plimsoll.config.units import format_duration
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
+from plimsoll.hub.markdown import as_code, as_text
 from plimsoll.release.evaluation.results import EvalResult, as_table
 from plimsoll.release.identity import Release
 from plimsoll.store.layout import SUMMARY
@@ -34,7 +35,7 @@ class ModelCard:
     prompts: PromptFormat
     results: Sequence[EvalResult]
     on_hub: Collection[str]
-    """Which of the settings `model` and `data` name a repo."""
+    """Those of the run's model and data that are repos."""
     is_adapter: bool
     has_code: bool
 
@@ -43,7 +44,9 @@ class ModelCard:
             "Use": f"```python\n{self._example()}\n```",
             "Model": _table(self._model()),
             "Training": f"{_table(self._training())}\n\n`{SUMMARY}` has every setting.",
-            "Evaluation": as_table(self.results) if self.results else "No benchmark has been run on this model.",
+            "Evaluation": as_table(self.results, as_text)
+            if self.results
+            else "No benchmark has been run on this model.",
             "Checking this copy": (
                 f"`{Release.FILE}` has each file's SHA-256, and logits of the run's weights. To check both:\n\n"
                 f"```\nplimsoll publish --repo {self.repo} --verify-only{' --trust-remote-code' * self.has_code}\n```"
@@ -53,13 +56,14 @@ class ModelCard:
         return "\n\n".join([head, self._lead(), *(f"## {title}\n\n{text}" for title, text in sections.items())]) + "\n"
 
     def _metadata(self) -> dict[str, object]:
-        base, data = self.summary.settings.get("model"), self.summary.settings.get("data")
+        base = self.summary.settings.get("model")
+        datasets = [name for name in names_in(self.summary.settings.get("data")) if name in self.on_hub]
         return {
             "library_name": "peft" if self.is_adapter else "transformers",
             "pipeline_tag": "text-generation",
             "tags": ["plimsoll"],
-            **({"base_model": base} if "model" in self.on_hub else {}),
-            **({"datasets": [data]} if "data" in self.on_hub else {}),
+            **({"base_model": base} if base in self.on_hub else {}),
+            **({"datasets": datasets} if datasets else {}),
         }
 
     def _lead(self) -> str:
@@ -95,7 +99,7 @@ class ModelCard:
 
     def _model(self) -> dict[str, object]:
         shape = {label: getattr(self.config.get_text_config(), field, None) for label, field in _SHAPE.items()}
-        return {"Architecture": self.config.model_type, "Parameters": self.parameters, **shape}
+        return {"Architecture": as_text(self.config.model_type), "Parameters": self.parameters, **shape}
 
     def _training(self) -> dict[str, object]:
         summary, settings = self.summary, self.summary.settings
@@ -116,8 +120,12 @@ class ModelCard:
 
     def _source(self, setting: str) -> str:
         """A local path says nothing to a reader, and may say too much about its owner."""
-        source = self.summary.settings[setting]
-        return f"`{source if setting in self.on_hub else model_name(source)}`"
+        names = names_in(self.summary.settings[setting])
+        return ", ".join(as_code(name if name in self.on_hub else Path(name).name or name) for name in names)
+
+
+def names_in(setting: str | list[str] | None) -> list[str]:
+    return [setting] if isinstance(setting, str) else setting or []
 
 
 def _table(facts: dict[str, object]) -> str:

@@ -17,9 +17,11 @@ from plimsoll.storage.files import aside, move_into_place
 log = logging.getLogger(__name__)
 
 
-def export_folder(where: str, out: Path, merge: bool = False, trust_remote_code: bool = False) -> None:
+def export_folder(
+    where: str, out: Path, merge: bool = False, trust_remote_code: bool = False, step: int | None = None
+) -> None:
     out = _vacant(out)
-    with using(where, trust_remote_code) as saved:
+    with using(where, trust_remote_code, step) as saved:
         if out.is_relative_to(saved.folder.resolve()):
             raise InputError(f"{out} lies inside the model's own folder.", "Give an --out elsewhere.")
         with _written_aside(out) as partial:
@@ -28,13 +30,15 @@ def export_folder(where: str, out: Path, merge: bool = False, trust_remote_code:
     log.info("%s holds %s, for transformers' from_pretrained.", out, what)
 
 
-def export_gguf(where: str, out: Path, kind: GgufType = "f16", trust_remote_code: bool = False) -> None:
+def export_gguf(
+    where: str, out: Path, kind: GgufType = "f16", trust_remote_code: bool = False, step: int | None = None
+) -> None:
     if find_spec("gguf") is None:
         raise missing_extra("A GGUF export", "gguf", "gguf")
     from plimsoll.release.gguf_export import write_gguf
 
     out = _vacant(out)
-    with using(where, trust_remote_code) as saved, _written_aside(out) as partial:
+    with using(where, trust_remote_code, step) as saved, _written_aside(out) as partial:
         write_gguf(saved, partial, out.stem, kind)
     log.info("%s holds the model in %s (%s), for llama.cpp.", out, kind, format_size(out.stat().st_size))
 

@@ -39,7 +39,7 @@ def generate(
     where: str, prompt: str, options: GenerationOptions, write: Callable[[str], None], trust_remote_code: bool = False
 ) -> None:
     compute = Compute.choose(options.precision, options.fp8_fallback)
-    with using(where, trust_remote_code) as saved:
+    with using(where, trust_remote_code, options.step) as saved:
         config = saved.blueprint.config
         if options.preset is not None:
             _require_preset(options.preset, config, where)

@@ -10,6 +10,7 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.storage.contents import Contents
 from plimsoll.storage.files import Frozen, Sha256, sha256_of
+from plimsoll.store.exports import model_files
 from plimsoll.store.layout import MANIFEST, SUMMARY
 
 _WHAT_IS_LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
@@ -47,7 +48,8 @@ class ModelIdentity:
         if saved.manifest is not None:
             manifest = sha256_of(saved.folder / MANIFEST)
             return cls(manifest, manifest)
-        paths = [path for path in saved.folder.iterdir() if path.suffix in _WHAT_IS_LOADED and path.is_file()]
-        files = fingerprint_of({path.name: sha256_of(path) for path in paths})
+        names = [name for name in (*model_files(saved.folder), Release.FILE) if name.endswith(_WHAT_IS_LOADED)]
+        paths = [saved.folder / name for name in names]
+        files = fingerprint_of({path.name: sha256_of(path) for path in paths if path.exists()})
         summary = saved.folder / SUMMARY
         return cls(files, RunSummary.read(summary).manifest_sha256 if summary.exists() else files)

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
+from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.units import format_size
 from plimsoll.data.encoding.encode import Encoder
@@ -28,6 +29,8 @@ from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.identity import Release
 from plimsoll.storage.files import DamageError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -112,12 +115,15 @@ def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts
 
 
 @contextmanager
-def using(where: str, trust_remote_code: bool) -> Iterator[SavedModel]:
-    """Opens a model, keeps transformers' progress bars away, and explains what any use of one can run into."""
+def using(where: str, trust_remote_code: bool, step: int | None = None) -> Iterator[SavedModel]:
+    """Opens a model and says which step it is. Keeps progress bars away, and explains what any use can run into."""
     had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
-        saved = open_model(where, trust_remote_code)
+        require_current_final(Path(where).expanduser(), step)
+        saved = open_model(where, trust_remote_code, step)
+        if saved.step is not None:
+            log.info("Using step %s of %s%s.", f"{saved.step:,}", where, saved.role and f": {saved.role}")
         _check_published_weights(saved.folder)
         yield saved
     except (DamageError, SafetensorError, JSONDecodeError) as error:

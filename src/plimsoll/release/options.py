@@ -13,6 +13,8 @@ EVALS = "evals"
 
 GgufType = Literal["f16", "bf16", "f32", "q8_0"]
 _Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Step = _Whole
+STEP_HELP = "Of a run, the checkpoint to use. Default: its newest, or under --keep-best its best."
 
 COLDEST = 1e-6
 """Below this temperature the likeliest token always wins, and dividing by it could overflow."""
@@ -31,6 +33,7 @@ class ModelOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    step: Step | None = Field(None, title="N", description=STEP_HELP)
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = Field(
         "auto", description="auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."
     )
@@ -97,6 +100,7 @@ class EvaluationOptions(ModelOptions):
     hub_repo: RepoName | None = Field(
         None, title="OWNER/NAME", description="Push each result there as it ends, and skip what is there already."
     )
+    public: bool = Field(False, description="Allow --hub-repo to be public, and create it so.")
 
     @model_validator(mode="after")
     def _refuse_fields_that_would_be_ignored(self) -> Self:

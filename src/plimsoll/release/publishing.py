@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,29 +13,31 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.config.settings import REPEATABLE
 from plimsoll.config.units import format_size
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.errors import InputError
-from plimsoll.hub.folders import FolderUpload, open_for_writing
+from plimsoll.hub.folders import FolderUpload
+from plimsoll.hub.ownership import CARD, own_card, sealed_card
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.lora import ADAPTER_CONFIG
-from plimsoll.release.card import ModelCard
+from plimsoll.release.card import ModelCard, names_in
 from plimsoll.release.clean_room import verify_published
 from plimsoll.release.evaluation.results import EvalResult, ResultStore
 from plimsoll.release.export import writing
 from plimsoll.release.identity import ModelIdentity, Position, Release
 from plimsoll.release.loading import last_position, prompts_of, require_finite, tokenizer_of, using
 from plimsoll.release.options import EVALS
-from plimsoll.storage.contents import ProgressCallback, described, silently
-from plimsoll.storage.files import FileEntry, files_under
+from plimsoll.storage.contents import Files, ProgressCallback, described, entry_of, silently
+from plimsoll.storage.ownership import Receipt
+from plimsoll.store.exports import MODEL_SETTINGS, left_out, without_paths
 from plimsoll.store.layout import CURSOR, SUMMARY
 
 log = logging.getLogger(__name__)
 
-_CARD = "README.md"
 _TRIAL_TEXT = "A ship may carry 1,876 tons: that's café cargo.\nNo more!"
 _CANDIDATES = 5
 _PATIENCE_SECONDS = 30.0
@@ -45,7 +47,8 @@ _WEIGHTS = (".safetensors", ".bin")
 @dataclass(frozen=True, kw_only=True)
 class PublishOptions:
     repo: str
-    private: bool = False
+    public: bool = False
+    step: int | None = None
     merge: bool = False
     evals: str | None = None
     """A folder or a repo of results. Default: `evals/` here, and the model's own repo if it is given as one."""
@@ -54,28 +57,31 @@ class PublishOptions:
 
 
 def publish_model(where: str, options: PublishOptions, progress: ProgressCallback = silently) -> None:
-    with using(where, options.trust_remote_code) as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
+    opened = using(where, options.trust_remote_code, options.step)
+    with opened as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
         folder = Path(scratch, "model")
         _require_publishable(saved, where, options.merge)
-        repo = Repo(options.repo)
-        if not options.dry_run:
-            open_for_writing(repo, options.private)
-        with writing(folder):
-            saved.export(folder, options.merge)
-        release, card = _describe(saved, folder, options, _results(where, saved, options.evals, Path(scratch)))
+        repo = Repo(options.repo, public=options.public)
+        is_private = options.dry_run or repo.ensure_writable()
+        on_hub = set(_named_repos(saved))
+        files = _export_without_paths(saved, folder, options.merge, on_hub)
+        results = _results(where, saved, options.evals, Path(scratch))
+        release = _release(saved, folder, files, options.merge)
+        card = own_card(saved.folder) or _card(saved, folder, options.repo, results, on_hub)
         if options.dry_run:
             return _show(release, card, options.repo)
         upload = FolderUpload.plan(repo, folder, release)
         _refuse_to_replace_another_model(upload)
-        upload.run("Publish a model", {_CARD: card}, progress)
-        log.info("%s holds %s, verified.", options.repo, described(release.files))
+        upload.publish("Publish a model", card, progress)
+        visibility = "private" if is_private else "public"
+        log.info("%s (%s) holds %s, verified.", options.repo, visibility, described(release.files))
         # The ALiBi model's code is Plimsoll's own, and its hash is checked before it runs.
         is_trusted = options.trust_remote_code or saved.blueprint.config.model_type == ALIBI
     return verify_published(options.repo, is_trusted, release.manifest_sha256)
 
 
-def origin_of(where: str, trust_remote_code: bool) -> str:
-    with using(where, trust_remote_code) as saved:
+def origin_of(where: str, trust_remote_code: bool, step: int | None) -> str:
+    with using(where, trust_remote_code, step) as saved:
         return ModelIdentity.of(saved).origin
 
 
@@ -90,6 +96,19 @@ def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
             f"This is an adapter for the model in {base}, which nobody else can load.",
             "Give --merge, to publish the two as one model.",
         )
+
+
+def _export_without_paths(saved: SavedModel, folder: Path, merge: bool, on_hub: Collection[str]) -> Files:
+    with writing(folder):
+        saved.export(folder, merge)
+        files = {name: entry for name, entry in Receipt.files_in(folder).items() if name != CARD}
+        for name in files:
+            if content := without_paths(folder / name, on_hub.__contains__):
+                (folder / name).write_bytes(content)
+                files[name] = entry_of(content)
+    if strays := [name for name in left_out(saved.folder) if name not in (CARD, Release.FILE)]:
+        log.info("Left out, as not part of the model: %s.", ", ".join(strays))
+    return files
 
 
 def _refuse_to_replace_another_model(upload: FolderUpload) -> None:
@@ -114,44 +133,43 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
     return results
 
 
-def _describe(
-    saved: SavedModel, folder: Path, options: PublishOptions, results: list[EvalResult]
-) -> tuple[Release, bytes]:
-    """A README.md that lies with the model is its card."""
-    summary, tokenizer = RunSummary.read(folder / SUMMARY), tokenizer_of(saved)
+def _release(saved: SavedModel, folder: Path, files: Files, merge: bool) -> Release:
     # transformers puts a published adapter on its base as that is stored.
-    model = running_on(saved.pieces(rounds_base=options.merge), saved.empty())
-    names = {path.relative_to(folder).as_posix() for path in files_under(folder)} - {_CARD, Release.FILE}
-    release = Release(
-        files={name: FileEntry.of(folder / name) for name in sorted(names) if "/." not in f"/{name}"},
-        manifest_sha256=summary.manifest_sha256,
+    model = running_on(saved.pieces(rounds_base=merge), saved.empty())
+    return Release(
+        files=dict(files),
+        manifest_sha256=RunSummary.read(folder / SUMMARY).manifest_sha256,
         text=_TRIAL_TEXT,
-        positions=_record_logits(model, tokenizer),
+        positions=_record_logits(model, tokenizer_of(saved)),
     )
-    if (saved.folder / _CARD).is_file():
-        return release, (saved.folder / _CARD).read_bytes()
+
+
+def _card(saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str]) -> bytes:
+    config = saved.blueprint.skeleton.config
     card = ModelCard(
-        repo=options.repo,
-        summary=summary,
+        repo=repo,
+        summary=RunSummary.read(folder / SUMMARY),
         cursor=Cursor.read(folder / CURSOR),
-        config=model.config,
+        config=config,
         parameters=saved.blueprint.n_params,
-        prompts=prompts_of(saved, tokenizer),
+        prompts=prompts_of(saved, tokenizer_of(saved)),
         results=results,
-        on_hub=list(_named_repos(summary)),
-        is_adapter=ADAPTER_CONFIG in names,
-        has_code=bool(getattr(model.config, "auto_map", None)) or model.config.model_type == ALIBI,
+        on_hub=on_hub,
+        is_adapter=(folder / ADAPTER_CONFIG).exists(),
+        has_code=bool(getattr(config, "auto_map", None)) or config.model_type == ALIBI,
     )
-    return release, str(card).encode()
+    return sealed_card(str(card))
 
 
-def _named_repos(summary: RunSummary) -> Iterator[str]:
+def _named_repos(saved: SavedModel) -> Iterator[str]:
     """`runs/base` looks like a repo's name from any other folder than the run's, so the Hub is asked."""
-    for setting in ("model", "data"):
-        if is_hub_name(name := summary.settings.get(setting) or ""):
+    models = {saved.settings.get(name) for name in MODEL_SETTINGS}
+    data = {name for setting in REPEATABLE for name in names_in(saved.settings.get(setting))}
+    for name in models | data:
+        if name and is_hub_name(name):
             with suppress(RepoMissingError):
-                Repo(name, "model" if setting == "model" else "dataset", patience=_PATIENCE_SECONDS).head()
-                yield setting
+                Repo(name, "model" if name in models else "dataset", patience=_PATIENCE_SECONDS).head()
+                yield name
 
 
 @torch.no_grad()

@@ -13,24 +13,30 @@ from plimsoll.plan.doctor.case import show
 from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.charts import CHARTS, COLOURS, PlottedRun, draw, summarise
 from plimsoll.report.history import History, parse_rows
-from plimsoll.storage.files import write_atomically
+from plimsoll.storage.contents import BLANK_SEAL, sealed
+from plimsoll.storage.ownership import is_users, replace_file
 from plimsoll.store.layout import REPORT
 from plimsoll.version import __version__
 
+_FOOTER = b"<footer>Plimsoll "
 
-def write_report(runs: Sequence[str | Path], out: Path | None = None) -> Path:
-    """Each run is a folder or a Hub repo. Returns where the page is."""
+
+def write_report(runs: Sequence[str | Path], out: Path | None = None, is_asked_for: bool = True) -> Path:
+    """Each run is a folder or a Hub repo. Returns where the page is.
+
+    If it `is_asked_for`, the user can name another place, so a file that never was a report is not even moved.
+    """
     folder = Path(runs[0]).expanduser()
     if out is None:
         out = folder / REPORT if len(runs) == 1 and folder.is_dir() else Path(REPORT)
-    if out.is_dir():
+    if out.is_dir() and is_asked_for:
         out /= REPORT
-    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out} exists, and is not a page to replace.", "Give an --out that ends in .html.")
-    page = _render([_read(where, colour) for where, colour in zip(runs, itertools.cycle(COLOURS))])
     try:
+        if is_asked_for and is_users(out) and not (out.is_file() and _FOOTER in out.read_bytes()):
+            raise InputError(f"{out} is not a page to replace: Plimsoll did not write it.", "Give another --out.")
+        page = _render([_read(where, colour) for where, colour in zip(runs, itertools.cycle(COLOURS))])
         # A folder's name need not be valid Unicode.
-        write_atomically(out, page.encode(errors="replace"))
+        replace_file(out, sealed(f"{page}\n<!-- seal: {BLANK_SEAL} -->\n".encode(errors="replace")))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.", "Give another --out.") from None
     return out

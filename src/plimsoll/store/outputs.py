@@ -1,21 +1,22 @@
-"""What a run writes for its user, beside its checkpoints: making way for it, and `final/`."""
+"""What a run writes for its user, beside its checkpoints: making way for it, `probe.json` and `final/`."""
 
-import logging
-import uuid
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from plimsoll.config.settings import REPEATABLE, Settings, flag
 from plimsoll.errors import InputError
-from plimsoll.storage.files import (
-    files_under,
-    move_into_place,
-    write_atomically,
-)
+from plimsoll.storage.contents import BLANK_SEAL, sealed
+from plimsoll.storage.files import write_atomically
+from plimsoll.storage.ownership import Receipt, followed, is_users, movable, replacing_folder, set_aside
+from plimsoll.store.exports import MODEL_SETTINGS, model_files
 from plimsoll.store.layout import (
     CHECKPOINTS,
     EVENTS,
     FINAL,
     METRICS,
+    MODEL_CONFIG,
     POINTER,
     PROBE,
     REPORT,
@@ -25,53 +26,100 @@ from plimsoll.store.layout import (
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import has_events
 
-log = logging.getLogger(__name__)
+_UNSEALED_PROBE = (
+    "format micro_tokens estimate_bytes limit_bytes headroom batching grad_ckpt loss_chunk longest_sample parts "
+    "trials seconds"
+)
+"""The keys of a `probe.json` from before they were sealed."""
 
 
 def require_no_foreign_files(store: LocalStore) -> None:
     """A run would overwrite them, and one may even be its data."""
     if store.catalogue().holds_a_run or has_events(store.root):
         return
-    paths = (store.root / name for name in (METRICS, EVENTS, REPORT, FINAL))
-    if taken := [path.name for path in paths if path.exists() and path.stat().st_size]:
+    taken = [name for name in (METRICS, EVENTS, REPORT, FINAL) if _has_content(store.root / name)]
+    if taken := taken + [PROBE] * _is_users_probe(store.root / PROBE):
         raise InputError(
             f"{store.root} holds no run, but has {' and '.join(taken)}, which a run would overwrite.",
             "Give another --out.",
         )
 
 
+def require_inputs_to_stay(store: LocalStore, given: Settings) -> None:
+    """Of a new run: nothing that it reads may be among what it moves aside or replaces."""
+    doomed = [store.root / name for name in (FINAL, REPORT, EVENTS, METRICS, PROBE, *_run_files(store))]
+    inputs = [(setting, getattr(given, setting)) for setting in MODEL_SETTINGS]
+    inputs += [(setting, name) for setting in REPEATABLE for name in getattr(given, setting) or ()]
+    for setting, name in inputs:
+        path = Path(name or "").expanduser()
+        is_the_run = setting == "warmstart_from" and _run_files(store) and followed(path) == followed(store.root)
+        if name and (is_the_run or any(_lies_in(path, each) for each in doomed)):
+            raise InputError(
+                f"{flag(setting)} {name} is part of {store.root}, and a new run there would move it aside.",
+                "Give another --out.",
+            )
+
+
 def make_way(store: LocalStore) -> None:
     """For a new run. What an earlier one has left is set aside, and not deleted."""
-    holds_a_run = store.catalogue().holds_a_run
-    if has_events(store.root) and not (holds_a_run or (store.root / FINAL).exists()):
+    root, stored = store.root, _run_files(store)
+    if has_events(root) and not (stored or _has_content(root / FINAL)):
         # A launch that died before its first checkpoint has left nothing worth keeping.
-        for name in (METRICS, REPORT, EVENTS):
-            (store.root / name).unlink(missing_ok=True)
+        for name in (METRICS, *[REPORT] * (not is_users(root / REPORT)), EVENTS):
+            followed(root / name).unlink(missing_ok=True)
     # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
-    stored = (SEGMENTS, CHECKPOINTS, POINTER) if holds_a_run else ()
-    paths = (store.root / name for name in (FINAL, REPORT, EVENTS, METRICS, *stored))
-    _set_aside(store, [path.name for path in paths if path.exists() and (path.name != METRICS or path.stat().st_size)])
+    taken = [name for name in (REPORT, EVENTS, METRICS) if _has_content(root / name)]
+    taken += [name for name in stored if (root / name).exists()]
+    set_aside(root, [*_earlier_export(root), *(each for name in taken for each in movable(root, name))])
 
 
-def replace_final(store: LocalStore, finished: Path) -> None:
-    """What the new export does not supersede is somebody's own, and is set aside."""
+@contextmanager
+def replacing_final(store: LocalStore, run_id: str) -> Iterator[Path]:
+    """Gives the folder to export to."""
     final = store.root / FINAL
-    old = [path.relative_to(final) for path in files_under(final)]
-    if (final / SUMMARY).exists():
-        old = [name for name in old if not ((finished / name).exists() or name.match("model*.safetensors*"))]
-    _set_aside(store, [f"{FINAL}/{name}" for name in old])
-    move_into_place(finished, final)
+    if final.is_dir() and run_id_in(store.read(f"{FINAL}/{SUMMARY}")) not in (None, run_id):
+        set_aside(store.root, _earlier_export(store.root))
+    with replacing_folder(final, model_files(final), last=(MODEL_CONFIG, SUMMARY)) as partial:
+        yield partial
 
 
 def write_probe(store: LocalStore, content: bytes) -> None:
-    write_atomically(store.root / PROBE, content)
+    if _is_users_probe(store.root / PROBE):
+        set_aside(store.root, [PROBE])
+    with_seal = json.dumps(json.loads(content) | {"seal": BLANK_SEAL}, indent=2) + "\n"
+    write_atomically(followed(store.root / PROBE), sealed(with_seal.encode()))
 
 
-def _set_aside(store: LocalStore, names: Sequence[str]) -> None:
-    folder = store.root / f"replaced-{uuid.uuid4().hex[:8]}"
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (store.root / name).rename(folder / name)
-    if names:
-        moved = f"{', '.join(names)} from {store.root}"
-        log.warning("Moved %s to %s. Delete that when you no longer need it.", moved, folder)
+def run_id_in(summary: bytes | None) -> object:
+    with suppress(ValueError, LookupError, TypeError):
+        return json.loads(summary or b"")["run_id"]
+    return None
+
+
+def _run_files(store: LocalStore) -> tuple[str, ...]:
+    return (SEGMENTS, CHECKPOINTS, POINTER) if store.catalogue().holds_a_run else ()
+
+
+def _earlier_export(root: Path) -> list[str]:
+    """Behind a link, only the model is the run's."""
+    if not _has_content(root / FINAL):
+        return []
+    own = {FINAL, *(f"{FINAL}/{name.partition('/')[0]}" for name in (Receipt.FILE, *model_files(root / FINAL)))}
+    return [name for name in movable(root, FINAL) if name in own]
+
+
+def _is_users_probe(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        if list(json.loads(path.read_bytes())) == _UNSEALED_PROBE.split():
+            return False
+    return is_users(path)
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _lies_in(path: Path, place: Path) -> bool:
+    """By its name or by where it leads: either would be gone."""
+    by_name = followed(path.absolute().parent) / path.name
+    return any(each.is_relative_to(followed(place)) for each in (by_name, followed(path)))

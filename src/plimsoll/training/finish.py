@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from plimsoll.checkpoint.run_summary import exported_from
-from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.choice import RunSteps
+from plimsoll.checkpoint.saved import SavedModel, model_of_run
 from plimsoll.checkpoint.state import Records
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
@@ -18,10 +18,9 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import DivergedError, PlimsollError, first_line
 from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.history import History
-from plimsoll.storage.files import aside
 from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import FINAL, METRICS
-from plimsoll.store.outputs import replace_final
+from plimsoll.store.outputs import replacing_final
 from plimsoll.training.banner import advise
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.oom import RestartNeededError
@@ -48,8 +47,8 @@ def conclude(spec: RunSpec, checkpointer: Checkpointer) -> TrainResult:
         where = _place_of(progress.best_step, spec, checkpointer)
         announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}{where}")
     if step == total_steps:
-        final = _write_final(checkpointer, checkpoint, settings.trust_remote_code)
-        announce("Final", f"{final}, for transformers' from_pretrained")
+        final, exported = checkpointer.folder / FINAL, _write_final(spec, checkpointer, checkpoint)
+        announce("Final", f"{final}, of step {exported:,}, for transformers' from_pretrained")
         if is_demo(settings):
             announce("Sample", _sample_text(final))
     if checkpointer.mirror is not None:
@@ -75,13 +74,18 @@ def _place_of(step: int, spec: RunSpec, checkpointer: Checkpointer) -> str:
     return ", was not kept. To have it, train again with --keep-best from the start, into a new --out"
 
 
-def _write_final(checkpointer: Checkpointer, checkpoint: Verified, trust_remote_code: bool) -> Path:
-    final = checkpointer.folder / FINAL
-    if exported_from(checkpointer.store) != checkpoint.manifest_sha256:
-        with checkpointer.explaining_faults(f"write {FINAL}/"), aside(checkpointer.folder) as partial:
-            SavedModel(checkpoint.folder, checkpoint.manifest, trust_remote_code).export(partial)
-            replace_final(checkpointer.store, partial)
-    return final
+def _write_final(spec: RunSpec, checkpointer: Checkpointer, last: Verified) -> int | None:
+    """Gives its step."""
+    settings, run = spec.settings, RunSteps(checkpointer.store, spec.settings.hub_repo)
+    if (summary := run.final_for(None)) and summary.run_ended_on == last.manifest_sha256:
+        return summary.steps
+    with checkpointer.explaining_faults(f"write {FINAL}/"):
+        saved = SavedModel(last.folder, last.manifest, settings.trust_remote_code)
+        if settings.keep_best:
+            saved = model_of_run(run, settings.trust_remote_code)
+        with replacing_final(checkpointer.store, spec.run_id) as partial:
+            saved.export(partial, last_manifest_sha256=last.manifest_sha256)
+    return saved.step
 
 
 def _sample_text(final: Path) -> str:
@@ -131,4 +135,4 @@ def _write_page(out: Path) -> None:
     # Imported late, so that matplotlib takes no memory from training.
     from plimsoll.report.page import write_report
 
-    announce("Report", write_report([out]))
+    announce("Report", write_report([out], is_asked_for=False))

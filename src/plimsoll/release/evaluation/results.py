@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from plimsoll.errors import InputError
+from plimsoll.hub.ownership import copy_aside, holds
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.upload import upload_verified
 from plimsoll.release.options import EVALS
-from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, aside, read_small, write_atomically
+from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, aside, read_small
+from plimsoll.storage.ownership import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +73,10 @@ class EvalResult(Record):
 HEADINGS = ("Task", "Metric", "Value", "Examples", "Conditions")
 
 
-def as_table(results: Iterable[EvalResult]) -> str:
+def as_table(results: Iterable[EvalResult], escape: Callable[[str], str] = str) -> str:
     """Markdown that also reads well in a terminal."""
     every_row = dict.fromkeys(row for result in results for row in result.rows())
-    rows = [[cell.replace("|", r"\|") for cell in row] for row in [HEADINGS, *every_row]]
+    rows = [[escape(cell) for cell in row] for row in [HEADINGS, *every_row]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -96,7 +98,7 @@ class ResultStore:
 
     def save(self, result: EvalResult) -> None:
         with self._writing():
-            write_atomically(self.folder / result.conditions.file, result.to_bytes())
+            replace_file(self.folder / result.conditions.file, result.to_bytes())
 
     def require_writable(self) -> None:
         with self._writing(), aside(self.folder) as trial:
@@ -118,6 +120,8 @@ class ResultStore:
 
     def push(self, repo: Repo, names: Iterable[str]) -> None:
         files = {f"{self._remote}/{name}": (self.folder / name, FileEntry.of(self.folder / name)) for name in names}
+        listed = repo.at_head(lambda head: repo.find(files, head))
+        copy_aside(repo, listed, [name for name in listed if not holds(listed[name], *files[name])])
         upload_verified(repo, "Add evaluation results", files)
 
     def _read(self, path: Path) -> EvalResult | None:

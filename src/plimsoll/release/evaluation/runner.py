@@ -50,7 +50,7 @@ def evaluate(where: str, options: EvaluationOptions, trust_remote_code: bool = F
     if options.chosen_tasks and not (find_spec("lm_eval") and find_spec("accelerate")):
         raise missing_extra("Running tasks", "lm-eval", "eval")
     compute = Compute.choose(options.precision, options.fp8_fallback)
-    with using(where, trust_remote_code) as saved:
+    with using(where, trust_remote_code, options.step) as saved:
         return Evaluation(saved, compute, options).run()
 
 
@@ -63,10 +63,12 @@ class Evaluation:
         if options.chat and not self._tokenizer.chat_template:
             raise InputError("The model has no chat template.", "Drop --chat.")
         self._store = ResultStore(Path(options.out).expanduser(), self._identity.origin)
-        self._repo = Repo(options.hub_repo, patience=_PATIENCE_SECONDS) if options.hub_repo else None
+        name = options.hub_repo
+        self._repo = Repo(name, patience=_PATIENCE_SECONDS, public=options.public) if name else None
         self._pace = Pace(commits=1)
         self._results: dict[Conditions, EvalResult] = {}
         self._on_hub: set[str] = set()
+        self._mentioned: set[str] = set()
         self._failures: dict[str, PlimsollError] = {}
 
     def run(self) -> list[EvalResult]:
@@ -130,6 +132,7 @@ class Evaluation:
         return passed
 
     def _complete(self, conditions: Conditions, benchmark: Benchmark, model: PreTrainedModel) -> None:
+        self._mention_failures()
         log.info("Running %s.", benchmark.name)
         started = time.monotonic()
         with self._isolating(benchmark.name):
@@ -175,13 +178,22 @@ class Evaluation:
         except Exception as error:  # A task is other people's code and data, and may raise anything.
             fix = "Check the task's definition, and that its data can be reached."
             cause = f"{type(error).__name__}: {first_line(error)}"
-            self._failures[name] = failure = error if isinstance(error, PlimsollError) else InputError(cause, fix)
-            log.warning("%s has failed, and the others go on. %s", name, failure.cause)
+            self._failures[name] = error if isinstance(error, PlimsollError) else InputError(cause, fix)
+
+    def _mention_failures(self) -> None:
+        """Before a long task, so that the user need not wait for its end to learn of them."""
+        for name, failure in self._failures.items():
+            if name not in self._mentioned:
+                log.warning("%s has failed: %s The others go on.", name, failure.cause)
+                self._mentioned.add(name)
 
     def _raise_failures(self) -> None:
         if self._failures:
             failures = self._failures.values()
-            causes = "\n".join(f"{name} has failed: {failure.cause}" for name, failure in self._failures.items())
+            causes = "\n".join(
+                f"{name} has failed" + (", as said above." if name in self._mentioned else f": {failure.cause}")
+                for name, failure in self._failures.items()
+            )
             fixes = [*dict.fromkeys(failure.fix for failure in failures), "The same command runs only what is missing."]
             raise type(next(iter(failures)))(causes, " ".join(fixes))
 

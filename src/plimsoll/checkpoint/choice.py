@@ -1,0 +1,169 @@
+"""Which step a run stands for: its newest, or under --keep-best its best. That may be on the disk or on the Hub."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from plimsoll.checkpoint.run_summary import RunSummary, final_summary
+from plimsoll.checkpoint.state import Progress, StoredSettings
+from plimsoll.errors import CheckpointError, InputError
+from plimsoll.storage.files import DamageError
+from plimsoll.storage.ownership import Receipt, followed
+from plimsoll.store.base import Store
+from plimsoll.store.catalogue import Candidate, Manifest
+from plimsoll.store.layout import EVENTS, FINAL, PROGRESS, SETTINGS
+from plimsoll.store.local import LocalStore
+from plimsoll.store.remote import HubStore
+
+BEST = "its best by validation loss"
+_PATIENCE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class KeptStep:
+    store: Store[Any]
+    candidate: Candidate
+    manifest: Manifest | None
+    """`None` if it is damaged."""
+
+    @property
+    def step(self) -> int:
+        return self.candidate.reference.step
+
+
+class RunSteps:
+    """The run's Hub repo is asked only for a step that its folder lacks."""
+
+    def __init__(self, store: Store[Any], hub_repo: str | None = None) -> None:
+        self.store, self._hub_repo, self._catalogue = store, hub_repo, store.catalogue()
+
+    def final_for(self, step: int | None) -> RunSummary | None:
+        """That of the folder's `final/`, if it holds that step, or without one the step that the run stands for."""
+        if not isinstance(self.store, LocalStore) or (summary := self._final) is None:
+            return None
+        folder = self.store.root / FINAL
+        is_whole = all((folder / name).exists() for name in Receipt.files_in(folder))
+        is_named = (summary.run_id, summary.steps) == (self._catalogue.run_id(), step)
+        return summary if is_whole and (self.is_current(summary) if step is None else is_named) else None
+
+    def is_current(self, final: RunSummary) -> bool:
+        newest = self._catalogue.pointer or next((each.reference for each in self._catalogue.checkpoints), None)
+        # An earlier release exported the last step, whatever the best was.
+        best = final.best_step if final.settings.get("keep_best") and not final.last_manifest_sha256 else None
+        return (newest is None or newest.manifest_sha256 == final.run_ended_on) and best in (None, final.steps)
+
+    def has_here(self, step: int | None) -> bool:
+        """Whether the store itself has the checkpoint of that step, or of the one that the run stands for."""
+        if step is None and not self._has_newest:
+            return False
+        step = step if step is not None else self._best_of(self._here)
+        return step is None or any(each.step == step for each in self._here)
+
+    def at(self, step: int) -> list[KeptStep]:
+        kept = self._here if self.has_here(step) else self._everywhere
+        if not (found := [each for each in kept if each.step == step]):
+            final = self._final
+            steps = sorted({each.step for each in kept} | ({final.steps} if final else set()))
+            fix = f"Give --step one of: {', '.join(map(str, steps))}." if steps else "Give another run."
+            raise InputError(f"{self.store.name} has no checkpoint of step {step:,}.", fix)
+        return found
+
+    def preferred(self) -> list[KeptStep]:
+        """In the order in which to try them."""
+        if not (kept := self._for_default):
+            final = self._final
+            earlier = f" Its {FINAL}/ is of step {final.steps:,}, which --step {final.steps} takes." if final else ""
+            raise CheckpointError(
+                f"{self.store.name} holds a run, but not its newest checkpoint.",
+                f"Give the run's Hub repo, or restore a copy of the checkpoint.{earlier}",
+            )
+        if (best := self._best_of(kept)) is None:
+            return kept
+        held_out = next((each.manifest.validation_sha for each in kept if each.manifest), None)
+        return sorted(kept, key=lambda each: (each.step != best, _loss(each.manifest, held_out)))
+
+    def role_of(self, kept: KeptStep) -> str:
+        if (best := self._best_of(self._for_default)) is None:
+            return "its newest intact checkpoint"
+        return BEST if kept.step == best else f"the best that is kept, as step {best:,} is not"
+
+    @property
+    def _for_default(self) -> list[KeptStep]:
+        return self._here if self.has_here(None) else self._everywhere
+
+    @property
+    def _has_newest(self) -> bool:
+        pointer = self._catalogue.pointer
+        return bool(self._here) and (pointer is None or self._here[0].step == pointer.step)
+
+    @cached_property
+    def _final(self) -> RunSummary | None:
+        return final_summary(self.store) if isinstance(self.store, LocalStore) else None
+
+    @cached_property
+    def _here(self) -> list[KeptStep]:
+        return list(_kept_in(self.store))
+
+    @cached_property
+    def _everywhere(self) -> list[KeptStep]:
+        name = isinstance(self.store, LocalStore) and (self._hub_repo or _last_hub_repo(self.store))
+        there = _kept_in(HubStore(name, _PATIENCE_SECONDS)) if name else ()
+        own = [each for each in there if each.manifest and each.manifest.run_id == self._catalogue.run_id()]
+        # The folder says how far the run is, even if it has gone on elsewhere.
+        last = self._catalogue.pointer.step if self._catalogue.pointer else math.inf
+        own = [each for each in own if each.step <= last] or own
+        return sorted([*self._here, *own], key=lambda each: -each.step)
+
+    def _best_of(self, kept: list[KeptStep]) -> int | None:
+        """By the newest that can be read. `None` without --keep-best."""
+        for each in kept:
+            with suppress(DamageError):
+                if not StoredSettings.parse(_read(each, SETTINGS), SETTINGS).settings.get("keep_best"):
+                    return None
+                return Progress.parse(_read(each, PROGRESS), PROGRESS).best_step
+        return None
+
+
+def require_current_final(folder: Path, step: int | None) -> None:
+    """If `folder` is the `final/` of a run, it has to hold the step that the run stands for, or the one asked for."""
+    for final in {Path(os.path.normpath(folder.absolute())), followed(folder)}:
+        store = LocalStore(final.parent)
+        summary = final_summary(store) if final.name == FINAL and store.catalogue().holds_a_run else None
+        if summary and step is None and not RunSteps(store).is_current(summary):
+            raise InputError(
+                f"{folder} holds step {summary.steps:,}, which is no longer the step that its run stands for.",
+                f"Give the run, {os.path.relpath(store.root)}. If you do mean that step, add --step {summary.steps}.",
+            )
+
+
+def _kept_in(store: Store[Any]) -> Iterator[KeptStep]:
+    catalogue = store.catalogue()
+    for candidate in catalogue.candidates():
+        stored = catalogue.find(candidate.reference.manifest_sha256)
+        # After --prune, the pointer names one that is gone.
+        if not isinstance(store, LocalStore) or (store.root / candidate.reference.path).exists():
+            yield KeptStep(store, candidate, stored.manifest if stored else None)
+
+
+def _read(kept: KeptStep, name: str) -> bytes:
+    return kept.store.read(f"{kept.candidate.reference.path}/{name}") or b""
+
+
+def _loss(manifest: Manifest | None, held_out: str | None) -> float:
+    if manifest is None or manifest.val_loss is None or manifest.validation_sha != held_out:
+        return math.inf
+    return manifest.val_loss
+
+
+def _last_hub_repo(store: Store[Any]) -> str | None:
+    for line in reversed((store.read(EVENTS) or b"").splitlines()):
+        with suppress(ValueError, LookupError, TypeError):
+            if name := json.loads(line)["settings"]["hub_repo"]:
+                return str(name)
+    return None
