@@ -96,7 +96,7 @@ def test_folders_and_globs_travel_without_hidden_files(cli, data, there, files):
 
 
 def test_a_run_that_has_begun_takes_a_smaller_micro_batch(cli):
-    sizes = {"batch_size": None, "micro_batch": 4, "accum": 1}
+    sizes = {"batch_size": None, "micro_batch": 4}
     plimsoll.train(**run_settings(out="run", stop_after_steps=1) | {"nproc": None, "batch_size": 8})
     render_run(cli, **sizes | {"micro_batch": 2})
     assert "batch_size" not in read_json(unpacked() / "run.json")

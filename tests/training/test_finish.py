@@ -54,6 +54,8 @@ def test_the_best_checkpoint_is_named_by_its_folder(capsys):
 @pytest.mark.parametrize("settings", [{}, {"hub_repo": "owner/run", "hub_keep": 1}])
 def test_a_best_step_from_before_keep_best_was_given_is_said_to_be_gone(settings, hub, capsys):
     run = {"data": ragged_file(), "val_frac": 0.2, "val_every": 1, "keep": 1, "lr": 0.05} | settings
-    train("run", **run)
-    train("run", keep_best=True, **run)
+    train("run", stop_after_steps=5, **run)
+    kept = train("run", keep_best=True, **run)[-2:]
     assert "was not kept" in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Best"))
+    assert main(["export", "run", "--out", "model"]) == 0
+    assert f"Using step {min(kept, key=lambda row: row['val_loss'])['step']} " in capsys.readouterr().out

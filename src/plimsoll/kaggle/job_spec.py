@@ -100,8 +100,7 @@ def _at_checkpoint(store: Store[Any], checkpoint: Stored, given: Settings) -> Jo
         stored = StoredSettings.read(fetch(SETTINGS)).settings
         progress = Progress.read(fetch(PROGRESS))
         seconds = _recent_step_seconds(store, checkpoint, Path(folder, "segment"))
-    # The number of ranks only matters to a first launch.
-    settings, changes = resumed_settings(_with_stored_model_name(given, stored), stored, world_size=1)
+    settings, changes = resumed_settings(_with_stored_model_name(given, stored), stored, given.nproc or GPUS)
     found = replace(before_first_step(settings), step=manifest.step, step_seconds=seconds)
     total = found.total_steps if any(change.name in LENGTHS for change in changes) else progress.total_steps
     # A session that died after its last checkpoint still owes `final/`.
