@@ -1,7 +1,7 @@
 """A mix in words and tables, for the terminal and for its card on the Hub."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import yaml
 
@@ -9,6 +9,7 @@ from plimsoll.config.units import counted
 from plimsoll.corpus.overlap import NGRAM
 from plimsoll.corpus.recipe import MixRecipe, distinct_names
 from plimsoll.data.shards.mix_manifest import PARTS, MixManifest, SourceCounts
+from plimsoll.hub.markdown import as_code, as_text
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +58,19 @@ def card(manifest: MixManifest, repo: str) -> str:
     origins = [[s.name, s.origin, s.revision or "", s.license or "not stated"] for s in manifest.sources]
     audit = [
         f"Rows that share a run of {NGRAM} words with an item of these are not trained on.",
-        _benchmark_table(manifest),
+        _benchmark_table(manifest, as_text),
     ]
     paragraphs = [
         f"---\n{yaml.safe_dump(header | ({'license': manifest.license} if manifest.license else {}))}---",
         f"# {repo.partition('/')[2]}",
-        f"A corpus tokenized with `{manifest.tokenizer}`, for the Plimsoll trainer: {_headline(manifest)}.",
+        f"A corpus tokenized with {as_code(manifest.tokenizer)}, for the Plimsoll trainer: {_headline(manifest)}.",
         f"```bash\nplimsoll verify {repo}\nplimsoll train --data {repo}\n```",
         "## Sources",
-        _source_table(manifest),
+        _source_table(manifest, as_text),
         f"Exact duplicates are removed{near if manifest.near_duplicates else ''}. "
         f"{100 * manifest.val_frac:g}% of the rows are held out, by a hash of their text.",
-        *_shortfalls(manifest),
-        _table(["Source", "From", "Commit", "Licence"], origins),
+        *map(as_text, _shortfalls(manifest)),
+        _table(["Source", "From", "Commit", "Licence"], origins, as_text),
         "## Contamination",
         *(audit if manifest.benchmarks else ["The corpus has not been compared with any benchmark."]),
         "## Files",
@@ -83,7 +84,7 @@ def _headline(manifest: MixManifest) -> str:
     return f"{counted(train.tokens, 'token')} in {counted(train.rows, 'row')} to train on, and {val.tokens:,} held out"
 
 
-def _source_table(manifest: MixManifest) -> str:
+def _source_table(manifest: MixManifest, escape: Callable[[object], str] = str) -> str:
     """Of the reasons to leave a row out, only those that have applied get a column."""
     losses = [_rows_lost(manifest, source) for source in manifest.sources]
     reasons = [reason for reason in losses[0] if any(each[reason] for each in losses)]
@@ -92,15 +93,15 @@ def _source_table(manifest: MixManifest) -> str:
         train, val = (manifest.kept(part, source) for part in PARTS)
         share = f"{train.tokens / max(1, manifest.total_kept('train').tokens):.1%}"
         rows.append([source.name, train.tokens, share, train.rows, val.rows, *(lost[reason] for reason in reasons)])
-    return _table(["Source", "Tokens", "Share", "Rows", "Held out", *reasons], rows)
+    return _table(["Source", "Tokens", "Share", "Rows", "Held out", *reasons], rows, escape)
 
 
-def _benchmark_table(manifest: MixManifest) -> str:
+def _benchmark_table(manifest: MixManifest, escape: Callable[[object], str] = str) -> str:
     rows = [
         [b.name, b.items, b.items_too_short, b.items_found, f"{sum(b.rows_by_source.values()):,} {b.treatment}"]
         for b in manifest.benchmarks
     ]
-    return _table(["Benchmark", "Items", f"Under {NGRAM} words", "Found", "Rows"], rows)
+    return _table(["Benchmark", "Items", f"Under {NGRAM} words", "Found", "Rows"], rows, escape)
 
 
 def _rows_lost(manifest: MixManifest, source: SourceCounts) -> dict[str, int]:
@@ -114,9 +115,9 @@ def _rows_lost(manifest: MixManifest, source: SourceCounts) -> dict[str, int]:
     }
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], escape: Callable[[object], str] = str) -> str:
     """Markdown that also reads well as it is."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in (header, *rows)]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else escape(cell) for cell in row] for row in (header, *rows)]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
     lines = [[name.ljust(first), *map(str.rjust, values, others)] for name, *values in cells]
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])

@@ -31,6 +31,7 @@ from plimsoll.data.shards.writer import ShardWriter
 from plimsoll.errors import InputError
 from plimsoll.storage.contents import ProgressCallback, silently
 from plimsoll.storage.files import DamageError, FileEntry, aside, discard, files_under, move_into_place
+from plimsoll.store.exports import TOKENIZER_CONFIG, without_paths
 from plimsoll.version import __version__
 
 log = logging.getLogger(__name__)
@@ -237,6 +238,8 @@ class _Build:
             )
         with aside(folder) as partial:
             self._tokenizer.save_pretrained(partial)
+            if clean := without_paths(partial / TOKENIZER_CONFIG):
+                (partial / TOKENIZER_CONFIG).write_bytes(clean)
             move_into_place(partial, folder / TOKENIZER_FOLDER)
         shard_files = [folder / name for part in PARTS for shard in state.shards[part] for name in shard.files]
         paths = shard_files + files_under(folder / TOKENIZER_FOLDER)

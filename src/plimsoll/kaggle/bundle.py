@@ -17,6 +17,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from plimsoll.config.resolve import model_name
+from plimsoll.data.reading.data_files import LocalFile, each_once
+from plimsoll.data.reading.folders import files_matching
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.hub.credentials import is_credential, require_no_secret
@@ -127,9 +129,9 @@ def _path(entry: FileEntry) -> str:
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:
-    """Unlike `Path.glob`, this leaves hidden files behind, such as `.git` and `.env`."""
-    found = map(Path, glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
-    return [path for path in found if (root / path).is_file()]
+    """Hidden files stay behind, such as `.git` and `.env`. So does a second name, which would become a copy."""
+    found = each_once(LocalFile(root / each) for each in files_matching(root, Path(pattern).parts))
+    return [Path(file.name).relative_to(root) for file in found]
 
 
 def _without_credentials(root: Path, files: list[Path]) -> list[Path]:

@@ -20,7 +20,7 @@ from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
 from plimsoll.store.layout import EVENTS, POINTER, PROBE
-from plimsoll.store.outputs import write_probe
+from plimsoll.store.outputs import require_inputs_to_stay, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
@@ -50,6 +50,8 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
         stored = checkpointer.find(ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume))
+        if stored is None:
+            ranks.on_lead(lambda: require_inputs_to_stay(checkpointer.store, given))
         announce_origin(checkpointer.folder, stored)
         spec = resolve_run(given, stored, ranks)
         announce_run(spec)
