@@ -25,11 +25,11 @@ def best_of(rows):
     return best
 
 
-def test_under_keep_best_every_command_and_final_have_the_best_step(cli, texts):
+def test_under_keep_best_every_command_takes_the_best_step(cli, texts):
     best = best_of(train("run", data=ragged_file(), **OVERFITTING))
-    assert exported_step(cli, "run", "--step", 6) == 6
-    assert exported_step(cli, "run/final") == exported_step(cli, "run") == best
+    assert exported_step(cli, "run/final") == exported_step(cli, "run", "--step", 6) == 6
     assert_same_tensors("run/final", "x")
+    assert exported_step(cli, "run") == best
     stored = tensors(f"run/checkpoints/step-{best:08d}")
     assert all(torch.equal(tensor, stored[name]) for name, tensor in tensors("x").items())
     said = f"Using step {best} of run: its best"
@@ -45,7 +45,7 @@ def test_a_best_step_that_only_the_hub_has_is_fetched(cli, hub):
     train("first", stop_after_steps=5, **run)
     best = best_of(train("second", **run))
     assert not Path(f"second/checkpoints/step-{best:08d}").exists()
-    assert exported_step(cli, "second/final") == exported_step(cli, "owner/run") == best
+    assert exported_step(cli, "second") == exported_step(cli, "owner/run") == best
 
 
 @pytest.mark.parametrize("prune", [True, False])

@@ -49,14 +49,16 @@ class RunSteps:
             return None
         folder = self.store.root / FINAL
         is_whole = all((folder / name).exists() for name in Receipt.files_in(folder))
-        is_named = (summary.run_id, summary.steps) == (self._catalogue.run_id(), step)
-        return summary if is_whole and (self.is_current(summary) if step is None else is_named) else None
+        if step is None:
+            best = summary.best_step if summary.settings.get("keep_best") else None
+            is_meant = self.is_current(summary) and best in (None, summary.steps)
+        else:
+            is_meant = (summary.run_id, summary.steps) == (self._catalogue.run_id(), step)
+        return summary if is_whole and is_meant else None
 
     def is_current(self, final: RunSummary) -> bool:
         newest = self._catalogue.pointer or next((each.reference for each in self._catalogue.checkpoints), None)
-        # An earlier release exported the last step, whatever the best was.
-        best = final.best_step if final.settings.get("keep_best") and not final.last_manifest_sha256 else None
-        return (newest is None or newest.manifest_sha256 == final.run_ended_on) and best in (None, final.steps)
+        return newest is None or newest.manifest_sha256 == final.manifest_sha256
 
     def has_here(self, step: int | None) -> bool:
         """Whether the store itself has the checkpoint of that step, or of the one that the run stands for."""
@@ -131,13 +133,13 @@ class RunSteps:
 
 
 def require_current_final(folder: Path, step: int | None) -> None:
-    """If `folder` is the `final/` of a run, it has to hold the step that the run stands for, or the one asked for."""
+    """If `folder` is the `final/` of a run, it has to hold the run's newest step, or the one asked for."""
     for final in {Path(os.path.normpath(folder.absolute())), followed(folder)}:
         store = LocalStore(final.parent)
         summary = final_summary(store) if final.name == FINAL and store.catalogue().holds_a_run else None
         if summary and step is None and not RunSteps(store).is_current(summary):
             raise InputError(
-                f"{folder} holds step {summary.steps:,}, which is no longer the step that its run stands for.",
+                f"{folder} holds step {summary.steps:,}, and its run has gone on since.",
                 f"Give the run, {os.path.relpath(store.root)}. If you do mean that step, add --step {summary.steps}.",
             )
 

@@ -15,8 +15,6 @@ class RunSummary(Record):
     run_id: str
     manifest_sha256: str
     """Of the checkpoint that the weights come from."""
-    last_manifest_sha256: str | None = None
-    """In `final/`, that of the checkpoint that the run ended on. Under --keep-best, the weights may be earlier."""
     parameters: int
     steps: int
     samples: int
@@ -30,17 +28,12 @@ class RunSummary(Record):
     oom_retries: int
     settings: dict[str, Any]
 
-    @property
-    def run_ended_on(self) -> str:
-        return self.last_manifest_sha256 or self.manifest_sha256
 
-
-def summarise(checkpoint: Path, n_params: int, last_manifest_sha256: str | None = None) -> RunSummary:
+def summarise(checkpoint: Path, n_params: int) -> RunSummary:
     records = Records.read(checkpoint)
     return RunSummary(
         run_id=Manifest.read(checkpoint / MANIFEST).run_id,
         manifest_sha256=sha256_of(checkpoint / MANIFEST),
-        last_manifest_sha256=last_manifest_sha256,
         parameters=n_params,
         steps=records.cursor.step,
         samples=records.cursor.samples_consumed - sum(skip.stop - skip.start for skip in records.cursor.skips),
@@ -58,6 +51,6 @@ def final_summary(store: Store[Any]) -> RunSummary | None:
 
 
 def exported_from(store: Store[Any]) -> str | None:
-    """The hash of the manifest of the checkpoint that the run had ended on when its `final/` was made."""
+    """The hash of the manifest of the checkpoint that the run's `final/` was made from, if it has one."""
     summary = final_summary(store)
-    return summary.run_ended_on if summary else None
+    return summary.manifest_sha256 if summary else None

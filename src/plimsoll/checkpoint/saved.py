@@ -127,7 +127,7 @@ class SavedModel:
             model = self.blueprint.build_pretrained(self.blueprint.config.dtype or torch.float32, None, seed=0)
         return pieces_of(model, self._adapt if self.is_adapter else None)
 
-    def export(self, to: Path, merge: bool = False, last_manifest_sha256: str | None = None) -> None:
+    def export(self, to: Path, merge: bool = False) -> None:
         """Fill a new folder that plain transformers loads."""
         to.mkdir(parents=True, exist_ok=True)
         stays_adapter = self.is_adapter and not merge
@@ -144,7 +144,7 @@ class SavedModel:
         skip = {MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])}
         self._copy([name for name in model_files(self.folder) if not (name in skip or name.endswith(_WEIGHTS))], to)
         if self.manifest is not None:
-            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params, last_manifest_sha256).to_bytes())
+            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params).to_bytes())
         if not stays_adapter and self.blueprint.config.model_type == alibi.ALIBI:
             alibi.add_code(to)
         names = [path.relative_to(to).as_posix() for path in files_under(to)]

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plimsoll.checkpoint.choice import RunSteps
-from plimsoll.checkpoint.saved import SavedModel, model_of_run
+from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
@@ -47,8 +47,8 @@ def conclude(spec: RunSpec, checkpointer: Checkpointer) -> TrainResult:
         where = _place_of(progress.best_step, spec, checkpointer)
         announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}{where}")
     if step == total_steps:
-        final, exported = checkpointer.folder / FINAL, _write_final(spec, checkpointer, checkpoint)
-        announce("Final", f"{final}, of step {exported:,}, for transformers' from_pretrained")
+        final = _write_final(spec, checkpointer, checkpoint)
+        announce("Final", f"{final}, of step {step:,}, for transformers' from_pretrained")
         if is_demo(settings):
             announce("Sample", _sample_text(final))
     if checkpointer.mirror is not None:
@@ -74,18 +74,15 @@ def _place_of(step: int, spec: RunSpec, checkpointer: Checkpointer) -> str:
     return ", was not kept. To have it, train again with --keep-best from the start, into a new --out"
 
 
-def _write_final(spec: RunSpec, checkpointer: Checkpointer, last: Verified) -> int | None:
-    """Gives its step."""
-    settings, run = spec.settings, RunSteps(checkpointer.store, spec.settings.hub_repo)
-    if (summary := run.final_for(None)) and summary.run_ended_on == last.manifest_sha256:
-        return summary.steps
-    with checkpointer.explaining_faults(f"write {FINAL}/"):
-        saved = SavedModel(last.folder, last.manifest, settings.trust_remote_code)
-        if settings.keep_best:
-            saved = model_of_run(run, settings.trust_remote_code)
-        with replacing_final(checkpointer.store, spec.run_id) as partial:
-            saved.export(partial, last_manifest_sha256=last.manifest_sha256)
-    return saved.step
+def _write_final(spec: RunSpec, checkpointer: Checkpointer, last: Verified) -> Path:
+    summary = RunSteps(checkpointer.store).final_for(last.manifest.step)
+    if summary is None or summary.manifest_sha256 != last.manifest_sha256:
+        with (
+            checkpointer.explaining_faults(f"write {FINAL}/"),
+            replacing_final(checkpointer.store, spec.run_id) as partial,
+        ):
+            SavedModel(last.folder, last.manifest, spec.settings.trust_remote_code).export(partial)
+    return checkpointer.folder / FINAL
 
 
 def _sample_text(final: Path) -> str:
