@@ -15,7 +15,7 @@ from support import ledger  # noqa: E402
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TOKENIZER_ID", None)
-# Read when huggingface_hub is imported. The loopback Hub speaks LFS, and nothing should call home.
+# Read when huggingface_hub is imported. Tests of Xet turn it on, and nothing should call home.
 os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -88,6 +88,12 @@ def hub(tmp_path_factory):
 
     with Hub() as server, server.in_use(tmp_path_factory.mktemp("hf-home")):
         yield server
+
+
+@pytest.fixture
+def xet(hub):
+    with hub.by_xet():
+        yield
 
 
 @pytest.fixture

@@ -129,6 +129,23 @@ class Hub:
             yield
 
     @contextmanager
+    def by_xet(self):
+        """Inside `in_use`: large files go by the library's default transport, and hf_xet does not retry."""
+        from huggingface_hub.utils._xet import abort_xet_session
+
+        settings = {
+            "HF_XET_CACHE": f"{os.environ['HF_HOME']}/xet",
+            "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": self.url,
+            "HF_XET_TELEMETRY_ENABLED": "0",
+            "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0",
+        }
+        with mock.patch.dict(os.environ, settings), mock.patch.object(constants, "HF_HUB_DISABLE_XET", False):
+            try:
+                yield
+            finally:
+                abort_xet_session()
+
+    @contextmanager
     def limiting_commits(self, per_hour=128):
         """Gives a clock that the Hub and this process go by. It moves when told to, and when a retry waits."""
         clock = Clock()

@@ -1,4 +1,4 @@
-"""The Hub's protocol, as far as huggingface_hub needs it with Xet off. A route's name is its method's."""
+"""The Hub's protocol, as far as huggingface_hub needs it. A route's name is its method's."""
 
 import base64
 import fnmatch
@@ -9,8 +9,10 @@ import time
 from urllib.parse import parse_qs, unquote
 
 from support.hub_state import Large, Refusal, StoredRepo, describe, git_id
+from support.hub_xet import Cas
 
 TOKEN, READ_ONLY_TOKEN = "hf_loopbackWriteToken", "hf_loopbackReadToken"
+XET_TOKEN = "loopbackXetToken"
 LARGE_BYTES = 100_000
 _PAGE = 50
 
@@ -33,10 +35,13 @@ ROUTES = {
     "squash": ("POST", rf"{_API}/super-squash/{_REVISION}"),
     "lfs_files": ("GET", rf"{_API}/lfs-files"),
     "purge": ("POST", rf"{_API}/lfs-files/batch"),
+    "xet_token": ("GET", rf"{_API}/xet-write-token/{_REVISION}"),
+    "xorb": ("POST", r"/v1/xorbs/default/(?P<xorb>\w+)"),
+    "shard": ("POST", r"/v1/shards"),
     "batch": ("POST", rf"{_WEB}\.git/info/lfs/objects/batch"),
     "resolve": ("GET HEAD", rf"{_WEB}/resolve/{_REVISION}/(?P<path>.+)"),
 }
-_WRITES = ("create", "batch", "commit", "branch", "squash", "purge")
+_WRITES = ("create", "batch", "commit", "branch", "squash", "purge", "xet_token")
 
 
 def match(method, path):
@@ -52,12 +57,13 @@ class Routes:
     def __init__(self, url):
         self.url, self.repos, self.quota = url, {}, float("inf")
         self.commits_per_hour, self.commit_times, self.now = float("inf"), [], time.time
+        self.cas = Cas()
 
     def answer(self, request):
         arguments = dict(request.arguments)
         if request.route == "unknown":
             raise Refusal(404, "No such route")
-        if request.token not in (None, TOKEN, READ_ONLY_TOKEN):
+        if request.token not in (None, TOKEN, READ_ONLY_TOKEN, XET_TOKEN):
             raise Refusal(401, "Invalid credentials in Authorization header")
         if request.route in _WRITES and request.token != TOKEN:
             raise Refusal(403 if request.token else 401, "You don't have the rights to write here")
@@ -85,9 +91,10 @@ class Routes:
         return {}
 
     def info(self, request, repo, revision="main"):
-        siblings = [{"rfilename": path} for path in repo.tree(revision)]
-        name = request.arguments["name"]
-        return {"id": name, "sha": repo.resolve(revision), "private": repo.private, "siblings": siblings}
+        info = {"id": request.arguments["name"], "sha": repo.resolve(revision), "private": repo.private}
+        if "expand" in request.query:
+            return info
+        return info | {"siblings": [{"rfilename": path} for path in repo.tree(revision)]}
 
     def preupload(self, request, repo, revision):
         tree = repo.tree(revision)
@@ -107,8 +114,7 @@ class Routes:
     def batch(self, request, repo):
         objects = json.loads(request.body)["objects"]
         new = {each["oid"]: each["size"] for each in objects if each["oid"] not in repo.blobs}
-        if sum(each.stored_bytes for each in self.repos.values()) + sum(new.values()) > self.quota:
-            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
+        self._require_room(sum(new.values()))
         home = f"{self.url}/blobs/{request.arguments.get('kind', 'model')}/{request.arguments['name']}"
         for each in objects:
             if each["oid"] in new:
@@ -120,6 +126,21 @@ class Routes:
         repo.blobs[sha256] = request.body
         return {}
 
+    def xet_token(self, request, repo, revision):
+        self._require_room(1)
+        grant = {"casUrl": self.url, "accessToken": XET_TOKEN, "exp": int(time.time()) + 3600}
+        names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+        request.reply_headers |= dict(zip(names, grant.values(), strict=True))
+        return grant
+
+    def xorb(self, request, xorb):
+        self.cas.add_xorb(xorb, request.body)
+        return {"was_inserted": True}
+
+    def shard(self, request):
+        self.cas.add_shard(request.body)
+        return {"result": 1}
+
     def commit(self, request, repo, revision):
         self._count_commit()
         header, *lines = (json.loads(line) for line in request.body.splitlines())
@@ -127,6 +148,8 @@ class Routes:
             raise Refusal(412, "A commit has happened since. Please refresh and try again.")
         tree = dict(repo.tree(revision))
         for line in lines:
+            if (oid := line["value"].get("oid")) in self.cas.files:
+                repo.blobs.setdefault(oid, self.cas.files[oid])
             _apply(repo, tree, line["key"], line["value"])
         sha = repo.advance(revision, tree, header["value"]["summary"])
         prefix = "datasets/" * (request.arguments["kind"] == "dataset")
@@ -140,13 +163,12 @@ class Routes:
     def tree(self, request, repo, revision, folder=""):
         prefix, recursive = f"{folder}/".lstrip("/"), request.query.get("recursive", "").lower() == "true"
         entries = {}
-        for path, content in sorted(repo.tree(revision).items()):
-            if path.startswith(prefix):
-                first, slash, _ = path.removeprefix(prefix).partition("/")
-                if slash:
-                    entries[prefix + first] = _folder(prefix + first)
-                if recursive or not slash:
-                    entries[path] = describe(path, content)
+        for path, content in sorted(each for each in repo.tree(revision).items() if each[0].startswith(prefix)):
+            first, slash, _ = path.removeprefix(prefix).partition("/")
+            if slash:
+                entries[prefix + first] = _folder(prefix + first)
+            if recursive or not slash:
+                entries[path] = describe(path, content)
         if folder and not entries:
             raise Refusal(404, f"{folder} does not exist", "EntryNotFound")
         return self._page(request, list(entries.values()))
@@ -185,6 +207,8 @@ class Routes:
             raise Refusal(404, "Entry not found", "EntryNotFound")
         if isinstance(content, Large) and content.sha256 not in repo.blobs:
             raise Refusal(404, "No such key")
+        if isinstance(content, Large):
+            self._require_room(0)
         request.reply_headers["ETag"] = f'"{getattr(content, "sha256", None) or git_id(content)}"'
         whole = repo.read(path, revision)
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
@@ -192,6 +216,10 @@ class Routes:
             request.status, request.reply_headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{len(whole)}"
             return whole[start:stop]
         return whole
+
+    def _require_room(self, n_bytes):
+        if sum(each.stored_bytes for each in self.repos.values()) + n_bytes > self.quota:
+            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
 
     def _count_commit(self):
         """The refusal is worded as users quote it, and has no header."""

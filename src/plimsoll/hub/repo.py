@@ -6,6 +6,7 @@ sizes. Here an absence is what a listing confirms, and every byte that arrives i
 
 import hashlib
 import itertools
+import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,15 +14,27 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from plimsoll.errors import InputError
-from plimsoll.hub.retries import HubError, MovedError, RepoMissingError, Retrier
+from plimsoll.errors import InputError, first_line
+from plimsoll.hub.redaction import redacted
+from plimsoll.hub.retries import (
+    HubError,
+    MovedError,
+    RepoMissingError,
+    Retrier,
+    StorageFullError,
+    is_the_hubs,
+    xet_status,
+)
 from plimsoll.storage.files import MAX_RECORD_BYTES, DamageError, FileEntry
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -89,7 +102,7 @@ class Repo:
 
     def head(self) -> str:
         """Raises `RepoMissingError` if there is no such repo, and `MovedError` if there is no such branch."""
-        return str(self._retry("read", lambda: self._api.repo_info(**self._where, revision=self.branch)).sha)
+        return str(self._retry("read", partial(self._info, self.branch)).sha)
 
     def at_head(self, work: Callable[[str], T]) -> T:
         """`work(head)`, again from the new head for as long as it finds that the branch has moved."""
@@ -131,7 +144,11 @@ class Repo:
         if listed.size > MAX_RECORD_BYTES:
             raise DamageError(f"{path} is too large to be one of Plimsoll's")
         for _ in range(_DOWNLOAD_TRIES):
-            content = self._stream(path, revision, listed.size, b"".join)
+            try:
+                content = self._stream(path, revision, listed.size, b"".join)
+            except StorageFullError as error:
+                # Pruning, the usual advice, has to read such files too.
+                raise HubError(error.cause, "Free some storage in your settings on the Hub, or buy more.") from None
             if listed.holds(content):
                 return content
         problem = f"{path} does not match the Hub's own hash of it"
@@ -184,8 +201,12 @@ class Repo:
 
         def send() -> str:
             additions = [hub.CommitOperationAdd(path, content) for path, content in (add or {}).items()]
-            if additions and not self._public:
-                self._check_visibility()
+            if additions:
+                self._require_consent()
+                self._transfer(additions)
+            if any(isinstance(content, Path) for content in (add or {}).values()):
+                # Files may take an hour, and nobody can read them until they are committed.
+                self._require_consent()
             options: dict[str, Any] = {"commit_message": message, "revision": self.branch, "parent_commit": parent}
             return str(self._api.create_commit(**self._where, operations=[*additions, *deletions], **options).oid)
 
@@ -226,15 +247,49 @@ class Repo:
         if hashes:
             self._retry("free storage in", destroy)
 
+    def _info(self, revision: str) -> Any:
+        # Unless fields are named, the answer lists every file.
+        fields: Any = ["sha", "private"]
+        return self._api.repo_info(**self._where, revision=revision, expand=fields)
+
     def _check_visibility(self) -> bool:
         """Whether the repo is private. Raises if it has to be."""
-        is_private = bool(self._api.repo_info(**self._where, revision="main").private)
+        is_private = bool(self._info("main").private)
         if not (is_private or self._public):
             raise PublicRepoError(
                 f"{self.name} is public, so anyone could download what is sent to it.",
                 "Make the repo private on the Hub, or name another. If it is meant to be public, give --public.",
             )
         return is_private
+
+    def _require_consent(self) -> None:
+        if not self._public:
+            self._check_visibility()
+
+    def _transfer(self, additions: list[hub.CommitOperationAdd]) -> None:
+        """Send the large files, ahead of their commit."""
+        send = partial(self._api.preupload_lfs_files, **self._where, revision=self.branch, free_memory=False)
+        try:
+            send(additions=additions)
+        except Exception as error:
+            if xet_status(error) and "xet-write-token" in str(error):
+                self._ask_for_xet_token()
+            elif xet_status(error) in (400, 404):
+                log.info("%s does not take these files by Xet, so they go by LFS.", self.name)
+                with by_lfs():
+                    send(additions=additions)
+                return
+            if isinstance(error, RuntimeError) and error.__cause__ is None and not is_the_hubs(error):
+                raise HubError(
+                    f"Cannot upload to {self.name}: {redacted(first_line(error))}",
+                    "Run the same command again. If it fails again, set HF_HUB_DISABLE_XET=1.",
+                ) from None
+            raise
+
+    def _ask_for_xet_token(self) -> None:
+        """hf_xet drops the Hub's reason for a refusal, which may be the token, the quota or a limit."""
+        url = f"{self._api.endpoint}/api/{self.kind}s/{self.name}/xet-write-token/{quote(self.branch, safe='')}"
+        hf_raise_for_status(hub.get_session().get(url, headers=build_hf_headers(token=self._token)))
 
     def _stream(
         self, path: str, revision: str, size: int, consume: Callable[[Iterable[bytes]], T], start: int | None = None
@@ -251,6 +306,16 @@ class Repo:
                 return consume(itertools.islice(response.iter_bytes(_BLOCK_BYTES), size // _BLOCK_BYTES + 1))
 
         return self._retry("download from", attempt)
+
+
+@contextmanager
+def by_lfs() -> Iterator[None]:
+    """Xet sends no bytes that it remembers having sent, even if the Hub has since lost or spoilt them."""
+    was_disabled, hub.constants.HF_HUB_DISABLE_XET = hub.constants.HF_HUB_DISABLE_XET, True
+    try:
+        yield
+    finally:
+        hub.constants.HF_HUB_DISABLE_XET = was_disabled
 
 
 @contextmanager

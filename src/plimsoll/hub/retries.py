@@ -1,19 +1,20 @@
 """What huggingface_hub leaves to its caller: timeouts, retries, and telling one failure from another."""
 
-import functools
 import logging
 import math
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import _http, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from plimsoll.errors import CheckpointError, first_line
+from plimsoll.hub.redaction import redact_record, redacted
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,10 @@ _LONGEST_IMPOSED_WAIT_SECONDS = 3700.0
 # As in "You can retry this action in about 1 hour", "in 25 minutes" or "in less than a minute".
 _STATED_WAIT = re.compile(r"retry .*?\bin (?:[a-z]+ )*?(\d+|an?) (second|minute|hour)", re.IGNORECASE)
 _UNIT_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
+# hf_xet's errors carry no response, only words such as "HTTP status client error (403 Forbidden)".
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3}) ")
+# These come with no cause. The library closes its client, which all threads share, when one of them cannot connect.
+_PASSING_FAULTS = ("LFS batch API", "CAS service error", "the client has been closed")
 _TOKEN_FIX = "Check the repo's name, and set HF_TOKEN (or run `hf auth login`) to a token that can write to it."
 _OUTAGE_FIX = "Check the network and the Hub's status, and run the same command again."
 _LIMIT_FIX = "Stop whatever else uses up the Hub's rate limit, and run the same command again."
@@ -41,6 +46,10 @@ class RepoMissingError(HubError):
     """The repo does not exist, or is hidden from this token: the Hub does not say which."""
 
 
+class StorageFullError(HubError):
+    """The account is over its quota. The Hub may then refuse downloads too."""
+
+
 class MovedError(HubError):
     """The branch is no longer where the caller saw it. Reading it again will help."""
 
@@ -49,7 +58,7 @@ class Retrier:
     """Makes a call until it succeeds, is refused, or has failed for `patience` seconds."""
 
     def __init__(self, repo: str, patience: float) -> None:
-        _set_timeouts()
+        _prepare_client()
         self._repo, self._patience = repo, patience
         self._abandoned = threading.Event()
 
@@ -63,16 +72,17 @@ class Retrier:
             try:
                 return call()
             except Exception as error:
-                if not _is_the_hubs(error):
+                if not is_the_hubs(error):
                     raise
-                response = _first(error, "response")
+                response = _response_in(error)
                 cause = f"Cannot {action} {self._repo}: {_describe(error, response)}."
                 if refusal := _refusal(cause, error, response):
                     raise refusal from None
+                asked = _imposed_wait(response, _first(error, "server_message") or "")
             # From the first failure, since an upload may by itself take longer than the patience.
             deadline = min(deadline, time.monotonic() + self._patience)
             # A wait that the Hub asks for is no sign of an outage, and does not use up the patience.
-            imposed = min(allowance, _imposed_wait(response, cause))
+            imposed = min(allowance, asked)
             allowance, deadline, pause = allowance - imposed, deadline + imposed, imposed or wait
             if not imposed and time.monotonic() + pause > deadline:
                 raise HubError(cause, _LIMIT_FIX if _is_rate_limit(response) else _OUTAGE_FIX)
@@ -85,17 +95,27 @@ class Retrier:
         self._abandoned.wait(seconds)
 
 
-@functools.cache
-def _set_timeouts() -> None:
+@dataclass(frozen=True)
+class _WithTimeouts:
     """API calls have none, and some pass `timeout=None` themselves, which a client's own default cannot override."""
 
-    def bound(request: Any) -> None:
-        request.extensions["timeout"] = httpx.Timeout(TIMEOUT_SECONDS).as_dict()
+    make_client: Callable[[], Any]
 
-    # The hooks that are there already are what makes offline mode work.
-    hooks = huggingface_hub.get_session().event_hooks
-    hooks = hooks | {"request": [*hooks["request"], bound]}
-    huggingface_hub.set_client_factory(lambda: httpx.Client(event_hooks=hooks, follow_redirects=True))
+    def __call__(self) -> Any:
+        def bound(request: Any) -> None:
+            request.extensions["timeout"] = httpx.Timeout(TIMEOUT_SECONDS).as_dict()
+
+        client = self.make_client()
+        client.event_hooks["request"].append(bound)
+        return client
+
+
+def _prepare_client() -> None:
+    # The caller may have set a factory, for a proxy, and the library has no public way to ask for it.
+    if not isinstance(factory := _http._GLOBAL_CLIENT_FACTORY, _WithTimeouts):
+        huggingface_hub.set_client_factory(_WithTimeouts(factory))
+    # It logs the whole URL of each request that it retries.
+    logging.getLogger(_http.__name__).addFilter(redact_record)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -104,11 +124,20 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _is_the_hubs(error: Exception) -> bool:
-    """Not a fault of the local disk, nor a bug. A failed upload comes as a `RuntimeError`, and under Xet bare."""
-    if isinstance(error, RuntimeError) or str(error).startswith("LFS batch API"):
+def is_the_hubs(error: Exception) -> bool:
+    """Not a fault of the local disk, nor a bug."""
+    if type(error).__module__ == "hf_xet" or any(words in str(error) for words in _PASSING_FAULTS):
         return True
     return any(isinstance(each, httpx.HTTPError | ConnectionError | TimeoutError) for each in _causes(error))
+
+
+def xet_status(error: Exception) -> int | None:
+    found = _XET_STATUS.search(str(error))
+    return int(found[1]) if found else None
+
+
+def _response_in(error: Exception) -> Any:
+    return httpx.Response(status) if (status := xet_status(error)) else _first(error, "response")
 
 
 def _first(error: Exception, attribute: str) -> Any:
@@ -122,12 +151,8 @@ def _describe(error: Exception, response: Any) -> str:
         text = f"{type(innermost).__name__}, {first_line(innermost)}"
     else:
         said = _first(error, "server_message")
-        text = f"HTTP {response.status_code}, {(said or response.reason_phrase).splitlines()[0]}"
-    token = huggingface_hub.get_token()
-    # A token that is no legal header value is quoted in the library's complaint about it.
-    if "Bearer " in text:
-        text = text.partition("Bearer ")[0] + "(the token)"
-    return (text.replace(token, "(the token)") if token else text).rstrip(".")
+        text = f"HTTP {response.status_code}, {said or response.reason_phrase}".splitlines()[0]
+    return redacted(text).rstrip(".")
 
 
 def _refusal(cause: str, error: Exception, response: Any) -> HubError | None:
@@ -135,9 +160,9 @@ def _refusal(cause: str, error: Exception, response: Any) -> HubError | None:
     if isinstance(error, OfflineModeIsEnabled):
         return HubError(cause, "Unset HF_HUB_OFFLINE.")
     if "storage limit" in cause.lower():
-        return HubError(
+        return StorageFullError(
             f"{cause} The account's storage quota is used up. What was verified before is still there.",
-            "Free some storage on the Hub, or lower --hub-keep and run `plimsoll checkpoints prune OWNER/NAME`.",
+            "Free some storage, as with `plimsoll checkpoints prune OWNER/NAME --keep 1`, and lower --hub-keep.",
         )
     if response is None or response.status_code in (408, 409, 429) or response.status_code >= 500:
         return None

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
-from plimsoll.hub.repo import RemoteFile, Repo, without_progress_bars
+from plimsoll.hub.repo import RemoteFile, Repo, by_lfs, without_progress_bars
 from plimsoll.hub.retries import HubError
 from plimsoll.storage.contents import Files, ProgressCallback, damage_by, damage_in, silently
 from plimsoll.storage.files import DamageError, FileEntry
@@ -44,7 +45,8 @@ def upload_verified(
     passed: dict[str, RemoteFile] = {}
     to_send = {path: each for path, each in files.items() if path not in present}
     for attempt in range(1, _UPLOAD_TRIES + 1):
-        _send(repo, message, to_send, in_batches, progress)
+        with by_lfs() if attempt > 1 else nullcontext():
+            _send(repo, message, to_send, in_batches, progress)
         unchecked = {path: entry for path, (_, entry) in files.items() if path not in passed}
         good, damage = inspect(repo, unchecked, verify_by, progress)
         passed |= good
@@ -104,7 +106,7 @@ def _send(repo: Repo, message: str, files: Outgoing, in_batches: bool, progress:
         try:
             with without_progress_bars():
                 repo.commit(message, {path: files[path][0] for path in batch})
-        except (OSError, ValueError):
+        except (OSError, ValueError, RuntimeError):
             # The library's words for a file that is gone.
             require_unchanged({path: files[path] for path in batch})
             raise

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from plimsoll.errors import InputError, PlimsollError, first_line, missing_extra
+from plimsoll.hub.redaction import redacted
 
 T = TypeVar("T")
 
@@ -178,7 +179,7 @@ def _explain(action: str, error: Exception) -> PlimsollError:
     """requests' errors are `OSError`s. The client turns some into a `ValueError`, as it does a bad argument."""
     responses = [getattr(each, "response", None) for each in (error, error.__context__)]
     status = next((response.status_code for response in responses if response is not None), None)
-    cause = f"Cannot {action}: {first_line(error)}"
+    cause = f"Cannot {action}: {redacted(first_line(error))}"
     if status == 401:
         return InputError(f"Cannot {action}: the login is refused.", _LOGIN_FIX)
     if status in (403, 404):

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from plimsoll.errors import CheckpointError
 from plimsoll.hub.pace import HEARTBEAT_SECONDS
+from plimsoll.hub.redaction import redacted
 from plimsoll.hub.repo import DEFAULT_PATIENCE_SECONDS, Repo
 from plimsoll.hub.retries import HubError, MovedError
 from plimsoll.storage.files import DamageError, Record
@@ -81,7 +82,7 @@ class Heartbeat:
             started=self._started,
             time=time.time(),
             exit_status=exit_status,
-            log=self._tail(),
+            log=redacted(self._tail()),
         )
         self._repo.commit("Heartbeat", add={self._path: beat.to_bytes()})
 
