@@ -6,6 +6,7 @@ import pytest
 from plimsoll.cli.main import main
 from plimsoll.store.local import LocalStore
 from plimsoll.store.remote import HubStore
+from support.hub import refuse
 from support.processes import run
 from support.stores import REPO, WEIGHT_BYTES, commit, hub_steps
 
@@ -60,6 +61,19 @@ def test_prune_counts_only_what_verifies(where, hub):
     damage(hub, 4)
     assert main(["checkpoints", "prune", where, "--keep", "1"]) == 4
     assert steps_in(where, hub) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("where", [REPO], indirect=True)
+def test_prune_works_over_the_quota_and_in_a_public_repo(where, hub, capsys):
+    hub.routes.quota, hub.repo(REPO).private = 3 * WEIGHT_BYTES, False
+    assert main(["checkpoints", "verify", where]) == 4
+    assert "checkpoints prune" in capsys.readouterr().err
+    assert main(["checkpoints", "prune", where]) == 0
+    assert "checked by the Hub's hashes" in capsys.readouterr().out
+    assert (hub_steps(hub), main(["checkpoints", "verify", where])) == ([1, 3, 4], 0)
+    hub.fail("resolve", refuse(403, "Private repository storage limit reached"), times=None)
+    assert main(["checkpoints", "prune", where]) == 4
+    assert "prune" not in capsys.readouterr().err
 
 
 def test_what_is_not_a_run(hub, capsys):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import shutil
 import threading
 from contextlib import suppress
@@ -11,9 +12,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from plimsoll import CheckpointError
+from plimsoll import CheckpointError, InputError
 from plimsoll.hub import retries
 from plimsoll.hub.pace import HEARTBEAT_SECONDS
+from plimsoll.hub.repo import PublicRepoError
 from plimsoll.hub.retries import HubError
 from plimsoll.kaggle.heartbeat import Heartbeat
 from plimsoll.storage.files import DamageError
@@ -22,8 +24,8 @@ from plimsoll.store.logs import MetricsLog
 from plimsoll.store.mirror import HubMirror
 from plimsoll.store.remote import HubStore, SecondWriterError
 from plimsoll.store.retention import Retention
-from support.hub import corrupt, drop, land_then, refuse, slow
-from support.stores import REPO, WEIGHT_BYTES, commit, hub_folders, hub_pointer, hub_steps, log_step
+from support.hub import TOKEN, corrupt, drop, land_then, refuse, slow
+from support.stores import REPO, WEIGHT_BYTES, commit, events, hub_folders, hub_pointer, hub_steps, log_step
 
 _folders = itertools.count()
 
@@ -39,7 +41,7 @@ class Session:
         self.log = MetricsLog(self.local.root)
         self.log.rewind(0, self.origin.manifest.metrics if self.origin else {}, self.local.root)
         self.retention = Retention(keep)
-        self.local.give_up(self.local.catalogue().abandoned())
+        self.local.begin()
         self.mirror.begin(self.origin, self.retention, **policy)
 
     def proven(self, checkpoint):
@@ -227,6 +229,71 @@ def test_pruning_frees_quota_and_spares_what_is_shared_pinned_or_foreign(hub):
     assert sum(path.startswith("metrics/") for path in repo.tree()) <= 6
 
 
+def test_a_users_files_in_a_checkpoints_folder_neither_go_up_nor_are_pruned(hub):
+    session, folder = Session(keep=1), "checkpoints/step-00000001"
+    first = session.save(1, files={"config.json": b"ours"})
+    (first.folder / "diary.txt").write_text("secret")
+    (session.local.root / "probe.json").write_text("mine")
+    session.secure(first)
+    repo = hub.repo(REPO)
+    assert not {f"{folder}/diary.txt", "probe.json"} & repo.tree().keys()
+    mine = {f"{folder}/{name}": name.encode()[:4] for name in ("notes.txt", "config.json", "weights.safetensors")}
+    for path, content in mine.items():
+        repo.write(path, content, large=path.endswith(".safetensors"))
+    session.push(2)
+    assert {path: repo.read(path) for path in repo.tree() if path.startswith(folder)} == mine
+    assert repo.stored_bytes == WEIGHT_BYTES + 4
+    pruned = [(each["place"], each["path"], each["reason"]) for each in events(session.local.root, "prune")]
+    assert pruned == [("hub", folder, "superseded"), ("disk", folder, "superseded")]
+
+
+@pytest.mark.parametrize("name", ["events.jsonl", "probe.json"])
+def test_a_users_file_that_a_push_would_overwrite_is_refused(hub, name):
+    hub.create(REPO).write(name, b'{"mine": 1}')
+    with pytest.raises(InputError, match=f"has {name}, which a run would overwrite"):
+        Session()
+    assert hub.count("commit") == 0
+
+
+@pytest.mark.parametrize("route", ["info", "put"])
+def test_a_repo_that_turns_public_gets_nothing_more_until_it_is_private_again(hub, route):
+    def turn_public(request, serve):
+        hub.repo(REPO).private = False
+        return serve()
+
+    session, heartbeat = Session().push(1), Heartbeat(REPO, "job", "id", lambda: "later", interval=1e6)
+    heartbeat.start()
+    hub.fail(route, turn_public)
+    with pytest.raises(PublicRepoError, match=r"Step 2 is verified in .* is public.*\n.*--public") as refusal:
+        session.push(2)
+    assert refusal.value.exit_status == 2
+    heartbeat.end(0)
+    assert json.loads(hub.repo(REPO).read("sessions/job.json", "kaggle-heartbeat"))["exit_status"] is None
+    assert "checkpoints/step-00000002/weights.safetensors" not in hub.repo(REPO).tree()
+    hub.repo(REPO).private = True
+    session.push(3)
+    assert hub_steps(hub) == [1, 3]
+
+
+def test_a_heartbeat_carries_no_credential(hub):
+    other = "hf_" + "a1" * 17
+    heartbeat = Heartbeat(REPO, "job", "id", lambda: f"{TOKEN} {other} (https://ann:pw@host/blob?Signature=s) end")
+    heartbeat.start()
+    heartbeat.end(0)
+    beat = json.loads(hub.repo(REPO).read("sessions/job.json", "kaggle-heartbeat"))
+    assert beat["log"] == "(the token) (the token) (https://host/blob) end"
+
+
+def test_a_push_asks_as_much_beside_many_checkpoints_as_beside_few(hub):
+    session, asked = Session(keep=900), []
+    for step in range(1, 16):
+        first = len(hub.requests)
+        session.push(step, files={f"{n}.safetensors": b"same" for n in range(2)})
+        asked.append([each.route for each in hub.requests[first:] if each.route in ("tree", "paths_info", "info")])
+    assert len(hub.repo(REPO).tree()) > 75  # A listing's page has 50.
+    assert asked[-1] == asked[2]
+
+
 def test_a_full_quota_is_explained_and_the_last_copy_stays(hub):
     session = Session().push(1)
     hub.routes.quota = WEIGHT_BYTES
@@ -320,6 +387,30 @@ def test_damage_on_the_hub_is_not_forgotten_by_a_launch_that_dies_at_once(hub):
     assert hub_pointer(hub)["step"] == dying.origin.manifest.step == 1
     Session("disk").push(3)
     assert hub_steps(hub) == [1, 3]
+
+
+@pytest.mark.parametrize("next_disk", ["disk", None])
+def test_nor_is_it_forgotten_if_the_pointer_could_not_go_back(hub, next_disk):
+    Session().push(1, 2)
+    hub.repo(REPO).flip_a_byte("checkpoints/step-00000002/weights.safetensors")
+    hub.fail(lambda request: request.route == "commit" and b"Point to" in request.body, refuse(503), times=None)
+    Session("disk", patience=0).save(3)
+    assert json.loads(hub.repo(REPO).read("latest.json"))["step"] == 2
+    hub.heal()
+    session = Session(next_disk)
+    session.secure(session.origin if next_disk else session.save(3))
+    assert hub_steps(hub) == [1, 3]
+
+
+def test_a_retreat_during_an_outage_is_not_forgotten_either(hub):
+    session = Session("disk", patience=0).push(4, 6)
+    hub.fail("commit", refuse(503), times=None)
+    session.mirror.roll_back("ours", 5)
+    session.save(8)
+    hub.heal()
+    session = Session("disk")
+    session.secure(session.origin)
+    assert session.steps() == hub_steps(hub) == [4, 8]
 
 
 def test_a_damaged_local_copy_is_replaced_by_the_hubs(hub, caplog):
@@ -452,9 +543,31 @@ def test_milestones_outlast_a_shared_push_that_fails(hub, clock):
     assert (hub_steps(hub), hub.repo(REPO).stored_bytes) == ([7, 8, 10], 3 * WEIGHT_BYTES)
 
 
+@pytest.mark.parametrize(("is_killed", "minutes"), [(True, 1), (False, 4)])
+def test_a_run_that_is_launched_again_and_again_stays_under_the_limit(hub, clock, is_killed, minutes):
+    heartbeat = Heartbeat(REPO, "job", "id", lambda: str(clock.elapsed), interval=1e6)
+    heartbeat.start()
+    if is_killed:
+        hub.fail(lambda request: request.route == "commit" and b"Point to" in request.body, land_then(drop), times=None)
+    for minute in range(1, 60):
+        clock.advance(60)
+        if clock.elapsed % HEARTBEAT_SECONDS == 0:
+            heartbeat._beat(None)
+        if minute % minutes == 0:
+            session = Session("disk", patience=0)
+            (session.proven if is_killed else session.secure)(session.save(minute))
+            let_pushes_end()
+    assert hub_pointer(hub)["step"] >= 52
+    hub.heal()
+    Session("disk").push(60)
+    heartbeat.end(0)
+    assert (hub_pointer(hub)["step"], clock.elapsed) == (60, 59 * 60)
+    assert len(hub.routes.commit_times) <= 128 - 10
+
+
 def test_a_start_on_an_empty_disk_counts_the_pushes_of_the_one_before(hub, clock):
-    Session().push(*range(1, 8))
-    assert train_for(Session(), clock, range(8, 13)) == [7, 7, 7, 7, 11]
+    Session().push(*range(1, 7))
+    assert train_for(Session(), clock, range(7, 12)) == [6, 6, 6, 6, 10]
 
 
 @pytest.mark.parametrize(("used_at", "waited"), [(0, 3600), (-35 * 60, 25 * 60)])
@@ -477,6 +590,18 @@ def test_the_wait_in_a_429s_message_is_kept_also_after_a_long_upload(hub, clock,
     hub.fail("commit", refuse(503))
     session.push(1)
     assert clock.elapsed == pytest.approx(1000 + seconds, abs=1)
+
+
+def test_patience_counts_from_the_first_failure_after_a_slow_upload_or_download(hub, clock):
+    def slowly(then):
+        return lambda request, serve: clock.advance(9) or then(request, serve)
+
+    session = Session(patience=5)
+    hub.fail("put", slowly(lambda request, serve: serve()))
+    hub.fail(lambda request: request.route == "commit" and b"Upload step" in request.body, refuse(504))
+    hub.fail(lambda request: request.route == "resolve" and "weights" in request.path, slowly(refuse(504)))
+    session.push(1)
+    assert (hub_pointer(hub)["step"], sum(request.status == 504 for request in hub.requests)) == (1, 2)
 
 
 def test_a_limit_that_never_lifts_is_named(hub, clock):

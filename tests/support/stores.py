@@ -42,6 +42,11 @@ def hub_steps(hub, name=REPO):
     return [int(folder.split("-")[1]) for folder in hub_folders(hub, name)]
 
 
+def events(root, name):
+    lines = map(json.loads, Path(root, "events.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == name]
+
+
 def log_step(root, step):
     with Path(root, "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": step}) + "\n")

@@ -26,7 +26,7 @@ def _data(_in_own_folder):
     ragged_file()
 
 
-def test_sessions_on_empty_disks_are_the_unbroken_run(hub, capsys):
+def test_sessions_on_empty_disks_are_the_unbroken_run(hub, xet, capsys):
     train("unbroken", **LOCAL)
     for session in ("first", "second"):
         train(session, stop_after_steps=2, push_every_steps=1, **RUN)
@@ -38,6 +38,7 @@ def test_sessions_on_empty_disks_are_the_unbroken_run(hub, capsys):
     assert all(final[name].equal(tensor) for name, tensor in tensors("unbroken/final").items())
     events = [json.loads(line) for line in Path("third/events.jsonl").read_text().splitlines()]
     assert [event["step"] for event in events if event["event"] == "start"] == [0, 2, 4]
+    assert (hub.count("put"), hub.count("xorb") > 0) == (0, True)
     commits = hub.count("commit")
     assert plimsoll.train(out="fourth", hub_repo=REPO).loss == result.loss
     assert hub.count("commit") == commits
@@ -58,9 +59,10 @@ def test_cadences_milestones_and_pruning_here_and_there(hub):
 
 
 def test_a_run_that_is_made_longer_frees_its_earlier_export(hub):
-    train("run", keep=1, max_steps=2, **RUN)
+    train("run", keep=1, max_steps=2, public=True, **RUN)
+    assert not hub.repo(REPO).private
     stored = hub.repo(REPO).stored_bytes
-    train("run", keep=1, max_steps=3, **RUN)
+    train("run", keep=1, max_steps=3, public=True, **RUN)
     assert hub.repo(REPO).stored_bytes == stored
     assert json.loads(hub.repo(REPO).read("final/run_summary.json"))["steps"] == 3
 
@@ -81,10 +83,15 @@ def test_what_would_fail_later_is_reported_before_step_1(hub, monkeypatch, capsy
     with pytest.raises(InputError, match="not a multiple of --save-every-steps 2"):
         train("run", push_every_steps=3, save_every_steps=2, **RUN)
     hub.repo(REPO).private = False
+    with pytest.raises(InputError, match=r"owner/run is public.*\n.*--public"):
+        train("run", **RUN)
+    assert hub.count("preupload") == 0
+    hub.repo(REPO).private = True
     monkeypatch.setenv("HF_TOKEN", READ_ONLY_TOKEN)
+    monkeypatch.setattr("plimsoll.store.mirror._FREE_PRIVATE_BYTES", 1000)
     with pytest.raises(CheckpointError, match=r"HTTP 403.*\n.*a token that can write"):
         train("run", **RUN)
-    assert "owner/run is public" in capsys.readouterr().err
+    assert "a free account has 100 GB" in capsys.readouterr().err
     monkeypatch.delenv("HF_TOKEN")
     with pytest.raises(CheckpointError, match="needs a Hugging Face token"):
         train("run", **RUN)

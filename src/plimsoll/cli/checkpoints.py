@@ -7,7 +7,7 @@ from typing import Any
 
 from plimsoll.cli.arguments import Parser
 from plimsoll.config.units import counted, format_size
-from plimsoll.console import printing_notes
+from plimsoll.console import printable, printing_notes
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
@@ -56,7 +56,7 @@ def _list(store: Store[Any], _: argparse.Namespace) -> None:
     if pointer is None:
         print(f"{POINTER} is missing or damaged.")
     elif catalogue.find(pointer.manifest_sha256) is None:
-        print(f"{POINTER} names step {pointer.step} at {pointer.path}, which is not here, or not whole.")
+        print(f"{POINTER} names step {pointer.step} at {printable(pointer.path)}, which is not here, or not whole.")
 
 
 def _verify(store: Store[Any], args: argparse.Namespace) -> None:
@@ -65,10 +65,10 @@ def _verify(store: Store[Any], args: argparse.Namespace) -> None:
     for candidate in candidates:
         try:
             files = counted(len(store.verify(candidate.reference).manifest.files), "file")
-            print(f"ok       {candidate.reference.path}: {files} match their SHA-256")
+            print(f"ok       {printable(candidate.reference.path)}: {files} match their SHA-256")
         except DamageError as error:
             damaged += 1
-            print(f"DAMAGED  {candidate.reference.path}: {error}")
+            print(printable(f"DAMAGED  {candidate.reference.path}: {error}"))
     if damaged or not candidates or store.catalogue().pointer is None:
         raise CheckpointError(
             f"{store.name} is damaged: {len(candidates) - damaged} of {counted(len(candidates), 'checkpoint')} intact.",
@@ -79,9 +79,10 @@ def _verify(store: Store[Any], args: argparse.Namespace) -> None:
 def _pull(store: Store[Any], args: argparse.Namespace) -> None:
     """Copy a checkpoint into a folder, verified, so that the run resumes there."""
     pulled = pull(store, args.out.expanduser(), args.step)
-    print(f"Step {pulled.manifest.step:,} is verified in {pulled.folder}.")
+    print(f"Step {pulled.manifest.step:,} is verified in {printable(pulled.folder)}.")
     if args.step is not None:
-        print(f"With --hub-repo a run takes the newest checkpoint there, unless it gets --resume {pulled.folder}.")
+        resume = f"--resume {printable(pulled.folder)}"
+        print(f"With --hub-repo a run takes the newest checkpoint there, unless it gets {resume}.")
 
 
 def _prune(store: Store[Any], args: argparse.Namespace) -> None:
@@ -91,4 +92,4 @@ def _prune(store: Store[Any], args: argparse.Namespace) -> None:
     deleted = prune(store, args.keep)
     for each in deleted:
         print(f"deleted  {each.path}")
-    print(f"{counted(len(deleted), 'checkpoint')} deleted from {store.name}.")
+    print(f"{counted(len(deleted), 'checkpoint')} deleted from {printable(store.name)}.")

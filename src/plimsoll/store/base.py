@@ -4,21 +4,26 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
 from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored
 from plimsoll.store.layout import MANIFEST, POINTER
+from plimsoll.store.logs import read_events, record_event
 from plimsoll.store.retention import Retention
 
 Proof = TypeVar("Proof")
+Unfitness = Literal["damaged", "abandoned"]
 
 
 class Store(ABC, Generic[Proof]):
+    PLACE: ClassVar[str]
+    """As events.jsonl calls it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._writer_id = uuid.uuid4().hex
-        self._unfit: set[str] = set()
+        self._unfit: dict[str, Unfitness] = {}
         """Checkpoints that proved damaged, or were given up. They do not count among those that are kept."""
 
     @abstractmethod
@@ -44,8 +49,32 @@ class Store(ABC, Generic[Proof]):
     def prune(self, proof: Proof, retention: Retention) -> list[Stored]:
         """Delete what the verified checkpoint makes redundant, and nothing of another run. Returns what went."""
 
-    def give_up(self, paths: Iterable[str]) -> None:
-        self._unfit.update(paths)
+    def verify_for_pruning(self, reference: Reference) -> Proof:
+        return self.verify(reference)
+
+    def give_up(self, paths: Iterable[str], reason: Unfitness = "abandoned") -> None:
+        self._unfit = dict.fromkeys(paths, reason) | self._unfit
+
+    def remember_unfit(self, home: Path, checkpoints: Iterable[Stored]) -> None:
+        """Share with all launches, by the events of the run in `home`, which of `checkpoints` were given up.
+
+        Or a launch that ended before its pruning would leave one of those to take the place of a good one.
+        """
+        events = [each for each in read_events(home, "give_up") if each.get("place") == self.PLACE]
+        reasons = {(each.get("path"), each.get("manifest_sha256")): each.get("reason") for each in events}
+        for each in checkpoints:
+            reason = reasons.get((each.path, each.manifest_sha256))
+            if each.path in self._unfit:
+                if reason is None:
+                    self._record(home, "give_up", each, self._unfit[each.path])
+            elif reason == "abandoned" and not each.manifest.milestone:
+                self.give_up([each.path])
+            elif reason == "damaged":
+                # Somebody may have repaired it.
+                try:
+                    self.verify(each.reference)
+                except DamageError:
+                    self.give_up([each.path], "damaged")
 
     def stored(self, reference: Reference) -> Stored:
         """The manifest that `reference` names, or `DamageError`."""
@@ -61,6 +90,10 @@ class Store(ABC, Generic[Proof]):
     def _redundant(self, own: Collection[Stored], retention: Retention) -> list[Stored]:
         kept = retention.survivors({each.path: each.manifest for each in own if each.path not in self._unfit})
         return [each for each in own if each.path not in kept]
+
+    def _record(self, home: Path, event: Literal["give_up", "prune"], stored: Stored, reason: str) -> None:
+        facts = {"place": self.PLACE, "path": stored.path, "manifest_sha256": stored.manifest_sha256, "reason": reason}
+        record_event(home, event, stored.manifest.step, **facts)
 
     def _pointer_to(self, stored: Stored, generation: int, previous: Reference | None) -> Pointer:
         return Pointer(

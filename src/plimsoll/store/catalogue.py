@@ -128,6 +128,11 @@ class Stored:
     def reference(self) -> Reference:
         return Reference(step=self.manifest.step, path=self.path, manifest_sha256=self.manifest_sha256)
 
+    @property
+    def files(self) -> dict[str, FileEntry]:
+        """By their paths in the run."""
+        return {f"{self.path}/{name}": entry for name, entry in self.manifest.files.items()}
+
 
 @dataclass(frozen=True)
 class Candidate:

@@ -1,6 +1,7 @@
 """A run's checkpoints on a local disk: write aside, sync, rename, verify, point, read back, prune."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,6 @@ from plimsoll.storage.files import (
     DamageError,
     FileEntry,
     aside,
-    discard,
     files_under,
     move_into_place,
     read_small,
@@ -33,15 +33,16 @@ from plimsoll.store.catalogue import (
     unused_path,
     verify,
 )
+from plimsoll.store.deletion import delete_checkpoint, delete_segments
 from plimsoll.store.layout import (
     CHECKPOINT_PATH,
     CHECKPOINTS,
     MANIFEST,
     METRICS,
     POINTER,
+    SEGMENT_PATH,
     SEGMENTS,
 )
-from plimsoll.store.logs import drop_segments
 from plimsoll.store.retention import Retention
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,18 @@ _LOCK_WAIT_SECONDS = 2
 
 
 class LocalStore(Store[Verified]):
+    PLACE = "disk"
+
     def __init__(self, root: Path) -> None:
         super().__init__(str(root))
         self.root = root
         self.generation_elsewhere = 0
         """The highest that another copy of the run has used. The next one here is above it."""
         self._current: Verified | None = None
+        self._generation_here: int | None = None
+        self._by_name: dict[str, Stored] = {}
+        """Each manifest is read once, so that a save costs the same beside any number of them."""
+        self._has_pruned = False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -72,18 +79,31 @@ class LocalStore(Store[Verified]):
             except OSError as error:
                 raise InputError(f"Cannot write to {self.root}: {error.strerror}.", "Give another --out.") from None
             for folder in (self.root, self.root / CHECKPOINTS, self.root / SEGMENTS):
+                if folder.is_symlink() and not folder.exists():
+                    raise InputError(
+                        f"{folder} is a link to {folder.readlink()}, which does not exist.",
+                        "Mount or create that, or remove the link.",
+                    )
                 sweep(folder)
             yield
 
     def catalogue(self) -> Catalogue:
-        paths = [self._path_of(manifest.parent) for manifest in self.root.glob(f"{CHECKPOINTS}/*/{MANIFEST}")]
-        paths = [path for path in paths if CHECKPOINT_PATH.fullmatch(path)]
-        checkpoints = []
-        for path in paths:
-            with suppress(DamageError, CheckpointError):
-                checkpoints.append(Stored.parse(path, read_small(self.root / path / MANIFEST)))
-        checkpoints.sort(key=lambda each: -each.manifest.generation)
-        return Catalogue(self.name, bool(paths) or (self.root / POINTER).exists(), self._pointer(), checkpoints)
+        names, holds_a_run = _names_in(self.root / CHECKPOINTS), (self.root / POINTER).exists()
+        known = {name: each for name, each in self._by_name.items() if name in names}
+        for name in sorted(names - known.keys()):
+            if CHECKPOINT_PATH.fullmatch(path := f"{CHECKPOINTS}/{name}") and (self.root / path / MANIFEST).exists():
+                holds_a_run = True
+                with suppress(DamageError, CheckpointError):
+                    known[name] = Stored.parse(path, read_small(self.root / path / MANIFEST))
+        self._by_name = known
+        checkpoints = sorted(known.values(), key=lambda each: -each.manifest.generation)
+        return Catalogue(self.name, holds_a_run or bool(known), self.pointer(), checkpoints)
+
+    def pointer(self) -> Pointer | None:
+        try:
+            return Pointer.read(self.root / POINTER)
+        except DamageError:
+            return None
 
     def read(self, path: str) -> bytes | None:
         return read_small(self.root / path) if (self.root / path).exists() else None
@@ -132,9 +152,15 @@ class LocalStore(Store[Verified]):
         try:
             self._current = self.verify(reference)
         except DamageError:
-            self.give_up([reference.path])
+            self.give_up([reference.path], "damaged")
             raise
         return self._current
+
+    def begin(self) -> None:
+        """Before a launch's first save."""
+        catalogue = self.catalogue()
+        self.give_up(catalogue.abandoned())
+        self.remember_unfit(self.root, catalogue.checkpoints)
 
     def commit(self, write: Callable[[Path], Manifest]) -> Verified:
         """Have `write` fill a folder, and make that the run's checkpoint. On any failure the old one stands."""
@@ -171,6 +197,7 @@ class LocalStore(Store[Verified]):
                 with suppress(DamageError):
                     good, own = self.verify(stored.reference), self.catalogue().of_run(run_id)
                     self.give_up(each.path for each in own if each.manifest.step > good.manifest.step)
+                    self.remember_unfit(self.root, own)
                     self._current = None
                     return self._point_to(good, self._generation() + 1)
         return None
@@ -180,37 +207,50 @@ class LocalStore(Store[Verified]):
 
     def prune(self, proof: Verified, retention: Retention, spare: Collection[str] = ()) -> list[Stored]:
         """`spare` holds manifests' hashes."""
+        if self._has_pruned and not self._unfit and len(self._by_name) <= retention.keep:
+            return []
         redundant = self._redundant(self.catalogue().of_run(proof.manifest.run_id), retention)
-        return self._delete(redundant, {proof.manifest_sha256, *spare}, proof.manifest)
+        return self._delete(redundant, {proof.manifest_sha256, *spare}, proof.manifest, "superseded")
 
     def hand_over(self, proof: VerifiedOnHub, spare: Collection[str]) -> list[Stored]:
         """Delete the local copy of what the Hub now holds, and everything older."""
         own = self.catalogue().of_run(proof.manifest.run_id)
         older = [each for each in own if each.manifest.generation <= proof.manifest.generation]
-        return self._delete(older, spare, proof.manifest)
+        return self._delete(older, spare, proof.manifest, "handed over")
 
-    def _delete(self, checkpoints: Collection[Stored], spare: Collection[str], current: Manifest) -> list[Stored]:
-        doomed = [each for each in checkpoints if each.manifest_sha256 not in spare]
+    def _delete(self, doomed: list[Stored], spare: Collection[str], current: Manifest, reason: str) -> list[Stored]:
+        deleted = []
         for each in doomed:
-            discard(self.root / each.path)
-            self._unfit.discard(each.path)
-        manifests = [current, *(each.manifest for each in self.catalogue().checkpoints)]
-        drop_segments(self.root, needed={name for manifest in manifests for name in manifest.metrics})
-        return doomed
+            if each.manifest_sha256 not in spare and delete_checkpoint(self.root, each):
+                self._record(self.root, "prune", each, self._unfit.pop(each.path, reason))
+                self._by_name.pop(Path(each.path).name, None)
+                deleted.append(each)
+        self._delete_segments({name for each in deleted for name in each.manifest.metrics}, current)
+        return deleted
+
+    def _delete_segments(self, names: set[str], current: Manifest) -> None:
+        """Those of `names` that no checkpoint needs, and the first time also what a killed launch has left."""
+        if not self._has_pruned:
+            there = (f"{SEGMENTS}/{name}" for name in _names_in(self.root / SEGMENTS))
+            names, self._has_pruned = names | set(filter(SEGMENT_PATH.fullmatch, there)), True
+        if names := names - current.metrics.keys():
+            delete_segments(self.root, names.difference(*(each.manifest.metrics for each in self._by_name.values())))
 
     def _install(self, finished: Path, step: int, manifest_sha256: str | None = None) -> Verified:
-        path = unused_path(step, lambda path: (self.root / path).exists())
+        path = unused_path(step, lambda path: os.path.lexists(self.root / path))
         move_into_place(finished, self.root / path)
-        self._unfit.discard(path)
-        return verify(self.root / path, manifest_sha256)
+        self._unfit.pop(path, None)
+        verified = verify(self.root / path, manifest_sha256)
+        self._by_name[verified.folder.name] = self._stored(verified)
+        return verified
 
     def _point_to(self, verified: Verified, generation: int) -> Verified:
         previous = self._stored(self._current).reference if self._current else None
         pointer = self._pointer_to(self._stored(verified), generation, previous)
         write_atomically(self.root / POINTER, pointer.to_bytes())
-        if self._pointer() != pointer:
+        if self.pointer() != pointer:
             raise DamageError(f"{POINTER} does not read back as it was written")
-        self._current = verified
+        self._current, self._generation_here = verified, generation
         return verified
 
     def _stored(self, verified: Verified) -> Stored:
@@ -219,11 +259,11 @@ class LocalStore(Store[Verified]):
     def _path_of(self, folder: Path) -> str:
         return folder.relative_to(self.root).as_posix()
 
-    def _pointer(self) -> Pointer | None:
-        try:
-            return Pointer.read(self.root / POINTER)
-        except DamageError:
-            return None
-
     def _generation(self) -> int:
-        return max(self.catalogue().generation, self.generation_elsewhere)
+        return max(self._generation_here or self.catalogue().generation, self.generation_elsewhere)
+
+
+def _names_in(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return set(os.listdir(folder))  # noqa: PTH208 (a Path for each of thousands of names is slow)
+    return set()

@@ -1,7 +1,8 @@
 """A run's two logs.
 
 `metrics.jsonl` is kept in immutable segments too, from which any resume can rebuild it. `events.jsonl` says when the
-run was launched, saved, pushed and rolled back. It is for reports, and no resume depends on it.
+run was launched, saved, pushed, pruned and rolled back. It is for reports, and tells a launch what earlier ones have
+spent of the Hub's commits, and which checkpoints they gave up. A run resumes without it.
 """
 
 import hashlib
@@ -9,15 +10,17 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, write_atomically
-from plimsoll.store.layout import EVENTS, METRICS, SEGMENT_PATH, SEGMENTS
+from plimsoll.store.layout import EVENTS, METRICS, SEGMENTS
 
 log = logging.getLogger(__name__)
+
+EventName = Literal["start", "checkpoint", "commits", "push", "give_up", "prune", "rollback"]
 
 
 class MetricsLog:
@@ -30,7 +33,8 @@ class MetricsLog:
 
     def rewind(self, step: int, segments: Mapping[str, FileEntry], origin: Path) -> None:
         """Make the log end at `step`, from the `segments` that a checkpoint of the run in `origin` names."""
-        with aside(self._root) as partial:
+        target = self._path.resolve()
+        with aside(target.parent) as partial:
             try:
                 _join(partial, {origin / name: entry for name, entry in segments.items()})
                 self._segments = dict(segments) if origin.samefile(self._root) else {}
@@ -38,7 +42,7 @@ class MetricsLog:
                 lines = _salvage(origin / METRICS, partial, step)
                 self._segments = {}
                 log.warning("The metrics segment %s; %s keeps %d of %d steps.", error, METRICS, lines, step)
-            move_into_place(partial, self._path)
+            move_into_place(partial, target)
 
     def seal(self) -> dict[str, FileEntry]:
         """Put all lines so far into segments, and name them.
@@ -61,12 +65,6 @@ class MetricsLog:
         return dict(segments)
 
 
-def drop_segments(root: Path, needed: Collection[str]) -> None:
-    for path in (root / SEGMENTS).glob("*"):
-        if SEGMENT_PATH.fullmatch(name := f"{SEGMENTS}/{path.name}") and name not in needed:
-            path.unlink()
-
-
 def _join(destination: Path, segments: Mapping[Path, FileEntry]) -> None:
     with destination.open("wb") as joined:
         for path, entry in segments.items():
@@ -87,16 +85,28 @@ def _salvage(source: Path, destination: Path, last_step: int) -> int:
     return kept
 
 
-def record_event(
-    root: Path, event: Literal["start", "checkpoint", "push", "rollback"], step: int, **facts: object
-) -> None:
+def record_event(root: Path, event: EventName, step: int, **facts: object) -> None:
     with suppress(OSError), (root / EVENTS).open("a") as file:
         line = {"format": 1, "event": event, "step": step, "time": round(time.time(), 3), **facts}
         file.write(json.dumps(line) + "\n")
 
 
+def read_events(root: Path, event: EventName) -> Iterator[dict[str, Any]]:
+    with suppress(OSError), (root / EVENTS).open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, LookupError, TypeError):
+                if (facts := json.loads(line))["event"] == event:
+                    yield facts
+
+
 def has_events(root: Path) -> bool:
     """Whether a run has been launched in this folder, even if it died before its first checkpoint."""
-    with suppress(OSError, ValueError, LookupError, TypeError), (root / EVENTS).open("rb") as file:
-        return {"format", "event", "step"} <= set(json.loads(file.readline(1 << 20)))
+    with suppress(OSError), (root / EVENTS).open("rb") as file:
+        return is_event(file.readline(1 << 20))
+    return False
+
+
+def is_event(line: bytes) -> bool:
+    with suppress(ValueError, TypeError):
+        return {"format", "event", "step"} <= set(json.loads(line))
     return False

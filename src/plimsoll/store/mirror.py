@@ -1,14 +1,14 @@
 """A run's copy on the Hub: which copy a resume takes, and what is uploaded when."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from plimsoll.errors import CheckpointError
+from plimsoll.config.units import format_size
+from plimsoll.errors import CheckpointError, InputError
 from plimsoll.hub.pace import Pace
 from plimsoll.hub.repo import without_progress_bars
 from plimsoll.hub.retries import HubError
@@ -17,138 +17,21 @@ from plimsoll.store.catalogue import Candidate, Catalogue, Verified, VerifiedOnH
 from plimsoll.store.final import push_final
 from plimsoll.store.layout import EVENTS, PROBE
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import record_event
+from plimsoll.store.logs import is_event, read_events, record_event
 from plimsoll.store.remote import COMMITS_PER_PUSH, HubStore
 from plimsoll.store.retention import Retention
+from plimsoll.store.uploader import PendingUpload, Uploader
 
 log = logging.getLogger(__name__)
 
 # Until a push has been timed. It covers the way up and the way back.
 _ASSUMED_BYTES_PER_SECOND = 10e6
-_FOR_REPORTS = (EVENTS, PROBE)
-
-
-@dataclass(frozen=True)
-class PendingUpload:
-    checkpoint: Verified
-    generation: int
-    is_proven: bool
-    """Its weights are known to be good, so it may make others redundant."""
-
-
-class Uploader:
-    """A thread that uploads while training goes on. It runs no collective, and changes no checkpoint here.
-
-    Uploads wait for their turn in the `pace`, unless somebody waits for them.
-    """
-
-    def __init__(self, push: Callable[[Sequence[PendingUpload]], None], keep_best: bool, pace: Pace) -> None:
-        self._push, self._pace = push, pace
-        self._milestones_and_best = Retention(0, keep_best)
-        self._lock = threading.Lock()
-        self._waiting: list[PendingUpload] = []
-        self._current: list[PendingUpload] = []
-        self._thread: threading.Thread | None = None
-        self._failure: Exception | None = None
-        self._is_awaited = self._has_held_back = False
-
-    @property
-    def pending(self) -> list[Verified]:
-        with self._lock:
-            return [each.checkpoint for each in (*self._current, *self._waiting)]
-
-    def submit(self, upload: PendingUpload) -> None:
-        """It takes the place of those that still wait, but for milestones and the best."""
-        self._raise_if_fatal()
-        with self._lock:
-            kept = self._worth_pushing([*self._waiting, upload])
-            for index, each in enumerate(self._waiting):
-                if self._current and index not in kept and each.checkpoint != upload.checkpoint:
-                    steps = (upload.checkpoint.manifest.step, each.checkpoint.manifest.step)
-                    log.warning("Uploads are slower than saves: step %d goes next, and step %d is not pushed.", *steps)
-            self._waiting = [*(each for index, each in enumerate(self._waiting) if index in kept), upload]
-            if self._thread is None:
-                self._failure = None
-        self.poll()
-
-    def withdraw(self, after_step: int) -> None:
-        with self._lock:
-            self._waiting = [each for each in self._waiting if each.checkpoint.manifest.step <= after_step]
-
-    def poll(self) -> None:
-        """Start what has waited for its turn."""
-        self._raise_if_fatal()
-        with self._lock:
-            if self._thread is None and self._failure is None and self._take_next():
-                # A daemon, so that a run which has failed need not wait for it.
-                self._thread = threading.Thread(target=self._work, name="plimsoll-push", daemon=True)
-                self._thread.start()
-
-    def wait(self) -> None:
-        """Until nothing is left to push, which draws on the commits that are kept for that. Raises what prevents it."""
-        self._is_awaited = True
-        try:
-            self.poll()
-            if thread := self._thread:
-                thread.join()
-        finally:
-            self._is_awaited = False
-        if self._failure is not None:
-            raise self._failure
-
-    def _raise_if_fatal(self) -> None:
-        """An outage is not: the checkpoint is safe on the disk, and the next push may fare better."""
-        if self._failure is not None and not isinstance(self._failure, HubError):
-            raise self._failure
-
-    def _worth_pushing(self, queue: Sequence[PendingUpload]) -> set[int]:
-        """Indices into it."""
-        manifests = {index: each.checkpoint.manifest for index, each in enumerate(queue)}
-        return self._milestones_and_best.survivors(manifests) | {len(queue) - 1}
-
-    def _take_next(self) -> bool:
-        """One by one, the pointer advances sooner. Without room for that, all go in one push, so no backlog grows."""
-        self._current = []
-        if not self._waiting:
-            return False
-        if not (room := self._pace.room()) and not self._is_awaited:
-            self._explain_the_wait()
-            return False
-        count = 1 if room >= len(self._waiting) else len(self._waiting)
-        self._current, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._pace.spend()
-        return True
-
-    def _explain_the_wait(self) -> None:
-        if not self._has_held_back:
-            log.info(
-                "The Hub limits commits, so the newest checkpoint is pushed only every %.0f s.", self._pace.interval
-            )
-        self._has_held_back = True
-
-    def _work(self) -> None:
-        while True:
-            try:
-                self._push(self._current)
-            except Exception as error:
-                if not self._goes_on_after(error):
-                    return
-            with self._lock:
-                if not self._take_next():
-                    self._thread = None
-                    return
-
-    def _goes_on_after(self, error: Exception) -> bool:
-        """With a newer checkpoint, if one is waiting. Otherwise the failed ones wait for the next `submit`."""
-        if isinstance(error, HubError):
-            step = self._current[-1].checkpoint.manifest.step
-            log.warning("Step %d is not on the Hub. %s %s", step, error.cause, error.fix)
-        with self._lock:
-            queue = [*self._current, *self._waiting]
-            if isinstance(error, HubError) and min(self._worth_pushing(queue)) >= len(self._current):
-                return True
-            self._waiting, self._current, self._thread, self._failure = queue, [], None, error
-            return False
+_FREE_PRIVATE_BYTES = 100 * 10**9
+# The files that go up for reports, each with what tells it from a user's file of that name.
+_FOR_REPORTS = {
+    EVENTS: lambda content: is_event(content.partition(b"\n")[0]),
+    PROBE: lambda content: b'"estimate_bytes"' in content,
+}
 
 
 class HubMirror:
@@ -165,7 +48,7 @@ class HubMirror:
         """As it was at the launch, or after the last push."""
         self._to_hand_over: list[VerifiedOnHub] = []
         self._push_seconds: float | None = None
-        self._has_found_damage = False
+        self._has_found_damage = self._is_private = False
 
     def newest(self) -> Verified | None:
         local, remote = self.local.catalogue(), self._connect()
@@ -181,16 +64,32 @@ class HubMirror:
         if self._connect().holds_a_run:
             self._require_same_run(run_id)
 
+    def check_quota(self, n_bytes: int) -> None:
+        """The Hub does not tell an account's quota, and a paid one is larger, so this cannot refuse."""
+        if self._is_private and n_bytes > _FREE_PRIVATE_BYTES:
+            log.warning(
+                "%s will hold up to %s, and a free account has 100 GB of private storage. Past its quota, pushes "
+                "fail. To need less, lower --hub-keep or keep fewer milestones.",
+                self._hub.name,
+                format_size(n_bytes),
+            )
+
     def begin(
         self, origin: Verified | None, retention: Retention, every_steps: int = 1, hands_over: bool = False
     ) -> None:
         """`hands_over` deletes the local copies of what the Hub holds."""
         self._retention, self._every_steps, self._hands_over = retention, every_steps, hands_over
         self._cleanup.enter_context(without_progress_bars())
-        self._pace.recall(self.local.read(EVENTS) or b"")
         self._uploader = Uploader(self._push, retention.keep_best, self._pace)
-        # Only a commit proves that the token can write. The events have a new line at every launch.
-        self._hub.repo.commit("Start", self._extras())
+        self._hub.remember_unfit(self.local.root, self._remote.checkpoints)
+        for event in read_events(self.local.root, "commits"):
+            with suppress(LookupError, TypeError):
+                self._pace.spend(event["count"], event["time"])
+        # Only a commit proves that the token can write. Where room is short, earlier launches have just proved it.
+        if self._pace.room() > 1:
+            self._hub.repo.commit("Start", self._extras())
+            self._pace.spend(1)
+            record_event(self.local.root, "commits", origin.manifest.step if origin else 0, count=1)
         if origin is None:
             return
         if self._is_current_on_hub(origin):
@@ -198,14 +97,16 @@ class HubMirror:
         else:
             self._catch_up(origin)
         if self._has_found_damage:
-            # Only a pointer that has gone back tells a later launch not to count the damaged one among those kept.
+            # So that whoever reads the repo next is not sent to the damaged one.
             with suppress(HubError):
                 self._uploader.wait()
 
     def offer(self, checkpoint: Verified) -> None:
         """A healthy step has followed this checkpoint. If it is due, it is uploaded in the background."""
-        is_due = checkpoint.manifest.step % self._every_steps == 0
-        if is_due or checkpoint.manifest_sha256 in self._milestones_and_best(checkpoint.manifest.run_id):
+        manifest = checkpoint.manifest
+        is_due = manifest.step % self._every_steps == 0 or manifest.milestone
+        may_be_best = self._retention.keep_best and manifest.val_loss is not None
+        if is_due or (may_be_best and checkpoint.manifest_sha256 in self._milestones_and_best(manifest.run_id)):
             self._submit(checkpoint, is_proven=True)
 
     def pending(self) -> set[str]:
@@ -217,9 +118,8 @@ class HubMirror:
         self._uploader.poll()
         while self._to_hand_over:
             proof = self._to_hand_over.pop(0)
-            only_here = {
-                sha for sha in self._milestones_and_best(proof.manifest.run_id) if self._remote.find(sha) is None
-            }
+            on_hub = {each.manifest_sha256 for each in self._remote.checkpoints}
+            only_here = self._milestones_and_best(proof.manifest.run_id) - on_hub
             self.local.hand_over(proof, spare=only_here | self.pending() - {proof.manifest_sha256})
 
     def seconds_to_upload(self, n_bytes: int) -> float:
@@ -235,6 +135,7 @@ class HubMirror:
         good, pointer = self.local.roll_back(run_id, last_good_step), self._remote.pointer
         if good is not None and pointer is not None and pointer.step > good.manifest.step:
             self._hub.give_up(each.path for each in self._remote.checkpoints if each.manifest.step > good.manifest.step)
+            self._hub.remember_unfit(self.local.root, self._remote.checkpoints)
             self._submit(good, is_proven=False)
             with suppress(HubError):
                 self._uploader.wait()
@@ -263,9 +164,19 @@ class HubMirror:
         self._cleanup.close()
 
     def _connect(self) -> Catalogue:
-        self._hub.repo.ensure_writable()
+        self._is_private = self._hub.repo.ensure_writable()
         self._note(self._hub.take_over())
+        if not self._remote.holds_a_run:
+            self._require_no_foreign_files()
         return self._remote
+
+    def _require_no_foreign_files(self) -> None:
+        for name, is_ours in _FOR_REPORTS.items():
+            if (content := self._hub.read(name)) and not is_ours(content):
+                raise InputError(
+                    f"{self._hub.name} holds no run, but has {name}, which a run would overwrite.",
+                    "Give another --hub-repo.",
+                )
 
     def _note(self, remote: Catalogue) -> None:
         self._remote, self.local.generation_elsewhere = remote, remote.generation
@@ -298,7 +209,7 @@ class HubMirror:
         checkpoint = self._download(replace(candidate, reference=there.reference) if there else candidate)
         with suppress(DamageError):
             if events := self._hub.read(EVENTS):
-                write_atomically(self.local.root / EVENTS, events)
+                write_atomically((self.local.root / EVENTS).resolve(), events)
         return checkpoint
 
     def _download(self, candidate: Candidate) -> Verified:
@@ -306,7 +217,7 @@ class HubMirror:
         try:
             return self.local.adopt(self._hub, candidate.reference, candidate.generation)
         except DamageError:
-            self._hub.give_up([candidate.reference.path])
+            self._hub.give_up([candidate.reference.path], "damaged")
             self._has_found_damage = True
             # A redone step may have the same content, which the Hub believes that it holds.
             self._hub.method = "download"
@@ -345,7 +256,7 @@ class HubMirror:
         return replace(self._retention, keep=0).survivors({each.manifest_sha256: each.manifest for each in checkpoints})
 
     def _submit(self, checkpoint: Verified, is_proven: bool) -> None:
-        pointer = self.local.catalogue().pointer
+        pointer = self.local.pointer()
         is_named = pointer is not None and pointer.manifest_sha256 == checkpoint.manifest_sha256
         generation = pointer.generation if pointer and is_named else checkpoint.manifest.generation
         self._uploader.submit(PendingUpload(checkpoint, generation, is_proven))
@@ -354,21 +265,24 @@ class HubMirror:
         """On the uploader's thread. The pointer goes to the last."""
         started, upload = time.monotonic(), uploads[-1]
         step, earlier = upload.checkpoint.manifest.step, [each.checkpoint for each in uploads[:-1]]
+        # Ahead of them, since the Hub also counts those of a push that a kill cuts short.
+        record_event(self.local.root, "commits", step, count=COMMITS_PER_PUSH)
         proof = self._hub.push(upload.checkpoint, self.local.root, upload.generation, self._extras(), earlier)
         self.pushed_step = step
         record_event(self.local.root, "push", step)
         try:
             if upload.is_proven:
-                self._hub.prune(proof, self._retention)
-            self._note(self._hub.catalogue())
+                self._hub.prune(proof, self._retention, self.local.root)
         except HubError as error:
             log.warning("Step %d is on the Hub, but older ones stay until the next push. %s", step, error.cause)
+        self._note(self._hub.inventory.catalogue())
         if upload.is_proven and self._hands_over:
             self._to_hand_over.append(proof)
         self._push_seconds = (time.monotonic() - started) / len(uploads)
 
     def _extras(self) -> dict[str, bytes]:
-        return {name: content for name in _FOR_REPORTS if (content := self.local.read(name))}
+        found = {name: self.local.read(name) for name in _FOR_REPORTS}
+        return {name: content for name, content in found.items() if content and _FOR_REPORTS[name](content)}
 
 
 def _by_generation(*catalogues: Catalogue) -> list[Candidate]:

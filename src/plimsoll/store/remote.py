@@ -1,40 +1,27 @@
 """A run's checkpoints in a Hub repo: announce, upload, verify, point, read back, prune."""
 
+import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from plimsoll.errors import CheckpointError
 from plimsoll.hub.repo import RemoteFile, Repo
-from plimsoll.hub.retries import HubError
+from plimsoll.hub.retries import HubError, StorageFullError
 from plimsoll.hub.upload import Outgoing, VerifyBy, inspect, upload_verified
 from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored, Verified, VerifiedOnHub, unused_path
-from plimsoll.store.layout import CHECKPOINT_PATH, MANIFEST, POINTER
+from plimsoll.store.inventory import Inventory, RepoSnapshot
+from plimsoll.store.layout import MANIFEST, POINTER
 from plimsoll.store.retention import Retention
+
+log = logging.getLogger(__name__)
 
 COMMITS_PER_PUSH = 4
 """To announce, upload, point and prune."""
 _POINTER_TRIES = 3
-
-
-@dataclass(frozen=True)
-class RepoSnapshot:
-    revision: str
-    files: Mapping[str, RemoteFile]
-    catalogue: Catalogue
-    unfinished: Sequence[Stored]
-    """Manifests that lack some of their files: an upload, or a pruning, that was cut short."""
-
-    @property
-    def announced(self) -> list[Stored]:
-        return [*self.catalogue.checkpoints, *self.unfinished]
-
-    def has_folder(self, path: str) -> bool:
-        return any(name.startswith(f"{path}/") for name in self.files)
 
 
 class SecondWriterError(CheckpointError):
@@ -42,15 +29,18 @@ class SecondWriterError(CheckpointError):
 
 
 class HubStore(Store[VerifiedOnHub]):
+    PLACE = "hub"
+
     def __init__(self, name: str, patience: float, method: VerifyBy = "download", public: bool = False) -> None:
         super().__init__(name)
         self.repo = Repo(name, patience=patience, public=public)
         self.method = method
-        self._records: dict[RemoteFile, bytes] = {}
+        self.inventory = Inventory(self.repo)
+        self._is_full = False
         self._inherited: Pointer | None = None
 
     def snapshot(self) -> RepoSnapshot:
-        return self.repo.at_head(self._snapshot_at)
+        return self.repo.at_head(self.inventory.look_at_all)
 
     def catalogue(self) -> Catalogue:
         return self.snapshot().catalogue
@@ -71,12 +61,21 @@ class HubStore(Store[VerifiedOnHub]):
                 with Path(scratch.name).open("rb") as lines:
                     yield from lines
 
-    def verify(self, reference: Reference) -> VerifiedOnHub:
+    def verify(self, reference: Reference, method: VerifyBy = "download") -> VerifiedOnHub:
         stored = self.stored(reference)
-        _, damage = inspect(self.repo, _files_of(stored), self.method)
+        _, damage = inspect(self.repo, stored.files, method)
         if damage:
             raise DamageError(next(iter(damage.values())))
         return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
+
+    def verify_for_pruning(self, reference: Reference) -> VerifiedOnHub:
+        """Over its quota the Hub may refuse downloads, and then pruning is the way out."""
+        if not self._is_full:
+            with suppress(StorageFullError):
+                return self.verify(reference)
+            log.info("%s refuses downloads, so large files are checked by the Hub's hashes of them.", self.name)
+            self._is_full = True
+        return self.verify(reference, "metadata")
 
     def take_over(self) -> Catalogue:
         """Become the run's writer. From now on, a pointer that is neither today's nor ours is a second writer's."""
@@ -98,30 +97,36 @@ class HubStore(Store[VerifiedOnHub]):
         `earlier` ones go along in the same commits.
         """
         checkpoints = [*earlier, checkpoint]
-        places = self.repo.at_head(lambda head: self._announce(checkpoints, self._own_snapshot(head)))
+        places = self.repo.at_head(lambda head: self._announce(checkpoints, head))
         stored, paths = places[-1], [each.path for each in places]
         files = _sources(checkpoints, paths, home)
         passed = upload_verified(self.repo, f"Upload step {stored.manifest.step}", files, verify_by=self.method)
-        self._unfit.difference_update(paths)
+        for path in paths:
+            self._unfit.pop(path, None)
         self._move_pointer(places, passed, generation, extras)
         return VerifiedOnHub(stored.path, stored.manifest, stored.manifest_sha256)
 
-    def prune(self, proof: VerifiedOnHub, retention: Retention) -> list[Stored]:
-        snapshot = self.snapshot()
-        pointer = snapshot.catalogue.pointer
-        if pointer is None or pointer.manifest_sha256 != proof.manifest_sha256:
-            raise self._second_writer(pointer)
-        own = [each for each in snapshot.announced if each.manifest.run_id == proof.manifest.run_id]
-        # What is newer than the pointer may be on its way up. A milestone is kept even if it has lost files.
-        own = [each for each in own if each.manifest.generation <= pointer.generation or each.path in self._unfit]
-        self.give_up(each.path for each in own if each in snapshot.unfinished and not each.manifest.milestone)
-        doomed = [each for each in self._redundant(own, retention) if each.path != proof.path]
-        needed = {name for each in snapshot.announced if each not in doomed for name in each.manifest.metrics}
-        files = {path: entry for each in doomed for path, entry in (_files_of(each) | each.manifest.metrics).items()}
-        hashes = {path: entry.sha256 for path, entry in files.items() if path not in needed}
-        hashes |= {f"{each.path}/{MANIFEST}": each.manifest_sha256 for each in doomed}
-        self.destroy(hashes.keys(), hashes.values(), f"Prune to step {pointer.step}")
-        self._unfit -= {each.path for each in doomed}
+    def prune(self, proof: VerifiedOnHub, retention: Retention, home: Path | None = None) -> list[Stored]:
+        """`home` is the run's folder, whose events get a line for each."""
+        # Memory may say that nothing goes. What does go is decided on a whole listing.
+        if self.inventory.announced and not self._doomed(proof, retention):
+            return []
+        self.snapshot()
+        doomed = self._doomed(proof, retention)
+        gone = {each.path for each in doomed}
+        kept = [each.manifest.metrics for path, each in self.inventory.announced.items() if path not in gone]
+        files = {path: entry for each in doomed for path, entry in (each.files | each.manifest.metrics).items()}
+        files = {path: files[path] for path in set(files).difference(*kept)}
+        # What is there under one of these names with other content is somebody's own.
+        unchanged, _ = inspect(self.repo, files, "metadata")
+        manifests = {f"{each.path}/{MANIFEST}": each.manifest_sha256 for each in doomed}
+        hashes = [*(entry.sha256 for entry in files.values()), *manifests.values()]
+        self.destroy({*unchanged, *manifests}, hashes, f"Prune to step {proof.manifest.step}")
+        for each in doomed:
+            self.inventory.forget(each.path)
+            reason = self._unfit.pop(each.path, "superseded")
+            if home is not None:
+                self._record(home, "prune", each, reason)
         return doomed
 
     def destroy(self, paths: Collection[str], hashes: Collection[str], message: str) -> None:
@@ -130,7 +135,7 @@ class HubStore(Store[VerifiedOnHub]):
             return
 
         def live_hashes(head: str) -> set[str | None]:
-            here = {file.sha256 for path, file in self.repo.files(head).items() if path not in paths}
+            here = {file.sha256 for path, file in self.inventory.files_at(head).items() if path not in paths}
             return here | {file.sha256 for other in self.repo.other_heads() for file in self.repo.files(other).values()}
 
         # The blobs go first: were the manifests gone, nothing would tell the next attempt whose they are.
@@ -142,22 +147,44 @@ class HubStore(Store[VerifiedOnHub]):
 
         self.repo.at_head(delete)
 
-    def _announce(self, checkpoints: Sequence[Verified], snapshot: RepoSnapshot) -> list[Stored]:
+    def _doomed(self, proof: VerifiedOnHub, retention: Retention) -> list[Stored]:
+        pointer, unfinished = self.inventory.pointer, self.inventory.unfinished
+        if pointer is None or pointer.manifest_sha256 != proof.manifest_sha256:
+            raise self._second_writer(pointer)
+        own = [each for each in self.inventory.announced.values() if each.manifest.run_id == proof.manifest.run_id]
+        # What is newer than the pointer may be on its way up. A milestone is kept even if it has lost files.
+        own = [each for each in own if each.manifest.generation <= pointer.generation or each.path in self._unfit]
+        self.give_up((each.path for each in own if each.path in unfinished and not each.manifest.milestone), "damaged")
+        return [each for each in self._redundant(own, retention) if each.path != proof.path]
+
+    def _announce(self, checkpoints: Sequence[Verified], head: str) -> list[Stored]:
         """The manifests go first. That reserves the folders, and names the blobs of an upload that is cut short."""
-        places = {each.manifest_sha256: each for each in reversed(snapshot.announced)}
+        self._own_pointer(head)
+        places: list[Stored] = []
         manifests: dict[str, Path] = {}
+        for each in checkpoints:
+            path = self._place_of(each, head, reserved=[place.path for place in places])
+            places.append(Stored(path, each.manifest, each.manifest_sha256))
+            if path not in self.inventory.announced:
+                manifests[f"{path}/{MANIFEST}"] = each.folder / MANIFEST
+        # Ahead of the commit, which may land even if it fails: the next pruning has to know of them.
+        self.inventory.expect(places)
+        if manifests:
+            self.repo.commit(f"Announce step {checkpoints[-1].manifest.step}", manifests, parent=head)
+        return places
+
+    def _place_of(self, checkpoint: Verified, head: str, reserved: Collection[str]) -> str:
+        """The folder that has its manifest already, or else a new one."""
+
+        def is_its_own(stored: Stored | None) -> bool:
+            return stored is not None and stored.manifest_sha256 == checkpoint.manifest_sha256
 
         def is_taken(path: str) -> bool:
-            return snapshot.has_folder(path) or f"{path}/{MANIFEST}" in manifests
+            has_files = path in reserved or bool(self.inventory.look_at_folder(head, path))
+            return has_files and not is_its_own(self.inventory.announced.get(path))
 
-        for each in checkpoints:
-            if each.manifest_sha256 not in places:
-                path = unused_path(each.manifest.step, is_taken)
-                places[each.manifest_sha256] = Stored(path, each.manifest, each.manifest_sha256)
-                manifests[f"{path}/{MANIFEST}"] = each.folder / MANIFEST
-        if manifests:
-            self.repo.commit(f"Announce step {checkpoints[-1].manifest.step}", manifests, parent=snapshot.revision)
-        return [places[each.manifest_sha256] for each in checkpoints]
+        known = next((path for path, each in self.inventory.announced.items() if is_its_own(each)), None)
+        return known if known and not is_taken(known) else unused_path(checkpoint.manifest.step, is_taken)
 
     def _move_pointer(
         self, pushed: Sequence[Stored], passed: Mapping[str, RemoteFile], generation: int, extras: Mapping[str, bytes]
@@ -166,16 +193,17 @@ class HubStore(Store[VerifiedOnHub]):
 
         def swap(head: str) -> bool:
             """True once the pointer reads back as it should."""
-            snapshot = self._own_snapshot(head)
-            if any(snapshot.files.get(path) != file for path, file in passed.items()):
+            old = self._own_pointer(head)
+            if self.repo.find(passed.keys(), head) != passed:
                 raise HubError(f"{self.name}/{stored.path} changed after it was verified.", "Run the command again.")
-            old = snapshot.catalogue.pointer
+            self.inventory.unfinished -= paths
             if old and old.reference == stored.reference:
-                self.give_up(snapshot.catalogue.abandoned())
+                self.give_up(self.inventory.catalogue().abandoned())
                 return True
             previous = None
             if old:
-                later = [each for each in snapshot.announced if each.manifest.generation > old.generation]
+                announced = self.inventory.announced.values()
+                later = [each for each in announced if each.manifest.generation > old.generation]
                 # Those were uploaded, but no pointer ever named them.
                 self.give_up(each.path for each in later if each.path not in paths)
                 previous = None if old.path in self._unfit else old.reference
@@ -189,34 +217,11 @@ class HubStore(Store[VerifiedOnHub]):
                 "Check that the repo's .gitignore does not exclude it, and run the same command again.",
             )
 
-    def _snapshot_at(self, revision: str) -> RepoSnapshot:
-        """Downloads only the records that have changed since the last."""
-        files = self.repo.files(revision)
-        self._records = {file: self._records[file] for file in files.values() if file in self._records}
-        pointer, announced = None, []
-        for path, file in files.items():
-            folder, _, name = path.rpartition("/")
-            with suppress(DamageError):
-                if path == POINTER:
-                    pointer = Pointer.parse(self._record(path, revision, file), POINTER)
-                elif name == MANIFEST and CHECKPOINT_PATH.fullmatch(folder):
-                    announced.append(Stored.parse(folder, self._record(path, revision, file)))
-        announced.sort(key=lambda each: -each.manifest.generation)
-        whole = [each for each in announced if all(f"{each.path}/{name}" in files for name in each.manifest.files)]
-        catalogue = Catalogue(self.name, POINTER in files or bool(whole), pointer, whole)
-        return RepoSnapshot(revision, files, catalogue, [each for each in announced if each not in whole])
-
-    def _record(self, path: str, revision: str, file: RemoteFile) -> bytes:
-        if file not in self._records:
-            self._records[file] = self.repo.read(path, revision, file) or b""
-        return self._records[file]
-
-    def _own_snapshot(self, head: str) -> RepoSnapshot:
-        snapshot = self._snapshot_at(head)
-        pointer = snapshot.catalogue.pointer
+    def _own_pointer(self, head: str) -> Pointer | None:
+        pointer = self.inventory.look_at_pointer(head)
         if pointer is not None and pointer != self._inherited and pointer.writer_id != self._writer_id:
             raise self._second_writer(pointer)
-        return snapshot
+        return pointer
 
     def _second_writer(self, pointer: Pointer | None) -> SecondWriterError:
         moved = f"to step {pointer.step:,}" if pointer else "away"
@@ -238,7 +243,3 @@ def _sources(checkpoints: Sequence[Verified], paths: Sequence[str], home: Path) 
             entry.check(home / name)
             sources[name] = (home / name, entry)
     return sources
-
-
-def _files_of(stored: Stored) -> dict[str, FileEntry]:
-    return {f"{stored.path}/{name}": entry for name, entry in stored.manifest.files.items()}

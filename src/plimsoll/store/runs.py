@@ -89,7 +89,7 @@ def prune(store: Store[Any], keep: int | None) -> list[Stored]:
         try:
             if catalogue.pointer is None:
                 raise DamageError(f"{POINTER} cannot be read")
-            proof = store.verify(catalogue.pointer.reference)
+            proof = store.verify_for_pruning(catalogue.pointer.reference)
         except DamageError as error:
             raise CheckpointError(
                 f"Nothing was pruned, because the newest checkpoint of {store.name} is gone or damaged: {error}.",
@@ -108,10 +108,10 @@ def _give_up_the_unusable(store: Store[Any], catalogue: Catalogue, keep: int) ->
     for candidate in catalogue.candidates()[1:]:
         if intact < keep:
             try:
-                store.verify(candidate.reference)
+                store.verify_for_pruning(candidate.reference)
                 intact += 1
             except DamageError:
-                store.give_up([candidate.reference.path])
+                store.give_up([candidate.reference.path], "damaged")
 
 
 def _own_retention(store: Store[Any], checkpoint: str) -> Retention:

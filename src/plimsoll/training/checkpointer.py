@@ -30,7 +30,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError, PlimsollError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Manifest, Verified
-from plimsoll.store.layout import FINAL, POINTER
+from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog, record_event
 from plimsoll.store.mirror import HubMirror
@@ -105,12 +105,21 @@ class Checkpointer:
     def require_space(self, spec: RunSpec, n_bytes: int) -> None:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
         settings, total = spec.settings, spec.schedule.total_steps
-        milestones = total // settings.milestone_steps if settings.milestone_steps and not settings.prune else 0
-        # One that is on its way to the Hub stays, however many newer ones there are.
-        count = min(settings.keep + settings.keep_best + milestones + bool(settings.hub_repo), total) + 1
-        self._ranks.on_lead(
-            lambda: self._require_space(spec.run_id, n_bytes, count, FP32_BYTES * spec.blueprint.n_stored)
-        )
+        milestones = total // settings.milestone_steps if settings.milestone_steps else 0
+        final_bytes = FP32_BYTES * spec.blueprint.n_stored
+
+        def at_once(others: int) -> int:
+            return min(others + settings.keep_best, total) + 1
+
+        def on_lead() -> None:
+            # One that is on its way to the Hub stays, however many newer ones there are.
+            here = settings.keep + (0 if settings.prune else milestones) + bool(settings.hub_repo)
+            self._require_space(spec.run_id, n_bytes, at_once(here), final_bytes)
+            if self.mirror is not None:
+                there = Retention.of(settings, on_hub=True).keep + milestones
+                self.mirror.check_quota(at_once(there) * n_bytes + final_bytes)
+
+        self._ranks.on_lead(on_lead)
 
     def start_afresh(self) -> None:
         def on_lead() -> None:
@@ -126,7 +135,7 @@ class Checkpointer:
 
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
-                self.store.give_up(self.store.catalogue().abandoned())
+                self.store.begin()
                 if self.mirror is not None:
                     retention = Retention.of(settings, on_hub=True)
                     pointed = stored.files if stored and not stored.is_named else None
@@ -255,14 +264,15 @@ class Checkpointer:
 
     def _require_space(self, run_id: str, n_bytes: int, count: int, final_bytes: int) -> None:
         stored = sum(each.manifest.size for each in self.store.catalogue().of_run(run_id))
-        needed, free = max(n_bytes, count * n_bytes + final_bytes - stored), shutil.disk_usage(self.folder).free
-        if needed > free:
-            raise CheckpointError(
-                f"The disk of {self.folder} has {format_size(free)} free, and the run needs "
-                f"{format_size(needed)} more: {counted(count, 'checkpoint')} of "
-                f"{format_size(n_bytes)} at a time, and {format_size(final_bytes)} for {FINAL}/.",
-                "Free some space, keep fewer checkpoints, or give an --out on a larger disk.",
-            )
+        # It may be a link to another disk.
+        place = self.folder / CHECKPOINTS if (self.folder / CHECKPOINTS).is_symlink() else self.folder
+        is_apart = place.stat().st_dev != self.folder.stat().st_dev
+        needed = max(n_bytes, count * n_bytes + (0 if is_apart else final_bytes) - stored)
+        for_checkpoints = f"{counted(count, 'checkpoint')} of {format_size(n_bytes)} at a time"
+        for_final = f"{format_size(final_bytes)} for {FINAL}/"
+        _require_free(place, needed, for_checkpoints if is_apart else f"{for_checkpoints}, and {for_final}")
+        if is_apart:
+            _require_free(self.folder, final_bytes, for_final)
 
     def _gather_and_write(self, engine: Engine, records: Records, val_loss: float | None, in_background: bool) -> None:
         started, tensors = time.monotonic(), _tensors_of(engine)
@@ -317,6 +327,15 @@ class Checkpointer:
 
     def _prune(self, proof: Verified) -> None:
         self.store.prune(proof, Retention.of(self._spec.settings), spare=self.mirror.pending() if self.mirror else ())
+
+
+def _require_free(folder: Path, needed: int, purpose: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(
+            f"The disk of {folder} has {format_size(free)} free, and the run needs {format_size(needed)} more: "
+            f"{purpose}.",
+            "Free some space, keep fewer checkpoints, or give an --out on a larger disk.",
+        )
 
 
 def _is_multiple(step: int, cadence: int | None) -> bool:
