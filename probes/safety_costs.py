@@ -3,7 +3,10 @@
 The model is a Llama of 4 layers and width 256 with a vocabulary of 49,152, on random ids. The late resume starts from a
 checkpoint whose cursor and metrics were written as if it had taken that many steps.
 
-    python probes/safety_costs.py
+With --many it instead times the stores' own work for a save and a push, beside the usual number of kept checkpoints and
+beside ten times as many, in turns. These checkpoints hold no model, and the Hub is the tests' stand-in on loopback.
+
+    python probes/safety_costs.py [--many]
 """
 
 import argparse
@@ -14,16 +17,26 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from measuring import median_and_range, print_table, train
-from plimsoll.store.catalogue import Manifest
+from measuring import median_and_range, print_table, train, use_test_support
+from plimsoll.hub.repo import by_lfs, without_progress_bars
+from plimsoll.store.catalogue import Manifest, Verified
 from plimsoll.store.layout import MANIFEST
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog
+from plimsoll.store.remote import HubStore
+from plimsoll.store.retention import Retention
+
+use_test_support()
+from support.hub import Hub  # noqa: E402
+from support.stores import commit, log_step  # noqa: E402
 
 RUN = {"layers": 4, "hidden": 256, "seq_len": 128, "batch_size": 4, "pack": True, "max_steps": 200_000}
 LATE_STEP, ROWS = 100_000, 2_000
+KEPT_HERE, KEPT_ON_HUB, TURNS = 200, 50, 21
 
 
 def write_rows(path: Path, count: int) -> Path:
@@ -75,11 +88,77 @@ def measure(scratch: Path, seconds: dict[str, list[float]]) -> None:
     seconds[name].append(seconds_to_first_step(late, data=large, stop_after_steps=1))
 
 
+class Archive:
+    """A run with `count` checkpoints. If they are `milestones`, each further save prunes the one before it."""
+
+    def __init__(self, root: Path, count: int, milestones: bool) -> None:
+        self.store, self.step = LocalStore(Path(tempfile.mkdtemp(dir=root))), 0
+        self.log, self.retention = MetricsLog(self.store.root), Retention(1 if milestones else 10 * count)
+        self.name = f"{count:,} milestones, with a pruning" if milestones else f"{count:,} under --keep"
+        self.first = [self.save(milestones) for _ in range(count)]
+
+    def save(self, milestone: bool = False) -> Verified:
+        self.step += 1
+        log_step(self.store.root, self.step)
+        checkpoint = commit(self.store, self.step, metrics=self.log.seal(), milestone=milestone)
+        self.store.prune(checkpoint, self.retention)
+        return checkpoint
+
+    def connect(self, name: str) -> None:
+        self.remote = HubStore(name, patience=0)
+        self.remote.repo.ensure_writable()
+        self.remote.take_over()
+        self.push(self.first[-1], self.first[:-1])
+
+    def push(self, checkpoint: Verified, earlier: list[Verified]) -> None:
+        proof = self.remote.push(checkpoint, self.store.root, checkpoint.manifest.generation, {}, earlier)
+        self.remote.prune(proof, self.retention)
+
+
+def measure_many(scratch: Path) -> None:
+    here, there = (
+        [Archive(scratch, count, milestones) for milestones in (False, True) for count in (usual, 10 * usual)]
+        for usual in (KEPT_HERE, KEPT_ON_HUB)
+    )
+    milliseconds: dict[str, list[float]] = defaultdict(list)
+    own_work: dict[str, list[float]] = defaultdict(list)
+    requests: dict[str, int] = {}
+    with Hub() as hub, hub.in_use(scratch), by_lfs():
+        for number, archive in enumerate(there):
+            archive.connect(f"owner/run-{number}")
+
+        def timed(name: str, work: Callable[[], object]) -> None:
+            started, busy, before = time.perf_counter(), time.thread_time(), len(hub.requests)
+            work()
+            milliseconds[name].append(1000 * (time.perf_counter() - started))
+            own_work[name].append(1000 * (time.thread_time() - busy))
+            requests[name] = len(hub.requests) - before
+
+        for _ in range(TURNS):
+            for archive in here:
+                timed(f"A save beside {archive.name}", archive.save)
+            for archive in there:
+                timed(f"A push beside {archive.name}", partial(archive.push, archive.save(), []))
+    print_table(
+        ["", "Milliseconds, median", "Range", "Of which on the CPU, without the stand-in", "Requests"],
+        (
+            [name, *median_and_range(each, ".1f"), f"{statistics.median(own_work[name]):.1f}", requests[name]]
+            for name, each in milliseconds.items()
+        ),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--many", action="store_true", help="saves and pushes beside many kept checkpoints")
+    args = parser.parse_args()
+    if args.many:
+        with tempfile.TemporaryDirectory() as scratch, without_progress_bars():
+            measure_many(Path(scratch))
+        return
     seconds: dict[str, list[float]] = defaultdict(list)
-    for _ in range(parser.parse_args().rounds):
+    for _ in range(args.rounds):
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch), seconds)
     print_table(["", "Seconds, median", "Range"], ([name, *median_and_range(s, ".2f")] for name, s in seconds.items()))
