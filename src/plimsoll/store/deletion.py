@@ -1,12 +1,12 @@
 """Deleting from a run's folder only what a manifest names, and only while that is as Plimsoll wrote it."""
 
 import logging
-import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from plimsoll.storage.files import DamageError, FileEntry, discard, sha256_of
+from plimsoll.storage.ownership import set_aside
 from plimsoll.store.catalogue import Stored
 from plimsoll.store.layout import MANIFEST
 
@@ -29,7 +29,9 @@ def delete_checkpoint(root: Path, stored: Stored) -> bool:
     if ours == found:
         discard(folder)
         return True
-    _set_aside(root, {path for path in found & named.keys() - ours if not path.is_symlink()})
+    # Damage cannot be told from somebody's edit.
+    changed = sorted(path for path in (found & named.keys()) - ours if not path.is_symlink())
+    set_aside(root, [path.relative_to(root).as_posix() for path in changed])
     # The manifest goes last, so that the next pruning finishes one that was cut short.
     for path in (*ours, manifest):
         path.unlink()
@@ -57,15 +59,3 @@ def _is_unchanged(path: Path, entry: FileEntry, written: int) -> bool:
         entry.check(path)
         return True
     return False
-
-
-def _set_aside(root: Path, changed: Iterable[Path]) -> None:
-    """Damage cannot be told from somebody's edit. Where `checkpoints/` is on another disk, such a file stays there."""
-    replaced = root / f"replaced-{uuid.uuid4().hex[:8]}"
-    for path in sorted(changed):
-        place = path
-        if path.stat().st_dev == root.stat().st_dev:
-            place = replaced / path.relative_to(root)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(place)
-        log.warning("%s was edited or damaged, so pruning kept it. Delete it when you no longer need it.", place)
