@@ -248,6 +248,8 @@ def test_the_hub_repo_stays_with_the_folder(hub):
     plimsoll.train(out="branch", resume="run", stop_after_steps=1)
     plimsoll.train(out="run", hub_repo="none", stop_after_steps=1)
     assert (plimsoll.train(out="run").step, hub_pointer(hub)["step"]) == (6, 3)
+    plimsoll.train(out="run", hub_repo=REPO)
+    assert plimsoll.train(out="run", max_steps=7).step == hub_pointer(hub)["step"] == 7
 
 
 def test_without_flock_a_run_trains_on_old_lock_files_and_still_has_its_folder_to_itself(monkeypatch):

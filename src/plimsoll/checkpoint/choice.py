@@ -1,6 +1,5 @@
 """Which step a run stands for: its newest, or under --keep-best its best. That may be on the disk or on the Hub."""
 
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -17,8 +16,9 @@ from plimsoll.storage.files import DamageError
 from plimsoll.storage.ownership import Receipt, followed
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Candidate, Manifest
-from plimsoll.store.layout import EVENTS, FINAL, PROGRESS, SETTINGS
+from plimsoll.store.layout import FINAL, PROGRESS, SETTINGS
 from plimsoll.store.local import LocalStore
+from plimsoll.store.logs import read_events
 from plimsoll.store.remote import HubStore
 
 BEST = "its best by validation loss"
@@ -40,8 +40,8 @@ class KeptStep:
 class RunSteps:
     """The run's Hub repo is asked only for a step that its folder lacks."""
 
-    def __init__(self, store: Store[Any], hub_repo: str | None = None) -> None:
-        self.store, self._hub_repo, self._catalogue = store, hub_repo, store.catalogue()
+    def __init__(self, store: Store[Any]) -> None:
+        self.store, self._catalogue = store, store.catalogue()
 
     def final_for(self, step: int | None) -> RunSummary | None:
         """That of the folder's `final/`, if it holds that step, or without one the step that the run stands for."""
@@ -114,7 +114,7 @@ class RunSteps:
 
     @cached_property
     def _everywhere(self) -> list[KeptStep]:
-        name = isinstance(self.store, LocalStore) and (self._hub_repo or _last_hub_repo(self.store))
+        name = isinstance(self.store, LocalStore) and _last_hub_repo(self.store)
         there = _kept_in(HubStore(name, _PATIENCE_SECONDS)) if name else ()
         own = [each for each in there if each.manifest and each.manifest.run_id == self._catalogue.run_id()]
         # The folder says how far the run is, even if it has gone on elsewhere.
@@ -163,9 +163,7 @@ def _loss(manifest: Manifest | None, held_out: str | None) -> float:
     return manifest.val_loss
 
 
-def _last_hub_repo(store: Store[Any]) -> str | None:
-    for line in reversed((store.read(EVENTS) or b"").splitlines()):
-        with suppress(ValueError, LookupError, TypeError):
-            if name := json.loads(line)["settings"]["hub_repo"]:
-                return str(name)
-    return None
+def _last_hub_repo(store: LocalStore) -> str | None:
+    """Also if the run has since gone on without it."""
+    repos = [(start.get("settings") or {}).get("hub_repo") for start in read_events(store.root, "start")]
+    return next(filter(None, reversed(repos)), None)

@@ -99,6 +99,12 @@ def read_events(root: Path, event: EventName) -> Iterator[dict[str, Any]]:
                     yield facts
 
 
+def last_launch(root: Path) -> dict[str, Any]:
+    """What its `start` line says of it."""
+    *_, line = {}, *read_events(root, "start")
+    return {name: value for name, value in line.items() if name not in ("format", "event", "step", "time")}
+
+
 def has_events(root: Path) -> bool:
     """Whether a run has been launched in this folder, even if it died before its first checkpoint."""
     with suppress(OSError), (root / EVENTS).open("rb") as file:

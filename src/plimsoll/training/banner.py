@@ -73,6 +73,8 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
     if settings.hub_repo:
         cadence = f"every {counted(settings.push_every_steps, 'step')}" if settings.push_every_steps else "every save"
         announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")
+    elif settings.push_every_steps or settings.hub_keep:
+        announce("Pushing", "nowhere, because there is no --hub-repo")
 
 
 def advise(settings: Settings) -> None:

@@ -32,7 +32,7 @@ from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Manifest, Verified
 from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import MetricsLog, record_event
+from plimsoll.store.logs import MetricsLog, last_launch, record_event
 from plimsoll.store.mirror import HubMirror
 from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
@@ -200,6 +200,10 @@ class Checkpointer:
     def finish_again(self, spec: RunSpec, checkpoint: Checkpoint) -> None:
         """The launch that completed the run may have died before it had uploaded or pruned."""
         self._go_on_from(checkpoint)
+        before, settings = self._ranks.on_lead(lambda: last_launch(self.folder)), storable(spec.settings)
+        if (before.get("settings") or {}).get("hub_repo") != spec.settings.hub_repo:
+            # The next launch inherits the repo from this line.
+            self.record_event("start", checkpoint.records.cursor.step, **before | {"settings": settings})
         self.begin(spec, checkpoint.files.manifest.size, checkpoint)
         self._ranks.on_lead(
             lambda: self._upload_and_prune(is_healthy=checkpoint.records.progress.health.trouble is None)

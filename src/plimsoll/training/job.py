@@ -1,12 +1,9 @@
 """One launch of a run, on one rank: find the checkpoint, resolve the run, build, probe, train, export."""
 
-import json
 import math
 import os
 import sys
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, closing
 
 import torch
 import transformers
@@ -19,7 +16,8 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
-from plimsoll.store.layout import EVENTS, POINTER, PROBE
+from plimsoll.store.layout import POINTER, PROBE
+from plimsoll.store.logs import last_launch
 from plimsoll.store.outputs import require_inputs_to_stay, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
@@ -71,17 +69,7 @@ def _with_its_repo(given: Settings) -> Settings:
     """Before any checkpoint is read: the newest may be on the Hub, and after --prune none is here."""
     folder = run_folder(given)
     is_resumed = given.resume != "never" and (folder / POINTER).exists()
-    return with_folders_repo(given, last_settings(folder)) if is_resumed else given
-
-
-def last_settings(root: Path) -> dict[str, Any]:
-    """Those of the latest launch in a run's folder."""
-    settings: dict[str, Any] = {}
-    with suppress(OSError), (root / EVENTS).open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
-                settings = json.loads(line)["settings"]
-    return settings
+    return with_folders_repo(given, last_launch(folder).get("settings") or {}) if is_resumed else given
 
 
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
