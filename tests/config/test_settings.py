@@ -39,6 +39,7 @@ def test_values_as_people_write_them(name, text, value):
         ({"layers": 700_000_000}, "less than or equal to 512"),
         ({"ffn": "600000000000"}, "less than or equal to 1048576"),
         ({"hidden": 100_000}, "beyond Plimsoll's limits"),
+        ({"layers": 1, "hidden": 500_000, "heads": 500}, "beyond Plimsoll's limits"),
         ({"tokens": "1e999999999"}, "a whole number such as"),
         ({"max_steps": "1e99"}, "less than 1e"),
         ({"split_version": 1}, "no setting called"),

@@ -150,3 +150,13 @@ def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(style, monkeypatch):
     [sample] = encoder.encode_batch([PlainText(text)])
     assert sample.tokens.tolist() == [*backend.encode(text).ids, 0]
     assert max(sizes) < 400
+
+
+def test_a_table_that_is_too_wide_and_an_unpacked_book_are_refused():
+    Path("wide.csv").write_text("text" + "," * 20_000 + "\na\n")
+    with pytest.raises(InputError, match="line 1 has over 16,384 columns"):
+        examples("wide.csv")
+    book = Listing.of(Source(str(write_jsonl("book.jsonl", [{"text": "word " * 10**6}]))))
+    assert book.packed(True).first().text
+    with pytest.raises(InputError, match=r"line 1: .*unpacked text"):
+        book.packed(False).first()

@@ -57,6 +57,11 @@ def found(data, val_data=None, **settings):
     [
         ("data.jsonl", "test.jsonl"),
         ("a.jsonl b.csv c.txt", "val.csv Test.jsonl holdout_2.jsonl eval/x.jsonl test.txt testset.json"),
+        ("abstract.jsonl citation.jsonl notice.csv", "CITATION NOTICE.txt"),
+        ("train.jsonl", "held_out.jsonl hold-out.csv testb.json devtest.jsonl metadata.json LICENSE-DATA log"),
+        ("license_plates.csv", "a.jsonl:Zone.Identifier"),
+        ("eval_2024/train.jsonl", "eval_2024/test.jsonl"),
+        ("data/part-00000-of-00002.jsonl data/part-00001-of-00002.jsonl", ""),
         ("Train.csv", "Test.csv Valid.csv"),
         ("fruit.jsonl", "fruit_test.jsonl fruitDev.jsonl"),
         ("wiki.train.txt", "wiki.test.txt wiki.dev.txt"),
@@ -223,3 +228,14 @@ def test_names_from_a_file_reach_the_terminal_escaped(before, capsys):
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed
     assert "\\x1b[31mred" in printed
+
+
+def test_a_file_in_a_training_folder_is_not_left_out_for_a_word_in_its_name():
+    lay_out("train/math.jsonl train/unit_test_writing.jsonl")
+    with pytest.raises(InputError, match="may just be called so"):
+        read("d")
+
+
+def test_neither_a_word_in_a_globs_folder_nor_an_evaluations_result_is_taken_for_training_data():
+    lay_out("a/dev_chat/train.jsonl a/dev_chat/test.jsonl evals/0123456789abcdef/loss.json")
+    assert read("d/*/dev_chat/*.jsonl") == read("d") == "a/dev_chat/train.jsonl"

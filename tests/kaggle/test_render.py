@@ -266,6 +266,15 @@ def test_data_that_is_also_the_validation_data_keeps_one_name(cli):
     assert settings["data"] == settings["val_data"] == "inputs/data/set"
 
 
+def test_a_file_that_two_sources_name_is_sent_once_and_a_run_within_the_data_is_not(cli):
+    Path("set").mkdir()
+    files = [ragged_file(f"set/{name}.jsonl", seed=seed) for seed, name in enumerate("ab")]
+    train("set/run", data=files[0], max_steps=1)
+    render_run(cli, data="set/", val_data=files[1])
+    assert [name for name in FOLDER.job().inputs if "/" in name] == [f"inputs/data/{file}" for file in files]
+    assert read_json(unpacked() / "run.json")["val_data"] == "inputs/data/set/b.jsonl"
+
+
 @pytest.mark.parametrize("setting", ["model", "warmstart_from"])
 def test_a_run_from_an_earlier_ones_export_moves_between_this_machine_and_sessions(cli, setting, monkeypatch):
     train("earlier", data=ragged_file())

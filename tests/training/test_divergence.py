@@ -54,6 +54,12 @@ def test_a_short_run_that_ends_with_steps_that_are_not_finite_has_diverged(preci
     assert not Path("run/final").exists()
 
 
+def test_a_diverging_run_is_no_success_when_it_is_shortened():
+    train("run", data="ragged.jsonl", max_steps=50, stop_after_steps=4, lr=1e25)
+    with pytest.raises(DivergedError, match="cannot end at step 4"):
+        train("run", data="ragged.jsonl", max_steps=4, lr=1e25)
+
+
 def test_at_the_end_one_such_step_is_enough_unless_it_is_an_overflow_of_the_loss_scale():
     run = {"data": "ragged.jsonl", "max_steps": 7}
     with gradients_times(float("inf"), {7}), pytest.raises(DivergedError):

@@ -15,6 +15,7 @@ from plimsoll.config.settings import flag
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.sampling.batches import RankShare
 from plimsoll.memory.meter import CpuMeter
+from plimsoll.store.logs import read_events
 from plimsoll.training import trainer
 from support.faults import gradients_times, injected, live_tensor_bytes, out_of_memory, watching
 from support.models import save_model
@@ -245,6 +246,9 @@ def test_the_hub_repo_stays_with_the_folder(hub):
     train("run", hub_repo=REPO, prune=True, stop_after_steps=2, **RUN)
     plimsoll.train(out="run", stop_after_steps=1)
     assert hub_pointer(hub)["step"] == 3
+    assert [each["step"] for each in read_events(Path("run"), "prune")][:1] == [2]
+    with pytest.raises(InputError, match="copy is a copy of"):
+        plimsoll.train(out=shutil.copytree("run", "copy"))
     plimsoll.train(out="branch", resume="run", stop_after_steps=1)
     plimsoll.train(out="run", hub_repo="none", stop_after_steps=1)
     assert (plimsoll.train(out="run").step, hub_pointer(hub)["step"]) == (6, 3)

@@ -108,10 +108,11 @@ def derive_geometry(
     hidden = hidden or _derive_hidden(layers, heads, kv_heads, ffn)
     scale = hidden / OUNCE_100M.hidden
     layers = layers or max(1, round(OUNCE_100M.layers * scale))
-    if layers > MOST_LAYERS or hidden > WIDEST_LAYER:
+    ffn = ffn or _round_to(OUNCE_100M.ffn * scale, 64)
+    if layers > MOST_LAYERS or max(hidden, ffn) > WIDEST_LAYER:
         raise InputError(
-            f"These sizes give a model of {layers:,} layers and width {hidden:,}, which is beyond Plimsoll's limits.",
-            f"Give --layers up to {MOST_LAYERS} and --hidden up to {WIDEST_LAYER:,}.",
+            f"These sizes give {layers:,} layers and width {max(hidden, ffn):,}, which is beyond Plimsoll's limits.",
+            f"Give --layers up to {MOST_LAYERS}, and --hidden and --ffn up to {WIDEST_LAYER:,}.",
         )
     # Rotary embeddings turn pairs of channels, so a head's width must be even.
     possible_heads = [n for n in _divisors(hidden) if hidden // n % 2 == 0 and n % (kv_heads or 1) == 0]
@@ -129,7 +130,7 @@ def derive_geometry(
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads or _nearest(_divisors(heads), heads * OUNCE_100M.kv_heads / OUNCE_100M.heads),
-        ffn=ffn or _round_to(OUNCE_100M.ffn * scale, 64),
+        ffn=ffn,
     )
 
 

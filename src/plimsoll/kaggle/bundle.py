@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import tomllib
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 
 from plimsoll.config.resolve import model_name
 from plimsoll.data.reading.data_files import LocalFile, each_once
-from plimsoll.data.reading.folders import files_matching
+from plimsoll.data.reading.folders import files_matching, without_outputs
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.hub.credentials import is_credential, require_no_secret
@@ -65,16 +65,15 @@ class Bundle:
 
         `choose` names the files to take of a folder.
         """
-        # Not resolved, because a link's own name is what tells its format.
-        path = Path(os.path.normpath(Path(source).expanduser().absolute()))
-        root = next(parent for parent in path.parents if parent.is_dir())
+        path, root = _path_and_root(source)
         pattern = glob.escape(path.name) if path.exists() else str(path.relative_to(root))
         if choose and path.is_dir():
             files = [Path(path.name, name) for name in choose(path)]
         elif path.is_file():
             files = [Path(path.name)]
         else:
-            files = _without_credentials(root, [*_matches(root, pattern), *_matches(root, f"{pattern}/**")])
+            found = map(str, [*_matches(root, pattern), *_matches(root, f"{pattern}/**")])
+            files = _without_credentials(root, _without_outputs(root, path, found))
         for file in sorted(files):
             self.add(root / file, f"{INPUTS}/{label}/{file}")
         if files:
@@ -83,6 +82,13 @@ class Bundle:
         if not path.exists() and (is_hub_name(source) or re.fullmatch(r"[\w-]+", source)):
             return source
         raise InputError(f"There is no file at {source} to take along.", "Give a local path, or a name on the Hub.")
+
+    def include_together(self, sources: Collection[str], label: str) -> dict[str, str]:
+        """Laid out as they are here, so that a file which two of them name is one file in a session too."""
+        roots = {each: _path_and_root(each)[1] for each in sources if not is_hub_name(each)}
+        top = os.path.commonpath(list(roots.values()) or ["/"])
+        labels = {each: Path(label, root.relative_to(top)).as_posix() for each, root in roots.items()}
+        return {each: self.include(each, labels.get(each, label)) for each in sources}
 
     def include_model(self, source: str, label: str) -> str:
         folder = Path(source).expanduser()
@@ -126,6 +132,19 @@ def download_inputs(repo_name: str, inputs: Files, folder: Path) -> None:
 
 def _path(entry: FileEntry) -> str:
     return f"{_FOLDER}/{entry.sha256}"
+
+
+def _path_and_root(source: str) -> tuple[Path, Path]:
+    # Not resolved, because a link's own name is what tells its format.
+    path = Path(os.path.normpath(Path(source).expanduser().absolute()))
+    return path, next(parent for parent in path.parents if parent.is_dir())
+
+
+def _without_outputs(root: Path, source: Path, files: Iterable[str]) -> list[Path]:
+    """A run or a cache within the data is not read, so it is not sent. A mix is sent when it is the source."""
+    top = source if source.is_dir() else root
+    kept = without_outputs(top, [(root / file).relative_to(top).as_posix() for file in files], ())
+    return [(top / file).relative_to(root) for file in kept]
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:

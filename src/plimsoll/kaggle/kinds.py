@@ -208,11 +208,7 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
     if "tokenizer" in values:
         included["tokenizer"] = bundle.include(values["tokenizer"], "tokenizer", tokenizer_files)
-    # The same name for both is how a run asks for the data's validation split, so each is included once.
-    places: dict[str, str] = {}
-    for setting in REPEATABLE:
-        for number, name in enumerate(getattr(given, setting) or ()):
-            places[name] = places.get(name) or bundle.include(name, f"{setting}-{number}" if number else setting)
+    places = bundle.include_together([name for setting in REPEATABLE for name in getattr(given, setting) or ()], "data")
     data = {setting: [places[name] for name in names] for setting in REPEATABLE if (names := getattr(given, setting))}
     return values | included | Settings.model_validate(data).given()
 

@@ -16,7 +16,7 @@ from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
-from plimsoll.training.stopping import STOP_SIGNALS, heeded, is_listening
+from plimsoll.training.stopping import STOP_SIGNALS, is_listening, unless_nohup
 
 
 def work(settings: Settings, notes: Notes) -> int:
@@ -26,7 +26,7 @@ def work(settings: Settings, notes: Notes) -> int:
         die_with_parent()
     if has_launcher():
         _report_to_launcher(notes)
-        _require_hope(notes)
+        _refuse_a_third_death(notes)
     quieten_libraries()
     prefer_huge_pages()
     try:
@@ -43,7 +43,7 @@ def work(settings: Settings, notes: Notes) -> int:
             notes.put(f"execution-{os.environ['LOCAL_RANK']}", error.smaller.model_dump())
         # With nothing to give up, the same failure in the same place twice would only come a third time.
         is_new = error.smaller is not None or notes.first(_slug(error.where), _attempt()) == _attempt()
-        notes.put(f"hope-{_attempt()}", True)
+        notes.put(f"planned-restart-{_attempt()}", True)
         _restart(error, notes) if is_new else fail(error, notes)
     except PlimsollError as error:
         fail(error, notes)
@@ -55,7 +55,7 @@ def work(settings: Settings, notes: Notes) -> int:
 
 def _report_to_launcher(notes: Notes) -> None:
     """Until the loop listens there is nothing to save, so a stop simply ends this process, even inside a collective."""
-    for each in heeded(STOP_SIGNALS):
+    for each in unless_nohup(STOP_SIGNALS):
         signal.signal(each, signal.SIG_DFL)
     # The pid comes first: a launcher that has not left its note yet will find it.
     notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())
@@ -63,16 +63,16 @@ def _report_to_launcher(notes: Notes) -> None:
         _leave(0)
 
 
-def _require_hope(notes: Notes) -> None:
+def _refuse_a_third_death(notes: Notes) -> None:
     """Workers that die twice before any step, by a segfault or the OOM killer, would do so a third time."""
     faulthandler.enable(2)
     notes.put(f"worker-{_attempt()}-{os.environ['LOCAL_RANK']}", os.getpid())
 
-    def was_in_vain(attempt: int) -> bool:
+    def died_early(attempt: int) -> bool:
         worker = notes.get(f"worker-{attempt}-{os.environ['LOCAL_RANK']}")
-        return attempt >= 0 and not (notes.get(f"hope-{attempt}") or is_listening(notes, worker))
+        return attempt >= 0 and not (notes.get(f"planned-restart-{attempt}") or is_listening(notes, worker))
 
-    if was_in_vain(_attempt() - 1) and was_in_vain(_attempt() - 2):
+    if died_early(_attempt() - 1) and died_early(_attempt() - 2):
         fix = "A library's crash is shown above. With none, suspect Linux's OOM killer, and free some host memory."
         fail(PlimsollError("The workers died twice in a row before their first step.", fix), notes)
 

@@ -99,6 +99,12 @@ def read_events(root: Path, event: EventName) -> Iterator[dict[str, Any]]:
                     yield facts
 
 
+def merged_events(*logs: bytes) -> bytes:
+    """Each line once, in the order of time."""
+    lines = dict.fromkeys(line for each in logs for line in each.splitlines() if is_event(line))
+    return b"".join(line + b"\n" for line in sorted(lines, key=lambda line: json.loads(line).get("time", 0)))
+
+
 def last_launch(root: Path) -> dict[str, Any]:
     """What its `start` line says of it."""
     *_, line = {}, *read_events(root, "start")

@@ -17,7 +17,7 @@ from plimsoll.store.catalogue import Candidate, Catalogue, Verified, VerifiedOnH
 from plimsoll.store.final import push_final
 from plimsoll.store.layout import EVENTS, PROBE
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import is_event, read_events, record_event
+from plimsoll.store.logs import is_event, merged_events, read_events, record_event
 from plimsoll.store.remote import COMMITS_PER_PUSH, HubStore
 from plimsoll.store.retention import Retention
 from plimsoll.store.uploader import PendingUpload, Uploader
@@ -209,7 +209,9 @@ class HubMirror:
         checkpoint = self._download(replace(candidate, reference=there.reference) if there else candidate)
         with suppress(DamageError):
             if events := self._hub.read(EVENTS):
-                write_atomically((self.local.root / EVENTS).resolve(), events)
+                # The Hub's copy ends at its last push, and later launches need what this folder has learnt since.
+                own = self.local.read(EVENTS) if local.holds_a_run else None
+                write_atomically((self.local.root / EVENTS).resolve(), merged_events(events, own or b""))
         return checkpoint
 
     def _download(self, candidate: Candidate) -> Verified:

@@ -2,7 +2,7 @@
 
 import logging
 
-from plimsoll.checkpoint.state import TrainState, Trouble
+from plimsoll.checkpoint.state import Records, TrainState, Trouble
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.steps import Skip
@@ -21,6 +21,15 @@ def has_diverged(trouble: Trouble, patience: int, step: int, total_steps: int) -
         return True
     was_not_finite = trouble.skipped > trouble.overflowed
     return step == total_steps and (was_not_finite or trouble.spiked >= min(_SPIKES_AT_THE_END, total_steps))
+
+
+def require_sound_end(stored: Records, settings: Settings, total_steps: int) -> None:
+    """A run that has stopped in trouble does not become a success by being shortened to that step."""
+    health, step = stored.progress.health, stored.cursor.step
+    is_shortened = step == total_steps != stored.progress.total_steps
+    if is_shortened and health.trouble and has_diverged(health.trouble, settings.divergence_patience, step, step):
+        fix = "Let it go on at its earlier length, with a lower --lr, or export a checkpoint from before with --step."
+        raise DivergedError(f"The run cannot end at step {step:,}, as it is diverging.", fix)
 
 
 def last_good_step(trouble: Trouble) -> int:

@@ -4,10 +4,12 @@ import math
 import os
 import sys
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
 import transformers
 
+from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
 from plimsoll.config.resolve import run_folder, storable, with_folders_repo
 from plimsoll.config.settings import Settings
@@ -17,11 +19,13 @@ from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
 from plimsoll.store.layout import POINTER, PROBE
+from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import last_launch
 from plimsoll.store.outputs import require_inputs_to_stay, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
+from plimsoll.training.divergence import require_sound_end
 from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
@@ -49,12 +53,14 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         # Once a launch has made the folder its own, its restarts continue whatever is there.
         stored = checkpointer.find(ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume))
         if stored is None:
-            ranks.on_lead(lambda: require_inputs_to_stay(checkpointer.store, given))
+            ranks.on_lead(lambda: _require_good_start(checkpointer.store, given))
         announce_origin(checkpointer.folder, stored)
         spec = resolve_run(given, stored, ranks)
         announce_run(spec)
         stack.enter_context(reviewing(spec.settings, checkpointer.folder, ranks))
         stack.enter_context(closing(spec.data.steps))
+        if stored and not spec.settings.probe_only:
+            require_sound_end(stored.records, spec.settings, spec.schedule.total_steps)
         if stored and _is_complete(spec, stored):
             announce("Complete", "the run has no steps left")
             checkpointer.finish_again(spec, stored)
@@ -68,8 +74,28 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
 def _with_its_repo(given: Settings) -> Settings:
     """Before any checkpoint is read: the newest may be on the Hub, and after --prune none is here."""
     folder = run_folder(given)
-    is_resumed = given.resume != "never" and (folder / POINTER).exists()
-    return with_folders_repo(given, last_launch(folder).get("settings") or {}) if is_resumed else given
+    if given.resume == "never" or not (folder / POINTER).exists():
+        return given
+    launch = last_launch(folder)
+    settings = with_folders_repo(given, launch.get("settings") or {})
+    if settings.hub_repo != given.hub_repo and _is_a_copy(folder, Path(launch.get("folder", folder))):
+        raise InputError(
+            f"{folder} is a copy of {launch['folder']}, which pushes to {settings.hub_repo}.",
+            f"Give --hub-repo another repo, or `none`. With --hub-repo {settings.hub_repo} the copy takes that over.",
+        )
+    return settings
+
+
+def _is_a_copy(folder: Path, original: Path) -> bool:
+    if not os.path.exists(original / POINTER) or original.samefile(folder):  # noqa: PTH110
+        return False
+    return LocalStore(original).catalogue().run_id() == LocalStore(folder).catalogue().run_id()
+
+
+def _require_good_start(store: LocalStore, given: Settings) -> None:
+    require_inputs_to_stay(store, given)
+    for model in filter(None, (given.model, given.warmstart_from)):
+        require_current_final(Path(model).expanduser(), None)
 
 
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
@@ -122,6 +148,7 @@ def _starting_state(
         "start",
         state.cursor.step,
         settings=storable(spec.settings),
+        folder=str(checkpointer.folder.absolute()),
         total_steps=spec.schedule.total_steps,
         parameters=spec.blueprint.n_params,
         world_size=engine.ranks.world_size,

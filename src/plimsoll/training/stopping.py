@@ -16,7 +16,7 @@ _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
 
 
-def heeded(signals: Iterable[signal.Signals]) -> list[signal.Signals]:
+def unless_nohup(signals: Iterable[signal.Signals]) -> list[signal.Signals]:
     """Under `nohup`, a hang-up asks for nothing."""
     return [each for each in signals if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
@@ -26,7 +26,7 @@ def handling(
     signals: Iterable[signal.Signals], handler: Callable[[int], None], for_good: bool = False
 ) -> Iterator[None]:
     # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
-    signals = heeded(signals) if threading.current_thread() is threading.main_thread() else []
+    signals = unless_nohup(signals) if threading.current_thread() is threading.main_thread() else []
     previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals}
     try:
         yield

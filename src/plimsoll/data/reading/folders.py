@@ -21,6 +21,7 @@ _OF_A_RUN = re.compile(
     "|".join(map(re.escape, (layout.POINTER, layout.METRICS, layout.EVENTS, layout.PROBE, layout.REPORT)))
     + rf"|({layout.CHECKPOINTS}|{layout.SEGMENTS}|{layout.FINAL}|replaced-\w+|tensorboard|wandb)/.*"
 )
+_EVAL_RESULT = re.compile(r"(.*/)?evals/[0-9a-f]{16}/.*")
 # Of a mix, a mix that is being built, a saved model, and tokenized data in a cache.
 _SIGNS = ("mix-manifest.json", ".building", PromptFormat.FILE, "shards/shards.json")
 
@@ -70,7 +71,7 @@ def _subfolders(folder: Path, followed: set[Path]) -> Iterator[Path]:
 
 
 def without_outputs(root: Path, paths: Iterable[str], ours: Collection[Path]) -> list[str]:
-    """Less the runs, models, mixes and caches within `root`. `ours` are folders that are about to become such."""
+    """Less the runs, models, results, mixes and caches within `root`. `ours` are about to become such."""
     reserved = {folder.resolve() for folder in ours}
 
     @cache
@@ -82,9 +83,8 @@ def without_outputs(root: Path, paths: Iterable[str], ours: Collection[Path]) ->
 
     # A run may share its folder with its data.
     is_shared = _is_a_run(root) or root.resolve() in reserved
-    return [
-        path for path in paths if not (is_output((root / path).parent) or (is_shared and _OF_A_RUN.fullmatch(path)))
-    ]
+    kept = (path for path in paths if not (_EVAL_RESULT.fullmatch(path) or (is_shared and _OF_A_RUN.fullmatch(path))))
+    return [path for path in kept if not is_output((root / path).parent)]
 
 
 def require_no_data_in(out: Path, root: Path, paths: Iterable[str]) -> None:

@@ -35,7 +35,9 @@ from plimsoll.errors import InputError
 _PIECE_CHARACTERS = 1 << 14
 # Tokenizers split at a single space between two words anyway, so cutting there changes no token.
 _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
-_LONG_DIALOGUE = f"this row is longer than {MAX_DIALOGUE_CHARACTERS:,} characters, the limit for a pair or a chat"
+_LONG_DIALOGUE = (
+    f"this row is longer than {MAX_DIALOGUE_CHARACTERS:,} characters, the limit for a pair, a chat or unpacked text"
+)
 _UNDECODED = f"this line has {BAD_BYTES}"
 
 if TYPE_CHECKING:
@@ -95,8 +97,10 @@ class Reader:
         return self._within_limit(self._text_examples(self._text(blocks, name, first_byte), name, schema))
 
     def _within_limit(self, rows: Iterator[ParsedRow]) -> Iterator[ParsedRow]:
+        # Text that is packed may be a book. A row that is one sample cannot be.
+        limited = (Exchange, Chat, PlainText) if self._by_line else (Exchange, Chat)
         for origin, example in rows:
-            is_limited = self._is_strict and isinstance(example, Exchange | Chat)
+            is_limited = self._is_strict and isinstance(example, limited)
             too_long = is_limited and len(cast(Example, example).plain_text) > MAX_DIALOGUE_CHARACTERS
             yield origin, RowError(_LONG_DIALOGUE) if too_long else example
 

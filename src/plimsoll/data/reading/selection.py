@@ -9,14 +9,16 @@ from typing import Literal
 
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, each_once, format_of, stem_of, suffix_of
-from plimsoll.data.reading.splits import ALL, TRAIN, files_of_split, has_configs
+from plimsoll.data.reading.splits import ALL, CARD, TRAIN, files_of_split, has_configs
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _ABOUT_THE_DATA = re.compile(
-    r"(\.|__|~\$).*|.*~|(readme|licen[cs]e|copying|notice|citation|changelog|contributing|makefile)(\.\w+)?"
-    r"|(config|state|probe|dataset[_-](info|infos|dict|metadata))\.json|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
+    r"(\.|~\$).*|.*(~|:zone\.identifier)|log|makefile|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
+    r"|([^.]+[_-])?(readme|licen[cs]e)([_-][^.]+)?"
+    r"|(readme|licen[cs]e|copying|notice|citation|changelog|contributing)(\.(md|txt|rst))?"
+    r"|(config|state|probe|meta|metadata|info|stats|dataset[_-](info|infos|dict|metadata))\.json"
     r"|cache-[0-9a-f]{16}\w*\.arrow",  # What `map` of `datasets` leaves beside the rows that it has read.
     re.IGNORECASE,
 )
@@ -28,10 +30,12 @@ _WITHOUT_ROWS = re.compile(
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = frozenset({"data", "dataset", "set", "split", "part", "of"})
 _TRAINING = re.compile(r"train(ing)?(set|data)?")
-_HELD_OUT = re.compile(r"(tests?|testing|val|valid|validation|dev|eval|evaluation|holdout|heldout)(set|data)?")
+_HELD_OUT = re.compile(
+    r"(test[sab]?|testing|val|valid|validation|dev|devtest|evals?|evaluation|holdout|heldout)(set|data)?"
+)
 _NO_TOPIC = re.compile(r"(test|val|valid|validation|holdout|heldout)(set|data)?")
 """Those that a folder of notes does not use in their everyday sense, as it may `dev` or `testing`."""
-_SHARD = re.compile(r"data/(?!train)\w+-\d{5}-of-\d{5}.*")
+_SHARD = re.compile(r"data/(?!train|part|shard|chunk|data)\w+-\d{5}-of-\d{5}.*")
 """How `datasets` names the files of a split with any other name."""
 
 Side = Literal["train", "held out", "neither"]
@@ -64,7 +68,8 @@ class FileChoice:
         return files
 
     def _candidates(self, paths: list[str]) -> list[str]:
-        paths = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.rpartition("/")[2])]
+        about = {path for path in paths if _ABOUT_THE_DATA.fullmatch(path.rpartition("/")[2])}
+        paths = [path for path in paths if path not in about]
         # Beside a data set's rows, Markdown is its documentation.
         has_documents = self.on_hub and any(format_of(path) not in (None, "text") for path in paths)
         others = {
@@ -72,14 +77,18 @@ class FileChoice:
             for path in paths
             if _WITHOUT_ROWS.fullmatch(suffix_of(path)) or (has_documents and suffix_of(path) == ".md")
         }
-        if others:
-            log.info("%s: no rows are in %s, such as %s.", self.name, counted(len(others), "file"), min(others))
+        if told := others | {path for path in about if format_of(path) and not path.endswith(CARD)}:
+            log.info("%s: no rows are in %s, such as %s.", self.name, counted(len(told), "file"), min(told))
         return [path for path in paths if path not in others]
 
     def _training_files(self, paths: list[str]) -> list[str]:
         sides: dict[Side, list[str]] = {"train": [], "held out": [], "neither": []}
+        has_train_file = any(_side_of(PurePosixPath(path).name) == "train" for path in paths)
+        # Folders that all of them lie in, such as `eval_2024/`, cannot tell one from another.
+        shared = set.intersection(*(set(PurePosixPath(path).parent.parts) for path in paths))
+        shared = {part for part in shared if has_train_file and _side_of(part) == "held out"}
         for path in paths:
-            sides[_side_of(path)].append(path)
+            sides[_side_of("/".join(part for part in path.split("/") if part not in shared))].append(path)
         train, held, others = sides.values()
         if not (train or self.is_trained_on) or not (held or self.split):
             return paths
@@ -93,13 +102,14 @@ class FileChoice:
                 f"{self.name} has nothing to train on: its files are held out by their names, as {held[0]} is.",
                 "Choose a split with --data-split, or read every file with --data-split all.",
             )
-        if held:
-            log.info("%s: leaving out %s of other splits, such as %s.", self.name, counted(len(held), "file"), held[0])
+        if left_out := [*held, *(others if train else [])]:
+            count = counted(len(left_out), "file")
+            log.info("%s: leaving out %s of other splits, such as %s.", self.name, count, left_out[0])
         return chosen
 
     def _refuse_doubts(self, train: list[str], held: list[str], others: list[str]) -> None:
         counterparts = set(map(_without_split, train + others))
-        unclear = (path for path in held if not (_is_plain(path, bool(train)) or _without_split(path) in counterparts))
+        unclear = (path for path in held if not (_is_plain(path, train) or _without_split(path) in counterparts))
         doubts = (
             (unclear, "may be a test or validation file, or may just be called so"),
             (others if train else [], f"belongs to no split, and may have the rows of {held[0]} in it"),
@@ -135,8 +145,10 @@ class FileChoice:
         return "Name those that you mean with a glob, such as 'FOLDER/**/*.jsonl', or move the others away."
 
 
-def names_a_held_out_split(pattern: Iterable[str]) -> bool:
-    return any(_HELD_OUT.fullmatch(word) for part in pattern for word in _words(part))
+def names_a_held_out_split(pattern: Sequence[str], matches: Iterable[str]) -> bool:
+    """In the files' name, or in that of a folder which has no training files."""
+    has_train_file = any(_side_of(PurePosixPath(path).name) == "train" for path in matches)
+    return any(_HELD_OUT.fullmatch(word) for part in pattern[-1 if has_train_file else 0 :] for word in _words(part))
 
 
 def _side_of(path: str) -> Side:
@@ -150,9 +162,13 @@ def _side_of(path: str) -> Side:
     return "held out" if _SHARD.fullmatch(path) else "neither"
 
 
-def _is_plain(path: str, beside_train: bool) -> bool:
-    """Whether its name shows beyond doubt that it is held out. Those of `blood-test.csv` and `dev/notes.md` do not."""
-    is_prose = format_of(path) == "text"
+def _is_plain(path: str, train: Sequence[str]) -> bool:
+    """Whether its name shows beyond doubt that it is held out. Those of `blood-test.csv` and `dev/notes.md` do not.
+
+    Nor does that of `train/unit_test_writing.jsonl`, where only the folder makes the others training files.
+    """
+    is_prose, is_in_train = format_of(path) == "text", _has_name(path, _TRAINING)
+    beside_train = any(_side_of(PurePosixPath(each).name) == "train" for each in train) if is_in_train else bool(train)
     return _has_name(path, _NO_TOPIC if is_prose else _HELD_OUT) or (beside_train and not is_prose)
 
 
@@ -170,4 +186,5 @@ def _names(path: str) -> list[list[str]]:
 
 
 def _words(name: str) -> list[str]:
-    return [word for word in map(str.lower, _WORD.findall(name)) if word not in _FILLERS]
+    words = " ".join(_WORD.findall(name)).lower().replace("held out", "heldout").replace("hold out", "holdout")
+    return [word for word in words.split() if word not in _FILLERS]

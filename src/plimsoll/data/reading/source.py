@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from plimsoll.config.settings import UTF8, Settings
-from plimsoll.data.reading import first_selection, folders
+from plimsoll.data.reading import folders, selection_v1
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.reader import Reader
 from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, RowError, RowLocation
@@ -143,7 +143,7 @@ def _hub_files(source: Source, validated_on: Collection[Hashable]) -> list[DataF
     name, config, split = source.name, source.config, source.split
     files, card = hub_files(name, source.revision, source.patience)
     if source.split_version == 1:
-        return [files[path] for path in first_selection.of_repo(name, files, card, config, split)]
+        return [files[path] for path in selection_v1.of_repo(name, files, card, config, split)]
     return FileChoice(name, config, split, source.is_trained_on, files.__getitem__, validated_on, True).among(
         files, card
     )
@@ -169,18 +169,18 @@ def _local_files(source: Source, validated_on: Collection[Hashable]) -> list[Dat
         with LocalFile(path / CARD).open() as file:
             card = file.read()
     if source.split_version == 1:
-        old = first_selection
+        old = selection_v1
         paths = old.of_folder(name, paths, card, config, split) if path.is_dir() else old.of_glob(paths)
         return [LocalFile(root / each) for each in paths]
     # A glob that spells out `test`, or is not for training, means all that it matches.
-    is_meant = not path.is_dir() and (names_a_held_out_split(pattern) or not source.is_trained_on)
+    is_meant = not path.is_dir() and (names_a_held_out_split(pattern, paths) or not source.is_trained_on)
     choice = FileChoice(name, config, split, source.is_trained_on, lambda each: LocalFile(root / each), validated_on)
     return choice.among(paths, card, is_meant)
 
 
 def _paths_in(root: Path, pattern: tuple[str, ...], source: Source) -> list[str]:
     if source.split_version == 1:
-        return folders.without_outputs(root, first_selection.matching(root, pattern), ())
+        return folders.without_outputs(root, selection_v1.matching(root, pattern), ())
     paths = folders.files_matching(root, pattern)
     if source.out is not None:
         folders.require_no_data_in(source.out, root, paths)

@@ -24,6 +24,7 @@ from plimsoll.data.reading.rows import (
 from plimsoll.data.reading.schemas import ROWS_TO_RECOGNISE, WHOLE_ROW, RowSchema, schema_of
 from plimsoll.errors import InputError
 
+_MOST_COLUMNS = 1 << 14
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"
 """For a single column. Which character its writer would have quoted cannot be known, and none separates anything."""
@@ -49,6 +50,8 @@ def table_examples(text: TextIO, name: str, chosen: FieldNames, is_strict: bool)
     yield from ((RowLocation(name, number), RowError(TOO_LONG)) for number, line in head[:start] if line is None)
     if not candidates:
         return
+    if len(candidates[0].names) > _MOST_COLUMNS:
+        raise InputError(f"{candidates[0].place} has over {_MOST_COLUMNS:,} columns.", "Keep those to train on.")
     if isinstance(chosen, EveryField):
         yield from whole_rows(_Records(itertools.chain(head[start - 1 :], lines), candidates[0]), candidates[0])
         return
