@@ -36,7 +36,7 @@ _SIXTEENTHS_OF_THE_LENGTH = (9, 10, 12, 14, 16)
 # Not checked with the flags, because a resume may give the first of a pair and inherit the second.
 _DEPENDENT = (
     ("lora_rank", "model"),
-    *((name, "lora_rank") for name in ("lora_alpha", "lora_targets", "lora_dropout", "load_in_4bit")),
+    *((name, "lora_rank") for name in ("lora_alpha", "lora_targets", "lora_also", "lora_dropout", "load_in_4bit")),
     ("grow_plan", "auto_grow"),
     ("grow_every_steps", "auto_grow"),
     ("auto_grow", "grow_every_steps"),
@@ -309,7 +309,7 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         and stored.get(name) is not None
     }
     # A run that is older than these settings goes on reading the same files in the same way, with the same split.
-    migrated = {"encoding": None, "split_version": 1}
+    migrated = {"encoding": None, "split_version": 1, "cross_document": True}
     settings = with_defaults(Settings.model_validate(migrated | inherited | values), world_size)
     changes = [
         Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new

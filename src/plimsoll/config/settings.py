@@ -1,6 +1,7 @@
 """The schema of a training run's settings, with counts, sizes and durations as people write them: `5.5T`, `2GiB`."""
 
 import codecs
+import json
 import math
 import os
 import re
@@ -16,6 +17,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     PlainSerializer,
     TypeAdapter,
     ValidationError,
@@ -129,6 +131,18 @@ def _split_list(value: object) -> object:
     return value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _split_at_commas(value: object) -> object:
+    """A token may have brackets and spaces in it."""
+    return [token.strip() for token in value.split(",")] if isinstance(value, str) else value
+
+
+def _from_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError('expected a JSON object, such as {"enable_thinking": false}') from None
+
+
 def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -168,6 +182,9 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
+Tokens = Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)]
+WholeParts = Annotated[tuple[Literal["embeddings", "head"], ...], BeforeValidator(_split_list)]
+JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json)]
 Lengths = Annotated[tuple[Length, ...], BeforeValidator(_split_list)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(_split_list)]
 OptimizerName = Annotated[
@@ -210,6 +227,8 @@ class Settings(BaseModel):
     x2: Annotated[bool, About("Model", _FIXED, "", "With --warmstart-from: twice the earlier model's layers.")] = False
     tokenizer: Annotated[IdOrFolder | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
+    add_tokens: Annotated[Tokens, About("Model", _FIXED, "A,B",
+        "New tokens for the tokenizer. The model gets rows for them, which train under LoRA too.")] = ()
     attn: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], About("Model", _MACHINE, "",
         "The attention kernel.")] = "auto"
     trust_remote_code: Annotated[bool, About("Model", _LAUNCH, "",
@@ -245,6 +264,8 @@ class Settings(BaseModel):
     response_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the reply.")] = None
     pack: Annotated[bool | None, About("Data", _FIXED, "",
         "Packing: join documents and cut them into windows of --seq-len. Default: for text, not prompts.")] = None
+    cross_document: Annotated[bool, About("Data", _FIXED, "",
+        "Let the packed documents of a window attend to each other, with positions that run on.")] = False
     batching: Annotated[Literal["auto", "flat", "pad"], About("Data", _MACHINE, "",
         "flat is padding-free: samples end to end. pad fills each micro-batch up to its longest sample.")] = "auto"
     data_seed: Annotated[Seed | None, About("Data", _FIXED, "N",
@@ -252,11 +273,24 @@ class Settings(BaseModel):
     cache_dir: Annotated[Text | None, About("Data", _LAUNCH, "DIR",
         "Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
 
+    chat_template: Annotated[IdOrFolder | None, About("Chats", _FIXED, "NAME_OR_FILE",
+        "A Jinja file, a model to borrow it from, chatml, or none for raw prompts. Default: the model's own.")] = None
+    template_args: Annotated[JsonObject | None, About("Chats", _FIXED, "JSON",
+        'Variables for the template, such as {"enable_thinking": false}.')] = None
+    system: Annotated[Text | None, About("Chats", _FIXED, "TEXT",
+        "A system message for the rows that have none.")] = None
+    train_on: Annotated[Literal["replies", "last", "all"], About("Chats", _FIXED, "",
+        "The targets: every reply, only the last, or the prompts too.")] = "replies"
+    sample_version: Annotated[Literal[1, 2], About(_NO_FLAG, _FIXED, "",
+        "The rules by which a checkpoint's rows became samples. Only the newest are ever applied.")] = 2
+
     lora_rank: Annotated[Width | None, About("LoRA", _FIXED, "N",
         "Freeze --model, and train adapters of this rank.")] = None
     lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "LoRA's alpha. Default: twice the rank.")] = None
     lora_targets: Annotated[Names, About("LoRA", _FIXED, "NAME,...",
         "The target modules, such as q_proj,v_proj. Default: every linear layer but the head.")] = ()
+    lora_also: Annotated[WholeParts, About("LoRA", _FIXED, "embeddings,head",
+        "Train these whole, beside the adapters.")] = ()
     lora_dropout: Annotated[BelowOne, About("LoRA", _ADJUSTABLE, "SHARE", "Dropout on the adapters' inputs.")] = 0.0
     load_in_4bit: Annotated[bool, About("LoRA", _FIXED, "", "Keep the frozen model in 4 bits (QLoRA).")] = False
 
