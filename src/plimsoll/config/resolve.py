@@ -23,6 +23,7 @@ from plimsoll.config.settings import (
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
+_FEWEST_STEPS = 32
 _LONGEST_NAME = 200
 
 _HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
@@ -165,6 +166,7 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     if given.lora_rank:
         values |= _LORA
     values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
+    values["cuts_rows"] = "seq_len" in given.model_fields_set
     if given.batch_tokens is None:
         values["batch_size"] = _default_batch_size(given, world_size)
     if is_demo(given):
@@ -223,6 +225,14 @@ def _default_batch_size(given: Settings, world_size: int) -> int:
     if given.micro_batch is not None:
         return given.micro_batch * (given.accum or 1) * world_size
     return _DEMO_BATCH_SIZE if is_demo(given) else DEFAULT_BATCH_SIZE
+
+
+def batch_size_for(samples: float) -> int:
+    """The default for a run that sees this many in all: halved until it has enough steps to learn in."""
+    size = DEFAULT_BATCH_SIZE
+    while size > 1 and samples / size < _FEWEST_STEPS:
+        size //= 2
+    return size
 
 
 def _check(settings: Settings) -> None:
@@ -309,7 +319,7 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         and stored.get(name) is not None
     }
     # A run that is older than these settings goes on reading the same files in the same way, with the same split.
-    migrated = {"encoding": None, "split_version": 1, "cross_document": True}
+    migrated = {"encoding": None, "split_version": 1, "cross_document": True, "cuts_rows": True}
     settings = with_defaults(Settings.model_validate(migrated | inherited | values), world_size)
     changes = [
         Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new

@@ -258,7 +258,10 @@ class Settings(BaseModel):
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
     seq_len: Annotated[Length, About("Data", _FIXED, "N",
-        "The maximum sequence length, in tokens. The default is lowered to the model's own limit.")] = 1024
+        "Cut rows at this many tokens. Default: none is cut. For packed text and streams: 1,024, or the model's limit."
+        )] = 1024
+    cuts_rows: Annotated[bool, About(_NO_FLAG, _FIXED, "",
+        "Whether rows are cut at --seq-len. If not, that is the length of the longest.")] = True
     text_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the text.")] = None
     prompt_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the prompt.")] = None
     response_field: Annotated[Text | None, About("Data", _FIXED, "NAME", "The field that holds the reply.")] = None
@@ -303,7 +306,7 @@ class Settings(BaseModel):
         "As a last resort, halve the windows of packed text, down to 128. That changes the run.")] = False
 
     batch_size: Annotated[Count | None, About("Step", _FIXED, "N",
-        "The global batch: samples per optimizer step, over all GPUs and gradient accumulation. Default: 32.")] = None
+        "The global batch: samples per optimizer step, over all GPUs. Default: 32, or fewer for little data.")] = None
     batch_tokens: Annotated[Count | None, About("Step", _FIXED, "N",
         "The global batch in tokens instead: whole samples up to this many, not counting padding.")] = None
     micro_batch: Annotated[Count | None, About("Step", _MACHINE, "N",

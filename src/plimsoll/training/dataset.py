@@ -9,6 +9,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.state import Records
+from plimsoll.config.resolve import DEFAULT_BATCH_SIZE, batch_size_for
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
@@ -43,6 +44,14 @@ class RunData:
     summary: str
     held_out: str
     """What is validated on and what that takes from training, in words."""
+    rows: tuple[Corpus, ...] = ()
+    """What is trained and validated on, unless that is windows or a stream."""
+
+    def rows_over(self, length: int) -> str:
+        """In words, and empty if they cannot be counted."""
+        over = sum(entry.length > length for corpus in self.rows for slab in corpus.slabs() for entry in slab)
+        of = counted(sum(corpus.size for corpus in self.rows), "row")
+        return f"{over:,} of the {of} {'is' if over == 1 else 'are'} longer than {length:,} tokens" if over else ""
 
 
 class _Opened(NamedTuple):
@@ -59,6 +68,8 @@ class DataOpener:
     embedding_rows: int
     ranks: Ranks
     stored: Records | None = None
+    fits_batch: bool = False
+    """Whether the batch size is a default, which little data lowers."""
 
     def load(self, training: FoundData, validation: FoundData | None) -> RunData:
         data = self._open(training, validation)
@@ -83,8 +94,13 @@ class DataOpener:
     def _name(self) -> str:
         return ", ".join(self.settings.data or [_DEMO_TEXT])
 
+    def _cut(self, packed: bool) -> int:
+        """Where rows stay whole, one that reaches this is refused."""
+        is_cut = packed or self.settings.cuts_rows or self.settings.streaming
+        return self.settings.seq_len if is_cut else MAX_SAMPLE_TOKENS + 1
+
     def _validation(self, found: FoundData, packed: bool) -> _Opened:
-        name, seq_len = found.source.name, self.settings.seq_len
+        name, seq_len = found.source.name, self._cut(packed)
         if isinstance(found.content, Listing):
             return self._tokenized(found.content.packed(packed), packed, name)
         mix = self._suited(found.content, name)
@@ -95,10 +111,11 @@ class DataOpener:
         settings = self.settings
         if given := next((each for each in _NOT_FOR_A_MIX if getattr(settings, each)), None):
             raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
-        corpus = self._suited(mix, name).training(settings.seq_len, settings.pack)
+        seq_len = self._cut(mix.manifest.pack if settings.pack is None else settings.pack)
+        corpus = self._suited(mix, name).training(seq_len, settings.pack)
         training = _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
         validation = self._validation(found, corpus.packed) if found else None
-        if not (found or settings.val_frac) and (own := mix.validation(settings.seq_len, corpus.packed)):
+        if not (found or settings.val_frac) and (own := mix.validation(seq_len, corpus.packed)):
             validation = training._replace(corpus=own)
         # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
         return self._fixed(training, validation, by_row=not settings.val_frac)
@@ -126,8 +143,29 @@ class DataOpener:
         samples = "windows" if growth else counted(split.training.size, "window" if corpus.packed else "row")
         summary = f"{self._name}: {samples} of up to {corpus.longest:,} tokens"
         longest = validation if validation and validation.corpus.longest > corpus.longest else training
-        steps, prompts = self._feed(of_size, growth), training.prompts
-        return RunData(steps, split.validation, prompts, longest.corpus.longest, longest.origin, summary, split.words)
+        steps = (
+            self._feed(of_size, growth) if growth or not self.fits_batch else of_size(self._batch_size(split.training))
+        )
+        rows = () if corpus.packed else tuple(filter(None, (split.training, split.validation)))
+        return RunData(
+            steps,
+            split.validation,
+            training.prompts,
+            longest.corpus.longest,
+            longest.origin,
+            summary,
+            split.words,
+            rows,
+        )
+
+    def _batch_size(self, corpus: Corpus) -> int:
+        settings = self.settings
+        by_tokens = settings.tokens and settings.tokens / corpus.tokens
+        passes = min(filter(None, (settings.epochs, by_tokens)), default=None)
+        # The default length of a new model is long, and --max-steps says how many steps there are.
+        if passes is None and (settings.max_steps or settings.model is None):
+            return DEFAULT_BATCH_SIZE
+        return batch_size_for((passes or 1) * corpus.size)
 
     def _growth(self, packed: bool) -> Growth | None:
         growth = Growth.of(self.settings)
@@ -143,7 +181,7 @@ class DataOpener:
         return of_size(*size) if growth is None else Growing(of_size(1, None), growth, *size)
 
     def _tokenized(self, listing: Listing, packed: bool, name: str) -> _Opened:
-        seq_len, cache = self.settings.seq_len, cache_folder(self.settings.cache_dir)
+        seq_len, cache = self._cut(packed), cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
         corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)

@@ -1,17 +1,16 @@
 """The run, resolved: its settings, tokenizer, model, data and schedule."""
 
+import copy
 import logging
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.model_files import ModelFiles
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, Records, TrainState
-from plimsoll.config.resolve import (
-    geometry_of,
-)
+from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.chat import default_template
 from plimsoll.data.encoding.encode import Encoder
@@ -136,7 +135,14 @@ def _load_inputs(
     settings, tokenizer, blueprint = ranks.each(
         lambda: own.load(settings) if own else load_model_files(settings, given, training)
     )
-    data = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records).load(training, validation)
+    fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
+    data = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch).load(
+        training, validation
+    )
+    if fits_batch:
+        settings = settings.model_copy(update={"batch_size": data.steps.batch_size})
+    if data.rows and not settings.cuts_rows:
+        settings, blueprint = _fitted_to_rows(settings, blueprint, data, is_new=records is None)
     # The commit is stored, so that a resume reads the same files however the data set has grown.
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})
@@ -160,6 +166,27 @@ def _model_files(
     if missing := [token for token in other_stops if token not in stops]:
         generation.eos_token_id = stops + missing
     return ModelFiles(blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts)
+
+
+def _fitted_to_rows(
+    settings: Settings, blueprint: Blueprint, data: RunData, is_new: bool
+) -> tuple[Settings, Blueprint]:
+    """No row is cut unless the user says so."""
+    limit = position_limit(blueprint.config)
+    if settings.model is not None and limit is not None and data.longest > limit:
+        raise InputError(
+            f"{data.rows_over(limit)}, which is the model's limit. "
+            f"The longest has {data.longest:,} ({data.longest_origin}).",
+            f"Shorten or remove them, or give --seq-len {limit} to cut them. A reply that is cut has no end to learn.",
+        )
+    if not is_new:
+        return settings, blueprint
+    if settings.model is not None:
+        return settings.model_copy(update={"seq_len": data.longest}), blueprint
+    # This is also the new model's context, which short rows are no reason to lower.
+    config, seq_len = copy.deepcopy(blueprint.config), max(settings.seq_len, data.longest)
+    config.max_position_embeddings = seq_len
+    return settings.model_copy(update={"seq_len": seq_len}), replace(blueprint, config=config)
 
 
 def _check_positions(config: PreTrainedConfig, longest: int) -> None:
