@@ -171,3 +171,16 @@ def test_a_base_that_has_moved_is_named_and_the_advice_works():
         open_model("run").load(torch.float32)
     Path("base").symlink_to("moved")
     assert torch.equal(open_model("run").load(torch.float32)(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_an_export_takes_a_dtype_and_a_resumed_run_knows_its_bases(rank):
+    run = RUN | {"model": save_model("half", dtype=torch.bfloat16), "lora_rank": rank, "max_steps": 2}
+    train("run", stop_after_steps=1, **run)
+    train("run", **run)
+    for number, saved in enumerate(map(open_model, ("run", "run/final"))):
+        assert saved.base_dtype == torch.bfloat16
+        saved.export(Path(f"{number}"), merge=True, dtype=torch.float16)
+        assert read_json(f"{number}/config.json")["dtype"] == "float16"
+        expected = saved.load(torch.float32).half().state_dict()
+        torch.testing.assert_close(load_file(f"{number}/model.safetensors"), expected)

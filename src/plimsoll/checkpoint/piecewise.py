@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from plimsoll.errors import InputError
 from plimsoll.model.network import named_state
 
 LazyTensors = Mapping[str, Callable[[], Tensor]]
@@ -52,14 +53,25 @@ def _merged(stored: Tensor, layers: list[Any]) -> Tensor:
     return tensor
 
 
+def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    narrow = tensor.to(dtype)
+    if dtype == torch.float16 and narrow.numel() and not all(end.isfinite() for end in narrow.aminmax()):
+        raise InputError(f"{name} has values beyond the range of fp16.", "Use --dtype bf16 or fp32.")
+    return narrow
+
+
 def save_pieces(skeleton: PreTrainedModel, pieces: LazyTensors, to: Path) -> None:
-    """transformers writes each shard, because it stores some families under other names than they have in memory."""
+    """In the skeleton's dtypes. transformers writes each shard, since it stores some families under other names."""
+
+    def piece(name: str) -> Tensor:
+        return narrowed(name, pieces[name](), skeleton.get_parameter_or_buffer(name).dtype)
+
     shards, files = list(_shards(skeleton, pieces)), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = SAFE_WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         # It would delete the shards before, as those of an older model.
         with tempfile.TemporaryDirectory(dir=to) as aside:
-            skeleton.save_pretrained(aside, state_dict={name: pieces[name]() for name in names}, max_shard_size=2**62)
+            skeleton.save_pretrained(aside, state_dict={name: piece(name) for name in names}, max_shard_size=2**62)
             for path in list(Path(aside).iterdir()):
                 path.replace(to / (file if path.name == SAFE_WEIGHTS_NAME else path.name))
         with safe_open(to / file, framework="pt") as written:

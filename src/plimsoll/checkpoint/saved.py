@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from plimsoll.checkpoint.choice import RunSteps
-from plimsoll.checkpoint.piecewise import SHARD_BYTES, LazyTensors, pieces_of, save_pieces
+from plimsoll.checkpoint.piecewise import LazyTensors, narrowed, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
 from plimsoll.checkpoint.tensors import optimizer_files, weight_files
@@ -90,6 +90,11 @@ class SavedModel:
         """Its adapter was trained on a base that was rounded to 4 bits, so that base is part of the model."""
         return self.is_adapter and bool(self.settings.get("load_in_4bit"))
 
+    @property
+    def base_dtype(self) -> torch.dtype:
+        """What the run's base model was stored in. fp32 for a new model, or where that is unknown."""
+        return self.blueprint.base_dtype
+
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """On the host, ready to be used. An adapter is merged into its base."""
         if self.is_adapter:
@@ -127,19 +132,17 @@ class SavedModel:
             model = self.blueprint.build_pretrained(self.blueprint.config.dtype or torch.float32, None, seed=0)
         return pieces_of(model, self._adapt if self.is_adapter else None)
 
-    def export(self, to: Path, merge: bool = False) -> None:
-        """Fill a new folder that plain transformers loads."""
+    def export(self, to: Path, merge: bool = False, dtype: torch.dtype | None = None) -> None:
+        """Fill a new folder that plain transformers loads. With no `dtype`, weights stay as they are, or merge in fp32."""
         to.mkdir(parents=True, exist_ok=True)
         stays_adapter = self.is_adapter and not merge
-        if self.is_adapter and merge:
-            self._export_merged(to)
-        elif self.manifest is None:
+        if self.manifest is None and dtype is None and not (self.is_adapter and merge):
             self._copy(model_files(self.folder), to)
         elif stays_adapter:
-            save_file(lora.as_peft_stores_them(self.weights()), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+            weights = {name: narrowed(name, each, dtype or each.dtype) for name, each in self.weights().items()}
+            save_file(lora.as_peft_stores_them(weights), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
-            # transformers does the writing, because it stores some families under other names than they have in memory.
-            self.blueprint.skeleton.save_pretrained(to, state_dict=self.weights(), max_shard_size=SHARD_BYTES)
+            self._export_whole(to, dtype or torch.float32)
         # Beside an adapter, a config would tell transformers that the base's weights are here too.
         skip = {MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])}
         self._copy([name for name in model_files(self.folder) if not (name in skip or name.endswith(_WEIGHTS))], to)
@@ -166,17 +169,14 @@ class SavedModel:
             return Blueprint(load_config(source, trusted), config.get("vocab_size", 0), source, trusted)
         return Blueprint(load_config(self.folder, trusted), 0, str(self.folder), trusted)
 
-    def _export_merged(self, to: Path) -> None:
-        needed, free = self.blueprint.n_params * torch.float32.itemsize, shutil.disk_usage(to).free
+    def _export_whole(self, to: Path, dtype: torch.dtype) -> None:
+        needed, free = self.blueprint.n_params * dtype.itemsize, shutil.disk_usage(to).free
         if needed > free:
             raise InputError(
-                f"The merged model takes {format_size(needed)}, and the disk of {to} has {format_size(free)} free.",
+                f"The model takes {format_size(needed)}, and the disk of {to} has {format_size(free)} free.",
                 "Free some space, or use a larger disk: for `export` by --out, and for `publish` by $TMPDIR.",
             )
-        if self._merges_piecewise:
-            save_pieces(self.blueprint.skeleton, self.pieces(), to)
-        else:
-            self._merged(torch.float32).save_pretrained(to, max_shard_size=SHARD_BYTES)
+        save_pieces(self.blueprint.skeleton_in(dtype), self.pieces(), to)
 
     @property
     def _merges_piecewise(self) -> bool:

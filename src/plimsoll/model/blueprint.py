@@ -118,8 +118,19 @@ class Blueprint:
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The model on the meta device: every shape, and no memory."""
+        return self.skeleton_in(torch.float32)
+
+    def skeleton_in(self, dtype: torch.dtype) -> PreTrainedModel:
         with torch.device("meta"):
-            return self.build_empty(torch.float32, attention=None)
+            model = self.build_empty(dtype, attention=None)
+        for buffer in filter(torch.is_floating_point, model.buffers()):
+            buffer.data = buffer.data.float()
+        return model
+
+    @property
+    def base_dtype(self) -> torch.dtype:
+        """What the pretrained weights were stored in. A run's own config says fp32, and has this beside it."""
+        return getattr(torch, getattr(self.config, "base_dtype", ""), None) or self.config.dtype or torch.float32
 
     @property
     def n_params(self) -> int:
@@ -220,6 +231,10 @@ class Blueprint:
         """The model with whatever was in memory as its weights, for the engine to overwrite."""
         config = copy.deepcopy(self.config)
         config.get_text_config().vocab_size = self.embedding_rows
+        if self.base_dtype != dtype:
+            config.base_dtype = str(self.base_dtype).removeprefix("torch.")
+        else:
+            vars(config).pop("base_dtype", None)
         try:
             with no_init_weights():
                 model = AutoModelForCausalLM.from_config(config, **self._options(dtype, attention))
