@@ -34,7 +34,8 @@ STAGES = ("zero1", "zero2", "zero3")
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 3, "micro_tokens": 48, "batch_size": 11}
 TUNE = RUN | {"model": "grown", "weight_decay": 0.1}
 RELAY = RUN | {"max_steps": 8, "stop_after_steps": 2}
-LORA = RUN | {"model": "base", "lora_rank": 4, "grad_ckpt": True}
+LORA = RUN | {"model": "base", "lora_rank": 4, "grad_ckpt": True, "add_tokens": "<a>,<b>"}
+WHOLE = LORA | {"lora_also": "embeddings"}
 WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank": 8, "kv_heads": None}
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
@@ -100,6 +101,7 @@ case("zero2-compiled", without_code_generation, engine="zero2", torch_compile=Tr
 case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compile=True, **LORA)
 case("zero3-own-forward", engine="zero3", **RUN | {"model": "mixtral"})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
+case("zero3-lora-whole", engine="zero3", **WHOLE)
 case("zero3-warm", engine="zero3", **WARM)
 case("zero3-rollback", two_bad_steps, engine="zero3", **ROLLBACK)
 case("relay", engine="ddp", **RELAY)
@@ -163,6 +165,10 @@ def test_pretrained_model_with_grown_embeddings_and_sgd(stage):
 def test_lora_with_activation_checkpointing(name, tolerance):
     assert_matches(metrics(name), reference("lora", **LORA), tolerance)
     assert tensors(pointed(name)).keys() == tensors(pointed("lora")).keys()
+
+
+def test_lora_with_whole_embeddings_under_zero3():
+    assert_matches(metrics("zero3-lora-whole"), reference("whole", **WHOLE))
 
 
 def test_a_warm_start_of_an_alibi_model_under_zero3():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from plimsoll import CheckpointError, InputError
+from plimsoll import InputError
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from support.models import save_model, tiny_model
 from support.runs import column, pointed, ragged_file, tensors, train, write_jsonl
@@ -74,12 +74,12 @@ def test_a_tuned_model_stops_by_itself_when_pad_is_eos():
         assert tokenizer.decode(ids[0]) == prompt + reply + tokenizer.eos_token
 
 
-def test_a_checkpoint_of_another_shape_is_refused():
+def test_a_resume_keeps_its_shape_though_the_model_has_changed():
     save_model("model")
     train("run", model="model", data=ragged_file(), stop_after_steps=1)
     save_model("model", num_hidden_layers=3)
-    with pytest.raises(CheckpointError, match=r"not a checkpoint of this model.*model\.layers\.2"):
-        train("run", model="model", data="ragged.jsonl")
+    train("run", model="model", data="ragged.jsonl")
+    assert AutoModelForCausalLM.from_pretrained("run/final").config.num_hidden_layers == 2
 
 
 def test_data_that_the_model_cannot_take_is_refused():

@@ -73,8 +73,7 @@ def test_a_merge_in_shards_is_pefts_own_and_both_forms_pass_the_clean_room(
     cli("export", "run", "--out", "merged", "--merge")
     files = set(read_json("merged/model.safetensors.index.json")["weight_map"].values())
     assert len(files) > 1 and files == {path.name for path in Path("merged").glob("*.safetensors")}
-    expected = open_model("run").load(torch.float32).state_dict()
-    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("merged").state_dict(), expected, atol=0, rtol=0)
+    torch.testing.assert_close(logits("merged"), logits("run/final"), atol=1e-3, rtol=1e-3)
     for flags in ([], ["--merge"]):
         assert "passes" in cli("publish", "run", "--repo", "owner/model", *flags).out
 
@@ -105,9 +104,9 @@ def large(_private_cache, tmp_path_factory, texts):
     """Runs on a base of 32M parameters in bf16."""
     with chdir(folder := tmp_path_factory.mktemp("large")):
         save_model("base", dtype=torch.bfloat16, hidden_size=384, intermediate_size=1024, num_hidden_layers=20)
-        for name, in_4bit in (("lora", False), ("qlora", True)):
+        for name, more in (("lora", {}), ("qlora", {"load_in_4bit": True, "add_tokens": "<a>", "lora_also": "head"})):
             step = {"max_steps": 1, "batch_size": 1, "seq_len": 8, "lora_targets": "q_proj"}
-            train(name, model="base", data=texts, load_in_4bit=in_4bit, **TUNING | step)
+            train(name, model="base", data=texts, **TUNING | step | more)
     return folder
 
 

@@ -1,7 +1,10 @@
 """Tiny models of real families."""
 
+import json
+from pathlib import Path
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 import plimsoll.model.alibi  # noqa: F401 (it registers the model type)
 from plimsoll.data.encoding.tokenizer import load_tokenizer
@@ -60,5 +63,18 @@ def tiny_model(family="llama", **overrides):
 
 def save_model(folder, family="llama", dtype=torch.float32, **overrides):
     tiny_model(family, **overrides).to(dtype).save_pretrained(folder)
+    load_tokenizer("bytes").save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, **values):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+    return folder
+
+
+def save_in_4bit(folder, source):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu").save_pretrained(folder)
     load_tokenizer("bytes").save_pretrained(folder)
     return folder

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
-from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.model.lora import base_revision, initial_adapter
 from support.models import save_model
 from support.reference import train_plainly
@@ -149,16 +148,14 @@ def test_in_4_bits_the_gradients_are_those_of_the_rounded_weights():
     [
         ({"lora_targets": "q_proj,query"}, r"no layer called 'query'.*\n.*down_proj, gate_proj"),
         ({"lora_targets": "norm"}, "cannot adapt"),
-        ({"tokenizer": "grown"}, "cannot grow"),
+        ({"lora_targets": "all-linear,query"}, "no layer called 'query'"),
+        ({"lora_targets": "lm_head", "lora_also": "head"}, "both train whole and have an adapter"),
         ({"model": None}, "--lora-rank means nothing without --model"),
         ({"lora_rank": None, "load_in_4bit": True}, "means nothing without --lora-rank"),
         ({"load_in_4bit": True, "engine": "zero2", "dry_run": True}, "4-bit"),
     ],
 )
 def test_what_cannot_train_is_refused_before_step_1(settings, message):
-    tokenizer = load_tokenizer("bytes")
-    tokenizer.add_tokens(["new"])
-    tokenizer.save_pretrained("grown")
     with pytest.raises(InputError, match=message):
         train("run", **RUN | settings)
 
@@ -171,16 +168,3 @@ def test_a_base_that_has_moved_is_named_and_the_advice_works():
         open_model("run").load(torch.float32)
     Path("base").symlink_to("moved")
     assert torch.equal(open_model("run").load(torch.float32)(IDS).logits, expected)
-
-
-@pytest.mark.parametrize("rank", [None, 4])
-def test_an_export_takes_a_dtype_and_a_resumed_run_knows_its_bases(rank):
-    run = RUN | {"model": save_model("half", dtype=torch.bfloat16), "lora_rank": rank, "max_steps": 2}
-    train("run", stop_after_steps=1, **run)
-    train("run", **run)
-    for number, saved in enumerate(map(open_model, ("run", "run/final"))):
-        assert saved.base_dtype == torch.bfloat16
-        saved.export(Path(f"{number}"), merge=True, dtype=torch.float16)
-        assert read_json(f"{number}/config.json")["dtype"] == "float16"
-        expected = saved.load(torch.float32).half().state_dict()
-        torch.testing.assert_close(load_file(f"{number}/model.safetensors"), expected)

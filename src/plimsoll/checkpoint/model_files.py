@@ -64,6 +64,11 @@ def read_model_files(checkpoint: Verified) -> dict[str, bytes]:
     return {name: (checkpoint.folder / name).read_bytes() for name in sorted(names)}
 
 
+def read_adapter_config(checkpoint: Verified) -> dict[str, Any] | None:
+    is_adapter = ADAPTER_CONFIG in checkpoint.manifest.files
+    return json.loads((checkpoint.folder / ADAPTER_CONFIG).read_bytes()) if is_adapter else None
+
+
 def cached_copy(files: Mapping[str, bytes], cache: Path) -> Path:
     """A folder of them that outlasts the checkpoint, since a tokenizer may read its files again when it is saved."""
     folder = cache / "model-files" / fingerprint_of({name: entry_of(each).sha256 for name, each in files.items()})[:32]

@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plimsoll.errors import InputError
 from plimsoll.model.network import named_state
+from plimsoll.model.token_rows import TOKEN_ROWS
 
 LazyTensors = Mapping[str, Callable[[], Tensor]]
 """What makes each of a model's stored tensors. A tied one has only its first name."""
@@ -25,7 +26,7 @@ SHARD_BYTES = 2 * 10**9
 
 
 def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object] | None = None) -> LazyTensors:
-    """Of a model in any precision or in 4 bits, plus the LoRA layers that `adapt` puts into it."""
+    """Of a model in any precision or in 4 bits, plus the LoRA layers and the rows that `adapt` puts into it."""
     stored, layers = named_state(model.requires_grad_(False)), defaultdict[int, list[Any]](list)
     if adapt is not None:
         from peft.tuners.lora import LoraLayer
@@ -34,6 +35,8 @@ def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object]
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layers[id(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))].append(layer)
+            elif hasattr(layer, TOKEN_ROWS):
+                layers[id(layer.weight)] = [layer]
     return {name: partial(_merged, tensor, layers[id(tensor)]) for name, tensor in stored.items()}
 
 
@@ -44,13 +47,22 @@ def _merged(stored: Tensor, layers: list[Any]) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         tensor = dequantize_4bit(tensor, state)
-    tensor = tensor.float() if tensor.is_floating_point() else tensor
+    tensor = tensor.to(torch.float32, copy=bool(layers)) if tensor.is_floating_point() else tensor
     # For a router's experts, peft rounds the change to the precision that it finds the weight in.
     stored.data = tensor
     for layer in layers:
-        tensor = tensor + layer.get_delta_weight("default")
+        if hasattr(layer, TOKEN_ROWS):
+            tensor[layer.token_ids] = layer.token_rows
+        else:
+            tensor += layer.get_delta_weight("default")
     stored.data = narrow
     return tensor
+
+
+def filled(empty: PreTrainedModel, pieces: LazyTensors) -> PreTrainedModel:
+    for name, tensor in named_state(empty).items():
+        tensor.data.copy_(pieces[name]())
+    return empty
 
 
 def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

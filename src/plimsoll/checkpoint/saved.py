@@ -2,35 +2,36 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, StrictDataclassError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import ADAPTER_WEIGHTS_NAME
 
+from plimsoll.checkpoint.adapter import StoredAdapter
 from plimsoll.checkpoint.choice import RunSteps
-from plimsoll.checkpoint.piecewise import LazyTensors, narrowed, pieces_of, save_pieces
+from plimsoll.checkpoint.piecewise import LazyTensors, filled, narrowed, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
 from plimsoll.checkpoint.tensors import optimizer_files, weight_files
-from plimsoll.config.settings import Settings
 from plimsoll.config.units import format_size
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.errors import CheckpointError, DoesNotFitError, InputError, first_line
 from plimsoll.memory import host
 from plimsoll.model import alibi, lora
-from plimsoll.model.blueprint import Blueprint, load_config
+from plimsoll.model.blueprint import Blueprint, load_config, stored_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from plimsoll.model.network import named_state
+from plimsoll.model.quantized import dequantized, is_stored_in_4bit, is_stored_quantized
+from plimsoll.model.tables import Tables, is_tied, read_tensors, untie
 from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, move_into_place, write_atomically
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.base import Store
@@ -87,30 +88,36 @@ class SavedModel:
 
     @property
     def has_4bit_base(self) -> bool:
-        """Its adapter was trained on a base that was rounded to 4 bits, so that base is part of the model."""
-        return self.is_adapter and bool(self.settings.get("load_in_4bit"))
+        """Its adapter was trained on a base in 4 bits, so that base is part of the model."""
+        return self.is_adapter and (self._rounds_base or is_stored_in_4bit(self.adapter.declared.config))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.has_4bit_base or is_stored_quantized(self._base.config)
+
+    @property
+    def outgrows_base(self) -> bool:
+        """It is an adapter with more tokens than its base. peft's AutoPeftModel loads that, and transformers cannot."""
+        return self.is_adapter and self.adapter.vocabulary > self.adapter.declared.embedding_rows
 
     @property
     def base_dtype(self) -> torch.dtype:
         """What the run's base model was stored in. fp32 for a new model, or where that is unknown."""
-        return self.blueprint.base_dtype
+        return self._base.base_dtype
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """On the host, ready to be used. An adapter is merged into its base."""
-        if self.is_adapter:
-            model = self._merged(dtype)
-        elif self.manifest is None:
-            model = self.blueprint.build_pretrained(dtype, attention=None, seed=0)
-        else:
-            model, weights = self.blueprint.build_empty(dtype, attention=None), self.weights()
-            for name, tensor in named_state(model).items():
-                tensor.data.copy_(weights.pop(name))
-        return self._ready(model)
+        """On the host, in plain weights, and ready to be used. An adapter is merged into its base."""
+        if self.manifest is None and not (self.is_adapter or self.is_quantized):
+            return self._ready(self.blueprint.build_pretrained(dtype, attention=None, seed=0))
+        if self.is_adapter and not self.adapter.is_own:
+            return self._ready(self._merged_by_peft(dtype))
+        return self._ready(filled(self.blueprint.build_empty(dtype, attention=None), self.pieces()))
 
     def load_on_4bit_base(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        """As it was trained. The adapter stays beside the base: merged into 4 bits, most of it would round away."""
-        model = self._4bit_base(dtype, device)
-        self._adapt(model)
+        """As it was trained. An adapter stays beside the base: merged into 4 bits, most of it would round away."""
+        model = self._base.build_frozen(dtype, None, device, self._rounds_base)
+        if self.is_adapter:
+            self.adapter.attach(model, dtype)
         return self._ready(model)
 
     def empty(self) -> PreTrainedModel:
@@ -121,25 +128,23 @@ class SavedModel:
         """Its tensors in fp32, with an adapter merged. `rounds_base` is for a base that was trained on in 4 bits."""
         if self.manifest is not None and not self.is_adapter:
             return {name: tensor.detach for name, tensor in self.weights().items()}
-        if self.is_adapter:
-            lora.require_peft("A LoRA adapter")
-        if self.is_adapter and not self._merges_piecewise:
-            return pieces_of(self._merged(torch.float32))
-        if rounds_base and self.has_4bit_base:
-            model = self._4bit_base(torch.float32, torch.device("cpu"))
-        else:
-            # In the precision of its files, it stays mapped from them.
-            model = self.blueprint.build_pretrained(self.blueprint.config.dtype or torch.float32, None, seed=0)
-        return pieces_of(model, self._adapt if self.is_adapter else None)
+        if self.is_adapter and not self.adapter.is_own:
+            return pieces_of(self._merged_by_peft(torch.float32))
+        model = self._stored_base(rounds_base and self._rounds_base)
+        if is_tied(model) and not is_tied(self.blueprint.skeleton):
+            untie(model)
+        return pieces_of(model, partial(self.adapter.attach, dtype=torch.float32) if self.is_adapter else None)
 
     def export(self, to: Path, merge: bool = False, dtype: torch.dtype | None = None) -> None:
-        """Fill a new folder that plain transformers loads. With no `dtype`, weights stay as they are, or merge in fp32."""
+        """Fill a new folder that plain transformers loads. With no `dtype`, nothing is narrowed."""
         to.mkdir(parents=True, exist_ok=True)
         stays_adapter = self.is_adapter and not merge
         if self.manifest is None and dtype is None and not (self.is_adapter and merge):
             self._copy(model_files(self.folder), to)
         elif stays_adapter:
-            weights = {name: narrowed(name, each, dtype or each.dtype) for name, each in self.weights().items()}
+            weights = {
+                name: narrowed(name, each, dtype or each.dtype) for name, each in self.adapter.for_peft().items()
+            }
             save_file(lora.as_peft_stores_them(weights), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
             self._export_whole(to, dtype or torch.float32)
@@ -147,7 +152,8 @@ class SavedModel:
         skip = {MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])}
         self._copy([name for name in model_files(self.folder) if not (name in skip or name.endswith(_WEIGHTS))], to)
         if self.manifest is not None:
-            (to / SUMMARY).write_bytes(summarise(self.folder, self.blueprint.n_params).to_bytes())
+            counted = self.adapter.declared if stays_adapter else self.blueprint
+            (to / SUMMARY).write_bytes(summarise(self.folder, counted.n_params).to_bytes())
         if not stays_adapter and self.blueprint.config.model_type == alibi.ALIBI:
             alibi.add_code(to)
         names = [path.relative_to(to).as_posix() for path in files_under(to)]
@@ -155,19 +161,29 @@ class SavedModel:
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        """Of the model, or of an adapter's base."""
-        trusted = self.trust_remote_code
+        """Of the model. For an adapter that is its base, with the rows and the head that merging gives it."""
         if self.is_adapter:
-            adapter = self._json(ADAPTER_CONFIG)
-            base = adapter["base_model_name_or_path"]
-            revision = adapter.get("revision") and lora.base_revision(base, adapter["revision"])
-            return Blueprint(load_config(base, trusted, revision), 0, base, trusted, revision=revision)
-        config = self._json(MODEL_CONFIG)
-        if self.manifest is not None and "auto_map" in config:
-            # A checkpoint holds no code, so that comes from where the run took it.
-            source = self.settings["model"]
-            return Blueprint(load_config(source, trusted), config.get("vocab_size", 0), source, trusted)
-        return Blueprint(load_config(self.folder, trusted), 0, str(self.folder), trusted)
+            return self.adapter.merged
+        trusted, config = self.trust_remote_code, self._json(MODEL_CONFIG)
+        # A checkpoint holds no code, so that comes from where the run took it.
+        origin = self.settings["model"] if self.manifest is not None and "auto_map" in config else None
+        if origin is not None:
+            blueprint = Blueprint(stored_config(self.folder, origin, trusted), 0, origin, trusted)
+        else:
+            blueprint = Blueprint(load_config(self.folder, trusted), 0, str(self.folder), trusted)
+        return blueprint.as_stored() if self.manifest is None else blueprint.holding(self.manifest.tensors)
+
+    @cached_property
+    def adapter(self) -> StoredAdapter:
+        return StoredAdapter(self.folder, self.weights(), bool(self.settings), self.trust_remote_code)
+
+    @property
+    def _base(self) -> Blueprint:
+        return self.adapter.base if self.is_adapter else self.blueprint
+
+    @property
+    def _rounds_base(self) -> bool:
+        return self.is_adapter and bool(self.settings.get("load_in_4bit"))
 
     def _export_whole(self, to: Path, dtype: torch.dtype) -> None:
         needed, free = self.blueprint.n_params * dtype.itemsize, shutil.disk_usage(to).free
@@ -176,14 +192,27 @@ class SavedModel:
                 f"The model takes {format_size(needed)}, and the disk of {to} has {format_size(free)} free.",
                 "Free some space, or use a larger disk: for `export` by --out, and for `publish` by $TMPDIR.",
             )
-        save_pieces(self.blueprint.skeleton_in(dtype), self.pieces(), to)
+        skeleton = self._ready(self.blueprint.skeleton_in(dtype))
+        if stops := skeleton.generation_config.eos_token_id:
+            # Some loaders read only config.json. Some kinds of config take only one id.
+            with suppress(StrictDataclassError):
+                skeleton.config.get_text_config().eos_token_id = stops
+        # transformers refuses to save combinations that published models do have, so that file is copied instead.
+        skeleton.generation_config = GenerationConfig.from_model_config(skeleton.config)
+        save_pieces(skeleton, self.pieces(), to)
 
-    @property
-    def _merges_piecewise(self) -> bool:
-        """Plimsoll's own adapters only add to their weights. Those from elsewhere may do whatever peft can."""
-        return bool(self.settings) and not hasattr(self.blueprint.config, "quantization_config")
+    def _stored_base(self, rounded: bool) -> PreTrainedModel:
+        """In 4 bits, or in the precision of its files, from which it then stays mapped."""
+        base, cpu = self._base, torch.device("cpu")
+        if rounded or is_stored_in_4bit(base.config):
+            return base.build_frozen(torch.float32, None, cpu, rounded)
+        if is_stored_quantized(base.config):
+            return dequantized(base.build_frozen(torch.float32, None, cpu, False), str(base.pretrained))
+        # A config may be wrong about that precision.
+        table = base.stored_tables.get(Tables.of(base.skeleton).embeddings)
+        return base.build_frozen(base.base_dtype if table is None else table.dtype, None, None, False)
 
-    def _merged(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _merged_by_peft(self, dtype: torch.dtype) -> PreTrainedModel:
         lora.require_peft("A LoRA adapter")
         needed, room = self.blueprint.n_params * dtype.itemsize, host.available_bytes()
         if needed > room:
@@ -192,26 +221,8 @@ class SavedModel:
                 f"and {format_size(room)} is available.",
                 "Use a machine with more memory.",
             )
-        return self._adapt(self.blueprint.build_pretrained(dtype, attention=None, seed=0)).merge_and_unload()
-
-    def _4bit_base(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        trained_with = lora.Lora.of(Settings.model_construct(**self.settings))
-        assert trained_with is not None
-        options = trained_with.loading_options(dtype)
-        model = self.blueprint.build_pretrained(dtype, attention=None, seed=0, device_map=device, **options)
-        for module in model.modules():
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                # That kernel computes in bf16, whatever the precision.
-                module.support_avx512bf16_for_cpu = False
-        return model
-
-    def _adapt(self, base: PreTrainedModel) -> Any:
-        """Put the adapter's layers into `base`, and give peft's wrapper of it."""
-        from peft import PeftModel
-
-        with tempfile.TemporaryDirectory() as adapter:
-            self.export(Path(adapter))
-            return PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+        base = filled(self._base.build_empty(dtype, attention=None), pieces_of(self._stored_base(rounded=False)))
+        return self.adapter.merge_by_peft(base)
 
     def _ready(self, model: PreTrainedModel) -> PreTrainedModel:
         if (self.folder / GENERATION_CONFIG).exists():
@@ -221,7 +232,8 @@ class SavedModel:
     def weights(self) -> dict[str, Tensor]:
         """Of a checkpoint or an adapter. They are mapped from its files, so this needs no GPU and no engine."""
         if self.manifest is None:
-            return lora.as_the_model_names_them(load_file(self.folder / ADAPTER_WEIGHTS))
+            files = [self.folder / name for name in (ADAPTER_WEIGHTS, ADAPTER_WEIGHTS_NAME)]
+            return lora.as_the_model_names_them(read_tensors(next(filter(Path.exists, files), files[0])))
         return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
 
     def _copy(self, names: Iterable[str], to: Path) -> None:
@@ -289,9 +301,9 @@ def _download(store: Store[Any], stored: Stored) -> Path:
     folder = cache_folder(None) / "models" / stored.manifest_sha256
     for name, entry in _without_optimizer(stored.manifest).items():
         if not (folder / name).exists() or FileEntry.of(folder / name) != entry:
-            with aside((folder / name).parent) as partial:
-                store.copy(f"{stored.path}/{name}", entry, partial)
-                move_into_place(partial, folder / name)
+            with aside((folder / name).parent) as incoming:
+                store.copy(f"{stored.path}/{name}", entry, incoming)
+                move_into_place(incoming, folder / name)
     write_atomically(folder / MANIFEST, store.read(f"{stored.path}/{MANIFEST}") or b"")
     return folder
 

@@ -2,12 +2,12 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -28,14 +28,18 @@ from plimsoll.config.settings import MOST_LAYERS
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
+from plimsoll.model import quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
-from plimsoll.model.lora import ADAPTER_CONFIG, Lora, adapter_config, initial_adapter
+from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
 from plimsoll.model.network import named_state, seed_for
+from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
+from plimsoll.model.token_rows import TOKEN_ROWS
 from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
 
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_TIES = "tie_word_embeddings"
 
 
 def new_config(
@@ -108,12 +112,30 @@ class Blueprint:
     revision: str | None = None
     """Of the weights that an adapter is for."""
 
-    def __post_init__(self) -> None:
-        if self.lora is not None and self.vocabulary > (rows := self.config.get_text_config().vocab_size):
-            raise InputError(
-                f"The tokenizer has {self.vocabulary:,} tokens, and LoRA cannot grow the model's {rows:,} embeddings.",
-                "Use the model's own tokenizer, or drop --lora-rank.",
-            )
+    @classmethod
+    def of_base(cls, source: str, vocabulary: int, trust_remote_code: bool, revision: str | None = None) -> Self:
+        config = load_config(source, trust_remote_code, revision)
+        vars(config).pop("base_dtype", None)
+        return cls(config, vocabulary, source, trust_remote_code, revision=revision)
+
+    def as_stored(self) -> Self:
+        """Untied, if the config ties two matrices that differ in the files."""
+        return self.untied() if is_tied(self.skeleton) and self.stored_tables.are_two else self
+
+    def holding(self, names: Collection[str]) -> Self:
+        """Untied, if the tensors of a checkpoint have a head that its config does not."""
+        has_head = is_tied(self.skeleton) and {f"{table}.weight" for table in Tables.of(self.skeleton)} <= {*names}
+        return self.untied() if has_head else self
+
+    def untied(self) -> Self:
+        config = copy.deepcopy(self.config)
+        for part in (config, config.get_text_config()):
+            setattr(part, _TIES, False)
+        return replace(self, config=config)
+
+    @cached_property
+    def stored_tables(self) -> StoredTables:
+        return StoredTables(self.skeleton, str(self.pretrained), self.revision)
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -140,6 +162,12 @@ class Blueprint:
     def n_stored(self) -> int:
         """The parameters that a checkpoint holds: all, or under LoRA the adapters'."""
         return sum(p.numel() for name, p in self.skeleton.named_parameters() if name in self.shapes)
+
+    @property
+    def n_in_4bit(self) -> int:
+        """The parameters that QLoRA rounds: all that are frozen, but for the embeddings and the head."""
+        others = self.embedding_names.union(self.shapes if self.lora else ())
+        return sum(p.numel() for name, p in self.skeleton.named_parameters() if name not in others)
 
     @property
     def embedding_rows(self) -> int:
@@ -169,15 +197,26 @@ class Blueprint:
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:
-        return adapter_config(self.skeleton, str(self.pretrained), self.revision) if self.lora else None
+        return self.lora.adapter_config(self.skeleton, str(self.pretrained), self.revision) if self.lora else None
 
-    def first_weights(self, seed: int) -> Callable[[str], Tensor] | None:
-        """Gives each tensor that a new run trains its first value. `None` if the model comes with all that it needs."""
-        if self.lora is not None:
-            return lambda name: initial_adapter(name, self.shapes[name], seed)
-        if self.pretrained is None:
-            return lambda name: initial_weight(name, self.shapes[name], self.config.initializer_range, seed)
-        return None
+    @property
+    def new_names(self) -> list[str]:
+        """The tensors that the model does not come with."""
+        return [name for name in self.shapes if self.pretrained is None or ".lora_" in name or TOKEN_ROWS in name]
+
+    def first_weight(self, name: str, seed: int) -> Tensor:
+        """Of one of the `new_names`."""
+        if self.lora is None:
+            return initial_weight(name, self.shapes[name], self.config.initializer_range, seed)
+        if ".lora_" in name:
+            return initial_adapter(name, self.shapes[name], seed)
+        module = name.removesuffix(f".{TOKEN_ROWS}")
+        if (table := replace(self, lora=None).stored_tables.get(module)) is None:
+            raise InputError(
+                f"{module} is no plain matrix in the files of {self.pretrained}, so its rows cannot be trained.",
+                "Give a base that is not quantized, or drop --lora-rank.",
+            )
+        return rows_of(table, self.lora.rows[module])
 
     def generation_config(self, eos_token_id: int, source: str | Path | None) -> GenerationConfig:
         """That of `source`, made to stop at the token that training ends a text with."""
@@ -191,17 +230,31 @@ class Blueprint:
         return config
 
     def build_adapted(
-        self, base: torch.dtype, adapters: torch.dtype, attention: str | None, seed: int, device: torch.device | None
+        self, base: torch.dtype, adapters: torch.dtype, attention: str | None, device: torch.device | None
     ) -> PreTrainedModel:
         """With a `device`, the frozen base goes straight to it, so the host never has to hold it whole."""
         assert self.lora is not None
-        model = self.build_pretrained(base, attention, seed, device_map=device, **self.lora.loading_options(base))
+        model = self.build_frozen(base, attention, device, self.lora.four_bit)
         self.lora.attach(model, adapters)
+        return model
+
+    def build_frozen(
+        self, dtype: torch.dtype, attention: str | None, device: torch.device | None, four_bit: bool
+    ) -> PreTrainedModel:
+        """An adapter's base, which is the same at every load."""
+        rounds = four_bit and not quantized.is_stored_quantized(self.config)
+        options = quantized.rounding_options(self.base_dtype, dtype) if rounds else {"dtype": dtype}
+        model = self.build_pretrained(attention=attention, seed=0, device_map=device, **options)
+        if options["dtype"] != dtype:
+            quantized.narrow(model, options["dtype"], dtype)
+        quantized.compute_in(model, dtype)
         return model
 
     def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int, **options: Any) -> PreTrainedModel:
         assert self.pretrained is not None
         torch.manual_seed(seed)
+        if getattr(self.config, _TIES, None) is False:
+            options[_TIES] = False
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.pretrained,
@@ -214,7 +267,14 @@ class Blueprint:
             )
         except (OSError, ValueError, ImportError) as error:
             raise _unloadable(self.pretrained, error) from None
-        if missing := sorted(report["missing_keys"]):
+        if (missing := sorted(report["missing_keys"])) == [f"{Tables.of(model).head}.weight"]:
+            raise InputError(
+                f"{self.pretrained} lacks its head, {missing[0]}, which would be random: its config does not tie that "
+                "to the embeddings.",
+                f'If they are one matrix, set "{_TIES}": true in its config.json. To train a new model from the '
+                "tensors that it has, give it to --warmstart-from.",
+            )
+        if missing:
             raise InputError(
                 f"{self.pretrained} lacks {counted(len(missing), 'tensor')} of its model, such as {missing[0]}, "
                 "which would be random.",
@@ -235,6 +295,8 @@ class Blueprint:
             config.base_dtype = str(self.base_dtype).removeprefix("torch.")
         else:
             vars(config).pop("base_dtype", None)
+        if self.lora is None:
+            vars(config).pop("quantization_config", None)
         try:
             with no_init_weights():
                 model = AutoModelForCausalLM.from_config(config, **self._options(dtype, attention))

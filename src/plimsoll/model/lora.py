@@ -1,28 +1,43 @@
 """LoRA through peft. The adapters go into the model in place, so it stays the transformers model that it was."""
 
+import copy
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import InputError, first_line, missing_extra
 from plimsoll.model.network import seed_for
+from plimsoll.model.quantized import is_stored_in_4bit
+from plimsoll.model.tables import Tables, is_tied
+from plimsoll.model.token_rows import TOKEN_ROWS, add_token_rows
 from plimsoll.storage.files import sha256_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ALL_LINEAR = "all-linear"
 _FOLDER_REVISION = "sha256-"
+_PEFTS_ROWS = "token_adapter.trainable_tokens_delta"
+
+_TARGETING = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
+_OF_THE_LAYERS = ("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", *_TARGETING)
+_HARMLESS = (
+    "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "fan_in_fan_out", "task_type", "eva_config",
+    "base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "peft_version",
+)  # fmt: skip
+_STARTS_THAT_KEEP_THE_BASE = (False, "gaussian", "eva", "orthogonal")
 
 
 def require_peft(feature: str) -> None:
@@ -32,66 +47,187 @@ def require_peft(feature: str) -> None:
 
 @dataclass(frozen=True)
 class Lora:
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]
-    dropout: float
-    four_bit: bool
+    layers: Mapping[str, Any]
+    """For peft's `LoraConfig`: where the adapters go, and their ranks and scales."""
+    whole: tuple[str, ...] = ()
+    """The modules whose own weights train."""
+    rows: Mapping[str, list[int]] = field(default_factory=dict)
+    """For the embeddings and the head, the tokens whose rows train. A tied head shares those of the embeddings."""
+    four_bit: bool = False
 
     @classmethod
-    def of(cls, settings: Settings) -> Self | None:
-        if settings.lora_rank is None:
-            return None
-        require_peft("--lora-rank")
-        if settings.load_in_4bit and find_spec("bitsandbytes") is None:
-            raise missing_extra("--load-in-4bit", "bitsandbytes", "qlora")
-        alpha, targets = settings.lora_alpha or 2.0 * settings.lora_rank, settings.lora_targets or (_ALL_LINEAR,)
-        return cls(settings.lora_rank, alpha, targets, settings.lora_dropout, settings.load_in_4bit)
-
-    def attach(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        """Freeze `model`, and add adapters of `dtype`. Their values are for the engine to set."""
-        import peft
-        from transformers.pytorch_utils import Conv1D
-
-        config = peft.LoraConfig(
-            r=self.rank,
-            lora_alpha=self.alpha,
-            lora_dropout=self.dropout,
-            target_modules=_ALL_LINEAR if self.targets == (_ALL_LINEAR,) else list(self.targets),
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-            task_type="CAUSAL_LM",
+    def of(cls, settings: Settings, skeleton: PreTrainedModel) -> Self:
+        assert settings.lora_rank is not None
+        alpha, tables = settings.lora_alpha or 2.0 * settings.lora_rank, Tables.of(skeleton)
+        lora = cls(
+            {"r": settings.lora_rank, "lora_alpha": alpha}, tuple(getattr(tables, p) for p in settings.lora_also)
         )
-        self._require_targets(model)
-        try:
-            peft.inject_adapter_in_model(config, model)
-        except ValueError as error:
-            raise InputError(f"LoRA cannot adapt this model: {first_line(error)}", _targets_fix(model)) from None
+        return lora.under(settings, skeleton.config).targeting(settings.lora_targets or (_ALL_LINEAR,), skeleton)
+
+    @classmethod
+    def of_adapter(cls, config: Mapping[str, Any], tables: Tables) -> Self:
+        """From what peft keeps in adapter_config.json."""
+        tokens = config.get("trainable_token_indices") or {}
+        tokens = tokens if isinstance(tokens, dict) else {tables.embeddings: tokens}
+        rows = {table: ids for name, ids in tokens.items() for table in _called(name, tables)}
+        layers = {name: config[name] for name in _OF_THE_LAYERS if name in config}
+        return cls(layers, tuple(config.get("modules_to_save") or ()), rows)
+
+    def under(self, settings: Settings, base: PreTrainedConfig) -> Self:
+        """With what the run decides, and not the adapter."""
+        require_peft("--lora-rank")
+        four_bit = settings.load_in_4bit or is_stored_in_4bit(base)
+        if four_bit and find_spec("bitsandbytes") is None:
+            raise missing_extra("--load-in-4bit" if settings.load_in_4bit else "A 4-bit base", "bitsandbytes", "qlora")
+        return replace(self, layers={**self.layers, "lora_dropout": settings.lora_dropout}, four_bit=four_bit)
+
+    def targeting(self, targets: Collection[str], skeleton: PreTrainedModel) -> Self:
+        """These layers and no others."""
+        named, modules = [each for each in targets if each != _ALL_LINEAR], dict(skeleton.named_modules())
+        # peft is content if any one of them matches, and takes `all-linear` in a list for a layer's name.
+        for target in named:
+            if not _called(target, modules):
+                raise InputError(
+                    f"The model has no layer called {target!r}, so there is nothing to train.", _targets_fix(skeleton)
+                )
+        layers = {name: value for name, value in self.layers.items() if name not in _TARGETING}
+        lora = replace(self, layers=layers | {"target_modules": _ALL_LINEAR if _ALL_LINEAR in targets else named})
+        return lora._also_targeting(named, skeleton) if named and _ALL_LINEAR in targets else lora
+
+    def training_tokens(self, ids: Collection[int], skeleton: PreTrainedModel) -> Self:
+        """So that both the embeddings and the head can learn them. peft allows no rows in a table with an adapter."""
+        if not ids:
+            return self
+        tables, adapted = Tables.of(skeleton), self._tried_on(skeleton)
+        frozen = [name for name in tables if not _trains(adapted.get_submodule(name))]
+        if is_tied(skeleton) and len(frozen) == 1:
+            return self._also_targeting(frozen, skeleton)
+        owners = frozen[:1] if is_tied(skeleton) else frozen
+        return replace(self, rows={name: [*dict.fromkeys([*self.rows.get(name, ()), *sorted(ids)])] for name in owners})
+
+    def with_distinct_rows(self, tables: Tables) -> Self:
+        """For two matrices whose config calls them tied. peft would tie their rows, unless their tokens differ."""
+        ids = self.rows.get(tables.embeddings)
+        if not ids or ids != self.rows.get(tables.head):
+            return self
+        another = min({*range(len(ids) + 1)} - {*ids})
+        return replace(self, rows={**self.rows, tables.head: [*ids, another]})
+
+    def attach(self, model: PreTrainedModel, dtype: torch.dtype | None) -> None:
+        """Freeze `model`, and add what trains, in `dtype`. The values are for the engine to set."""
+        tables, tied, whole = Tables.of(model), is_tied(model), self._whole_modules(model)
+        self._inject(model)
+        for name in whole:
+            _unfreeze(model, name)
+        for name, ids in self.rows.items():
+            if not (tied and name == tables.head):
+                _add_rows([model.get_submodule(each) for each in (tables if tied else [name])], ids)
         for parameter in model.parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and dtype is not None:
                 parameter.data = parameter.data.to(dtype)
         for module in model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 # peft would widen every input to the adapter's fp32, only for autocast to narrow it again.
                 module.cast_input_dtype_enabled = self.four_bit
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                # At its first validation on such a CPU, a 4-bit layer would repack for a kernel that has no backward.
-                module.support_avx512bf16_for_cpu = False
 
-    def loading_options(self, dtype: torch.dtype) -> dict[str, Any]:
-        if not self.four_bit:
-            return {}
-        options = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
-        config = BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{name}": v for name, v in options.items()})
-        return {"quantization_config": config}
+    def adapter_config(self, adapted: PreTrainedModel, base: str, revision: str | None) -> dict[str, Any]:
+        """What peft keeps in adapter_config.json."""
+        return _config_of(adapted) | {
+            "modules_to_save": self._whole_modules(adapted) or None,
+            "trainable_token_indices": dict(self.rows) or None,
+            "base_model_name_or_path": str(Path(base).resolve()) if Path(base).is_dir() else base,
+            "revision": revision,
+            "inference_mode": True,
+        }
 
-    def _require_targets(self, model: PreTrainedModel) -> None:
-        """peft is content if any one of them matches."""
-        names = [f".{name}" for name, _ in model.named_modules()]
-        for target in self.targets:
-            if target != _ALL_LINEAR and not any(name.endswith(f".{target}") for name in names):
-                raise InputError(
-                    f"The model has no layer called {target!r}, so there is nothing to train.", _targets_fix(model)
-                )
+    @property
+    def tokens(self) -> list[int]:
+        """Those whose rows train."""
+        return min(self.rows.values(), key=len, default=[])
+
+    def described(self, tensors: Iterable[str]) -> str:
+        """By the names of the `tensors` that train."""
+        layers = {re.sub(r"(\.base_layer)*\.lora_.*", "", name) for name in tensors if ".lora_" in name}
+        adapted, whole = (", ".join(sorted({n.rpartition(".")[2] for n in names})) for names in (layers, self.whole))
+        scale = f"alpha {self.layers['lora_alpha']:g}" + " (rsLoRA)" * bool(self.layers.get("use_rslora"))
+        return f"rank {self.layers['r']}, {scale}, on {adapted}" + f", and all of {whole}" * bool(whole)
+
+    def _inject(self, model: PreTrainedModel) -> None:
+        import peft
+
+        is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
+        config = peft.LoraConfig(**copy.deepcopy(self.layers), fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
+        try:
+            with warnings.catch_warnings():
+                # A merge unties them.
+                warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
+                peft.inject_adapter_in_model(config, model)
+        except ValueError as error:
+            raise InputError(f"LoRA cannot adapt this model: {first_line(error)}", _targets_fix(model)) from None
+
+    def _whole_modules(self, model: PreTrainedModel) -> list[str]:
+        modules, tables = dict(model.named_modules()), Tables.of(model)
+        names = {name for each in self.whole for name in _called(each, modules)}
+        return sorted(names.union(tables) if is_tied(model) and names.intersection(tables) else names)
+
+    def _tried_on(self, skeleton: PreTrainedModel) -> PreTrainedModel:
+        adapted = copy.deepcopy(skeleton)
+        with torch.device("meta"):
+            self.attach(adapted, dtype=None)
+        return adapted
+
+    def _also_targeting(self, names: Collection[str], skeleton: PreTrainedModel) -> Self:
+        config = _config_of(self._tried_on(skeleton))
+        if isinstance(targets := config["target_modules"] or [], str):
+            config["target_modules"] = "|".join([f"(?:{targets})", *map(re.escape, names)])
+        else:
+            config["target_modules"] = sorted({*targets, *names})
+        return replace(self, layers={name: config[name] for name in _OF_THE_LAYERS})
+
+
+def beyond_plain_lora(config: Mapping[str, Any]) -> list[str]:
+    """The options in an adapter_config.json that a `Lora` cannot keep."""
+    import peft
+
+    usual = peft.LoraConfig().to_dict()
+    others = {name: value for name, value in config.items() if name not in (*_OF_THE_LAYERS, *_HARMLESS)}
+    if others.get("init_lora_weights") in _STARTS_THAT_KEEP_THE_BASE:
+        del others["init_lora_weights"]
+    return [f"{name}={value}" for name, value in others.items() if value and value != usual.get(name)]
+
+
+def _called(end: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{end}")]
+
+
+def _trains(table: nn.Module) -> bool:
+    """Whole, or through an adapter."""
+    return any(parameter.requires_grad for name, parameter in table.named_parameters() if name != TOKEN_ROWS)
+
+
+def _config_of(adapted: PreTrainedModel) -> dict[str, Any]:
+    values = adapted.peft_config["default"].to_dict()
+    return {name: sorted(value) if isinstance(value, set) else value for name, value in values.items()}
+
+
+def _unfreeze(model: PreTrainedModel, name: str) -> None:
+    parameters = dict(model.get_submodule(name).named_parameters())
+    if any("lora_" in each for each in parameters):
+        raise InputError(
+            f"{name} cannot both train whole and have an adapter. Tied embeddings and their head are one matrix.",
+            "Take it out of --lora-targets, or drop --lora-also.",
+        )
+    if any(hasattr(each, "quant_state") or not each.is_floating_point() for each in parameters.values()):
+        raise InputError(f"{name} is quantized, so it cannot train whole.", "Give a base that is not, in 16 bits.")
+    model.get_submodule(name).requires_grad_(True)
+
+
+def _add_rows(tables: list[Any], ids: list[int]) -> None:
+    # Not from the weight's shape, which is empty under ZeRO-3.
+    width = getattr(tables[0], "embedding_dim", None) or tables[0].in_features
+    rows = nn.Parameter(torch.zeros(len(ids), width, device=tables[0].weight.device))
+    for table in tables:
+        add_token_rows(table, ids, rows)
 
 
 def _targets_fix(model: PreTrainedModel) -> str:
@@ -111,23 +247,19 @@ def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed_for(seed, name)))
 
 
-def adapter_config(model: PreTrainedModel, base: str, revision: str | None) -> dict[str, Any]:
-    """What peft keeps in adapter_config.json."""
-    values = model.peft_config["default"].to_dict()
-    values = {name: sorted(value) if isinstance(value, set) else value for name, value in values.items()}
-    where = str(Path(base).resolve()) if Path(base).is_dir() else base
-    return values | {"base_model_name_or_path": where, "revision": revision, "inference_mode": True}
-
-
 def as_peft_stores_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"base_model.model.{name.replace('.default', '')}": tensor for name, tensor in weights.items()}
+    return {
+        f"base_model.model.{name.replace('.default', '').replace(TOKEN_ROWS, _PEFTS_ROWS)}": tensor
+        for name, tensor in weights.items()
+    }
 
 
 def as_the_model_names_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        re.sub(r"\.lora_\w+", r"\g<0>.default", name.removeprefix("base_model.model.")): tensor
-        for name, tensor in weights.items()
-    }
+    def renamed(name: str) -> str:
+        name = name.removeprefix("base_model.model.").replace(_PEFTS_ROWS, TOKEN_ROWS)
+        return re.sub(r"\.lora_\w+", r"\g<0>.default", name)
+
+    return {renamed(name): tensor for name, tensor in weights.items()}
 
 
 def base_revision(base: str, earlier: str | None) -> str:

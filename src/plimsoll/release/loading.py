@@ -26,6 +26,7 @@ from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
+from plimsoll.model.quantized import is_stored_in_4bit
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.identity import Release
 from plimsoll.storage.files import DamageError
@@ -47,7 +48,7 @@ class Compute:
 
     def load(self, saved: SavedModel) -> PreTrainedModel:
         self._require_room(saved)
-        if saved.has_4bit_base:
+        if saved.is_quantized:
             model = saved.load_on_4bit_base(self.dtype, self.device)
         else:
             model = saved.load(self.dtype).to(self.device)
@@ -59,11 +60,12 @@ class Compute:
     def _require_room(self, saved: SavedModel) -> None:
         """Before the download and the loading. On the host, Linux would kill the process, with no word of why."""
         blueprint, on_gpu = saved.blueprint, self.device.type == "cuda"
-        rounded = blueprint.n_params - blueprint.n_embedding_params if saved.has_4bit_base else 0
+        in_4bit = saved.has_4bit_base or is_stored_in_4bit(blueprint.config)
+        rounded = blueprint.n_in_4bit if in_4bit else 0
         needed = (blueprint.n_params - rounded) * self.dtype.itemsize + rounded * NF4_BYTES
         rooms = {"the GPU": torch.cuda.mem_get_info(self.device)[0]} if on_gpu else {}
         stays_mapped = saved.manifest is None and not saved.is_adapter and blueprint.config.dtype == self.dtype
-        if not (stays_mapped or (on_gpu and saved.has_4bit_base)):
+        if not (stays_mapped or (on_gpu and in_4bit)):
             rooms["the host"] = host.available_bytes()
         for place, room in rooms.items():
             if needed > room:

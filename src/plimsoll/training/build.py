@@ -31,14 +31,16 @@ def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter
     if settings.grad_ckpt and not spec.may_checkpoint:
         raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
     configure_cuda(ranks.device, spec.precision)
-    weights = stored or blueprint.first_weights(settings.seed)
+    is_overwritten = stored is not None or blueprint.pretrained is None
     engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(settings, spec.precision, ranks, meter)
     engine.load(
-        partial(_network, spec, ranks.device, weights is not None), OptimizerRecipe(settings, blueprint.embedding_names)
+        partial(_network, spec, ranks.device, is_overwritten), OptimizerRecipe(settings, blueprint.embedding_names)
     )
     with closing(engine):
-        if weights is not None:
-            engine.load_weights(weights)
+        if stored is not None:
+            engine.load_weights(stored)
+        elif blueprint.new_names:
+            engine.load_weights(partial(blueprint.first_weight, seed=settings.seed), blueprint.new_names)
         if stored is None and settings.warmstart_from is not None:
             warm_start(settings, blueprint, engine)
         choose_kernels(spec, engine, notes)
@@ -51,7 +53,7 @@ def _network(spec: RunSpec, device: torch.device, is_overwritten: bool, dtype: t
     if blueprint.lora is not None:
         # An engine that shards places the model itself.
         target = None if ENGINES[settings.engine].shards_optimizer else device
-        model = blueprint.build_adapted(DTYPES[spec.precision], dtype, attention, settings.seed, target)
+        model = blueprint.build_adapted(DTYPES[spec.precision], dtype, attention, target)
     elif is_overwritten:
         model = blueprint.build_empty(dtype, attention)
     else:

@@ -58,7 +58,7 @@ def state_per_rank(
     """A frozen base has no master copy, no gradient and no optimizer state."""
     state = engine.model_state(blueprint.n_stored, optimizer_bytes, precision, world_size, offload)
     frozen = blueprint.n_params - blueprint.n_stored
-    quantized = frozen - blueprint.n_embedding_params if blueprint.lora and blueprint.lora.four_bit else 0
+    quantized = blueprint.n_in_4bit if blueprint.lora and blueprint.lora.four_bit else 0
     base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * NF4_BYTES)
     if engine.shards_weights:
         base = 0 if offload else base // world_size
@@ -84,7 +84,7 @@ def require_room_for_model(
         advice = [flags for flags in remedies(spec, ranks, meter) if flags.startswith("--engine")]
         if settings.optim != "adafactor" and parts.total - state.optimizer_state < meter.limit:
             advice.append("--optim adafactor")
-        if settings.model is not None and not settings.load_in_4bit:
+        if settings.model is not None and not (spec.blueprint.lora and spec.blueprint.lora.four_bit):
             advice.append("--load-in-4bit" if settings.lora_rank else "--lora-rank 16")
         raise refusal("The model does not fit in memory, before any activations.", parts, meter.limit, settings, advice)
     if on_gpu:

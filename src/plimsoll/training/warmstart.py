@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.lora import Lora, beyond_plain_lora, require_peft
+from plimsoll.model.tables import Tables, is_tied
+from plimsoll.model.token_rows import TOKEN_ROWS
+from plimsoll.store.exports import TOKENIZER_CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +38,9 @@ _MOST_LISTED = 20
 
 def shaped_by_earlier_model(given: Settings) -> Settings:
     """With no model flags, the new model has the earlier one's shape and tokenizer. With --x2, twice its layers."""
-    has_shape = given.model or given.preset or any(getattr(given, name) for name in (*GEOMETRY, "head_rank"))
+    if given.warmstart_from is not None and given.model:
+        return _on_its_base(given, open_model(given.warmstart_from, given.trust_remote_code))
+    has_shape = given.preset or any(getattr(given, name) for name in (*GEOMETRY, "head_rank"))
     if given.warmstart_from is None or (has_shape and not given.x2):
         return given
     earlier = open_model(given.warmstart_from, given.trust_remote_code)
@@ -44,15 +52,30 @@ def shaped_by_earlier_model(given: Settings) -> Settings:
     return Settings.model_validate(values)
 
 
+def continuing_earlier_adapter(lora: Lora, settings: Settings, base: Blueprint) -> Lora:
+    """The earlier adapter's own configuration, with any more targets and whole modules that `lora` has."""
+    if settings.warmstart_from is None:
+        return lora
+    adapter = open_model(settings.warmstart_from, settings.trust_remote_code).adapter
+    earlier = Lora.of_adapter(adapter.config, Tables.of(base.skeleton))
+    if any(max(ids) >= base.embedding_rows for ids in earlier.rows.values()):
+        raise _cannot_continue(settings, "has tokens that this run's tokenizer lacks")
+    kept = replace(earlier, whole=(*earlier.whole, *lora.whole)).under(settings, base.config)
+    return kept.targeting(settings.lora_targets, base.skeleton) if settings.lora_targets else kept
+
+
 def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None:
     """The lead reads the earlier model, and passes its tensors on one by one."""
     ranks, earlier = engine.ranks, dict[str, Tensor]()
 
     def read() -> dict[str, tuple[int, ...]]:
         saved = open_model(str(settings.warmstart_from), settings.trust_remote_code)
-        is_alike = saved.is_adapter if blueprint.lora else saved.manifest is not None and not saved.is_adapter
-        _warn_of_other_workings(saved.blueprint.config, blueprint.config)
-        earlier.update(saved.weights() if is_alike else saved.load(torch.float32).state_dict())
+        if blueprint.lora is not None:
+            earlier.update(_whole_adapter(saved, settings, blueprint))
+        else:
+            _warn_of_other_workings(saved.blueprint.config, blueprint.config)
+            is_checkpoint = saved.manifest is not None and not saved.is_adapter
+            earlier.update(saved.weights() if is_checkpoint else saved.load(torch.float32).state_dict())
         return {name: tuple(tensor.shape) for name, tensor in earlier.items()}
 
     shapes = ranks.on_lead(read)
@@ -75,6 +98,72 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
     _list("with no place here", shapes.keys() - blueprint.skeleton.state_dict().keys())
 
 
+def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
+    """With the tokens that the earlier run added, and under LoRA with what settings say of its adapter."""
+    values: dict[str, Any] = {"tokenizer": given.tokenizer or _with_added_tokens(earlier, str(given.model))}
+    if given.lora_rank is None:
+        return Settings.model_validate(values | given.given())
+    if not earlier.is_adapter:
+        raise InputError(
+            f"{given.warmstart_from} is a whole model, and no adapter.",
+            "Give it to --model, and drop --warmstart-from.",
+        )
+    require_peft("--lora-rank")
+    config = earlier.adapter.config
+    if options := beyond_plain_lora(config):
+        raise _cannot_continue(given, f"has {', '.join(options)}, which Plimsoll cannot train")
+    for setting, own in (("lora_rank", config["r"]), ("lora_alpha", config["lora_alpha"])):
+        if getattr(given, setting) not in (None, own):
+            raise _cannot_continue(given, f"has --{setting.replace('_', '-')} {own:g}", "Give that value")
+    values |= {"lora_alpha": config["lora_alpha"], "lora_dropout": config.get("lora_dropout", 0.0)}
+    values["load_in_4bit"] = bool(earlier.settings.get("load_in_4bit"))
+    return Settings.model_validate(values | given.given())
+
+
+def _whole_adapter(earlier: SavedModel, settings: Settings, blueprint: Blueprint) -> dict[str, Tensor]:
+    """All of its tensors must have a place. New tokens' rows come after its own."""
+    base = replace(blueprint, lora=None)
+    tensors, tables = earlier.weights(), Tables.of(base.skeleton)
+    for table in tables:
+        # peft stores the base's own table beside an adapter on it.
+        name, stored = f"{table}.base_layer.weight", base.stored_tables.get(table)
+        if name in tensors and stored is not None and torch.equal(tensors[name], stored.to(tensors[name].dtype)):
+            del tensors[name]
+    if is_tied(base.skeleton):
+        embeddings, head = tensors.get(f"{tables.embeddings}.weight"), tensors.pop(f"{tables.head}.weight", None)
+        is_one = embeddings is head or (embeddings is not None and head is not None and torch.equal(embeddings, head))
+        if not is_one and not earlier.adapter.is_own:
+            raise _cannot_continue(settings, "has untied the head from the embeddings")
+        if (
+            earlier.adapter.config.get("ensure_weight_tying")
+            and f"{tables.embeddings}.lora_embedding_A.default" in tensors
+        ):
+            raise _cannot_continue(settings, "shares one adapter between the embeddings and the head")
+    for name, tensor in tensors.items():
+        if name.endswith(TOKEN_ROWS) and name in blueprint.shapes:
+            tensors[name] = torch.cat([tensor, blueprint.first_weight(name, settings.seed)[len(tensor) :]])
+        if tuple(tensors[name].shape) != blueprint.shapes.get(name):
+            fix = "Give its base to --model, with no other tokens, targets or --lora-also"
+            raise _cannot_continue(settings, f"has {name}, which has no place in this run", fix)
+    return tensors
+
+
+def _cannot_continue(settings: Settings, why: str, fix: str | None = None) -> InputError:
+    merging = f"`plimsoll export {settings.warmstart_from} --merge --out DIR`, and train on --model DIR."
+    return InputError(
+        f"The adapter {settings.warmstart_from} {why}.", f"{fix}; or run {merging}" if fix else f"Run {merging}"
+    )
+
+
+def _with_added_tokens(earlier: SavedModel, source: str) -> str:
+    """The earlier model's own tokenizer, if that is the one in `source` with more tokens."""
+    if not (earlier.folder / TOKENIZER_CONFIG).exists():
+        return source
+    places = (source, str(earlier.folder))
+    plain, own = (load_tokenizer(place, earlier.trust_remote_code).get_vocab() for place in places)
+    return str(earlier.folder) if own.items() > plain.items() else source
+
+
 def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
     config = earlier.blueprint.config
     if config.model_type not in ("llama", ALIBI):
@@ -87,7 +176,10 @@ def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
 def _tokenizer_of(earlier: SavedModel, name: str) -> str:
     """Where the earlier run took it from, if that is still there, since a checkpoint's folder may be pruned."""
     source: str = earlier.settings.get("tokenizer") or name
-    return source if source == BYTE_TOKENIZER or is_hub_name(source) or Path(source).is_dir() else str(earlier.folder)
+    is_there = source == BYTE_TOKENIZER or is_hub_name(source) or Path(source).is_dir()
+    if not is_there:
+        return str(earlier.folder)
+    return source if source == name else _with_added_tokens(earlier, source)
 
 
 def _warn_of_other_workings(earlier: PreTrainedConfig, new: PreTrainedConfig) -> None:
