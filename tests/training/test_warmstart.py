@@ -6,7 +6,7 @@ import torch
 import plimsoll
 from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
-from support.models import save_model
+from support.models import edit_config, save_model
 from support.runs import TINY, assert_identical, metrics, pointed, ragged_file, read_json, tensors, train
 from support.stores import REPO
 
@@ -56,9 +56,18 @@ def test_a_runs_repo_gives_its_weights_and_not_its_optimizer(hub):
     assert not any("optimizer" in request.path for request in hub.requests[first:])
 
 
-def test_what_the_weights_do_not_carry_is_named(capsys):
-    train("run", warmstart_from=save_model("llama", rms_norm_eps=0.1), **FROZEN)
-    assert "differs in rms_norm_eps, tie_word_embeddings" in capsys.readouterr().err
+def test_a_new_model_works_as_the_earlier_one_did_and_another_kind_is_named(capsys):
+    save_model("llama", rms_norm_eps=0.1, head_dim=16, attention_bias=True, rope_theta=50.0)
+    plimsoll.train(warmstart_from="llama", out="run", **FROZEN)
+    torch.testing.assert_close(*(open_model(each).load(torch.float32)(IDS).logits for each in ("run", "llama")))
+    train("alibi", warmstart_from="llama", head_rank=4, kv_heads=None, **FROZEN)
+    assert capsys.readouterr().err.count("differs in model_type") == 1
+
+
+def test_a_model_that_lacks_tensors_gives_those_that_it_has(capsys):
+    edit_config(save_model("headless", tie_word_embeddings=True), tie_word_embeddings=False)
+    plimsoll.train(warmstart_from="headless", out="run", **FROZEN)
+    assert "not in it: lm_head.weight" in capsys.readouterr().out
 
 
 def test_nothing_in_common_is_an_error():

@@ -251,41 +251,20 @@ class Blueprint:
         return model
 
     def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int, **options: Any) -> PreTrainedModel:
-        assert self.pretrained is not None
         torch.manual_seed(seed)
-        if getattr(self.config, _TIES, None) is False:
-            options[_TIES] = False
-        try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.pretrained,
-                revision=self.revision,
-                output_loading_info=True,
-                # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume, and
-                # resets the forward of each norm whenever the model goes from training to validation or back.
-                use_kernels=False,
-                **self._options(dtype, attention) | options,
-            )
-        except (OSError, ValueError, ImportError) as error:
-            raise _unloadable(self.pretrained, error) from None
-        if (missing := sorted(report["missing_keys"])) == [f"{Tables.of(model).head}.weight"]:
-            raise InputError(
-                f"{self.pretrained} lacks its head, {missing[0]}, which would be random: its config does not tie that "
-                "to the embeddings.",
-                f'If they are one matrix, set "{_TIES}": true in its config.json. To train a new model from the '
-                "tensors that it has, give it to --warmstart-from.",
-            )
+        model, missing = self._load(self._options(dtype, attention) | options)
         if missing:
-            raise InputError(
-                f"{self.pretrained} lacks {counted(len(missing), 'tensor')} of its model, such as {missing[0]}, "
-                "which would be random.",
-                "Check that it is a whole causal language model, and that its config.json belongs to its weights. To "
-                "train a new model from the tensors that it has, give it to --warmstart-from.",
-            )
+            raise _incomplete(str(self.pretrained), missing, f"{Tables.of(model).head}.weight")
         if (rows := model.config.get_text_config().vocab_size) < self.embedding_rows:
             log.info("The embeddings grow from %d to %d rows, for the tokenizer.", rows, self.embedding_rows)
             torch.manual_seed(seed)
             model.resize_token_embeddings(self.embedding_rows)
         return model
+
+    def held_tensors(self) -> dict[str, Tensor]:
+        """Those that its files have, in fp32."""
+        model, missing = self._load(self._options(torch.float32, attention=None))
+        return {name: tensor for name, tensor in model.state_dict().items() if name not in missing}
 
     def build_empty(self, dtype: torch.dtype, attention: str | None) -> PreTrainedModel:
         """The model with whatever was in memory as its weights, for the engine to overwrite."""
@@ -307,6 +286,24 @@ class Blueprint:
             self.lora.attach(model, dtype)
         return model
 
+    def _load(self, options: dict[str, Any]) -> tuple[PreTrainedModel, list[str]]:
+        """With the names of the tensors that its files lack."""
+        assert self.pretrained is not None
+        untied = {_TIES: False} if getattr(self.config, _TIES, None) is False else {}
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.pretrained,
+                revision=self.revision,
+                output_loading_info=True,
+                # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume, and
+                # resets the forward of each norm whenever the model goes from training to validation or back.
+                use_kernels=False,
+                **options | untied,
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise _unloadable(self.pretrained, error) from None
+        return model, sorted(report["missing_keys"])
+
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
         trusted = self.trust_remote_code and self.config.model_type != ALIBI
         return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": trusted}
@@ -317,6 +314,19 @@ def initial_weight(name: str, shape: tuple[int, ...], std: float, seed: int) -> 
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
     return torch.empty(shape).normal_(std=std, generator=torch.Generator().manual_seed(seed_for(seed, name)))
+
+
+def _incomplete(source: str, missing: list[str], head: str) -> InputError:
+    otherwise = "To train a new model from the tensors that it has, give it to --warmstart-from."
+    if missing == [head]:
+        return InputError(
+            f"{source} lacks its head, {head}, which would be random: its config does not tie that to the embeddings.",
+            f'If they are one matrix, set "{_TIES}": true in its config.json. {otherwise}',
+        )
+    return InputError(
+        f"{source} lacks {counted(len(missing), 'tensor')} of its model, such as {missing[0]}, which would be random.",
+        f"Check that it is a whole causal language model, and that its config.json belongs to its weights. {otherwise}",
+    )
 
 
 def _unloadable(source: str | Path, error: Exception) -> InputError:

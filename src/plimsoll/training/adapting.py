@@ -1,4 +1,4 @@
-"""What a new run on a pretrained model trains, where only that model's weights can tell."""
+"""What a run trains of a model: by its settings, by the weights that it starts from, or by its checkpoint."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -17,7 +17,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora import Lora
 from plimsoll.model.quantized import is_stored_quantized
 from plimsoll.model.tables import Tables, is_tied, never_trained
-from plimsoll.training.warmstart import continuing_earlier_adapter
+from plimsoll.training.warmstart import continuing_earlier_adapter, working_as_earlier_model
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,9 @@ def fitted_to_weights(
 ) -> Blueprint:
     """Untied if the files are. Under LoRA, with an earlier adapter's configuration, and the rows that must train."""
     if blueprint.pretrained is None:
-        return blueprint
+        if settings.warmstart_from is None:
+            return blueprint
+        return replace(blueprint, config=ranks.on_lead(lambda: working_as_earlier_model(blueprint.config, settings)))
     declared = replace(blueprint, lora=None) if blueprint.lora else blueprint
     is_mistied = ranks.on_lead(lambda: declared.as_stored() is not declared)
     base = declared.untied() if is_mistied else declared

@@ -1,5 +1,6 @@
 """`--warmstart-from`: a new run that begins with what fits of an earlier model's weights."""
 
+import copy
 import logging
 import re
 from collections import Counter
@@ -32,7 +33,8 @@ log = logging.getLogger(__name__)
 
 _IN_A_CONFIG = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 _WRITE_TO_THE_RESIDUAL = ("o_proj.weight", "down_proj.weight")
-_WORKINGS = ("model_type", "rope_parameters", "rms_norm_eps", "hidden_act", "head_dim", "tie_word_embeddings")
+_WORKINGS = ("rope_parameters", "rms_norm_eps", "hidden_act", "attention_bias", "mlp_bias", "tie_word_embeddings")
+_OF_THE_HEADS = ("hidden_size", "num_attention_heads")
 _MOST_LISTED = 20
 
 
@@ -50,6 +52,18 @@ def shaped_by_earlier_model(given: Settings) -> Settings:
         if given.layers not in (None, values["layers"]):
             raise InputError(f"--x2 gives {values['layers']} layers, not --layers {given.layers}.", "Drop --layers.")
     return Settings.model_validate(values)
+
+
+def working_as_earlier_model(new: PreTrainedConfig, settings: Settings) -> PreTrainedConfig:
+    """A new model's config, with what no flag sets and the earlier weights depend on."""
+    earlier = open_model(str(settings.warmstart_from), settings.trust_remote_code).blueprint.config
+    config = copy.deepcopy(new)
+    if earlier.model_type == new.model_type:
+        has_same_heads = all(getattr(earlier, key) == getattr(new, key) for key in _OF_THE_HEADS)
+        for name in (*_WORKINGS, *["head_dim"] * (has_same_heads and settings.head_rank is None)):
+            if hasattr(earlier, name):
+                setattr(config, name, getattr(earlier, name))
+    return config
 
 
 def continuing_earlier_adapter(lora: Lora, settings: Settings, base: Blueprint) -> Lora:
@@ -74,8 +88,7 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
             earlier.update(_whole_adapter(saved, settings, blueprint))
         else:
             _warn_of_other_workings(saved.blueprint.config, blueprint.config)
-            is_checkpoint = saved.manifest is not None and not saved.is_adapter
-            earlier.update(saved.weights() if is_checkpoint else saved.load(torch.float32).state_dict())
+            earlier.update(_whole_model(saved))
         return {name: tuple(tensor.shape) for name, tensor in earlier.items()}
 
     shapes = ranks.on_lead(read)
@@ -118,6 +131,12 @@ def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
     values |= {"lora_alpha": config["lora_alpha"], "lora_dropout": config.get("lora_dropout", 0.0)}
     values["load_in_4bit"] = bool(earlier.settings.get("load_in_4bit"))
     return Settings.model_validate(values | given.given())
+
+
+def _whole_model(earlier: SavedModel) -> dict[str, Tensor]:
+    if earlier.is_adapter or earlier.is_quantized:
+        return dict(earlier.load(torch.float32).state_dict())
+    return earlier.weights() if earlier.manifest is not None else earlier.blueprint.held_tensors()
 
 
 def _whole_adapter(earlier: SavedModel, settings: Settings, blueprint: Blueprint) -> dict[str, Tensor]:
@@ -183,7 +202,9 @@ def _tokenizer_of(earlier: SavedModel, name: str) -> str:
 
 
 def _warn_of_other_workings(earlier: PreTrainedConfig, new: PreTrainedConfig) -> None:
-    if differing := [name for name in _WORKINGS if getattr(earlier, name, None) != getattr(new, name, None)]:
+    """Left only where the user has asked for another model."""
+    names = ("model_type", "head_dim", *_WORKINGS)
+    if differing := [name for name in names if getattr(earlier, name, None) != getattr(new, name, None)]:
         log.warning(
             "The earlier model differs in %s, so its weights will not work here as they did. --model keeps all of it.",
             ", ".join(differing),
