@@ -35,8 +35,8 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
         name += f", ALiBi at rank {settings.head_rank}"
     announce("Model", f"{name}: {blueprint.n_params:,} parameters")
     if lora := blueprint.lora:
-        adapters = f"rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}"
-        announce("LoRA", f"{adapters}: {blueprint.n_stored:,} train" + ", and the rest are in 4 bits" * lora.four_bit)
+        trained = f"{lora.described(blueprint.shapes)}: {blueprint.n_stored:,} train"
+        announce("LoRA", trained + ", and the rest are in 4 bits" * lora.four_bit)
 
 
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
@@ -49,6 +49,9 @@ def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
 def announce_run(spec: RunSpec) -> None:
     settings, data, steps, schedule = spec.settings, spec.data, spec.data.steps, spec.schedule
     announce_model(settings, spec.blueprint)
+    if spec.blueprint.lora and (ids := spec.blueprint.lora.tokens):
+        some = ", ".join(spec.tokenizer.convert_ids_to_tokens(ids[:8])) + f" and {len(ids) - 8:,} more" * (len(ids) > 8)
+        announce("", f"with the rows of {some}: new, or never trained in the base")
     announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
     announce("Data", f"{data.summary} (--seq-len {settings.seq_len})" + f"; {data.held_out}" * bool(data.held_out))
     if data.prompts.kind == "chat":

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from plimsoll.checkpoint.model_files import cached_copy, read_model_files
+from plimsoll.checkpoint.model_files import cached_copy, read_adapter_config, read_model_files
 from plimsoll.checkpoint.state import Checkpoint, Progress, Records, TrainState
 from plimsoll.config.resolve import (
     Change,
@@ -27,9 +27,10 @@ from plimsoll.data.shards.cache import cache_folder
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint, stored_config
-from plimsoll.model.lora import Lora, base_revision
+from plimsoll.model.lora import base_revision
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
+from plimsoll.training.adapting import add_tokens, resumed_blueprint
 from plimsoll.training.dataset import RunData
 
 log = logging.getLogger(__name__)
@@ -58,19 +59,23 @@ class OwnFiles:
     folder: Path
     has_the_tokenizer: bool
     """False if the user names another, which must then prove to be the same."""
+    adapter_config: dict[str, Any] | None
+    tensors: frozenset[str]
 
     @classmethod
     def of(cls, stored: Checkpoint, settings: Settings, ranks: Ranks) -> Self:
         files, old = ranks.on_lead(lambda: read_model_files(stored.files)), stored.records.settings.settings
         folder = ranks.once_per_node(lambda: cached_copy(files, cache_folder(settings.cache_dir)))
         is_the_models = old["tokenizer"] == old["model"] and settings.tokenizer == settings.model
-        return cls(folder, has_the_tokenizer=is_the_models or settings.tokenizer == old["tokenizer"])
+        adapter, tensors = ranks.on_lead(lambda: read_adapter_config(stored.files)), stored.files.manifest.tensors
+        return cls(folder, is_the_models or settings.tokenizer == old["tokenizer"], adapter, frozenset(tensors))
 
     def load(self, settings: Settings) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
         trusted, model = settings.trust_remote_code, settings.model
         tokenizer = load_tokenizer(str(self.folder if self.has_the_tokenizer else settings.tokenizer), trusted)
-        config = stored_config(self.folder, model, trusted)
-        return settings, tokenizer, Blueprint(config, len(tokenizer), model, trusted, Lora.of(settings))
+        add_tokens(tokenizer, settings.add_tokens)
+        base = Blueprint(stored_config(self.folder, model, trusted), len(tokenizer), model, trusted)
+        return settings, tokenizer, resumed_blueprint(base, settings, self.adapter_config, self.tensors)
 
 
 def with_base_revision(blueprint: Blueprint, stored: Records | None, ranks: Ranks) -> Blueprint:

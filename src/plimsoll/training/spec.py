@@ -22,11 +22,11 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
-from plimsoll.model.lora import Lora
 from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training import same_run
+from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData, find_data
@@ -83,7 +83,9 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     if len(set(ranks.together(lambda: identity))) > 1:
         raise InputError("The nodes have different data or tokenizers.", "Give every node the same files.")
     blueprint = same_run.with_base_revision(blueprint, records, ranks)
-    if records is not None:
+    if records is None:
+        blueprint = fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks)
+    else:
         same_run.require_same_run(records, settings, sha, start)
     schedule = Schedule.of(
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
@@ -102,10 +104,11 @@ def describe_model(
     if settings.model is None:
         config = new_config(geometry_of(settings), settings.head_rank, vocabulary, settings.seq_len, tokenizer)
         return settings, Blueprint(config, vocabulary)
-    config = load_config(settings.model, settings.trust_remote_code)
+    blueprint = pretrained_blueprint(settings, vocabulary)
+    config = blueprint.config
     if "seq_len" not in settings.model_fields_set:
         settings = settings.model_copy(update={"seq_len": min(settings.seq_len, position_limit(config) or 2**31)})
-    return settings, Blueprint(config, vocabulary, settings.model, settings.trust_remote_code, Lora.of(settings))
+    return settings, blueprint
 
 
 def load_model_files(
@@ -120,6 +123,7 @@ def load_model_files(
         place = data.content.tokenizer
         settings = settings.model_copy(update={"tokenizer": data.content.manifest.tokenizer})
     tokenizer = load_tokenizer(place, settings.trust_remote_code)
+    add_tokens(tokenizer, settings.add_tokens)
     settings, blueprint = describe_model(settings, len(tokenizer), tokenizer)
     return settings, tokenizer, blueprint
 

@@ -235,6 +235,10 @@ class FusedHead(nn.Module):
     def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
+        # Under LoRA, rows that train in place of the frozen weight's for some tokens.
+        self.token_rows: Tensor | None = getattr(head, "token_rows", None)
+        self.token_ids: Tensor
+        self.register_buffer("token_ids", getattr(head, "token_ids", None), persistent=False)
         self.transform = transform
         self.accumulator: Accumulator | None = None
         self.is_compiled = False
@@ -251,7 +255,9 @@ class FusedHead(nn.Module):
         with torch.autocast(device, enabled=False):
             if not torch.is_grad_enabled():
                 return _Pass(self, hidden, dtype).run(targets, chunk)
-            loss: Tensor = _FusedLoss.apply(hidden, self.weight, self.bias, self, targets, chunk, dtype, factor)
+            loss: Tensor = _FusedLoss.apply(
+                hidden, self.weight, self.bias, self.token_rows, self, targets, chunk, dtype, factor
+            )
             return loss
 
     def to_errors(self, logits: Tensor, targets: Tensor, lift: float) -> Tensor:
@@ -270,6 +276,7 @@ class _FusedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        token_rows: Tensor | None,
         head: FusedHead,
         targets: Tensor,
         chunk: int,
@@ -279,15 +286,15 @@ class _FusedLoss(torch.autograd.Function):
         computation = _Pass(head, hidden, dtype)
         ctx.factor = head.transform.scale / computation.lift
         accumulator = None if factor is None else head.accumulator
-        needed = (ctx.needs_input_grad[0], ctx.needs_input_grad[1] and accumulator is None, ctx.needs_input_grad[2])
-        of_hidden, of_weight, of_bias = ctx.gradients = [
+        needed = (ctx.needs_input_grad[0], ctx.needs_input_grad[1] and accumulator is None, *ctx.needs_input_grad[2:4])
+        of_hidden, of_weight, of_bias, of_token_rows = ctx.gradients = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_needed else None
-            for tensor, is_needed in zip((hidden, weight, bias), needed, strict=True)
+            for tensor, is_needed in zip((hidden, weight, bias, token_rows), needed, strict=True)
         ]
-        gradients = _HeadGradients(of_hidden, of_weight, of_bias)
+        gradients = _HeadGradients(of_hidden, of_weight, of_bias, of_token_rows)
         if accumulator is not None and factor is not None:
             gradients = _HeadGradients(
-                of_hidden, accumulator.total, of_bias, factor * ctx.factor, accumulator.fp32_output
+                of_hidden, accumulator.total, of_bias, None, factor * ctx.factor, accumulator.fp32_output
             )
         return computation.run(targets, chunk, gradients)
 
@@ -307,6 +314,7 @@ class _HeadGradients:
     of_hidden: Tensor | None
     of_weight: Tensor | None
     of_bias: Tensor | None
+    of_token_rows: Tensor | None
     weight_factor: float = 1.0
     fp32_output: bool = False
 
@@ -317,6 +325,7 @@ class _Pass:
     def __init__(self, head: FusedHead, hidden: Tensor, dtype: torch.dtype) -> None:
         self.head, self.hidden = head, hidden.to(dtype)
         self.weight = (head.accumulator.cast if head.accumulator else head.weight).to(dtype)
+        self.token_rows = None if head.token_rows is None else head.token_rows.to(dtype)
         self.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
         # Rows of logits are padded to an aligned stride, and the vocabulary's odd end gets a small matmul of its own.
         # Unlike padding the weight, that copies nothing.
@@ -332,6 +341,8 @@ class _Pass:
             logits = buffer[: len(targets[rows])]
             for span in self.spans:
                 torch.mm(self.hidden[rows], self.weight[span].T, out=logits[:, span])
+            if self.token_rows is not None:
+                logits.index_copy_(1, self.head.token_ids, self.hidden[rows] @ self.token_rows.T)
             if gradients is None:
                 log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
                 total -= log_probabilities.gather(1, targets[rows, None]).sum()
@@ -339,9 +350,20 @@ class _Pass:
             total += self.head.to_errors(logits, targets[rows], self.lift)
             if gradients.of_bias is not None:
                 gradients.of_bias.add_(logits.sum(dim=0, dtype=torch.float32))
+            if self.token_rows is not None:
+                self._take_token_errors(gradients, rows, self.token_rows, logits)
             for span in self.spans:
                 self._accumulate(gradients, rows, span, logits[:, span])
         return total
+
+    def _take_token_errors(self, gradients: _HeadGradients, rows: slice, token_rows: Tensor, errors: Tensor) -> None:
+        """And leave none for the frozen rows that these stand in for."""
+        taken = errors.index_select(1, self.head.token_ids).float()
+        errors.index_fill_(1, self.head.token_ids, 0)
+        if gradients.of_hidden is not None:
+            gradients.of_hidden[rows].addmm_(taken, token_rows.float())
+        if gradients.of_token_rows is not None:
+            gradients.of_token_rows.addmm_(taken.T, self.hidden[rows].float())
 
     def _accumulate(self, gradients: _HeadGradients, rows: slice, span: slice, errors: Tensor) -> None:
         if gradients.of_hidden is not None:
