@@ -13,6 +13,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     GPT2Tokenizer,
     LlamaTokenizer,
     PreTrainedTokenizerFast,
@@ -21,6 +22,7 @@ from transformers import (
 
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from support.models import save_model, tiny_model
+from support.runs import train
 
 gguf = pytest.importorskip("gguf")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
@@ -169,14 +171,101 @@ def test_each_kind_of_tokenizer_is_recognised_and_llama_cpp_agrees_with_it(cli, 
         assert json.loads(llama_cpp("llama-tokenize", "--ids", prompt=text)) == tokenizer(text).input_ids
 
 
-def test_a_chat_models_template_and_its_end_of_turn_go_along(cli):
+TURNS = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<|over|>{% endfor %}"
+CHAT = TURNS + '{{ "[assistant]\n" if add_generation_prompt }}'
+
+
+def chat_model(template=CHAT, is_special=True):
     tokenizer = load_tokenizer("bytes")
-    tokenizer.add_tokens(["<|over|>"], special_tokens=True)
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|over|>{% endfor %}"
-    saved_with_a_model(tokenizer)
+    tokenizer.add_tokens(["<|over|>"], special_tokens=is_special)
+    tokenizer.chat_template = template
+    return saved_with_a_model(tokenizer)
+
+
+def test_every_template_goes_along_and_a_plain_end_marker_becomes_a_control_token(cli):
+    chat_model({"default": CHAT, "rag": TURNS}, is_special=False)
     cli("export", "model", "--out", "model.gguf")
     fields = read()[0]
-    assert (fields["tokenizer.chat_template"], fields["tokenizer.ggml.eot_token_id"]) == (tokenizer.chat_template, 257)
+    assert (fields["tokenizer.chat_template"], fields["tokenizer.chat_template.rag"]) == (CHAT, TURNS)
+    assert fields["tokenizer.ggml.eot_token_id"] == 257
+    assert fields["tokenizer.ggml.token_type"][257] == gguf.TokenType.CONTROL
+
+
+def test_a_chat_model_that_was_tuned_on_text_keeps_its_end_of_turn(cli, texts):
+    chat_model()
+    train("run", model="model", data=texts, max_steps=1)
+    cli("export", "run", "--out", "model.gguf", "--dtype", "bf16")
+    fields, tensors = read()
+    assert (fields["tokenizer.ggml.eot_token_id"], tensors["token_embd.weight"][0]) == (257, "BF16")
+    assert 'TEMPLATE """{{ .Prompt }}"""' in Path("model.Modelfile").read_text()
+
+
+@needs_llama_cpp
+def test_llama_cpp_stops_at_every_stop_id(cli):
+    save_model("model")
+    text = greedy_in_transformers("model", "A ship may carry", 8)
+    stops = [256, *[token for token in range(1, 20) if token not in text][:4], text[-1]]
+    GenerationConfig(eos_token_id=stops).save_pretrained("model")
+    cli("export", "model", "--out", "model.gguf", "--dtype", "fp32")
+    assert read()[0]["tokenizer.ggml.eos_token_ids"] == stops
+    assert greedy_in_llama_cpp("A ship may carry", 40) == text[: text.index(text[-1]) + 1]
+
+
+def test_a_chat_gets_no_bos_that_its_template_did_not_give_it(cli):
+    tokenizer = sentencepiece()
+    for name, opening in (("bare", ""), ("opened", "{{ bos_token }}")):
+        tokenizer.chat_template = opening + CHAT.replace("<|over|>", "</s>")
+        tokenizer.save_pretrained("model")
+        cli("export", "model", "--out", f"{name}.gguf")
+        assert read(f"{name}.gguf")[0]["tokenizer.ggml.add_bos_token"] == bool(opening)
+        assert "<s>" not in Path(f"{name}.Modelfile").read_text()
+
+
+def test_the_modelfile_frames_a_chat_as_the_template_does(cli):
+    chat_model()
+    cli("export", "model", "--out", "model.gguf")
+    assert Path("model.Modelfile").read_text() == (
+        'FROM ./model.gguf\nTEMPLATE """'
+        '{{- if .System }}{{ "[system]\\n" }}{{ .System }}{{ "<|over|>[user]\\n" }}'
+        '{{ else }}{{ "[user]\\n" }}{{ end }}\n'
+        "{{- range $i, $_ := .Messages }}\n"
+        "{{- $last := eq (len (slice $.Messages $i)) 1 }}\n"
+        '{{- if eq .Role "user" }}{{ .Content }}'
+        '{{ if $last }}{{ "<|over|>[assistant]\\n" }}{{ else }}{{ "<|over|>[assistant]\\n" }}{{ end }}\n'
+        '{{- else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}{{ "<|over|>[user]\\n" }}{{ end }}\n'
+        '{{- end }}\n{{- end }}"""\nPARAMETER stop "<|endoftext|>"\nPARAMETER stop "<|over|>"\n'
+    )
+    Path("model.gguf").unlink()
+    assert "model.Modelfile exists" in cli("export", "model", "--out", "model.gguf", status=2).err
+    chat_model(CHAT.replace("m.role", "loop.index"))
+    assert "no Modelfile" in cli("export", "model", "--out", "numbered.gguf").err
+    assert not Path("numbered.Modelfile").exists()
+
+
+@needs_llama_cpp
+def test_4_bits_are_made_and_run_by_llama_cpp(cli, trained):
+    in_4_bits = ("--out", "model.gguf", "--gguf-type", "Q4_0")
+    assert "rows of 48" in cli("export", trained, *in_4_bits, status=2).err
+    assert "Checked in llama.cpp" in cli("export", save_model("model", intermediate_size=64), *in_4_bits).out
+    assert read()[1]["blk.0.attn_q.weight"][0] == "Q4_0"
+    assert sorted(path.name for path in Path().iterdir()) == ["model", "model.Modelfile", "model.gguf"]
+
+
+@needs_llama_cpp
+def test_metadata_that_makes_llama_cpp_compute_otherwise_is_found(cli, trained, monkeypatch):
+    real = gguf.GGUFWriter.add_rope_freq_base
+    monkeypatch.setattr(gguf.GGUFWriter, "add_rope_freq_base", lambda self, base: real(self, base / 10))
+    assert "rounding explains" in cli("export", trained, "--out", "model.gguf", status=4).err
+    assert not list(Path().iterdir())
+
+
+def test_without_llama_cpp_4_bits_are_refused_at_once_and_the_tensors_are_still_checked(cli, trained, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "llama-quantize" in cli("export", "absent", "--out", "model.gguf", "--gguf-type", "q4_k_m", status=2).err
+    assert "llama.cpp has not run the file" in cli("export", trained, "--out", "model.gguf").out
+    real = gguf.quantize
+    monkeypatch.setattr(gguf, "quantize", lambda values, kind: real(values * 1.02, kind))
+    cli("export", trained, "--out", "wrong.gguf", status=4)
 
 
 def too_large_for_f16():

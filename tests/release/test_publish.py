@@ -3,11 +3,13 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from huggingface_hub import constants
 from markdown_it import MarkdownIt
 
+from plimsoll.checkpoint.checking import MismatchError, judge
 from plimsoll.release import publishing
 from plimsoll.release.identity import Release
 from plimsoll.storage.contents import entry_of
@@ -77,7 +79,7 @@ def republish_with(hub, name, change):
 @pytest.mark.parametrize(
     ("name", "old", "new", "said"),
     [
-        ("config.json", b'"rope_theta": 10000.0', b'"rope_theta": 9000.0', "differ from the recorded"),
+        ("config.json", b'"rope_theta": 10000.0', b'"rope_theta": 9000.0', "rounding explains"),
         ("config.json", b'"model_type": "llama"', b'"model_type": "alpaca"', "cannot load"),
         ("tokenizer.json", b'"normalizer": null', b'"normalizer": {"type": "Lowercase"}', "the recorded tokens"),
     ],
@@ -219,7 +221,11 @@ def test_the_alibi_models_code_goes_along_and_runs_only_when_trusted(cli, hub, t
     assert "give --trust-remote-code" in cli("publish", "--repo", REPO, "--verify-only", status=2).err
 
 
-def test_a_table_of_format_1_is_read():
+def test_a_table_of_format_1_is_read_and_its_bare_logits_are_compared():
     release = Release.read(Path(__file__).parents[1] / "fixtures" / "release-1" / Release.FILE)
     assert "model.safetensors" in release.files
-    assert release.positions[0].token == ord(release.text[0])
+    assert release.trial.tokens[0] == ord(release.trial.text[0])
+    scores = np.array([position.logits for position in release.trial.positions]) - 7
+    assert judge(release.trial, {"exact": scores, "jittered": scores}).size < 1e-9
+    with pytest.raises(MismatchError):
+        judge(release.trial, {"exact": 1.01 * scores, "jittered": 1.01 * scores})

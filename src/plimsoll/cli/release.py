@@ -3,14 +3,14 @@
 Each imports its job late, so that --help and a mistyped flag do not wait for torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import get_args
 
 from plimsoll.cli import arguments
 from plimsoll.cli.arguments import Parser, add_model, add_options, read_options
 from plimsoll.cli.progress_bar import showing_progress
 from plimsoll.console import printing_notes
-from plimsoll.release.options import EvaluationOptions, GgufType
+from plimsoll.release.options import GGUF_TYPE_OF, Dtype, EvaluationOptions, ExportOptions, GgufType
 
 
 def run_eval(argv: Sequence[str]) -> int:
@@ -36,18 +36,24 @@ def run_export(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("--out", type=arguments.path, required=True, metavar="PATH", help="A new folder, or a file called NAME.gguf.")
     add("--merge", action="store_true", help="Merge a LoRA adapter into its base. GGUF always does.")
-    add("--gguf-type", type=str.lower, choices=get_args(GgufType), help="How matrices are stored. Default: f16.")
-    args = parser.parse_args(argv)
-    is_gguf = args.out.suffix.lower() == ".gguf"
-    if args.gguf_type and not is_gguf:
+    storage = parser.add_mutually_exclusive_group()
+    _add_dtype(storage.add_argument)
+    text = "How a GGUF file stores matrices. Default: f16. The 4-bit types need llama-quantize."
+    storage.add_argument("--gguf-type", type=str.lower, choices=get_args(GgufType), help=text)
+    text = "Do not load the export and compare it with what the model computed in training."
+    add("--no-check", dest="check", action="store_false", help=text)
+    given = vars(parser.parse_args(argv))
+    model, out, gguf_type = given.pop("model"), given.pop("out"), given.pop("gguf_type")
+    is_gguf, options = out.suffix.lower() == ".gguf", ExportOptions(**given)
+    if gguf_type and not is_gguf:
         parser.error("--gguf-type needs an --out that ends in .gguf")
     from plimsoll.release.export import export_folder, export_gguf
 
     with printing_notes():
         if is_gguf:
-            export_gguf(args.model, args.out, args.gguf_type or "f16", args.trust_remote_code, args.step)
+            export_gguf(model, out, gguf_type or GGUF_TYPE_OF[options.dtype], options)
         else:
-            export_folder(args.model, args.out, args.merge, args.trust_remote_code, args.step)
+            export_folder(model, out, options)
     return 0
 
 
@@ -84,8 +90,14 @@ def _publish_parser() -> Parser:
     add("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="Made if need be.")
     arguments.add_public(parser)
     add("--merge", action="store_true", help="Merge a LoRA adapter into its base.")
+    _add_dtype(add)
     add("--evals", metavar="DIR_OR_REPO", help="Where `plimsoll eval` left results for the card. Default: evals.")
     add("--dry-run", action="store_true", help="Show the card and the files, and send nothing.")
     text = "Send nothing: download the repo's model afresh, hash it, load it, and compare its logits."
     add("--verify-only", action="store_true", help=text)
     return parser
+
+
+def _add_dtype(add: Callable[..., object]) -> None:
+    text = "Of the weights. auto is the base model's own, and fp32 for an adapter or a new model."
+    add("--dtype", type=str.lower, choices=get_args(Dtype), default="auto", help=text)

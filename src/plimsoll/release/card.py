@@ -1,6 +1,6 @@
 """A model's card. Every figure in it is read from the run's records, the model's config or a saved result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class ModelCard:
     on_hub: Collection[str]
     """Those of the run's model and data that are repos."""
     is_adapter: bool
+    quantization: Mapping[str, object] | None
+    """How an adapter's base has to be loaded, to be the one that it was trained on."""
     has_code: bool
 
     def __str__(self) -> str:
@@ -48,7 +50,7 @@ class ModelCard:
             if self.results
             else "No benchmark has been run on this model.",
             "Checking this copy": (
-                f"`{Release.FILE}` has each file's SHA-256, and logits of the run's weights. To check both:\n\n"
+                f"`{Release.FILE}` has each file's SHA-256, and what the model computed in training. To check both:\n\n"
                 f"```\nplimsoll publish --repo {self.repo} --verify-only{' --trust-remote-code' * self.has_code}\n```"
             ),
         }
@@ -89,10 +91,16 @@ class ModelCard:
                 f'messages = [{{"role": "user", "content": {prompt}}}]\n'
                 'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
             )
+        imports, in_4_bits = "AutoModelForCausalLM, AutoTokenizer", ""
+        if self.quantization is not None:
+            imports += ", BitsAndBytesConfig"
+            arguments = "".join(f"    {name}={value!r},\n" for name, value in self.quantization.items())
+            dtype = self.quantization.get("bnb_4bit_compute_dtype")
+            in_4_bits = f", dtype={dtype!r}, quantization_config=BitsAndBytesConfig(\n{arguments})"
         return (
-            "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+            f"from transformers import {imports}\n\n"
             f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-            f"model = AutoModelForCausalLM.from_pretrained({source})\n"
+            f"model = AutoModelForCausalLM.from_pretrained({source}{in_4_bits})\n"
             f"{inputs}\n"
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))"
         )

@@ -1,4 +1,4 @@
-"""Proof that a published model works for other people: a new process, with an empty cache, reproduces its logits."""
+"""Proof that a published model works for other people: a new process, with an empty cache, repeats its trial."""
 
 import json
 import logging
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import numpy as np
 
+from plimsoll.checkpoint.checking import MismatchError, judge
+from plimsoll.checkpoint.trial import Deviation
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.hub.folders import read_contents
 from plimsoll.hub.repo import Repo
@@ -21,8 +22,6 @@ from plimsoll.storage.files import DamageError
 
 log = logging.getLogger(__name__)
 
-# Of the largest logit. Another processor or attention kernel moves fp32 far less, and one wrong tensor far more.
-_TOLERANCE = 2e-4
 _PATIENCE_SECONDS = 60.0
 _WAYS_TO_OLD_FILES = (
     "HF_HUB_CACHE",
@@ -53,8 +52,8 @@ def verify_published(name: str, trust_remote_code: bool = False, manifest_sha256
         "Checking the published copy: a new process downloads %s from %s, and loads it.", described(release.files), name
     )
     request = {"repo": name, "revision": revision, "trust_remote_code": trust_remote_code}
-    difference = _compare_logits(name, release, _load_in_new_process(request | {"release": release.model_dump()}))
-    log.info("%s at %s passes: every hash matches, and the logits differ by %.1g.", name, revision[:12], difference)
+    deviation = _judge(name, release, _load_in_new_process(request | {"release": release.model_dump()}))
+    log.info("%s at %s passes: every hash matches, and its %s.", name, revision[:12], deviation)
 
 
 def _load_in_new_process(request: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +78,7 @@ def _load_in_new_process(request: dict[str, Any]) -> dict[str, Any]:
         return dict(json.loads(answer.read_bytes()))
 
 
-def _compare_logits(name: str, release: Release, findings: dict[str, Any]) -> float:
-    """The largest difference of a logit."""
+def _judge(name: str, release: Release, findings: dict[str, Any]) -> Deviation:
     if "problem" in findings:
         raise CheckpointError(f"In {name}, {findings['problem']}.", _REPUBLISH)
     if "trust_remote_code" in findings.get("error", ""):
@@ -90,13 +88,10 @@ def _compare_logits(name: str, release: Release, findings: dict[str, Any]) -> fl
             f"A new process with plain transformers cannot load {name}: {findings['error'].splitlines()[0]}",
             "If the network, the disk or the memory was the cause, try again with --verify-only.",
         )
-    unlisted = (
-        f"Look in the repo for files that {Release.FILE} does not list, and compare the versions of transformers."
-    )
-    if findings["tokens"] != [position.token for position in release.positions]:
-        raise CheckpointError(f"The tokenizer of {name} does not give the recorded tokens.", unlisted)
-    recorded = np.array([position.logits for position in release.positions])
-    difference = float(np.abs(np.array(findings["logits"]) - recorded).max())
-    if not difference <= _TOLERANCE * max(1.0, np.abs(recorded).max()):
-        raise CheckpointError(f"The logits of {name} differ from the recorded ones by {difference:.2g}.", unlisted)
-    return difference
+    try:
+        return judge(release.trial, findings)
+    except MismatchError as error:
+        raise CheckpointError(
+            f"{name} is not the model that was trained: {error}.",
+            f"Look in the repo for files that {Release.FILE} does not list, and compare the versions of transformers.",
+        ) from None

@@ -1,4 +1,4 @@
-"""`plimsoll export`: a folder or a GGUF file that appears whole or not at all, and replaces nothing."""
+"""`plimsoll export`: a folder or a GGUF file that appears whole and checked or not at all, and replaces nothing."""
 
 import logging
 from collections.abc import Iterator
@@ -6,41 +6,111 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
+from plimsoll.checkpoint.checking import check_export, export_with_trial, refusing_a_mismatch
+from plimsoll.checkpoint.piecewise import running_on
+from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.trial import FP32_ROUNDING, Trial, TrialInput
 from plimsoll.config.units import format_size
-from plimsoll.errors import InputError, first_line, missing_extra
-from plimsoll.release.loading import using
-from plimsoll.release.options import GgufType
-from plimsoll.storage.files import aside, move_into_place
+from plimsoll.engine.precision import DTYPES
+from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
+from plimsoll.model.blueprint import position_limit
+from plimsoll.release import llama_cpp
+from plimsoll.release.loading import tokenizer_of, using
+from plimsoll.release.options import FOUR_BIT_TYPES, Dtype, ExportOptions, GgufType
+from plimsoll.storage.files import aside, move_into_place, write_atomically
+from plimsoll.store.layout import TRIAL
 
 log = logging.getLogger(__name__)
 
 
-def export_folder(
-    where: str, out: Path, merge: bool = False, trust_remote_code: bool = False, step: int | None = None
-) -> None:
+def export_folder(where: str, out: Path, options: ExportOptions) -> None:
     out = _vacant(out)
-    with using(where, trust_remote_code, step) as saved:
+    with using(where, options.trust_remote_code, options.step) as saved:
         if out.is_relative_to(saved.folder.resolve()):
             raise InputError(f"{out} lies inside the model's own folder.", "Give an --out elsewhere.")
-        with _written_aside(out) as partial:
-            saved.export(partial, merge)
-    what = "a LoRA adapter, which loads its base" if saved.is_adapter and not merge else "a whole model"
-    log.info("%s holds %s, for transformers' from_pretrained.", out, what)
+        dtype = dtype_for(saved, options.dtype, options.merge)
+        with _written_aside(out) as partial, refusing_a_mismatch(saved, out):
+            trial = export_with_trial(saved, partial, Trial.in_folder(saved.folder), options.merge, dtype)
+            if trial is None:
+                log.info("%s has no %s from its training, so the export is not checked.", where, TRIAL)
+            elif options.check:
+                log.info("Checked in plain transformers: its %s.", check_export(saved, partial, trial))
+    what = "a LoRA adapter, which loads its base" if saved.is_adapter and not options.merge else "a whole model"
+    in_dtype = "".join(f" in {name}" for name, each in DTYPES.items() if each == dtype)
+    log.info("%s holds %s%s, for transformers' from_pretrained.", out, what, in_dtype)
 
 
-def export_gguf(
-    where: str, out: Path, kind: GgufType = "f16", trust_remote_code: bool = False, step: int | None = None
-) -> None:
+def export_gguf(where: str, out: Path, kind: GgufType, options: ExportOptions) -> None:
     if find_spec("gguf") is None:
         raise missing_extra("A GGUF export", "gguf", "gguf")
+    from plimsoll.release.gguf_export import modelfile_for
+
+    if kind in FOUR_BIT_TYPES:
+        llama_cpp.require_quantizer(kind)
+    out = _vacant(out)
+    beside = _vacant(out.with_suffix(".Modelfile"))
+    with using(where, options.trust_remote_code, options.step) as saved:
+        with _written_aside(out) as partial, refusing_a_mismatch(saved, out):
+            _write_checked_gguf(saved, partial, out.stem, kind, options.check)
+        log.info("%s holds the model in %s (%s), for llama.cpp.", out, kind, format_size(out.stat().st_size))
+        if (text := modelfile_for(saved, out.name)) is None:
+            return log.warning("There is no Modelfile: Ollama's templates cannot say what this chat template does.")
+        with writing(beside):
+            write_atomically(_vacant(beside), text.encode())
+        return log.info("For Ollama: ollama create NAME -f %s", beside)
+
+
+def dtype_for(saved: SavedModel, asked: Dtype, merge: bool) -> torch.dtype | None:
+    """`None` leaves the weights as they are."""
+    if asked != "auto":
+        return DTYPES[asked]
+    if saved.is_adapter:
+        return saved.base_dtype if merge else None
+    # An export that was rounded once is not rounded again.
+    is_fp32 = saved.manifest is not None or saved.blueprint.config.dtype == torch.float32
+    return saved.base_dtype if is_fp32 and saved.base_dtype != torch.float32 else None
+
+
+def trial_of(saved: SavedModel, rounds_base: bool = True) -> Trial:
+    """That of its training. A model that has none stands for itself, as Plimsoll loads it."""
+    if trial := Trial.in_folder(saved.folder):
+        return trial
+    log.info("It has no %s from its training, so the export is compared with the model as Plimsoll loads it.", TRIAL)
+    model = running_on(saved.pieces(rounds_base), saved.empty())
+    given = TrialInput.of(tokenizer_of(saved), position_limit(model.config))
+    with torch.no_grad():
+        trial = Trial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization=None)
+    if trial is None:
+        raise DivergedError(
+            "The model's logits are not finite.", "Its weights have diverged: use an earlier checkpoint."
+        )
+    return trial
+
+
+def _write_checked_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType, check: bool) -> None:
+    from plimsoll.release.gguf_check import check_gguf
     from plimsoll.release.gguf_export import write_gguf
 
-    out = _vacant(out)
-    with using(where, trust_remote_code, step) as saved, _written_aside(out) as partial:
-        write_gguf(saved, partial, out.stem, kind)
-    log.info("%s holds the model in %s (%s), for llama.cpp.", out, kind, format_size(out.stat().st_size))
+    with aside(path.parent) as wide:
+        if kind in FOUR_BIT_TYPES:
+            matrices = [each for each in saved.blueprint.skeleton.parameters() if each.ndim == 2]
+            llama_cpp.require_whole_blocks([each.shape[1] for each in matrices], kind)
+            write_gguf(saved, wide, name, "bf16")
+            llama_cpp.quantize(wide, path, kind)
+        else:
+            write_gguf(saved, path, name, kind)
+        if not check:
+            return
+        trial = trial_of(saved)
+        if wide.exists():
+            # 4 bits would hide much, so the file that they are made from is checked too.
+            check_gguf(saved, wide, "bf16", trial)
+    log.info("Checked in %s: its %s.", *check_gguf(saved, path, kind, trial))
+    if not llama_cpp.is_installed(llama_cpp.SCORER):
+        log.info("llama.cpp has not run the file: %s is not on the PATH.", llama_cpp.SCORER)
 
 
 def _vacant(out: Path) -> Path:

@@ -1,27 +1,20 @@
 """Telling which model this is: by its files, and for a published one by `release.json`."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.trial import Trial
 from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.storage.contents import Contents
-from plimsoll.storage.files import Frozen, Sha256, sha256_of
+from plimsoll.storage.files import Sha256, sha256_of
 from plimsoll.store.exports import model_files
 from plimsoll.store.layout import MANIFEST, SUMMARY
 
 _WHAT_IS_LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
-
-
-class Position(Frozen):
-    """The likeliest next tokens at one position of the trial text."""
-
-    token: int
-    candidates: list[int] = Field(min_length=1)
-    logits: list[float]
 
 
 class Release(Contents):
@@ -29,11 +22,18 @@ class Release(Contents):
 
     FILE: ClassVar[str] = "release.json"
 
+    format: int = Field(default=2, ge=1)
     manifest_sha256: Sha256
     """Of the checkpoint that the weights come from."""
-    text: str
-    positions: list[Position] = Field(min_length=1)
-    """In fp32 on a CPU, from the model as it was before it was exported."""
+    trial: Trial
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(positions := values.get("positions"), list)):
+            return values
+        trial = {"text": values.get("text"), "positions": positions, "text_tokens": len(positions)}
+        return values | {"trial": trial | {"is_normalised": False}}
 
 
 @dataclass(frozen=True)

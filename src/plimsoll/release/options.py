@@ -1,6 +1,7 @@
-"""The options of generation and evaluation. They load no torch, so that `--help` and a typo are answered at once."""
+"""The options of the commands on a model. They load no torch, so that `--help` and a typo are answered at once."""
 
-from typing import Annotated, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -11,7 +12,11 @@ DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande",
 EVALS = "evals"
 """Where results are kept: in the working folder unless --out says otherwise, and in a repo."""
 
-GgufType = Literal["f16", "bf16", "f32", "q8_0"]
+Dtype = Literal["auto", "fp32", "bf16", "fp16"]
+_FourBitType = Literal["q4_k_m", "q4_k_s", "q4_0", "q4_1"]
+FOUR_BIT_TYPES = get_args(_FourBitType)
+GgufType = Literal["f16", "bf16", "f32", "q8_0", _FourBitType]
+GGUF_TYPE_OF: dict[Dtype, GgufType] = {"auto": "f16", "fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _Whole = Annotated[int, Field(ge=0, lt=2**31)]
 Step = _Whole
 STEP_HELP = "Of a run, the checkpoint to use. Default: its newest, or under --keep-best its best."
@@ -26,6 +31,15 @@ _Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 def _split_at_commas(words: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, (name.strip() for word in words for name in word.split(",")))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    step: int | None = None
+    merge: bool = False
+    dtype: Dtype = "auto"
+    check: bool = True
+    trust_remote_code: bool = False
 
 
 class ModelOptions(BaseModel):

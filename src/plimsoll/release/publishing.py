@@ -1,4 +1,4 @@
-"""`plimsoll publish` for a model: export it, record its logits, upload it verified, and have the clean room try it."""
+"""`plimsoll publish` for a model: export it, check it, upload it verified, and have the clean room try it."""
 
 import logging
 import tempfile
@@ -7,12 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-from plimsoll.checkpoint.piecewise import running_on
+from plimsoll.checkpoint.checking import check_export, export_with_trial, refusing_a_mismatch
 from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.checkpoint.trial import Trial
 from plimsoll.config.settings import REPEATABLE
 from plimsoll.config.units import format_size
 from plimsoll.data.reading.source import is_hub_name
@@ -27,10 +25,10 @@ from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.release.card import ModelCard, names_in
 from plimsoll.release.clean_room import verify_published
 from plimsoll.release.evaluation.results import EvalResult, ResultStore
-from plimsoll.release.export import writing
-from plimsoll.release.identity import ModelIdentity, Position, Release
-from plimsoll.release.loading import last_position, prompts_of, require_finite, tokenizer_of, using
-from plimsoll.release.options import EVALS
+from plimsoll.release.export import dtype_for, trial_of, writing
+from plimsoll.release.identity import ModelIdentity, Release
+from plimsoll.release.loading import prompts_of, tokenizer_of, using
+from plimsoll.release.options import EVALS, Dtype
 from plimsoll.storage.contents import Files, ProgressCallback, described, entry_of, silently
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.exports import MODEL_SETTINGS, left_out, without_paths
@@ -38,8 +36,6 @@ from plimsoll.store.layout import CURSOR, SUMMARY
 
 log = logging.getLogger(__name__)
 
-_TRIAL_TEXT = "A ship may carry 1,876 tons: that's café cargo.\nNo more!"
-_CANDIDATES = 5
 _PATIENCE_SECONDS = 30.0
 _WEIGHTS = (".safetensors", ".bin")
 
@@ -50,6 +46,7 @@ class PublishOptions:
     public: bool = False
     step: int | None = None
     merge: bool = False
+    dtype: Dtype = "auto"
     evals: str | None = None
     """A folder or a repo of results. Default: `evals/` here, and the model's own repo if it is given as one."""
     dry_run: bool = False
@@ -64,10 +61,9 @@ def publish_model(where: str, options: PublishOptions, progress: ProgressCallbac
         repo = Repo(options.repo, public=options.public)
         is_private = options.dry_run or repo.ensure_writable()
         on_hub = set(_named_repos(saved))
-        files = _export_without_paths(saved, folder, options.merge, on_hub)
         results = _results(where, saved, options.evals, Path(scratch))
-        release = _release(saved, folder, files, options.merge)
-        card = own_card(saved.folder) or _card(saved, folder, options.repo, results, on_hub)
+        release = _release(saved, folder, options, on_hub)
+        card = own_card(saved.folder) or _card(saved, folder, options.repo, results, on_hub, release.trial)
         if options.dry_run:
             return _show(release, card, options.repo)
         upload = FolderUpload.plan(repo, folder, release)
@@ -98,14 +94,23 @@ def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
         )
 
 
-def _export_without_paths(saved: SavedModel, folder: Path, merge: bool, on_hub: Collection[str]) -> Files:
-    with writing(folder):
-        saved.export(folder, merge)
-        files = {name: entry for name, entry in Receipt.files_in(folder).items() if name != CARD}
-        for name in files:
-            if content := without_paths(folder / name, on_hub.__contains__):
-                (folder / name).write_bytes(content)
-                files[name] = entry_of(content)
+def _release(saved: SavedModel, folder: Path, options: PublishOptions, on_hub: Collection[str]) -> Release:
+    """Fills `folder`, and checks it before anything is sent."""
+    dtype = dtype_for(saved, options.dtype, options.merge)
+    with writing(folder), refusing_a_mismatch(saved, options.repo):
+        trial = export_with_trial(saved, folder, trial_of(saved, rounds_base=options.merge), options.merge, dtype)
+        assert trial is not None
+        files = _without_paths(saved, folder, on_hub)
+        log.info("Checked in plain transformers: its %s.", check_export(saved, folder, trial))
+    return Release(files=dict(files), manifest_sha256=RunSummary.read(folder / SUMMARY).manifest_sha256, trial=trial)
+
+
+def _without_paths(saved: SavedModel, folder: Path, on_hub: Collection[str]) -> Files:
+    files = {name: entry for name, entry in Receipt.files_in(folder).items() if name != CARD}
+    for name in files:
+        if content := without_paths(folder / name, on_hub.__contains__):
+            (folder / name).write_bytes(content)
+            files[name] = entry_of(content)
     if strays := [name for name in left_out(saved.folder) if name not in (CARD, Release.FILE)]:
         log.info("Left out, as not part of the model: %s.", ", ".join(strays))
     return files
@@ -133,18 +138,9 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
     return results
 
 
-def _release(saved: SavedModel, folder: Path, files: Files, merge: bool) -> Release:
-    # transformers puts a published adapter on its base as that is stored.
-    model = running_on(saved.pieces(rounds_base=merge), saved.empty())
-    return Release(
-        files=dict(files),
-        manifest_sha256=RunSummary.read(folder / SUMMARY).manifest_sha256,
-        text=_TRIAL_TEXT,
-        positions=_record_logits(model, tokenizer_of(saved)),
-    )
-
-
-def _card(saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str]) -> bytes:
+def _card(
+    saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str], trial: Trial
+) -> bytes:
     config = saved.blueprint.skeleton.config
     card = ModelCard(
         repo=repo,
@@ -156,6 +152,7 @@ def _card(saved: SavedModel, folder: Path, repo: str, results: list[EvalResult],
         results=results,
         on_hub=on_hub,
         is_adapter=(folder / ADAPTER_CONFIG).exists(),
+        quantization=trial.quantization,
         has_code=bool(getattr(config, "auto_map", None)) or config.model_type == ALIBI,
     )
     return sealed_card(str(card))
@@ -170,15 +167,6 @@ def _named_repos(saved: SavedModel) -> Iterator[str]:
             with suppress(RepoMissingError):
                 Repo(name, "model" if name in models else "dataset", patience=_PATIENCE_SECONDS).head()
                 yield name
-
-
-@torch.no_grad()
-def _record_logits(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Position]:
-    tokens = tokenizer(_TRIAL_TEXT).input_ids[: last_position(model.config)]
-    logits, candidates = model(torch.tensor([tokens])).logits[0].topk(_CANDIDATES)
-    require_finite(logits)
-    rows = zip(tokens, candidates.tolist(), logits.tolist(), strict=True)
-    return [Position(token=token, candidates=likeliest, logits=values) for token, likeliest, values in rows]
 
 
 def _show(release: Release, card: bytes, repo: str) -> None:

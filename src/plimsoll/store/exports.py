@@ -13,13 +13,13 @@ from plimsoll.config.settings import REPEATABLE, repo_name
 from plimsoll.storage.files import DamageError
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.catalogue import Manifest
-from plimsoll.store.layout import CURSOR, GENERATION_CONFIG, MANIFEST, MODEL_CONFIG, PROGRESS, SUMMARY
+from plimsoll.store.layout import CURSOR, GENERATION_CONFIG, MANIFEST, MODEL_CONFIG, PROGRESS, SUMMARY, TRIAL
 
 IsRepo = Callable[[str], bool]
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _CONFIGS = (MODEL_CONFIG, GENERATION_CONFIG, "adapter_config.json", TOKENIZER_CONFIG)
-_RECORDS = (SUMMARY, CURSOR, "prompt_format.json", "versions.json")
+_RECORDS = (SUMMARY, CURSOR, TRIAL, "prompt_format.json", "versions.json")
 _WEIGHTS = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 _TOKENIZER = (
     "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",

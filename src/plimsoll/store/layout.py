@@ -23,6 +23,7 @@ SCALER = "scaler.json"
 PROGRESS = "progress.json"
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TRIAL = "trial.json"
 
 # A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
 FILES_PER_CHECKPOINT = 48

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
 from plimsoll.checkpoint.tensors import StoredTensors, state_name, write_tensors
+from plimsoll.checkpoint.trial import Trial
 from plimsoll.config.resolve import run_folder, storable
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES, counted, format_size
@@ -30,13 +31,14 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError, PlimsollError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Manifest, Verified
-from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER
+from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER, TRIAL
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog, last_launch, record_event
 from plimsoll.store.mirror import HubMirror
 from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
 from plimsoll.store.retention import Retention
+from plimsoll.training.recording import TrialRecorder
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 class Checkpointer:
     _spec: RunSpec
     _n_bytes: int
-    """Both are set by `begin`: the spec depends on what `find` finds."""
+    _recorder: TrialRecorder
+    """All are set by `begin`: the spec depends on what `find` finds."""
 
     def __init__(self, given: Settings, ranks: Ranks) -> None:
         self.folder, self._ranks = run_folder(given), ranks
@@ -132,6 +135,7 @@ class Checkpointer:
     def begin(self, spec: RunSpec, n_bytes: int, stored: Checkpoint | None) -> None:
         """Before the first save, of about `n_bytes`."""
         self._spec, self._n_bytes, settings = spec, n_bytes, spec.settings
+        self._recorder = TrialRecorder(spec)
 
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
@@ -279,15 +283,17 @@ class Checkpointer:
             _require_free(self.folder, final_bytes, for_final)
 
     def _gather_and_write(self, engine: Engine, records: Records, val_loss: float | None, in_background: bool) -> None:
-        started, tensors = time.monotonic(), _tensors_of(engine)
+        started, trial, tensors = time.monotonic(), self._recorder.record(engine), _tensors_of(engine)
         try:
             if self._ranks.is_lead:
                 draft = self._draft(records, val_loss)
                 self.has_unproven_save = True
                 if in_background and engine.meter.host_has_room(self._n_bytes):
-                    self._in_flight = self._thread.submit(self._commit, draft, records, _snapshot(tensors), started)
+                    self._in_flight = self._thread.submit(
+                        self._commit, draft, records, trial, _snapshot(tensors), started
+                    )
                 else:
-                    self._commit(draft, records, tensors, started)
+                    self._commit(draft, records, trial, tensors, started)
         except PlimsollError:
             # Producing a tensor may be a collective, so even a lead that cannot write goes on asking for them.
             deque(tensors, maxlen=0)
@@ -306,12 +312,16 @@ class Checkpointer:
             metrics=segments,
         )
 
-    def _commit(self, draft: Manifest, records: Records, tensors: NamedTensors, started: float) -> None:
+    def _commit(
+        self, draft: Manifest, records: Records, trial: Trial | None, tensors: NamedTensors, started: float
+    ) -> None:
         """Perhaps on the thread, so it runs no collective."""
 
         def write(folder: Path) -> Manifest:
             index = write_tensors(folder, tensors, self._n_bytes)
             records.write(folder)
+            if trial is not None:
+                (folder / TRIAL).write_bytes(trial.to_bytes())
             self._spec.model_files.write(folder)
             return draft.model_copy(update={"tensors": index})
 

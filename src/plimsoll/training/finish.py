@@ -8,18 +8,20 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from plimsoll.checkpoint.checking import check_export, refusing_a_mismatch
 from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
+from plimsoll.checkpoint.trial import Trial
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce
 from plimsoll.engine.ranks import Ranks
-from plimsoll.errors import DivergedError, PlimsollError, first_line
+from plimsoll.errors import DivergedError, DoesNotFitError, PlimsollError, first_line
 from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.history import History
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import FINAL, METRICS
+from plimsoll.store.layout import FINAL, METRICS, TRIAL
 from plimsoll.store.outputs import replacing_final
 from plimsoll.training.banner import advise
 from plimsoll.training.checkpointer import Checkpointer
@@ -75,14 +77,27 @@ def _place_of(step: int, spec: RunSpec, checkpointer: Checkpointer) -> str:
 
 
 def _write_final(spec: RunSpec, checkpointer: Checkpointer, last: Verified) -> Path:
-    summary = RunSteps(checkpointer.store).final_for(last.manifest.step)
+    summary, final = RunSteps(checkpointer.store).final_for(last.manifest.step), checkpointer.folder / FINAL
     if summary is None or summary.manifest_sha256 != last.manifest_sha256:
+        saved = SavedModel(last.folder, last.manifest, spec.settings.trust_remote_code)
         with (
             checkpointer.explaining_faults(f"write {FINAL}/"),
+            refusing_a_mismatch(saved, final),
             replacing_final(checkpointer.store, spec.run_id) as partial,
         ):
-            SavedModel(last.folder, last.manifest, spec.settings.trust_remote_code).export(partial)
-    return checkpointer.folder / FINAL
+            saved.export(partial)
+            announce("Check", _checked(saved, partial))
+    return final
+
+
+def _checked(saved: SavedModel, export: Path) -> str:
+    if (trial := Trial.in_folder(saved.folder)) is None:
+        return f"none, as the checkpoint has no {TRIAL}"
+    try:
+        return f"in plain transformers, {check_export(saved, export, trial)}"
+    except DoesNotFitError as error:
+        # A run that was sharded over many hosts may be too large for one, and is no worse for that.
+        return f"none. {error.cause}"
 
 
 def _sample_text(final: Path) -> str:

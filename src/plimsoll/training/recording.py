@@ -1,0 +1,81 @@
+"""The trial that a checkpoint holds. It is the engine's own forward, so a fault in loading cannot hide in it."""
+
+import logging
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from plimsoll.checkpoint.trial import Trial, TrialInput, rounding_of
+from plimsoll.data.sampling.batches import Batch
+from plimsoll.data.shards.corpus import Sample
+from plimsoll.engine.base import Engine
+from plimsoll.engine.precision import DTYPES
+from plimsoll.memory.meter import is_oom
+from plimsoll.model.blueprint import position_limit
+from plimsoll.model.network import Kernel, Network
+from plimsoll.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+_FP8_ROUNDING = 2.0**-4
+
+
+class TrialRecorder:
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+
+    def record(self, engine: Engine) -> Trial | None:
+        """On the lead. All ranks call it together, and like a validation it leaves no trace in the run."""
+        if engine.spec.recovers_in_place and not engine.ranks.is_lead:
+            return None
+        logits = self._try(engine)
+        if logits is None:
+            engine.meter.release(thoroughly=True)
+            logits = self._try(engine)
+        if not engine.ranks.is_lead:
+            return None
+        rounding = _FP8_ROUNDING if self._spec.fp8 else rounding_of(DTYPES[self._spec.precision])
+        trial = None if logits is None else Trial.of(self._input, logits, rounding, self._quantization(engine))
+        if trial is None:
+            cause = "it ran out of memory" if logits is None else "its logits are not finite"
+            log.warning("This checkpoint has no trial to check an export against: %s.", cause)
+        return trial
+
+    @cached_property
+    def _input(self) -> TrialInput:
+        spec = self._spec
+        return TrialInput.of(spec.tokenizer, position_limit(spec.blueprint.config), spec.settings.add_tokens or ())
+
+    def _try(self, engine: Engine) -> Tensor | None:
+        """`None` after an OOM, which must not cost the checkpoint."""
+        # Logits are computed only before a target, so one more token follows.
+        tokens = np.array([*self._input.tokens, 0], dtype=np.int32)
+        batch, network = self._spec.objective.collate([Sample(tokens, tokens)], "pad"), engine.network
+        # In place of the loss, so that it runs inside the engine's autocast and ZeRO's hooks.
+        network.forward = partial(_logits, network)  # type: ignore[method-assign]
+        try:
+            return engine.evaluate(batch.to(engine.ranks.device)).cpu()
+        except (RuntimeError, MemoryError) as error:
+            # Where weights are sharded, the other ranks are waiting in a collective.
+            if not is_oom(error) or engine.spec.shards_weights:
+                raise
+            return None
+        finally:
+            del network.forward
+
+    def _quantization(self, engine: Engine) -> dict[str, Any] | None:
+        """Unless the base is stored so."""
+        config = getattr(engine.network.model.config, "quantization_config", None)
+        if config is None or hasattr(self._spec.blueprint.config, "quantization_config"):
+            return None
+        return {name: value for name, value in config.to_dict().items() if "4bit" in name and name[0] != "_"}
+
+
+def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
+    if network.fused_head is None or Kernel.FUSED_LOSS not in network.kernels:
+        return network.target_logits(batch)[0]
+    transform = network.fused_head.transform
+    logits: Tensor = network.model.get_output_embeddings()(network.target_states(batch)).float() * transform.scale
+    return logits if transform.cap is None else (logits / transform.cap).tanh() * transform.cap
