@@ -61,9 +61,11 @@ def test_a_trial_leaves_no_trace_and_an_oom_in_it_does_not_cost_the_checkpoint(c
         train("without", **run)
     train("with", save_every_steps=1, **run)
     assert_identical("with", "without")
-    with fault(
-        "in the trial", lambda moment, _: moment.phase == "validation" and moment.positions == 64, out_of_memory
-    ):
+
+    def is_in_the_trial(moment, _):
+        return (moment.phase, moment.positions) == ("validation", 64)
+
+    with fault("in the trial", is_in_the_trial, out_of_memory):
         train("short", data=ragged_file(), max_steps=1)
     assert "no trial to check an export against: it ran out of memory" in capsys.readouterr().err
     assert Path("short/final/model.safetensors").exists()
@@ -128,7 +130,7 @@ def test_a_merge_into_the_unquantized_base_is_found(cli, texts):
 
 def test_a_final_that_fails_its_check_is_not_written_and_the_run_is_kept():
     run = {"data": ragged_file(), "max_steps": 1}
-    with exporting_wrongly(lambda weights: weights.pop(EMBEDDINGS)), pytest.raises(CheckpointError, match="it lacks"):
+    with exporting_wrongly(lambda weights: weights.pop(EMBEDDINGS)), pytest.raises(CheckpointError, match="off by"):
         train("run", **run)
     assert pointed("run").exists() and not Path("run/final").exists()
     assert len(train("run", **run)) == 1

@@ -1,6 +1,5 @@
 """An export checks itself: loaded as its user will load it, it has to repeat the trial of its checkpoint."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,6 @@ from plimsoll.errors import CheckpointError, DoesNotFitError, first_line
 from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.layout import TRIAL
@@ -51,11 +49,8 @@ def check_export(saved: SavedModel, folder: Path, trial: Trial) -> Deviation:
     _require_room(saved)
     # Plimsoll has the ALiBi model's code itself.
     is_trusted = saved.trust_remote_code and saved.blueprint.config.model_type != ALIBI
-    options = {}
-    if (folder / ADAPTER_CONFIG).exists():
-        options["revision"] = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("revision")
     try:
-        findings = examine(str(folder), trial.model_dump(), is_trusted, **options)
+        findings = examine(str(folder), trial.model_dump(), is_trusted)
     except Exception as error:  # Whatever a user would run into.
         if is_oom(error):
             raise DoesNotFitError(

@@ -10,37 +10,42 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers.utils import find_adapter_config_file
 
 UNLIKELIEST = -100.0
 """Log-probabilities end here, since a model may rule a token out altogether."""
 
 
-def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, **options: Any) -> dict[str, Any]:
-    """What the model in a folder or a repo makes of a trial. `options` are for loading the model."""
-    revision = options.get("adapter_kwargs", options).get("revision")
-    tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=trust_remote_code, revision=revision)
-    model = load(where, trial["quantization"], trust_remote_code=trust_remote_code, **options)
-    rounding = max(trial["rounding"], torch.finfo(model.dtype).eps)
-    return {"tokens": tokenizer(trial["text"], verbose=False).input_ids} | run(widened(model), trial, rounding)
-
-
-def load(where: str, quantization: dict[str, Any] | None, **options: Any) -> PreTrainedModel:
-    """In the precision of its files, so that it stays mapped from them, and may be larger than the memory."""
+def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision: str | None = None) -> dict[str, Any]:
+    """What the model in a folder or a repo makes of a trial."""
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(where, **options)
+    # In the precision of its files it stays mapped from them, and may be larger than the memory.
     options |= {"dtype": "auto", "use_kernels": False}
-    if quantization is not None:
-        # Rounded from another precision than in training, some weights would land on other 4-bit values.
-        config = BitsAndBytesConfig(**quantization)
+    if quantization := trial["quantization"]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        options |= {"quantization_config": config, "dtype": config.bnb_4bit_compute_dtype, "device_map": device}
-    model, report = AutoModelForCausalLM.from_pretrained(where, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"it lacks {missing[0]}, which would be random")
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # That kernel computes in bf16, whatever the precision.
-            module.support_avx512bf16_for_cpu = False
-    return model
+        options |= {"quantization_config": BitsAndBytesConfig(**quantization), "device_map": device}
+    if find_adapter_config_file(where, revision=revision):
+        model = _load_adapter(where, len(tokenizer), **options)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(where, **options)
+    rounding = max(trial["rounding"], torch.finfo(model.dtype).eps)
+    return {"tokens": tokenizer(trial["text"], verbose=False).input_ids} | run(_widened(model), trial, rounding)
+
+
+def _load_adapter(where: str, tokens: int, revision: str | None, **options: Any) -> Any:
+    import peft
+
+    adapter: Any = peft.PeftConfig.from_pretrained(where, revision=revision)
+    name, is_trusted = adapter.base_model_name_or_path, options["trust_remote_code"]
+    base = AutoConfig.from_pretrained(name, revision=adapter.revision, trust_remote_code=is_trusted)
+    if tokens > base.get_text_config().vocab_size:
+        # Only peft grows the base's embeddings.
+        return peft.AutoPeftModelForCausalLM.from_pretrained(where, revision=revision, **options).get_base_model()
+    # transformers looks for a plain `revision` in the repos of both.
+    options |= {"adapter_kwargs": {"revision": revision}} if revision else {"revision": adapter.revision}
+    return AutoModelForCausalLM.from_pretrained(where, **options)
 
 
 class _InFp32(nn.Module):
@@ -48,9 +53,12 @@ class _InFp32(nn.Module):
         return weight.float()
 
 
-def widened(model: PreTrainedModel) -> PreTrainedModel:
+def _widened(model: PreTrainedModel) -> PreTrainedModel:
     """It computes in fp32, and widens each weight only while it uses it."""
     for module in list(model.modules()):
+        if hasattr(module, "compute_type_is_set"):
+            # A 4-bit layer, whose kernel for some CPUs computes in bf16 whatever it is told.
+            module.compute_dtype, module.support_avx512bf16_for_cpu = torch.float32, False
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
                 parametrize.register_parametrization(module, name, _InFp32(), unsafe=True)

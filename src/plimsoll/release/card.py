@@ -39,6 +39,10 @@ class ModelCard:
     is_adapter: bool
     quantization: Mapping[str, object] | None
     """How an adapter's base has to be loaded, to be the one that it was trained on."""
+    outgrows_base: bool
+    """An adapter with more tokens than its base, which only peft loads."""
+    stops: Sequence[int]
+    """transformers takes an adapter's from its base."""
     has_code: bool
 
     def __str__(self) -> str:
@@ -91,18 +95,26 @@ class ModelCard:
                 f'messages = [{{"role": "user", "content": {prompt}}}]\n'
                 'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
             )
-        imports, in_4_bits = "AutoModelForCausalLM, AutoTokenizer", ""
+        stops = f", eos_token_id={self.stops}" * self.is_adapter
+        imports, loader, options = "from transformers import AutoModelForCausalLM, AutoTokenizer", "AutoModel", ""
+        if self.outgrows_base:
+            imports, loader = (
+                "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
+                "AutoPeftModel",
+            )
         if self.quantization is not None:
-            imports += ", BitsAndBytesConfig"
-            arguments = "".join(f"    {name}={value!r},\n" for name, value in self.quantization.items())
-            dtype = self.quantization.get("bnb_4bit_compute_dtype")
-            in_4_bits = f", dtype={dtype!r}, quantization_config=BitsAndBytesConfig(\n{arguments})"
+            arguments = ", ".join(f"{name}={value!r}" for name, value in self.quantization.items())
+            imports, options = (
+                f"{imports}, BitsAndBytesConfig",
+                f", quantization_config=BitsAndBytesConfig({arguments})",
+            )
+            inputs += ".to(model.device)"
         return (
-            f"from transformers import {imports}\n\n"
+            f"{imports}\n\n"
             f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-            f"model = AutoModelForCausalLM.from_pretrained({source}{in_4_bits})\n"
+            f"model = {loader}ForCausalLM.from_pretrained({source}{options})\n"
             f"{inputs}\n"
-            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))"
+            f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40{stops})[0]))"
         )
 
     def _model(self) -> dict[str, object]:

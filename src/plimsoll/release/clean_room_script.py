@@ -20,13 +20,9 @@ def examine(repo: str, revision: str, release: dict[str, Any], trust_remote_code
         with Path(hf_hub_download(repo, name, revision=revision)).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:
                 return {"problem": f"{name} does not match its SHA-256"}
-    options: dict[str, Any] = {"revision": revision}
-    if "adapter_config.json" in release["files"]:
-        # As a plain `revision`, transformers would look for it in the base's repo too.
-        options = {"adapter_kwargs": options}
     # Only now, so that a damaged file is found at once, and none is ever run. By the repo's name, so that a stray file
     # which changes what users get is noticed too.
-    return dict(runpy.run_path(str(_PLAIN_LOADING))["examine"](repo, release["trial"], trust_remote_code, **options))
+    return dict(runpy.run_path(str(_PLAIN_LOADING))["examine"](repo, release["trial"], trust_remote_code, revision))
 
 
 def main(request: str, answer: str) -> None:

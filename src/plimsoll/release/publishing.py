@@ -27,7 +27,7 @@ from plimsoll.release.clean_room import verify_published
 from plimsoll.release.evaluation.results import EvalResult, ResultStore
 from plimsoll.release.export import dtype_for, trial_of, writing
 from plimsoll.release.identity import ModelIdentity, Release
-from plimsoll.release.loading import prompts_of, tokenizer_of, using
+from plimsoll.release.loading import prompts_of, stop_ids, tokenizer_of, using
 from plimsoll.release.options import EVALS, Dtype
 from plimsoll.storage.contents import Files, ProgressCallback, described, entry_of, silently
 from plimsoll.storage.ownership import Receipt
@@ -141,17 +141,20 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
 def _card(
     saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str], trial: Trial
 ) -> bytes:
-    config = saved.blueprint.skeleton.config
+    config, tokenizer = saved.blueprint.skeleton.config, tokenizer_of(saved)
+    prompts, is_adapter = prompts_of(saved, tokenizer), (folder / ADAPTER_CONFIG).exists()
     card = ModelCard(
         repo=repo,
         summary=RunSummary.read(folder / SUMMARY),
         cursor=Cursor.read(folder / CURSOR),
         config=config,
         parameters=saved.blueprint.n_params,
-        prompts=prompts_of(saved, tokenizer_of(saved)),
+        prompts=prompts,
         results=results,
         on_hub=on_hub,
-        is_adapter=(folder / ADAPTER_CONFIG).exists(),
+        is_adapter=is_adapter,
+        outgrows_base=is_adapter and len(tokenizer) > saved.blueprint.config.get_text_config().vocab_size,
+        stops=stop_ids(saved.empty(), tokenizer, prompts),
         quantization=trial.quantization,
         has_code=bool(getattr(config, "auto_map", None)) or config.model_type == ALIBI,
     )

@@ -20,6 +20,7 @@ from plimsoll.training.spec import RunSpec
 log = logging.getLogger(__name__)
 
 _FP8_ROUNDING = 2.0**-4
+_QUANTIZATION = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 class TrialRecorder:
@@ -70,7 +71,7 @@ class TrialRecorder:
         config = getattr(engine.network.model.config, "quantization_config", None)
         if config is None or hasattr(self._spec.blueprint.config, "quantization_config"):
             return None
-        return {name: value for name, value in config.to_dict().items() if "4bit" in name and name[0] != "_"}
+        return {name: getattr(config, name) for name in _QUANTIZATION}
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
