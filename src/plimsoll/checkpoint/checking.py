@@ -1,6 +1,6 @@
 """An export checks itself: loaded as its user will load it, it has to repeat the trial of its checkpoint."""
 
-import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,8 +19,6 @@ from plimsoll.model.alibi import ALIBI
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.layout import TRIAL
-
-log = logging.getLogger(__name__)
 
 _UNCHECKED = "To have the files all the same, use `plimsoll export --no-check`."
 
@@ -50,7 +48,9 @@ def check_export(saved: SavedModel, folder: Path, trial: Trial) -> Deviation:
     # Plimsoll has the ALiBi model's code itself.
     is_trusted = saved.trust_remote_code and saved.blueprint.config.model_type != ALIBI
     try:
-        findings = examine(str(folder), trial.model_dump(), is_trusted)
+        # peft's advice on merging is not for someone who is only shown a verdict.
+        with warnings.catch_warnings(action="ignore"):
+            findings = examine(str(folder), trial.model_dump(), is_trusted)
     except Exception as error:  # Whatever a user would run into.
         if is_oom(error):
             raise DoesNotFitError(

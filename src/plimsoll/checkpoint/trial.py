@@ -29,7 +29,8 @@ _LIKELIEST, _MOST_MARKERS = 5, 16
 FP32_ROUNDING = 2.0**-17
 """More than one rounding of fp32, since another processor or kernel adds up long sums in another order."""
 _TIMES_THE_NOISE = 4
-_NEGLIGIBLE = 1e-4
+_NEGLIGIBLE = 1e-3
+"""In nats. transformers starts added rows with a little noise, which no precision explains."""
 
 
 def rounding_of(dtype: torch.dtype) -> float:

@@ -96,25 +96,21 @@ class ModelCard:
                 'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
             )
         stops = f", eos_token_id={self.stops}" * self.is_adapter
-        imports, loader, options = "from transformers import AutoModelForCausalLM, AutoTokenizer", "AutoModel", ""
-        if self.outgrows_base:
-            imports, loader = (
-                "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
-                "AutoPeftModel",
-            )
+        return (
+            f"{self._loading(source)}\n{inputs}\n"
+            f"print(tokenizer.decode(model.generate(**inputs.to(model.device), max_new_tokens=40{stops})[0]))"
+        )
+
+    def _loading(self, source: str) -> str:
+        library, loader = ("peft", "AutoPeftModel") if self.outgrows_base else ("transformers", "AutoModel")
+        names, options = "AutoTokenizer", ""
         if self.quantization is not None:
             arguments = ", ".join(f"{name}={value!r}" for name, value in self.quantization.items())
-            imports, options = (
-                f"{imports}, BitsAndBytesConfig",
-                f", quantization_config=BitsAndBytesConfig({arguments})",
-            )
-            inputs += ".to(model.device)"
+            names, options = f"{names}, BitsAndBytesConfig", f", quantization_config=BitsAndBytesConfig({arguments})"
         return (
-            f"{imports}\n\n"
+            f"from {library} import {loader}ForCausalLM\nfrom transformers import {names}\n\n"
             f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-            f"model = {loader}ForCausalLM.from_pretrained({source}{options})\n"
-            f"{inputs}\n"
-            f"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40{stops})[0]))"
+            f"model = {loader}ForCausalLM.from_pretrained({source}{options})"
         )
 
     def _model(self) -> dict[str, object]:
