@@ -19,7 +19,7 @@ from plimsoll.release.gguf_export import TensorLayout, context_length
 from plimsoll.release.loading import tokenizer_of
 
 _ROUNDING = {"f32": FP32_ROUNDING, "f16": 2.0**-10, "bf16": 2.0**-7, "q8_0": 2.0**-6}
-_4BIT_ROUNDING = 2.0**-2
+_4BIT_ROUNDING = 2.0**-3
 # llama.cpp saves log-probabilities in steps of this size.
 _SAVED_STEP = 16 / 2**16
 _FEWEST_TOKENS = 4

@@ -128,11 +128,11 @@ def _head_width(config: PreTrainedConfig) -> int:
 
 def _stops(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: PromptFormat) -> list[int]:
     """EOS, the end of a turn, and the rest. The file has the chat template whatever the run's data was."""
-    of_a_chat = []
+    of_a_chat, added = [], tokenizer.added_tokens_decoder
     if tokenizer.chat_template:
         with suppress(InputError, ValueError):  # There may be no default template, or one that takes no plain chat.
-            of_a_chat = Encoder(tokenizer).stop_ids(PromptFormat(kind="chat"))
-    return list(dict.fromkeys([*of_a_chat, *stop_ids(model, tokenizer, prompts)]))
+            of_a_chat = [token for token in Encoder(tokenizer).stop_ids(PromptFormat(kind="chat")) if token in added]
+    return list(dict.fromkeys([tokenizer.eos_token_id, *of_a_chat, *stop_ids(model, tokenizer, prompts)]))
 
 
 def _add_stops(writer: gguf.GGUFWriter, stops: list[int]) -> None:

@@ -5,7 +5,6 @@ put into a fixed Go template.
 """
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -70,8 +69,12 @@ def modelfile(
         }
     else:
         return None
-    words = [word for word in tokenizer.convert_ids_to_tokens(list(stops)) if re.fullmatch(r'[^\s"]+', word or "")]
-    lines = [f"FROM ./{file_name}", f'TEMPLATE """{template}"""', *(f'PARAMETER stop "{word}"' for word in words)]
+    words = [word for word, token in tokenizer.get_added_vocab().items() if token in stops and word.isprintable()]
+    lines = [
+        f"FROM ./{file_name}",
+        f'TEMPLATE """{template}"""',
+        *(f'PARAMETER stop "{word}"' for word in sorted(words) if '"' not in word),
+    ]
     return "\n".join(lines) + "\n"
 
 
