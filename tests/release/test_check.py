@@ -123,9 +123,18 @@ def test_a_merge_into_the_unquantized_base_is_found(cli, texts):
     base = save_model("base", dtype=torch.bfloat16, hidden_size=64, intermediate_size=128)
     train("run", model=base, data=texts, lora_rank=2, load_in_4bit=True, precision="bf16", max_steps=1)
     cli("export", "run", "--merge", "--out", "right")
-    real = SavedModel.pieces
-    with mock.patch.object(SavedModel, "pieces", lambda self: real(self, rounds_base=False)):
+    settings = read_json(pointed("run") / "settings.json")["settings"]
+    with mock.patch.object(SavedModel, "settings", settings | {"load_in_4bit": False}):
         cli("export", "run", "--merge", "--out", "wrong", status=4)
+
+
+def test_adapted_experts_in_16_bits_are_held_to_their_rounding(cli, texts):
+    pytest.importorskip("peft")
+    base = save_model("base", "mixtral", dtype=torch.bfloat16)
+    train("run", model=base, data=texts, lora_rank=2, lr=5e-2, max_steps=3)
+    file = Path("run/final/adapter_model.safetensors")
+    save_file({name: each * (1.5 if "experts" in name else 1) for name, each in load_file(file).items()}, file)
+    cli("export", "run/final", "--out", "model", status=4)
 
 
 def test_a_final_that_fails_its_check_is_not_written_and_the_run_is_kept():

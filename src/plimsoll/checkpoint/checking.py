@@ -10,12 +10,13 @@ import torch
 
 from plimsoll.checkpoint.plain_loading import examine
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import Deviation, Trial, noise_in, rounding_of
+from plimsoll.checkpoint.trial import Deviation, TextTrial, noise_in, rounding_of
 from plimsoll.config.units import format_size
 from plimsoll.errors import CheckpointError, DoesNotFitError, first_line
 from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
+from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.layout import TRIAL
@@ -28,8 +29,8 @@ class MismatchError(Exception):
 
 
 def export_with_trial(
-    saved: SavedModel, to: Path, trial: Trial | None, merge: bool = False, dtype: torch.dtype | None = None
-) -> Trial | None:
+    saved: SavedModel, to: Path, trial: TextTrial | None, merge: bool = False, dtype: torch.dtype | None = None
+) -> TextTrial | None:
     """Gives the trial that this export has to repeat. It goes along, so that exports of the export are checked too."""
     saved.export(to, merge, dtype)
     if trial is None:
@@ -42,9 +43,9 @@ def export_with_trial(
     return trial
 
 
-def check_export(saved: SavedModel, folder: Path, trial: Trial) -> Deviation:
+def check_export(saved: SavedModel, folder: Path, trial: TextTrial) -> Deviation:
     """In this process. The model runs on the CPU, from mapped files."""
-    _require_room(saved)
+    _require_room(saved, folder)
     # Plimsoll has the ALiBi model's code itself.
     is_trusted = saved.trust_remote_code and saved.blueprint.config.model_type != ALIBI
     try:
@@ -60,14 +61,14 @@ def check_export(saved: SavedModel, folder: Path, trial: Trial) -> Deviation:
     return judge(trial, findings)
 
 
-def judge(trial: Trial, findings: dict[str, Any]) -> Deviation:
+def judge(trial: TextTrial, findings: dict[str, Any]) -> Deviation:
     """What `plain_loading` found, here or in the clean room."""
     if "tokens" in findings:
         require_same_tokens(trial, findings["tokens"])
     return require_rounding(trial.deviation(findings["exact"], noise_in(findings)))
 
 
-def require_same_tokens(trial: Trial, tokens: list[int]) -> None:
+def require_same_tokens(trial: TextTrial, tokens: list[int]) -> None:
     if any(ours != theirs for ours, theirs in zip(trial.tokens[: trial.text_tokens], tokens, strict=False)):
         raise MismatchError("its tokenizer does not give the recorded tokens")
 
@@ -92,9 +93,13 @@ def refusing_a_mismatch(saved: SavedModel, name: object) -> Iterator[None]:
         ) from None
 
 
-def _require_room(saved: SavedModel) -> None:
+def _require_room(saved: SavedModel, folder: Path) -> None:
     """transformers stacks a layer's experts as it loads them, so those do not stay mapped."""
-    needed = sum(parameter.nbytes for parameter in saved.blueprint.skeleton.parameters() if parameter.ndim > 2)
+    experts = sum(parameter.numel() for parameter in saved.blueprint.skeleton.parameters() if parameter.ndim > 2)
+    if (folder / ADAPTER_CONFIG).exists():
+        needed = experts * saved.base_dtype.itemsize
+    else:
+        needed = sum(file.stat().st_size for file in folder.glob("*.safetensors")) * experts // saved.blueprint.n_params
     if needed and needed > (room := host.available_bytes()):
         raise DoesNotFitError(
             f"The check takes {format_size(needed)} of host memory, and {format_size(room)} is available.",

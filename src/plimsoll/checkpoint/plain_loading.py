@@ -55,14 +55,26 @@ class _InFp32(nn.Module):
 
 def _widened(model: PreTrainedModel) -> PreTrainedModel:
     """It computes in fp32, and widens each weight only while it uses it."""
-    for module in list(model.modules()):
+    modules: list[Any] = list(model.modules())
+    # peft puts a parametrization of its own on an adapted expert, and cannot take it off again beside another.
+    experts = {module.get_param(): module for module in modules if hasattr(module, "parameter_name")}
+    for parameter, wrapper in experts.items():
+        _widen_while_it_runs(wrapper, parameter)
+    for module in modules:
         if hasattr(module, "compute_type_is_set"):
             # A 4-bit layer, whose kernel for some CPUs computes in bf16 whatever it is told.
             module.compute_dtype, module.support_avx512bf16_for_cpu = torch.float32, False
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
+            is_narrow = parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state")
+            if is_narrow and parameter not in experts:
                 parametrize.register_parametrization(module, name, _InFp32(), unsafe=True)
     return model
+
+
+def _widen_while_it_runs(module: nn.Module, parameter: Tensor) -> None:
+    narrow = parameter.data
+    module.register_forward_pre_hook(lambda *_: setattr(parameter, "data", narrow.float()))
+    module.register_forward_hook(lambda *_: setattr(parameter, "data", narrow))
 
 
 @torch.no_grad()

@@ -26,6 +26,9 @@ TEXT = (
 _TEXT_TOKENS, _MARKED_TOKENS = 47, 16
 _LIKELIEST, _MOST_MARKERS = 5, 16
 
+QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+"""What of a `BitsAndBytesConfig` decides the weights, as --load-in-4bit sets it."""
+
 FP32_ROUNDING = 2.0**-17
 """More than one rounding of fp32, since another processor or kernel adds up long sums in another order."""
 _TIMES_THE_NOISE = 4
@@ -68,7 +71,7 @@ class Position(Frozen):
     logits: list[float]
 
 
-class Trial(Record):
+class TextTrial(Record):
     text: str = TEXT
     text_tokens: int = Field(ge=1)
     """How many of the positions are the start of `text`."""

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from plimsoll.checkpoint.checking import check_export, export_with_trial, refusing_a_mismatch
 from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import FP32_ROUNDING, Trial, TrialInput
+from plimsoll.checkpoint.trial import FP32_ROUNDING, QLORA, TextTrial, TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
@@ -33,7 +33,7 @@ def export_folder(where: str, out: Path, options: ExportOptions) -> None:
             raise InputError(f"{out} lies inside the model's own folder.", "Give an --out elsewhere.")
         dtype = dtype_for(saved, options.dtype, options.merge)
         with _written_aside(out) as partial, refusing_a_mismatch(saved, out):
-            trial = export_with_trial(saved, partial, Trial.in_folder(saved.folder), options.merge, dtype)
+            trial = export_with_trial(saved, partial, TextTrial.in_folder(saved.folder), options.merge, dtype)
             if trial is None:
                 log.info("%s has no %s from its training, so the export is not checked.", where, TRIAL)
             elif options.check:
@@ -74,15 +74,16 @@ def dtype_for(saved: SavedModel, asked: Dtype, merge: bool) -> torch.dtype | Non
     return saved.base_dtype if is_fp32 and saved.base_dtype != torch.float32 else None
 
 
-def trial_of(saved: SavedModel, rounds_base: bool = True) -> Trial:
+def trial_of(saved: SavedModel) -> TextTrial:
     """That of its training. A model that has none stands for itself, as Plimsoll loads it."""
-    if trial := Trial.in_folder(saved.folder):
+    if trial := TextTrial.in_folder(saved.folder):
         return trial
     log.info("It has no %s from its training, so the export is compared with the model as Plimsoll loads it.", TRIAL)
-    model = running_on(saved.pieces(rounds_base), saved.empty())
+    model = running_on(saved.pieces(), saved.empty())
     given = TrialInput.of(tokenizer_of(saved), position_limit(model.config))
+    quantization = QLORA if saved.is_adapter and saved.settings.get("load_in_4bit") else None
     with torch.no_grad():
-        trial = Trial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization=None)
+        trial = TextTrial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization)
     if trial is None:
         raise DivergedError(
             "The model's logits are not finite.", "Its weights have diverged: use an earlier checkpoint."

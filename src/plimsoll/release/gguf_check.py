@@ -12,7 +12,7 @@ from plimsoll.checkpoint import plain_loading
 from plimsoll.checkpoint.checking import MismatchError, judge, require_rounding, require_same_tokens
 from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import FP32_ROUNDING, Deviation, Trial, noise_in
+from plimsoll.checkpoint.trial import FP32_ROUNDING, Deviation, TextTrial, noise_in
 from plimsoll.model.network import named_state
 from plimsoll.release import llama_cpp
 from plimsoll.release.gguf_export import TensorLayout, context_length
@@ -25,7 +25,7 @@ _SAVED_STEP = 16 / 2**16
 _FEWEST_TOKENS = 4
 
 
-def check_gguf(saved: SavedModel, path: Path, kind: str, trial: Trial) -> tuple[str, Deviation]:
+def check_gguf(saved: SavedModel, path: Path, kind: str, trial: TextTrial) -> tuple[str, Deviation]:
     """Gives what has run the file. Only the first way sees the special tokens, and only the second the metadata."""
     model, stored = saved.empty(), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     layout = TensorLayout(model.config)
@@ -42,7 +42,7 @@ def check_gguf(saved: SavedModel, path: Path, kind: str, trial: Trial) -> tuple[
     return "llama.cpp", _in_llama_cpp(path, trial, length, tokenizer_of(saved).bos_token_id, noise_in(findings))
 
 
-def _in_llama_cpp(path: Path, trial: Trial, length: int, bos: int | None, noise: np.ndarray) -> Deviation:
+def _in_llama_cpp(path: Path, trial: TextTrial, length: int, bos: int | None, noise: np.ndarray) -> Deviation:
     try:
         scores = llama_cpp.score(path, trial.text, length, adds_bos=trial.tokens[0] == bos)
     except llama_cpp.LlamaCppError as error:

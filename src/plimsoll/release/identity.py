@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import Trial
+from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.storage.contents import Contents
 from plimsoll.storage.files import Sha256, sha256_of
@@ -25,7 +25,7 @@ class Release(Contents):
     format: int = Field(default=2, ge=1)
     manifest_sha256: Sha256
     """Of the checkpoint that the weights come from."""
-    trial: Trial
+    trial: TextTrial
 
     @model_validator(mode="before")
     @classmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 from plimsoll.checkpoint.checking import check_export, export_with_trial, refusing_a_mismatch
 from plimsoll.checkpoint.run_summary import RunSummary
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import Trial
+from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.config.settings import REPEATABLE
 from plimsoll.config.units import format_size
 from plimsoll.data.reading.source import is_hub_name
@@ -98,7 +98,7 @@ def _release(saved: SavedModel, folder: Path, options: PublishOptions, on_hub: C
     """Fills `folder`, and checks it before anything is sent."""
     dtype = dtype_for(saved, options.dtype, options.merge)
     with writing(folder), refusing_a_mismatch(saved, options.repo):
-        trial = export_with_trial(saved, folder, trial_of(saved, rounds_base=options.merge), options.merge, dtype)
+        trial = export_with_trial(saved, folder, trial_of(saved), options.merge, dtype)
         assert trial is not None
         files = _without_paths(saved, folder, on_hub)
         log.info("Checked in plain transformers: its %s.", check_export(saved, folder, trial))
@@ -139,7 +139,7 @@ def _results(where: str, saved: SavedModel, evals: str | None, scratch: Path) ->
 
 
 def _card(
-    saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str], trial: Trial
+    saved: SavedModel, folder: Path, repo: str, results: list[EvalResult], on_hub: Collection[str], trial: TextTrial
 ) -> bytes:
     config, tokenizer = saved.blueprint.skeleton.config, tokenizer_of(saved)
     prompts, is_adapter = prompts_of(saved, tokenizer), (folder / ADAPTER_CONFIG).exists()

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
 from plimsoll.checkpoint.tensors import StoredTensors, state_name, write_tensors
-from plimsoll.checkpoint.trial import Trial
+from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.config.resolve import run_folder, storable
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES, counted, format_size
@@ -313,7 +313,7 @@ class Checkpointer:
         )
 
     def _commit(
-        self, draft: Manifest, records: Records, trial: Trial | None, tensors: NamedTensors, started: float
+        self, draft: Manifest, records: Records, trial: TextTrial | None, tensors: NamedTensors, started: float
     ) -> None:
         """Perhaps on the thread, so it runs no collective."""
 

@@ -12,7 +12,7 @@ from plimsoll.checkpoint.checking import check_export, refusing_a_mismatch
 from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
-from plimsoll.checkpoint.trial import Trial
+from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce
@@ -91,7 +91,7 @@ def _write_final(spec: RunSpec, checkpointer: Checkpointer, last: Verified) -> P
 
 
 def _checked(saved: SavedModel, export: Path) -> str:
-    if (trial := Trial.in_folder(saved.folder)) is None:
+    if (trial := TextTrial.in_folder(saved.folder)) is None:
         return f"none, as the checkpoint has no {TRIAL}"
     try:
         return f"in plain transformers, {check_export(saved, export, trial)}"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from plimsoll.checkpoint.trial import Trial, TrialInput, rounding_of
+from plimsoll.checkpoint.trial import QLORA, TextTrial, TrialInput, rounding_of
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
@@ -20,14 +20,13 @@ from plimsoll.training.spec import RunSpec
 log = logging.getLogger(__name__)
 
 _FP8_ROUNDING = 2.0**-4
-_QUANTIZATION = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 class TrialRecorder:
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
 
-    def record(self, engine: Engine) -> Trial | None:
+    def record(self, engine: Engine) -> TextTrial | None:
         """On the lead. All ranks call it together, and like a validation it leaves no trace in the run."""
         if engine.spec.recovers_in_place and not engine.ranks.is_lead:
             return None
@@ -38,7 +37,7 @@ class TrialRecorder:
         if not engine.ranks.is_lead:
             return None
         rounding = _FP8_ROUNDING if self._spec.fp8 else rounding_of(DTYPES[self._spec.precision])
-        trial = None if logits is None else Trial.of(self._input, logits, rounding, self._quantization(engine))
+        trial = None if logits is None else TextTrial.of(self._input, logits, rounding, self._quantization(engine))
         if trial is None:
             cause = "it ran out of memory" if logits is None else "its logits are not finite"
             log.warning("This checkpoint has no trial to check an export against: %s.", cause)
@@ -71,7 +70,7 @@ class TrialRecorder:
         config = getattr(engine.network.model.config, "quantization_config", None)
         if config is None or hasattr(self._spec.blueprint.config, "quantization_config"):
             return None
-        return {name: getattr(config, name) for name in _QUANTIZATION}
+        return {name: getattr(config, name) for name in QLORA}
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
