@@ -12,11 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from plimsoll.checkpoint import piecewise
+from plimsoll.checkpoint.checking import check_export
 from plimsoll.checkpoint.saved import open_model
+from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory import host, malloc
 from plimsoll.memory.meter import process_bytes
-from plimsoll.release import clean_room_script
 from plimsoll.release.loading import Compute
 from support.models import save_model
 from support.runs import metrics, read_json, train
@@ -48,7 +49,7 @@ def test_a_qlora_run_is_evaluated_merged_and_published_as_it_was_trained(cli, hu
     model = Compute.choose("fp32", False).load(open_model("run/final"))
     assert model.model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
     assert cli("generate", "run", "--prompt", "The", "--max_new=2", "--greedy").out
-    cli("export", "run", "--out", "merged", "--merge")
+    cli("export", "run", "--out", "merged", "--merge", "--dtype", "fp32")
     for name in ("run", "merged"):
         printed = cli("eval", name, "--data", texts, "--out", f"evals-{name}").out
         (result,) = Path(f"evals-{name}").rglob("*.json")
@@ -70,7 +71,7 @@ def test_a_merge_in_shards_is_pefts_own_and_both_forms_pass_the_clean_room(
     base = put_on_hub(hub, save_model("base", family, dtype=torch.bfloat16))
     train("run", model=base, data=texts, lora_targets=targets, **TUNING)
     monkeypatch.setattr(piecewise, "SHARD_BYTES", 40_000)
-    cli("export", "run", "--out", "merged", "--merge")
+    cli("export", "run", "--out", "merged", "--merge", "--dtype", "fp32")
     files = set(read_json("merged/model.safetensors.index.json")["weight_map"].values())
     assert len(files) > 1 and files == {path.name for path in Path("merged").glob("*.safetensors")}
     torch.testing.assert_close(logits("merged"), logits("run/final"), atol=1e-3, rtol=1e-3)
@@ -129,11 +130,11 @@ def test_no_command_holds_the_model_whole(cli, large, monkeypatch, command):
     assert max(seen) < 0.7 * whole
 
 
-def test_the_clean_room_does_not_hold_an_adapters_base_whole(large):
-    with growth() as seen, torch.no_grad():
-        actual = clean_room_script._adapted_in_fp32(str(large / "lora/final"), "main", False)(IDS).logits
-    assert max(seen) < open_model(large / "lora").blueprint.n_params
-    torch.testing.assert_close(actual, logits(large / "lora/final"))
+def test_the_check_does_not_hold_an_adapters_base_whole(large):
+    saved = open_model(large / "lora/final")
+    with growth() as seen:
+        check_export(saved, saved.folder, TextTrial.in_folder(saved.folder))
+    assert max(seen) < saved.blueprint.n_params
 
 
 def test_what_cannot_fit_is_refused_before_it_is_loaded(cli, large, monkeypatch):
@@ -143,7 +144,7 @@ def test_what_cannot_fit_is_refused_before_it_is_loaded(cli, large, monkeypatch)
     shutil.copytree(large / "lora/final", "foreign", ignore=shutil.ignore_patterns("run_summary.json"))
     assert "of host memory" in cli("export", "foreign", "--merge", "--out", "merged", status=3).err
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
-    assert "95.4 MiB free" in cli("export", large / "lora", "--merge", "--out", "merged", status=2).err
+    assert "95.4 MiB free" in cli("export", large / "lora", "--merge", "--dtype=fp32", "--out=merged", status=2).err
     assert not Path("merged").exists()
 
 

@@ -122,7 +122,7 @@ def test_the_frozen_base_is_small_and_the_adapters_are_fp32(settings, base, tole
     seen = set()
 
     def note(module, *_):
-        if isinstance(module, peft.tuners.lora.LoraLayer):
+        if isinstance(module, peft.tuners.lora.LoraLayer) and module.training:
             seen.add((module.base_layer.weight.dtype, module.lora_A["default"].weight.dtype))
 
     save_model("base", hidden_size=64, intermediate_size=128)

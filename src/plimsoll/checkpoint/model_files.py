@@ -19,7 +19,7 @@ from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import GENERATION_CONFIG
+from plimsoll.store.layout import GENERATION_CONFIG, TRIAL
 from plimsoll.version import __version__
 
 _VERSIONS = "versions.json"
@@ -59,7 +59,7 @@ def _versions() -> dict[str, object]:
 
 def read_model_files(checkpoint: Verified) -> dict[str, bytes]:
     """The config and the tokenizer, which are all that a resume needs of the model beside the tensors."""
-    others = (*RECORD_FILES, ADAPTER_CONFIG, _VERSIONS)
+    others = (*RECORD_FILES, ADAPTER_CONFIG, TRIAL, _VERSIONS)
     names = [name for name in checkpoint.manifest.files if name not in others and not name.endswith(".safetensors")]
     return {name: (checkpoint.folder / name).read_bytes() for name in sorted(names)}
 
