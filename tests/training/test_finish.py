@@ -7,7 +7,7 @@ import pytest
 from plimsoll import DivergedError
 from plimsoll.cli.main import main
 from support.models import save_model
-from support.runs import ragged_file, train
+from support.runs import pointed, ragged_file, read_json, train, write_jsonl
 
 pytestmark = pytest.mark.reports
 
@@ -59,3 +59,10 @@ def test_a_best_step_from_before_keep_best_was_given_is_said_to_be_gone(settings
     assert "was not kept" in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Best"))
     assert main(["export", "run", "--out", "model"]) == 0
     assert f"Using step {min(kept, key=lambda row: row['val_loss'])['step']} " in capsys.readouterr().out
+
+
+def test_a_streams_place_stays_out_of_final_because_it_holds_training_text():
+    data = write_jsonl("text.jsonl", [{"text": "a secret line"}] * 50)
+    train("run", data=data, streaming=True, max_steps=1)
+    assert read_json(pointed("run") / "cursor.json")["state"]
+    assert read_json("run/final/cursor.json")["state"] is None

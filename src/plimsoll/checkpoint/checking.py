@@ -28,6 +28,10 @@ class MismatchError(Exception):
     """An export is not the model that was trained. The message says how it differs."""
 
 
+class CannotRunError(MismatchError):
+    """Plain transformers fails on it, on a CPU."""
+
+
 def export_with_trial(
     saved: SavedModel, to: Path, trial: TextTrial | None, merge: bool = False, dtype: torch.dtype | None = None
 ) -> TextTrial | None:
@@ -57,7 +61,7 @@ def check_export(saved: SavedModel, folder: Path, trial: TextTrial) -> Deviation
             raise DoesNotFitError(
                 f"The check of the export ran out of memory: {first_line(error)}", _UNCHECKED
             ) from None
-        raise MismatchError(f"plain transformers cannot run it ({first_line(error)})") from None
+        raise CannotRunError(f"plain transformers cannot run it ({first_line(error)})") from None
     return judge(trial, findings)
 
 

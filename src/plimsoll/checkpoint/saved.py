@@ -36,7 +36,7 @@ from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, m
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Candidate, Manifest, Reference, Stored, first_intact
-from plimsoll.store.exports import model_files
+from plimsoll.store.exports import model_files, without_paths
 from plimsoll.store.layout import (
     CURSOR,
     FINAL,
@@ -151,6 +151,8 @@ class SavedModel:
         # Beside an adapter, a config would tell transformers that the base's weights are here too.
         skip = {MODEL_CONFIG, *_FOR_RESUMING, *([] if stays_adapter else [ADAPTER_CONFIG])}
         self._copy([name for name in model_files(self.folder) if not (name in skip or name.endswith(_WEIGHTS))], to)
+        if cursor := without_paths(to / CURSOR):
+            (to / CURSOR).write_bytes(cursor)
         if self.manifest is not None:
             counted = self.adapter.declared if stays_adapter else self.blueprint
             (to / SUMMARY).write_bytes(summarise(self.folder, counted.n_params).to_bytes())

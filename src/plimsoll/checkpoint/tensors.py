@@ -105,6 +105,6 @@ def _finite(name: str, tensor: Tensor) -> Tensor:
     if _kind(name) == "model" and tensor.is_floating_point() and torch.isnan(tensor.sum() * 0):
         raise DivergedError(
             f"The weights are no longer finite ({name}), so they are not saved.",
-            "Run again with a lower --lr: the last checkpoint is intact.",
+            "Run again with a lower --lr. Any earlier checkpoint is intact.",
         )
     return tensor

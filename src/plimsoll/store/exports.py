@@ -27,6 +27,7 @@ _TOKENIZER = (
     "tokenizer*.model", "spiece.model", "spm.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken",
 )  # fmt: skip
 MODEL_SETTINGS = ("model", "tokenizer", "warmstart_from")
+_MAY_BE_PATHS = (*MODEL_SETTINGS, *REPEATABLE, "chat_template")
 
 
 def model_files(folder: Path) -> list[str]:
@@ -59,13 +60,16 @@ def looks_like_a_repo(name: str) -> bool:
 
 
 def without_paths(path: Path, is_repo: IsRepo = looks_like_a_repo) -> bytes | None:
-    """The file with each local path cut down to its last part. `None` if it has none."""
-    if path.name not in (SUMMARY, *_CONFIGS):
+    """The file with each local path cut down to its last part, and with no training text. `None` if it is so."""
+    if path.name not in (SUMMARY, CURSOR, *_CONFIGS):
         return None
     values = _json(path)
     clean = _config_without_paths(values, is_repo)
     if path.name == SUMMARY and "settings" in values:
         clean["settings"] = settings_without_paths(values["settings"], is_repo)
+    if path.name == CURSOR and values.get("state"):
+        # A stream's place holds the tokens left over from a window, and the name of a broken row's file.
+        clean["state"] = None
     return None if clean == values else json.dumps(clean, indent=2).encode() + b"\n"
 
 
@@ -73,7 +77,7 @@ def settings_without_paths(settings: Mapping[str, Any], is_repo: IsRepo = looks_
     def cut(value: Any) -> Any:
         return [cut(each) for each in value] if isinstance(value, list) else _without_path(value, is_repo)
 
-    return {name: cut(value) if name in (*MODEL_SETTINGS, *REPEATABLE) else value for name, value in settings.items()}
+    return {name: cut(value) if name in _MAY_BE_PATHS else value for name, value in settings.items()}
 
 
 def _config_without_paths(config: Mapping[str, Any], is_repo: IsRepo) -> dict[str, Any]:

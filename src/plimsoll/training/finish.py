@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from plimsoll.checkpoint.checking import check_export, refusing_a_mismatch
+from plimsoll.checkpoint.checking import CannotRunError, check_export, refusing_a_mismatch
 from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.state import Records
@@ -98,6 +98,11 @@ def _checked(saved: SavedModel, export: Path) -> str:
     except DoesNotFitError as error:
         # A run that was sharded over many hosts may be too large for one, and is no worse for that.
         return f"none. {error.cause}"
+    except CannotRunError as error:
+        if not saved.trust_remote_code:
+            raise
+        # A model's own code may need a GPU.
+        return f"none, as on a CPU {error}"
 
 
 def _sample_text(final: Path) -> str:
