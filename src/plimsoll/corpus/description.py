@@ -16,8 +16,9 @@ log = logging.getLogger(__name__)
 _FILES = f"""\
 `{MixManifest.FILE}` has each file's SHA-256 and each shard's `token_type`. A `.tokens` file is rows end to end.
 Its `.index` has three int32 for each row: start, length and targets. Its `.labels`, if any, has an int32 for each
-token, which is -100 where that is no target. A `.mask` has three int64 for each excluded row: its number, start and
-length, counted over all the shards of its part. All are little-endian."""
+token, which is -100 where that is no target. Its `.kinds`, if any, has a byte for each row: 0 begins a text, 1 goes on
+with it, 2 has a prompt, and 3 is a further round of that chat. A `.mask` has three int64 for each excluded row: its
+number, start and length, counted over all the shards of its part. All are little-endian."""
 
 
 def log_overview(manifest: MixManifest) -> None:

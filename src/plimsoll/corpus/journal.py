@@ -70,6 +70,7 @@ class SourceProgress(BaseModel):
     """Of the source that is being read: rows and tokens, by what became of them."""
 
     read: int = 0
+    last_fate: str = ""
     rows: Counter[str] = Field(default_factory=Counter)
     tokens: Counter[str] = Field(default_factory=Counter)
 

@@ -2,6 +2,7 @@
 
 A shard is a `.tokens` file, an `.index` file and, if its labels are not simply its tokens, a `.labels` file. All hold
 little-endian int32: one for each token, or (start, length, targets) for each row. A mix may store its tokens as uint16.
+A `.kinds` file has a `RowKind` for each row, in one byte.
 """
 
 import bisect
@@ -9,9 +10,11 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -19,11 +22,12 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import Field
 
-from plimsoll.data.reading.rows import IGNORE
+from plimsoll.data.reading.rows import IGNORE, Example, PlainText, TokenIds
 from plimsoll.storage.files import FileEntry, Frozen, Record, RelativePath
 
 Ids = npt.NDArray[np.int32]
 Numbers = npt.NDArray[np.int64]
+Seams = npt.NDArray[np.uint8]
 
 SHARD_MANIFEST = "shards.json"
 INT32 = np.dtype("<i4")
@@ -34,23 +38,71 @@ _SCAN_TOKENS = 1 << 18
 _SLAB = 1024
 
 
+class RowKind(IntEnum):
+    TEXT = 0
+    PIECE = 1
+    """The text of the row before goes on."""
+    WHOLE = 2
+    """It has a prompt, so no window's edge may divide it."""
+    ROUND = 3
+    """The same, and it is of one chat with the row before."""
+
+    @classmethod
+    def of(cls, example: Example, follows: bool) -> "RowKind":
+        """`follows` says that the stored row before it is of the same document or chat."""
+        if isinstance(example, PlainText | TokenIds):
+            return cls.PIECE if follows else cls.TEXT
+        return cls.ROUND if follows else cls.WHOLE
+
+
+# How a packed token stands to the one before: the text goes on, a document begins, or a row goes on that stays whole.
+GOES_ON, BEGINS, BOUND = range(3)
+_NOT_BOUND = re.compile(b"[^%c]" % BOUND)
+
+
 @dataclass(frozen=True)
 class Sample:
     tokens: Ids
     labels: Ids
     """Unshifted, as in transformers: position `i` is trained to predict `labels[i + 1]`."""
+    seams: Seams | None = None
+    """One for each token, if it is packed of documents that must not see each other."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def targets(self) -> Ids:
-        return np.extract(self.labels[1:] != IGNORE, self.labels[1:])
+        is_target = self.labels[1:] != IGNORE
+        return np.extract(is_target if self.seams is None else is_target & (self.seams[1:] != BEGINS), self.labels[1:])
 
     def part(self, start: int, stop: int) -> "Sample":
         """A copy, so that it does not keep the whole in memory."""
         tokens = self.tokens[start:stop].copy()
-        return Sample(tokens, tokens if self.labels is self.tokens else self.labels[start:stop].copy())
+        labels = tokens if self.labels is self.tokens else self.labels[start:stop].copy()
+        return Sample(tokens, labels, None if self.seams is None else self.seams[start:stop].copy())
+
+    def window(self, start: int, stop: int) -> "Sample":
+        """That part, but a row that stays whole goes with its first token."""
+        return self.part(self.edge_from(start), self.edge_from(stop))
+
+    def edge_from(self, position: int) -> int:
+        """The first place from there on at which it may be divided."""
+        if self.seams is None or position >= len(self):
+            return position
+        return found.start() if (found := _NOT_BOUND.search(self.seams.data, position)) else len(self)
+
+    def as_a_start(self) -> "Sample":
+        """For joining it to what it does not follow."""
+        if self.seams is None or not len(self):
+            return self
+        return replace(self, seams=np.insert(self.seams[1:], 0, BEGINS))
+
+    def documents(self) -> list["Sample"]:
+        if self.seams is None:
+            return [self]
+        edges = [0, *(np.flatnonzero(self.seams[1:] == BEGINS) + 1).tolist(), len(self)]
+        return [Sample(self.tokens[start:stop], self.labels[start:stop]) for start, stop in itertools.pairwise(edges)]
 
     def entry(self, number: int) -> "Entry":
         return Entry(number, len(self), len(self.targets))
@@ -65,13 +117,16 @@ class Entry(NamedTuple):
     number: int
     length: int
     targets: int
+    document: int = 0
+    """Which of the sample's, if it stands for only one."""
 
 
 class StoredRow(NamedTuple):
     number: int
     tokens: Ids
     is_plain: bool
-    """Whether all its tokens are targets."""
+    """Whether it has no prompt, and all its tokens are targets."""
+    is_round: bool = False
 
 
 def batch_sha(digests: Iterable[bytes]) -> str:
@@ -87,10 +142,12 @@ class Shard(Frozen):
 class LaidOutShard(Shard):
     labelled: bool
     token_type: Literal["<u2", "<i4"] = "<i4"
+    has_kinds: bool = False
 
     @property
     def files(self) -> list[str]:
-        return [f"{self.name}.{kind}" for kind in ("index", "tokens", "labels") if self.labelled or kind != "labels"]
+        has = {"index": True, "tokens": True, "labels": self.labelled, "kinds": self.has_kinds}
+        return [f"{self.name}.{suffix}" for suffix in has if has[suffix]]
 
 
 class ShardStats(Frozen):
@@ -128,22 +185,27 @@ class TokenFiles:
         return self._first_token[shard] + start, Entry(row, length, targets)
 
     def index(self) -> Iterator[Numbers]:
-        """(row, start in the stream, length, targets) for all rows, a bounded number at a time."""
-        for shard, (first, stop) in enumerate(itertools.pairwise(self._first_row)):
-            for row in range(first, stop, _INDEX_SLAB):
-                count = min(_INDEX_SLAB, stop - row)
-                lines = self._read(shard, "index", (row - first) * _INDEX_FIELDS, count * _INDEX_FIELDS)
-                slab = np.column_stack([np.arange(row, row + count), lines.reshape(count, -1)]).astype(np.int64)
-                slab[:, 1] += self._first_token[shard]
-                yield slab
+        """(row, start in the stream, length, targets, kind) for all rows, a bounded number at a time."""
+        for shard, stored in enumerate(self._shards):
+            for first in range(0, stored.rows, _INDEX_SLAB):
+                yield self._lines(shard, first, min(_INDEX_SLAB, stored.rows - first))
 
     def scan(self) -> Iterator[StoredRow]:
         for slab in self.index():
             for lines in np.split(slab, np.flatnonzero(np.diff(slab[:, 1] // _SCAN_TOKENS)) + 1):
                 first, stop = int(lines[0, 1]), int(lines[-1, 1] + lines[-1, 2])
                 tokens = self.read(first, stop).tokens
-                for row, start, length, targets in lines.tolist():
-                    yield StoredRow(row, tokens[start - first : start - first + length], targets == length - 1)
+                for row, start, length, targets, kind in lines.tolist():
+                    own = tokens[start - first : start - first + length]
+                    yield StoredRow(row, own, targets == length - 1 and kind < RowKind.WHOLE, kind == RowKind.ROUND)
+
+    def seams(self, start: int, stop: int) -> Seams:
+        lines = np.concatenate([self._lines_over(*span) for span in self._spans(start, stop)])
+        starts = lines[:, 1] - start
+        within = np.where(stays_whole(lines), BOUND, GOES_ON).astype(np.uint8)
+        seams = np.repeat(within, np.diff(starts.clip(0), append=stop - start))
+        seams[starts[(starts >= 0) & ~self._are_pieces(lines)]] = BEGINS
+        return seams
 
     def read(self, start: int, stop: int) -> Sample:
         return joined([self._read_span(*span) for span in self._spans(start, stop)])
@@ -159,6 +221,28 @@ class TokenFiles:
             yield shard, start - self._first_token[shard], count
             start += count
 
+    def _are_pieces(self, lines: Numbers) -> npt.NDArray[np.bool_]:
+        return np.equal(lines[:, 4], RowKind.PIECE)
+
+    def _lines(self, shard: int, first: int, count: int) -> Numbers:
+        stored = self._read(shard, "index", first * _INDEX_FIELDS, count * _INDEX_FIELDS).reshape(count, -1)
+        kinds = self._read(shard, "kinds", first, count) if self._shards[shard].has_kinds else np.zeros(count, INT32)
+        lines = np.column_stack([self._first_row[shard] + np.arange(first, first + count), stored, kinds])
+        lines[:, 1] += self._first_token[shard]
+        return lines
+
+    def _lines_over(self, shard: int, offset: int, count: int) -> Numbers:
+        """Of the rows that have any of these tokens, by a binary search of the index."""
+        rows, line = range(self._shards[shard].rows), _INDEX_FIELDS * INT32.itemsize
+        with Path(self._path(shard, "index")).open("rb", buffering=0) as index:
+
+            def start_of(row: int) -> int:
+                return int.from_bytes(os.pread(index.fileno(), INT32.itemsize, row * line), "little")
+
+            first = bisect.bisect_right(rows, offset, key=start_of) - 1
+            stop = bisect.bisect_left(rows, offset + count, first, min(len(rows), first + count), key=start_of)
+        return self._lines(shard, first, stop - first)
+
     def _read_span(self, shard: int, offset: int, count: int) -> Sample:
         tokens = self._read(shard, "tokens", offset, count)
         return Sample(tokens, self._read(shard, "labels", offset, count) if self._shards[shard].labelled else tokens)
@@ -168,10 +252,13 @@ class TokenFiles:
             return count
         return int(np.count_nonzero(self._read(shard, "labels", offset, count) != IGNORE))
 
-    def _read(self, shard: int, kind: str, offset: int, count: int) -> Ids:
-        stored = np.dtype(self._shards[shard].token_type) if kind == "tokens" else INT32
+    def _path(self, shard: int, suffix: str) -> str:
+        return f"{self._folder}/{self._shards[shard].name}.{suffix}"
+
+    def _read(self, shard: int, suffix: str, offset: int, count: int) -> Ids:
+        stored = np.dtype({"tokens": self._shards[shard].token_type, "kinds": "u1"}.get(suffix, "<i4"))
         # Not mmap: random reads of a mapped file add ten times their size to resident memory.
-        descriptor = os.open(f"{self._folder}/{self._shards[shard].name}.{kind}", os.O_RDONLY)
+        descriptor = os.open(self._path(shard, suffix), os.O_RDONLY)
         try:
             content = os.pread(descriptor, count * stored.itemsize, offset * stored.itemsize)
         finally:
@@ -179,10 +266,22 @@ class TokenFiles:
         return np.frombuffer(content, dtype=stored, count=count).astype(np.int32, copy=False)
 
 
+def stays_whole(lines: Numbers) -> npt.NDArray[np.bool_]:
+    """Whether each of these rows of an index has a prompt or masked labels."""
+    return np.logical_or(lines[:, 4] >= RowKind.WHOLE, lines[:, 3] < lines[:, 2] - 1)
+
+
 def joined(pieces: Sequence[Sample]) -> Sample:
     if len(pieces) == 1:
         return pieces[0]
-    return Sample(np.concatenate([each.tokens for each in pieces]), np.concatenate([each.labels for each in pieces]))
+    tokens, labels = np.concatenate([each.tokens for each in pieces]), np.concatenate([each.labels for each in pieces])
+    seams = [each.seams for each in pieces if each.seams is not None]
+    return Sample(tokens, labels, np.concatenate(seams) if seams else None)
+
+
+def content_of(files: dict[str, FileEntry]) -> dict[str, str]:
+    """The hashes that identify the data. Kinds are not among them, so that it is the same data without any."""
+    return {name: entry.sha256 for name, entry in files.items() if not name.endswith(".kinds")}
 
 
 class Shards(TokenFiles):
@@ -190,20 +289,21 @@ class Shards(TokenFiles):
 
     def __init__(self, folder: Path) -> None:
         self.manifest = ShardManifest.read(folder / SHARD_MANIFEST)
-        labelled = self.manifest.labelled
-        super().__init__(folder, [LaidOutShard(**dict(shard), labelled=labelled) for shard in self.manifest.shards])
+        shards = self.manifest.shards
+        layout = {"labelled": self.manifest.labelled, "has_kinds": f"{shards[0].name}.kinds" in self.manifest.files}
+        super().__init__(folder, [LaidOutShard.model_validate(dict(shard) | layout) for shard in shards])
 
     @property
     def content(self) -> dict[str, str]:
         """The hashes in the manifest. Its line numbers are left out: reformatting a file makes no other data."""
-        return {name: entry.sha256 for name, entry in self.manifest.files.items()}
+        return content_of(self.manifest.files)
 
 
 class Corpus(ABC):
     size: int
     longest: int
     packed: bool
-    """Whether every sample, but for one at the stream's end, has the longest length."""
+    """Whether its samples are windows of the longest length, give or take a row that stays whole at an edge."""
     fingerprint: str
 
     @abstractmethod
@@ -268,6 +368,8 @@ class Tokens(Protocol):
 
     def count_labels(self, start: int, stop: int) -> int: ...
 
+    def seams(self, start: int, stop: int) -> Seams: ...
+
     def scan(self) -> Iterator[StoredRow]: ...
 
 
@@ -277,47 +379,9 @@ class TokenStream(Tokens, Protocol):
         """The hashes of all that decides the tokens."""
 
 
-class Excerpt:
-    """Some spans of tokens, end to end. Reaching a position takes one binary search more."""
-
-    def __init__(self, whole: Tokens, edges: Numbers, content: dict[str, str]) -> None:
-        """`edges` are the start and the stop of each span, in order."""
-        self._whole, self._edges, self.content = whole, edges, content
-        self._ends = np.cumsum(edges[1::2] - edges[::2])
-        self.tokens = int(self._ends[-1])
-
-    def read(self, start: int, stop: int) -> Sample:
-        return joined([self._whole.read(*span) for span in self._spans(start, stop)])
-
-    def count_labels(self, start: int, stop: int) -> int:
-        return sum(self._whole.count_labels(*span) for span in self._spans(start, stop))
-
-    def scan(self) -> Iterator[StoredRow]:
-        """The rows that begin within a span."""
-        start = 0
-        for row in self._whole.scan():
-            if self._edges.searchsorted(start, side="right") % 2:
-                yield row
-            start += len(row.tokens)
-
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        while start < stop:
-            span = self._ends.searchsorted(start, side="right")
-            end, shift = min(stop, int(self._ends[span])), int(self._edges[2 * span + 1] - self._ends[span])
-            yield start + shift, end + shift
-            start = end
-
-
-def edges_of(starts: Numbers, lengths: Numbers) -> Numbers:
-    return np.column_stack([starts, starts + lengths]).ravel()
-
-
-def edges_around(starts: Numbers, lengths: Numbers, tokens: int) -> Numbers:
-    """Of all that lies outside those spans."""
-    return np.concatenate([[0], edges_of(starts, lengths), [tokens]])
-
-
 class Windows(Corpus):
+    """Plain ones, which know nothing of the documents in them."""
+
     packed = True
 
     def __init__(self, stream: TokenStream, seq_len: int) -> None:

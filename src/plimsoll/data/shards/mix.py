@@ -3,28 +3,32 @@
 A mask holds (row, start in the stream, length) for each excluded row, in order, as little-endian int64.
 """
 
+import bisect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.shards.corpus import (
     INT32,
     Corpus,
     Entry,
-    Excerpt,
     Ids,
+    Numbers,
     Sample,
     StoredRow,
     TokenFiles,
     Windows,
-    edges_around,
+    content_of,
     fingerprint_of,
 )
-from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, SplitName
+from plimsoll.data.shards.excerpt import Excerpt, edges_around
+from plimsoll.data.shards.mix_manifest import BUILD_FOLDER, PARTS, TOKENIZER_FOLDER, MixManifest, MixShard, SplitName
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.contents import ProgressCallback, damage_in, described, silently
 from plimsoll.storage.files import DamageError, FileEntry, write_atomically
@@ -33,6 +37,9 @@ from plimsoll.storage.locks import locked
 log = logging.getLogger(__name__)
 
 Mask = npt.NDArray[np.int64]
+
+# A piece of a text has about 16,000 characters, which no tokenizer turns into fewer tokens than this.
+_SHORTEST_PIECE = 256
 
 
 def find_mix(name: str, cache: Path, revision: str | None = None, patience: float = 60) -> Path | None:
@@ -93,6 +100,30 @@ def as_mask(lines: npt.ArrayLike = ()) -> Mask:
 
 def read_mask(path: Path) -> Mask:
     return np.fromfile(path, dtype="<i8").reshape(-1, 3)
+
+
+class _TextWithoutKinds(TokenFiles):
+    """A mix of format 1 does not say which rows are pieces. But only the last piece of a text ends in an EOS."""
+
+    def __init__(self, folder: Path, shards: Sequence[MixShard]) -> None:
+        super().__init__(folder, shards)
+        self._sources = [shard.source for shard in shards]
+
+    def _are_pieces(self, lines: Numbers) -> npt.NDArray[np.bool_]:
+        rows = lines[:, 0].tolist()
+        lengths_before = [self.locate(rows[0] - 1)[1].length if rows[0] else 0, *lines[:-1, 2].tolist()]
+        pairs = zip(rows, lengths_before, strict=True)
+        return np.array([length >= _SHORTEST_PIECE and self._goes_on(row - 1) for row, length in pairs])
+
+    def _goes_on(self, row: int) -> bool:
+        start, entry = self.locate(row)
+        own, next_ = (self._sources[bisect.bisect_right(self._first_row, each) - 1] for each in (row, row + 1))
+        is_plain, end = entry.targets == entry.length - 1, start + entry.length
+        return own == next_ and is_plain and int(self.read(end - 1, end).tokens[0]) != self._eos
+
+    @cached_property
+    def _eos(self) -> int:
+        return int(load_tokenizer(str(self._folder / TOKENIZER_FOLDER)).eos_token_id)
 
 
 class MaskedStream(Excerpt):
@@ -156,7 +187,7 @@ class MaskedRows(Corpus):
 
     def _survey(self, slab: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """Add a slab of the index to the totals, and give its rows that have no target."""
-        rows, starts, lengths, targets = slab.T
+        rows, starts, lengths, targets, _ = slab.T
         useful = targets > 0
         # Only a row with enough positions that are not targets to fill the length needs its labels read.
         for doubtful in np.flatnonzero(useful & (lengths - targets >= self._seq_len)):
@@ -185,11 +216,14 @@ class Mix:
             )
 
     def stream(self, part: SplitName) -> MaskedStream:
-        mask = self.manifest.parts[part].mask
+        manifest, folder = self.manifest, self._folder
+        mask, shards = manifest.parts[part].mask, manifest.parts[part].shards
+        # Only text comes in pieces, and a mix that has any is packed by default.
+        has_unmarked_pieces = manifest.pack and not all(shard.has_kinds for shard in shards)
         return MaskedStream(
-            self.manifest.open(self._folder, part),
-            as_mask() if mask is None else read_mask(self._folder / mask),
-            {name: entry.sha256 for name, entry in self.manifest.files_of(part).items()},
+            _TextWithoutKinds(folder, shards) if has_unmarked_pieces else manifest.open(folder, part),
+            as_mask() if mask is None else read_mask(folder / mask),
+            content_of(manifest.files_of(part)),
         )
 
     def training(self, seq_len: int, pack: bool | None = None) -> Corpus:

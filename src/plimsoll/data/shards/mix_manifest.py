@@ -81,6 +81,8 @@ class BenchmarkCounts(Frozen):
 class MixManifest(Contents):
     FILE: ClassVar[str] = "mix-manifest.json"
 
+    format: int = Field(default=2, ge=1)
+    """The shards of format 1 have no kinds."""
     recipe_sha: Sha256
     """Covers the recipe, the sources' content and the tokenizer."""
     tokenizer: str

@@ -9,7 +9,7 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from plimsoll.data.shards.corpus import Ids
+from plimsoll.data.shards.corpus import Ids, RowKind
 from plimsoll.data.shards.mix_manifest import MixShard
 from plimsoll.storage.files import DamageError, sync
 
@@ -34,13 +34,16 @@ class ShardWriter:
     def __exit__(self, *_: object) -> None:
         self._open_files.close()
 
-    def add(self, tokens: bytes, labels: bytes | None, targets: int, source: str = "", wide: bool = True) -> None:
+    def add(
+        self, tokens: bytes, labels: bytes | None, targets: int, kind: RowKind, source: str = "", wide: bool = True
+    ) -> None:
         """Both are `int32_bytes`. With no `labels` they are the tokens. Unless `wide`, every id fits in two bytes."""
         shard, ids = self._shard_for(source, labels is not None, wide), np.frombuffer(tokens, "<i4")
         self._files[0].write(_INDEX_LINE.pack(self._tokens, len(ids), targets))
         self._files[1].write(ids.astype(shard.token_type, copy=False).data)
         if shard.labelled:
             self._files[2].write(labels or tokens)
+        self._files[-1].write(bytes([kind]))
         self._rows += 1
         self._tokens += len(ids)
 
@@ -56,16 +59,15 @@ class ShardWriter:
 
     def _shard_for(self, source: str, labelled: bool, wide: bool) -> MixShard:
         """A source's shards are as compact as its rows so far allow: no labels, and two bytes for a token."""
-        if self._shards and (last := self._shards[-1]).source == source:
+        if self._shards and (last := self._shards[-1]).source == source and last.has_kinds:
             layout = (last.labelled, last.token_type == "<i4")
             labelled, wide = labelled or layout[0], wide or layout[1]
             if (labelled, wide) == layout and self._tokens < SHARD_TOKENS:
                 return last
         self.sync()
         name = Path(self._subfolder, f"shard-{len(self._shards):05d}").as_posix()
-        self._shards.append(
-            MixShard(name=name, rows=0, tokens=0, source=source, labelled=labelled, token_type="<i4" if wide else "<u2")
-        )
+        empty = MixShard(name=name, rows=0, tokens=0, source=source, labelled=labelled, has_kinds=True)
+        self._shards.append(empty if wide else empty.model_copy(update={"token_type": "<u2"}))
         self._rows = self._tokens = 0
         self._open_last()
         return self._shards[-1]
@@ -87,8 +89,9 @@ class ShardWriter:
 
 
 def _sizes(shard: MixShard) -> dict[str, int]:
-    sizes = (_INDEX_LINE.size * shard.rows, np.dtype(shard.token_type).itemsize * shard.tokens, 4 * shard.tokens)
-    return dict(zip(shard.files, sizes, strict=False))
+    of_rows = {".index": _INDEX_LINE.size * shard.rows, ".kinds": shard.rows}
+    sizes = of_rows | {".tokens": np.dtype(shard.token_type).itemsize * shard.tokens, ".labels": 4 * shard.tokens}
+    return {name: sizes[Path(name).suffix] for name in shard.files}
 
 
 def int32_bytes(ids: Ids) -> bytes:
