@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from plimsoll.data.sampling.batches import CutRules
+
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -60,6 +62,7 @@ FAMILIES = {
     "smollm3": Family(norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
 }
 _DISQUALIFYING_OPTIONS = ("use_bidirectional_attention", "add_cross_attention", "reorder_and_upcast_attn")
+_LINEAR_ATTENTION_CHUNK = 64
 
 
 def family_of(model: PreTrainedModel) -> Family | None:
@@ -71,6 +74,18 @@ def attention_of(config: PreTrainedConfig) -> str:
     """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
     built_with: str = config._attn_implementation
     return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
+
+
+def cut_rules(config: PreTrainedConfig) -> CutRules:
+    """For a model of any type."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    dynamic = [config.max_position_embeddings for each in ropes if "dynamic" in str(each.get("rope_type"))]
+    long = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
+    usual = _LINEAR_ATTENTION_CHUNK if "linear_attention" in (getattr(config, "layer_types", None) or ()) else 1
+    chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or usual
+    return CutRules(chunk, min(dynamic + long, default=None), scales_by_length=bool(dynamic) or len(set(long)) > 1)
 
 
 def why_not_fast(model: PreTrainedModel) -> str | None:

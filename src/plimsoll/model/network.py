@@ -10,9 +10,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_rope_utils import dynamic_rope_update
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import attention_of, family_of
+from plimsoll.model.families import attention_of, cut_rules, family_of
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
@@ -105,6 +106,7 @@ class Network(nn.Module):
             self.fused_head = FusedHead(model.get_output_embeddings(), self.family.head(model.config))
             self.blocks = self.family.blocks(model)
         self.kernels = KernelSet(model.config._attn_implementation)
+        self.cut_rules = cut_rules(model.config)
         self.loss_chunk = 256
         self.checkpointing = False
         self.accumulators: Accumulators | None = None
@@ -141,6 +143,8 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch, factor: float | None = None) -> Tensor:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""
+        if self.cut_rules.scales_by_length:
+            _forget_earlier_lengths(self.model, batch.input_ids)
         return self._loss(self, batch, factor)
 
     def target_states(self, batch: Batch) -> Tensor:
@@ -197,6 +201,16 @@ class Network(nn.Module):
             assert _has_a_row_for_each_sample(batch)
         hidden: Tensor = self.model.base_model(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
         return hidden
+
+
+def _forget_earlier_lengths(model: nn.Module, on_device: Tensor) -> None:
+    """Dynamic rotary scaling keeps to the longest batch so far, until it is shown a short one."""
+    show = dynamic_rope_update(lambda *_, **__: None)
+    for layer in model.modules():
+        if rope_type := getattr(layer, "rope_type", None):
+            for layer_type, each in rope_type.items() if isinstance(rope_type, dict) else [(None, rope_type)]:
+                if "dynamic" in each and hasattr(layer, "max_seq_len_cached"):
+                    show(layer, on_device, torch.zeros(1, 1, dtype=torch.int64), layer_type)
 
 
 def _has_a_row_for_each_sample(batch: Batch) -> bool:

@@ -77,8 +77,9 @@ def too_long(spec: RunSpec, engine: Engine, length: int, phase: str) -> DoesNotF
 
 
 def with_halved_windows(cursor: Cursor, length: int) -> Cursor | None:
-    """For --halve-on-oom, when a window of `length` does not fit. `None` if they are as short as they may be."""
-    if length <= _SHORTEST_WINDOW:
+    """For --halve-on-oom, when a window of `length` does not fit. `None` if halving cannot help."""
+    # What an earlier halving has left longer is a row that stays whole.
+    if length <= _SHORTEST_WINDOW or length > cursor.allowed_length(length):
         return None
     event = Resize(kind="halve", step=cursor.step + 1, seq_len=max(_SHORTEST_WINDOW, length // 2))
     log.warning("A window of %d tokens does not fit, so from now on they have at most %d.", length, event.seq_len)

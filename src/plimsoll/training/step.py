@@ -203,7 +203,7 @@ def _update(engine: Engine, step: Step, lr: float) -> Update:
 
 def _skip(engine: Engine, step: Step) -> Update:
     engine.drop_gradients()
-    log.warning("Step %d is skipped: its windows hold nothing but prompts.", step.number)
+    log.warning("Step %d is skipped: its windows hold no target.", step.number)
     return Update(math.nan, math.nan, applied=False, loss_scale=engine.scaler.scale if engine.scaler else 1.0)
 
 

@@ -24,7 +24,8 @@ class Validator:
         self._measured_seconds: float | None = None
 
     def expected_seconds(self, step: Step, step_seconds: float) -> float:
-        return self._measured_seconds or _FORWARD_SHARE_OF_A_STEP * step_seconds * self._corpus.tokens / step.tokens
+        steps = self._corpus.tokens / max(1, step.tokens)
+        return self._measured_seconds or _FORWARD_SHARE_OF_A_STEP * step_seconds * steps
 
     def run(self, state: TrainState) -> dict[str, float]:
         """Notes the result in `state`, and gives its metrics."""

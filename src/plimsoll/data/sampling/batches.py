@@ -1,9 +1,14 @@
-"""A step's way to tensors: dealt to the ranks, cut into micro-batches, and collated. None changes its gradient."""
+"""A step's way to tensors: dealt to the ranks, cut into micro-batches, and collated. None changes its gradient.
+
+Each document of a packed window goes into a micro-batch as a sample of its own, so no model can let it see another.
+"""
 
 import heapq
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,6 +19,10 @@ from plimsoll.config.settings import Batching
 from plimsoll.data.reading.rows import IGNORE
 from plimsoll.data.sampling.steps import Cursor, Feed, Step
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample
+
+MOST_SAMPLES_PER_LONGEST = 32
+"""A GPU's memory-efficient attention keeps a little for every sample of a flat batch as if it were the longest. So a
+micro-batch has at most this many for each of the longest that its budget would hold."""
 
 
 @dataclass(frozen=True)
@@ -107,13 +116,47 @@ def deal(entries: Sequence[Entry], world_size: int, cost: Cost) -> list[list[Ent
     return shares
 
 
-def cut(entries: Sequence[Entry], budget: int, batching: Batching) -> list[list[Entry]]:
+@dataclass(frozen=True)
+class CutRules:
+    """What a model asks of its micro-batches."""
+
+    chunk: int = 1
+    """It pads each row to a multiple of this."""
+    unscaled: int | None = None
+    """It scales its rotary positions by a batch's longest sample, if that is longer than this."""
+    scales_by_length: bool = False
+    """And then differently for every length."""
+
+    def scaling(self, length: int) -> int:
+        """Samples may share a micro-batch if this is the same for them."""
+        if self.unscaled is None or length <= self.unscaled:
+            return 0
+        return length if self.scales_by_length else 1
+
+
+ANY_CUT = CutRules()
+
+
+def cut(entries: Sequence[Entry], budget: int, batching: Batching, rules: CutRules = ANY_CUT) -> list[list[Entry]]:
     """Micro-batches of at most `budget` positions, each with its longest sample first. A longer sample goes alone."""
+    alike = itertools.groupby(_longest_first(entries), lambda entry: rules.scaling(entry.length))
+    pieces = [piece for _, each in alike for piece in _fill(list(each), budget, batching, rules.chunk)]
+    return [few for piece in pieces for few in _few_enough(piece, budget)]
+
+
+def _longest_first(entries: Sequence[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry.length, reverse=True)
+
+
+def _fill(entries: list[Entry], budget: int, batching: Batching, chunk: int) -> list[list[Entry]]:
+    def need(entry: Entry, piece: list[Entry]) -> int:
+        return -(-_positions_for(entry, piece, batching) // chunk) * chunk
+
     pieces: list[list[Entry]] = []
     with_room: list[tuple[int, int]] = []
-    for entry in sorted(entries, key=lambda entry: entry.length, reverse=True):
+    for entry in entries:
         # A heap on the room left. When padding, only the newest piece has any: it holds the most similar lengths.
-        if with_room and -with_room[0][0] >= _positions_for(entry, pieces[with_room[0][1]], batching):
+        if with_room and -with_room[0][0] >= need(entry, pieces[with_room[0][1]]):
             room, index = heapq.heappop(with_room)
             room = -room
         else:
@@ -121,8 +164,15 @@ def cut(entries: Sequence[Entry], budget: int, batching: Batching) -> list[list[
             pieces.append([])
             with_room = with_room if batching == "flat" else []
         pieces[index].append(entry)
-        heapq.heappush(with_room, (_positions_for(entry, pieces[index], batching) - room, index))
+        heapq.heappush(with_room, (need(entry, pieces[index]) - room, index))
     return pieces
+
+
+def _few_enough(piece: list[Entry], budget: int) -> Iterator[list[Entry]]:
+    while piece:
+        most = max(1, MOST_SAMPLES_PER_LONGEST * budget // piece[0].length)
+        yield piece[:most]
+        piece = piece[most:]
 
 
 def positions(piece: Sequence[Entry], batching: Batching) -> int:
@@ -136,7 +186,7 @@ def _positions_for(entry: Entry, piece: Sequence[Entry], batching: Batching) -> 
 
 Collate = Callable[[Sequence[Sample], Batching], Batch]
 Loaded = tuple[Batch, dict[int, bytes]]
-"""With the digests of the samples that were really read, by their numbers."""
+"""With the digests of the samples whose first documents it really holds, by their numbers."""
 
 
 @dataclass
@@ -148,23 +198,40 @@ class RankShare:
     samples_on_all_ranks: int
     budget_cap: int
     collate: Collate
+    rules: CutRules
     _ready: dict[tuple[tuple[Entry, ...], Batching], Loaded] = field(default_factory=dict)
 
     def cut(self, budget: int, batching: Batching) -> list[list[Entry]]:
-        return cut(self.entries, min(budget, self.budget_cap), batching)
+        """Into micro-batches of documents."""
+        budget = min(budget, self.budget_cap)
+        # Whole windows fill a flat budget exactly, where loose documents would leave a few for one more micro-batch.
+        is_exact = batching == "flat" and self.rules == ANY_CUT and len({each.length for each in self.entries}) == 1
+        groups = cut(self.entries, budget, batching) if is_exact else [self.entries]
+        return [piece for group in groups for piece in cut(self._documents_of(group), budget, batching, self.rules)]
 
     def load(self, piece: Sequence[Entry], batching: Batching) -> Loaded:
         if ready := self._ready.get((tuple(piece), batching)):
             return ready
-        samples = [self.corpus.read(entry) for entry in piece]
-        digests = {entry.number: sample.digest() for entry, sample in zip(piece, samples, strict=True)}
-        return self.collate(samples, batching), digests
+        digests = {entry.number: self._samples[entry.number].digest() for entry in piece if not entry.document}
+        return self.collate([self._documents[entry.number][entry.document] for entry in piece], batching), digests
 
     def prepare(self, budget: int, batching: Batching, pinned: bool) -> None:
         """Read, hash and collate it all now. Another cut, as after an OOM, is loaded as it runs."""
         for piece in self.cut(budget, batching):
             batch, digests = self.load(piece, batching)
             self._ready[tuple(piece), batching] = batch.pinned() if pinned else batch, digests
+
+    @cached_property
+    def _samples(self) -> dict[int, Sample]:
+        return {entry.number: self.corpus.read(entry) for entry in self.entries}
+
+    @cached_property
+    def _documents(self) -> dict[int, list[Sample]]:
+        return {number: sample.documents() for number, sample in self._samples.items()}
+
+    def _documents_of(self, entries: Sequence[Entry]) -> list[Entry]:
+        documents = ((entry.number, *each) for entry in entries for each in enumerate(self._documents[entry.number]))
+        return [Entry(number, len(document), len(document.targets), index) for number, index, document in documents]
 
 
 class StepLoader:
@@ -175,9 +242,17 @@ class StepLoader:
     """
 
     def __init__(
-        self, feed: Feed, collate: Collate, cost: Cost, rank: int, world_size: int, device: torch.device
+        self,
+        feed: Feed,
+        collate: Collate,
+        cost: Cost,
+        rules: CutRules,
+        rank: int,
+        world_size: int,
+        device: torch.device,
     ) -> None:
-        self._feed, self._collate, self._cost, self._rank, self._world_size = feed, collate, cost, rank, world_size
+        self._feed, self._collate, self._cost, self._rules = feed, collate, cost, rules
+        self._rank, self._world_size = rank, world_size
         self._budget_cap, self._on_gpu = feed.most_tokens_per_rank(world_size), device.type == "cuda"
         # A new thread would pin memory through the first GPU, and so open a context there.
         set_device = (lambda: torch.cuda.set_device(device)) if self._on_gpu else None
@@ -194,7 +269,7 @@ class StepLoader:
 
     def share(self, corpus: Corpus, entries: Sequence[Entry]) -> RankShare:
         own = deal(entries, self._world_size, self._cost)[self._rank]
-        return RankShare(corpus, own, len(entries), self._budget_cap, self._collate)
+        return RankShare(corpus, own, len(entries), self._budget_cap, self._collate, self._rules)
 
     def prefetch(self, cursor: Cursor, budget: int, batching: Batching) -> None:
         self._requested = cursor, self._thread.submit(self._prepare, self._feed.alone(), cursor, budget, batching)

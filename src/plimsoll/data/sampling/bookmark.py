@@ -32,7 +32,7 @@ class StreamPosition(Frozen):
     files_begun: int = 0
     lanes: tuple[Lane, ...] = ()
     remainder: str = ""
-    """The tokens and labels, in Base64, that were too few for another window of the pool before."""
+    """The tokens, labels and any seams, in Base64, that were too few for another window of the pool before."""
     losses: RowCounts = RowCounts()
     copies: Copies = Copies()
     """Of the first epoch."""

@@ -24,16 +24,18 @@ _SLAB = 1 << 16
 # Drawn beyond those that are wanted, in case some have to be passed over.
 _SPARE = 64
 
-_LINE = np.dtype([("number", "<i8"), ("start", "<i8"), ("length", "<i8"), ("key", "<u8")])
+_LINE = np.dtype([("number", "<i8"), ("start", "<i8"), ("length", "<i8"), ("key", "<u8"), ("rows", "<i8")])
 Documents = npt.NDArray[Any]
 """A `Document` in each line, in the order of the corpus."""
 
 
 class Document(NamedTuple):
     number: int
+    """Of its first row."""
     start: int
     length: int
     key: int
+    rows: int
 
 
 class HeldOut(NamedTuple):
@@ -46,17 +48,23 @@ def key_of(tokens: Ids) -> int:
     return int.from_bytes(hashlib.sha256(int32_bytes(tokens)).digest()[:8])
 
 
-def documents_of(corpus: Corpus, eos: int | None = None) -> Iterator[Document]:
-    """Each row is one. But a long text is stored in pieces, and given `eos`, it goes on up to that which ends so."""
-    digest, number, start, stop = hashlib.sha256(), 0, 0, 0
+def documents_of(corpus: Corpus, eos: int | None = None, joins_rounds: bool = False) -> Iterator[Document]:
+    """Each row is one. But a long text is stored in pieces, and given `eos`, it goes on up to that which ends so.
+
+    With `joins_rounds` the samples of a chat are one too, whose key is that of the first.
+    """
+    digest, first, rows, start, stop, is_open = hashlib.sha256(), 0, 0, 0, 0, True
     for row in corpus.scan():
-        digest.update(int32_bytes(row.tokens))
-        stop += len(row.tokens)
-        if eos is None or not row.is_plain or row.tokens[-1] == eos:
-            yield Document(number, start, stop - start, int.from_bytes(digest.digest()[:8]))
-            digest, number, start = hashlib.sha256(), number + 1, stop
-    if stop > start:
-        yield Document(number, start, stop - start, int.from_bytes(digest.digest()[:8]))
+        is_round = joins_rounds and row.is_round
+        if not (is_open or is_round):
+            yield Document(first, start, stop - start, int.from_bytes(digest.digest()[:8]), rows)
+            digest, first, rows, start = hashlib.sha256(), first + rows, 0, stop
+        if not (is_round and rows):
+            digest.update(int32_bytes(row.tokens))
+        rows, stop = rows + 1, stop + len(row.tokens)
+        is_open = eos is not None and row.is_plain and row.tokens[-1] != eos
+    if rows:
+        yield Document(first, start, stop - start, int.from_bytes(digest.digest()[:8]), rows)
 
 
 def held_out_order(size: int) -> Permutation:
@@ -90,8 +98,8 @@ def only_copies(name: str) -> InputError:
 
 def choose(corpus: Corpus, share: float, eos: int | None) -> HeldOut:
     """Whole documents with their copies. Packed text gives the ends of those that cannot be held out whole."""
-    table = _on_disk(documents_of(corpus, eos))
-    longest = LONGEST_DOCUMENT if corpus.packed else corpus.longest
+    table = _on_disk(documents_of(corpus, eos, joins_rounds=True))
+    longest = LONGEST_DOCUMENT if corpus.packed else corpus.tokens
     keys = _drawn_keys(table, share, longest, corpus.tokens)
     whole = _select(table, lambda slab: _find(slab["key"], keys) >= 0)
     if not corpus.packed:

@@ -81,7 +81,8 @@ class Growing(Feed):
         length, events = cursor.allowed_length(self._growth.length_at(number)), cursor.events
         if length > cursor.seq_len and (grown := Resize(kind="grow", step=number, seq_len=length)) not in events:
             events = (*events, grown)
-        corpus = InMemory([tokens.part(start, start + length) for start in range(0, len(tokens), length)], packed=True)
+        windows = (tokens.window(start, start + length) for start in range(0, len(tokens), length))
+        corpus = InMemory(list(filter(len, windows)), packed=True)
         advanced = {"step": number, "tokens_consumed": cursor.tokens_consumed + len(tokens), "seq_len": length}
         after = moved.model_copy(update=advanced | {"events": events})
         return Step(corpus.entries(range(corpus.size)), after, corpus, first_position=cursor.next_position)
@@ -120,8 +121,9 @@ class Growing(Feed):
             epoch, step = cursor.epoch, self._blocks.after(cursor.model_copy(update={"events": ()}))
             block, offset = step.corpus.read(step.entries[0]), cursor.block_offset
             if cursor.next_position == cursor.samples_consumed:
-                pieces.append(block.part(offset, offset + wanted))
-                wanted, offset = wanted - len(pieces[-1]), offset + len(pieces[-1])
+                taken = min(wanted, len(block) - offset)
+                pieces.append(block.window(offset, offset + taken).as_a_start())
+                wanted, offset = wanted - taken, offset + taken
                 if offset < len(block):
                     return joined(pieces), cursor.model_copy(update={"block_offset": offset})
             cursor = step.after.model_copy(update={"block_offset": 0, "events": events})
@@ -175,4 +177,5 @@ class CutWindows(Corpus):
     def _piece(self, number: int) -> Sample:
         window, index = divmod(number, self._per_window)
         (entry,) = self._windows.entries([window])
-        return self._windows.read(entry).part(index * self.longest, (index + 1) * self.longest)
+        stop = entry.length if index + 1 == self._per_window else (index + 1) * self.longest
+        return self._windows.read(entry).window(index * self.longest, stop)

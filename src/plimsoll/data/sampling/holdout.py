@@ -9,17 +9,17 @@ import numpy as np
 
 from plimsoll.data.sampling.documents import Documents, held_out_order
 from plimsoll.data.shards.corpus import (
+    BOUND,
     Corpus,
     Entry,
-    Excerpt,
     Ids,
     Numbers,
     Sample,
     Windows,
-    edges_around,
-    edges_of,
     fingerprint_of,
 )
+from plimsoll.data.shards.excerpt import Excerpt, edges_around, edges_of
+from plimsoll.data.shards.packing import DocumentWindows
 from plimsoll.errors import InputError
 
 _SLAB = 1 << 16
@@ -89,12 +89,13 @@ def without(corpus: Corpus, documents: Documents) -> Corpus | None:
         return corpus
     if isinstance(corpus, Windows):
         return _windows(corpus, edges_around(documents["start"], documents["length"], corpus.stream.tokens))
-    return _AllBut(corpus, documents["number"]) if len(documents) < corpus.size else None
+    rows = _rows_of(documents)
+    return _AllBut(corpus, rows) if len(rows) < corpus.size else None
 
 
 def hold_out(corpus: Corpus, documents: Documents, share: float) -> tuple[Corpus, Corpus]:
     """The samples to train on, and those of `documents` to validate on."""
-    if not len(documents) or (training := without(corpus, documents)) is None:
+    if not len(documents) or _divides_a_row(corpus, documents) or (training := without(corpus, documents)) is None:
         raise _nothing_left(share)
     if isinstance(corpus, Windows):
         if (validation := _windows(corpus, edges_of(documents["start"], documents["length"]))) is None:
@@ -102,9 +103,9 @@ def hold_out(corpus: Corpus, documents: Documents, share: float) -> tuple[Corpus
         return training, validation
     # Rows that have no copies are split and ordered as under every `split_version`, so such runs stay comparable.
     first_drawn = held_out_order(corpus.size).array_at(np.arange(_count(corpus, share)))
-    if np.array_equal(np.sort(first_drawn), documents["number"]):
+    if np.array_equal(np.sort(first_drawn), _rows_of(documents)):
         return hold_out_samples(corpus, share)
-    return training, _Only(corpus, documents["number"])
+    return training, _Only(corpus, _rows_of(documents))
 
 
 def hold_out_samples(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
@@ -116,13 +117,24 @@ def hold_out_samples(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
     return _Drawn(corpus, held, corpus.size - held, other_part=validation), validation
 
 
+def _rows_of(documents: Documents) -> Numbers:
+    counts = documents["rows"]
+    return np.repeat(documents["number"] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
+def _divides_a_row(corpus: Corpus, documents: Documents) -> bool:
+    """One that stays whole. Only of a single document is the end held out however short it is."""
+    start = int(documents["start"][0])
+    return isinstance(corpus, DocumentWindows) and corpus.stream.seams(start, start + 1)[0] == BOUND
+
+
 def _count(corpus: Corpus, share: float) -> int:
     return max(1, round(share * corpus.size))
 
 
 def _windows(corpus: Windows, edges: Numbers) -> Windows | None:
     excerpt = Excerpt(corpus.stream, edges, corpus.stream.content | {"excerpt": _sha(edges)})
-    return Windows(excerpt, corpus.longest) if excerpt.tokens > 1 else None
+    return type(corpus)(excerpt, corpus.longest) if excerpt.tokens > 1 else None
 
 
 def _sha(numbers: Numbers) -> str:

@@ -4,7 +4,6 @@ A pool is a pure function of the data, the seed and its bookmark. So a resume re
 shuffle buffer, nothing has to be stored or is lost.
 """
 
-import base64
 import copy
 import hashlib
 import itertools
@@ -16,8 +15,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
 from plimsoll.config.resolve import another_run
 from plimsoll.config.units import counted
 from plimsoll.data.encoding.encode import BATCH_CHARACTERS, Encoder, size_of
@@ -28,6 +25,7 @@ from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.bookmark import Lane, StreamPosition, StreamState
 from plimsoll.data.sampling.documents import key_of, only_copies
 from plimsoll.data.sampling.steps import Cursor, Feed, Permutation, Step, epoch_order, order_sha
+from plimsoll.data.sampling.windows import pack, with_seams
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, batch_sha
 
 log = logging.getLogger(__name__)
@@ -61,6 +59,9 @@ class _Haul:
     samples: list[Sample] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     copies: list[int] = field(default_factory=list)
+    truncated: int = 0
+    open_file: str | None = None
+    """The file whose next row would directly follow the last sample."""
 
 
 class Pool(InMemory):
@@ -91,6 +92,8 @@ class PoolSpec:
     left_out: frozenset[int] = frozenset()
     """The keys of the validation rows."""
     notes_keys: bool = False
+    longest_document: int | None = None
+    """If packed documents are kept apart. A row that stays whole is truncated at this."""
 
     def order_sha(self, files: int) -> str:
         shape = [POOL_TOKENS, _LANES, BATCH_CHARACTERS, reader.PART_BYTES]
@@ -131,7 +134,8 @@ class Pools:
         require_embeddings(self.listing.source.name, fitter.findings().highest_id, self._embedding_rows)
         ends_epoch, samples, remainder = not self._lanes and files_begun == len(self.listing.files), haul.samples, ""
         if spec.packed:
-            samples, remainder = _windows([_decode(bookmark.remainder), *samples], spec.seq_len, ends_epoch)
+            has_seams = spec.longest_document is not None
+            samples, remainder = pack(bookmark.remainder, samples, spec.seq_len, ends_epoch, has_seams)
         if ends_epoch:
             following = StreamPosition(epoch=bookmark.epoch + 1)
         else:
@@ -139,7 +143,9 @@ class Pools:
             moved = {"pool": bookmark.pool + 1, "files_begun": files_begun, "lanes": lanes, "remainder": remainder}
             following = bookmark.model_copy(update=moved)
         copies = bookmark.copies if bookmark.epoch else bookmark.copies.plus(haul.copies)
-        following = following.model_copy(update={"losses": fitter.losses(), "copies": copies})
+        losses = fitter.losses()
+        losses = losses.model_copy(update={"rows_truncated": losses.rows_truncated + haul.truncated})
+        following = following.model_copy(update={"losses": losses, "copies": copies})
         self._open_at = following
         order = Permutation(len(samples), f"{spec.seed}/{bookmark.epoch}/pool {bookmark.pool}")
         return Pool([samples[n] for n in order.at(range(len(samples)))], spec.packed, following, haul)
@@ -168,6 +174,8 @@ class Pools:
     def _fill(self, bookmark: StreamPosition, fitter: Fitter) -> tuple[_Haul, int]:
         """The lanes take turns, each for its share of a pool. One that runs dry makes way for the next file."""
         haul, files_begun, tokens = _Haul(), bookmark.files_begun, 0
+        if len(self.listing.files) == 1:
+            haul.open_file = self.listing.files[0].name
         while tokens < POOL_TOKENS and not self._is_abandoned:
             if len(self._lanes) < _LANES and files_begun < len(self.listing.files):
                 self._lanes.appendleft(self._open(bookmark.epoch, Lane(file=files_begun)))
@@ -189,16 +197,24 @@ class Pools:
             if isinstance(example, RowError):
                 fitter.broken.add(origin, example)
         sound = [(origin, example) for origin, example in readings if not isinstance(example, RowError)]
-        spec, tokens = self.spec, len(readings)
+        spec, tokens, row, is_kept = self.spec, len(readings), None, True
         for origin, example, whole in self._encoder.encode(sound, fitter.broken):
             tokens += len(whole)
-            if not spec.keeps(file, whole):
+            if origin is not row:
+                # The first sample of a chat decides for all its rounds.
+                row, is_kept = origin, spec.keeps(file, whole)
+            follows, haul.open_file = haul.open_file == file, None
+            if not is_kept:
                 continue
             if spec.left_out and (key := spec.key(whole)) in spec.left_out:
                 haul.copies.append(key)
-            elif sample := fitter.fit(origin, example, whole):
+                continue
+            fitted = with_seams(example, whole, follows, spec.longest_document) if spec.longest_document else whole
+            haul.truncated += len(fitted) < len(whole)
+            if sample := fitter.fit(origin, example, fitted):
                 haul.samples.append(sample)
                 haul.keys += [spec.key(whole)] if spec.notes_keys else []
+                haul.open_file = file
         return tokens
 
     def _open(self, epoch: int, lane: Lane) -> "_OpenLane":
@@ -238,25 +254,6 @@ class _OpenLane:
                 self._rows_done += 1
                 yield reading
             self._parts_done, self._rows_done = self._parts_done + 1, 0
-
-
-def _windows(samples: list[Sample], seq_len: int, ends_epoch: bool) -> tuple[list[Sample], str]:
-    """The windows, and what is left over for the next pool."""
-    tokens = np.concatenate([sample.tokens for sample in samples])
-    labels = np.concatenate([sample.labels for sample in samples])
-    joined = Sample(tokens, tokens if np.array_equal(tokens, labels) else labels)
-    used = len(joined) if ends_epoch else len(joined) - len(joined) % seq_len
-    # A last window of one token would have nothing to predict.
-    windows = [joined.part(start, start + seq_len) for start in range(0, used - 1, seq_len)]
-    return windows, _encode(joined.part(used, len(joined)))
-
-
-def _encode(sample: Sample) -> str:
-    return base64.b64encode(np.concatenate([sample.tokens, sample.labels]).astype("<i4").tobytes()).decode()
-
-
-def _decode(text: str) -> Sample:
-    return Sample(*np.frombuffer(base64.b64decode(text), dtype="<i4").reshape(2, -1))
 
 
 OnLead = Callable[[Callable[[], Pool]], Pool]
@@ -367,7 +364,8 @@ class Stream(Feed):
         self._request(pool.following)
         # Ever more rarely, since a long run has thousands of pools.
         if bookmark.epoch == 0 and (pool.ends_epoch or (bookmark.pool + 1).bit_count() == 1):
-            for warning in pool.following.losses.warnings(self.longest, self.packed):
+            longest = self._pools.spec.longest_document or self.longest
+            for warning in pool.following.losses.warnings(longest, self.packed):
                 log.warning("%s, so far: %s", self._name, warning)
             if copies := pool.following.copies.rows:
                 log.info(

@@ -15,10 +15,11 @@ from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import FieldNames, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
-from plimsoll.data.sampling.batches import collate, cut
+from plimsoll.data.sampling.batches import CutRules, collate, cut
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
 from plimsoll.data.shards.mix import Mix, find_mix
+from plimsoll.data.shards.packing import by_document
 from plimsoll.errors import InputError
 from plimsoll.model.network import Kernel, Network
 from plimsoll.objectives.causal_lm import CausalLm, TextScore, target_bytes
@@ -37,6 +38,8 @@ class Perplexity:
         parts = [data if is_hub_name(data) else Path(data).absolute().name, options.data_config, options.data_split]
         self.name = " ".join(filter(None, parts))
         self._content = _find(data, options)
+        # A run that is older than the setting had plain windows.
+        self._cross_document = saved.settings.get("cross_document", bool(saved.settings))
         if isinstance(self._content, Mix):
             self._pack = _packs(self._content.manifest.prompts, saved, options)
             content = self._corpus.fingerprint
@@ -46,6 +49,7 @@ class Perplexity:
             self._pack = prompts.kind == "text" if packs is None else packs
             self._content = self._content.packed(self._pack)
             content = fingerprint_of(self._content.fingerprint(), self._pack)
+            content = fingerprint_of(content, "documents") if self._pack and not self._cross_document else content
         self.conditions = {"content_sha": content, "seq_len": seq_len}
 
     @torch.no_grad()
@@ -55,15 +59,16 @@ class Perplexity:
         if network.fused_head is not None:
             network.use(network.kernels.adding(Kernel.FUSED_LOSS))
         loss, examples, targets, text_bytes = 0.0, 0, 0, 0
-        for samples in self._batches(batch_size, limit):
-            highest_id = max(int(max(sample.tokens.max(), sample.labels.max())) for sample in samples)
+        for slab in self._slabs(32 * batch_size, limit):
+            highest_id = max(int(max(sample.tokens.max(), sample.labels.max())) for sample in slab)
             require_embeddings(self.name, highest_id, model.get_input_embeddings().weight.shape[0])
-            batch_loss = network(collate(samples, "pad").to(model.device))
-            require_finite(batch_loss)
-            loss, examples = loss + batch_loss.item(), examples + len(samples)
-            for sample in samples:
-                targets += len(sample.targets)
-                text_bytes += target_bytes(sample, self._tokenizer)
+            for documents in _batches(slab, batch_size * self._corpus.longest, network.cut_rules):
+                batch_loss = network(collate(documents, "pad").to(model.device))
+                require_finite(batch_loss)
+                loss += batch_loss.item()
+            examples += len(slab)
+            targets += sum(len(sample.targets) for sample in slab)
+            text_bytes += sum(target_bytes(sample, self._tokenizer) for sample in slab)
         if not targets:
             raise InputError(f"No token of {self.name} that was read is a target.", "Raise --limit, or use --no-pack.")
         return [
@@ -71,15 +76,17 @@ class Perplexity:
             for name, value in TextScore(loss, targets, text_bytes).figures().items()
         ]
 
-    def _batches(self, batch_size: int, limit: int | None) -> Iterator[list[Sample]]:
+    def _slabs(self, size: int, limit: int | None) -> Iterator[list[Sample]]:
         corpus = self._corpus
         entries = itertools.islice((entry for slab in corpus.slabs() for entry in slab if entry.targets), limit)
-        while slab := list(itertools.islice(entries, 32 * batch_size)):
-            for piece in cut(slab, batch_size * corpus.longest, "pad"):
-                yield [corpus.read(entry) for entry in piece]
+        while slab := list(itertools.islice(entries, size)):
+            yield [corpus.read(entry) for entry in slab]
 
     @cached_property
     def _corpus(self) -> Corpus:
+        return self._open() if self._cross_document else by_document(self._open(), self.name)
+
+    def _open(self) -> Corpus:
         content, seq_len = self._content, self._seq_len
         if isinstance(content, Listing):
             folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
@@ -88,6 +95,12 @@ class Perplexity:
         if (held_out := content.validation(seq_len, self._pack)) is None:
             raise InputError(f"The mix {self.name} holds nothing out.", "Build it with a val_frac, or give other data.")
         return held_out
+
+
+def _batches(samples: list[Sample], budget: int, rules: CutRules) -> Iterator[list[Sample]]:
+    documents = [document for sample in samples for document in sample.documents()]
+    for piece in cut([document.entry(number) for number, document in enumerate(documents)], budget, "pad", rules):
+        yield [documents[entry.number] for entry in piece]
 
 
 def _packs(prompts: PromptFormat, saved: SavedModel, options: EvaluationOptions) -> bool | None:

@@ -70,8 +70,10 @@ class Comparison:
         # On a GPU fp32 is TF32, which has the digits of fp16.
         digits = "fp16" if (spec.precision, device) == ("fp32", "cuda") else spec.precision
         self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else digits]
+        # Samples that are scaled differently never share a micro-batch.
+        most = max(2, min(longest, engine.network.cut_rules.unscaled or longest))
         first, second = (
-            synthetic_samples([min(length, max(2, longest)) for length in lengths], blueprint.embedding_rows)
+            synthetic_samples([min(length, most) for length in lengths], blueprint.embedding_rows)
             for lengths in _LENGTHS[device]
         )
         # No more tokens than the longest sample, and with recomputation: it fits wherever the run does.

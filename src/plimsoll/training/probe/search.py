@@ -1,7 +1,6 @@
 """Choosing how to execute the run, and refusing it before step 1 if no way fits."""
 
 import logging
-import math
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -60,7 +59,6 @@ class Workload:
     longest_origin: str
     ragged: bool
     most_tokens: int
-    most_samples: int
 
     @classmethod
     def of(cls, spec: RunSpec, stored: Records | None, world_size: int) -> Self:
@@ -68,9 +66,8 @@ class Workload:
         return cls(
             longest=stored.cursor.allowed_length(data.longest) if stored else data.longest,
             longest_origin=data.longest_origin,
-            ragged=not feed.packed,
+            ragged=not (feed.packed and spec.settings.cross_document),
             most_tokens=feed.most_tokens_per_rank(world_size),
-            most_samples=math.ceil(feed.typical_samples / world_size),
         )
 
 
@@ -85,9 +82,7 @@ def probe(
     noted = [Execution(**each) for each in ranks.together(lambda: notes.get(f"execution-{ranks.local_rank}")) if each]
     started = time.monotonic()
     limit = min(engine.ranks.together(lambda: engine.meter.limit))
-    # A GPU's memory-efficient attention keeps room for every sample of a batch as if it were the longest.
-    samples = workload.most_samples if workload.ragged and Kernel.VARLEN_KERNEL in engine.network.kernels else 0
-    search = _Search(spec, engine, workload, Trials(spec, engine, state, optimizer, limit, samples), limit)
+    search = _Search(spec, engine, workload, Trials(spec, engine, state, optimizer, limit, workload.ragged), limit)
     execution, parts = search.run(stored.progress.backoff.top if stored else None, lowest(noted) if noted else None)
     engine.meter.settle(parts.total)
     return execution, ProbeResult(
@@ -155,7 +150,7 @@ class _Search:
             return "pad"
         if asked != "auto":
             return asked
-        # Windows of one length need no padding, and as a rectangle they need no splitting either.
+        # Plain windows need no padding, and as a rectangle they need no splitting either.
         return earlier.batching if earlier else "flat" if self.workload.ragged else "pad"
 
     def _sweep(self, execution: Execution) -> Sweep:

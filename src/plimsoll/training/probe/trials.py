@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from plimsoll.checkpoint.state import Execution
-from plimsoll.data.sampling.batches import synthetic_samples
+from plimsoll.config.settings import Batching
+from plimsoll.data.sampling.batches import MOST_SAMPLES_PER_LONGEST, synthetic_samples
 from plimsoll.engine.base import Engine
 from plimsoll.engine.optimizers import Footprint
 from plimsoll.engine.specs import ModelState
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.meter import is_oom
+from plimsoll.model.network import Kernel
 from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.oom import RestartNeededError, lower
 from plimsoll.training.spec import RunSpec
@@ -34,11 +36,14 @@ class BatchShape:
     def tokens(self) -> int:
         return self.samples * self.length
 
-    def lengths(self, at_least: int = 0) -> list[int]:
-        """With the last sample cut into short ones, if that is what it takes to have this many."""
-        pieces = min(at_least - self.samples + 1, self.length // 2) if self.samples > 1 else 1
-        whole, rest = divmod(self.length, max(1, pieces))
-        return [self.length] * (self.samples - 1) + [whole + (number < rest) for number in range(max(1, pieces))]
+    def uneven_lengths(self, batching: Batching, is_varlen: bool) -> list[int]:
+        """Uneven samples take more than even ones: a mask for the padding, or a copy that joins their groups."""
+        lengths = [self.length] * self.samples
+        if is_varlen and batching == "flat":
+            return lengths + [1] * (min(MOST_SAMPLES_PER_LONGEST, self.length) - 1) * self.samples
+        if batching == "flat":
+            return [*lengths[1:], self.length - 1, 1] if self.length > 2 else lengths
+        return [*lengths[1:], self.length - 1] if self.samples > 1 else lengths
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,9 @@ class Sweep:
 
 class Trials:
     def __init__(
-        self, spec: RunSpec, engine: Engine, state: ModelState, optimizer: Footprint, limit: int, samples: int
+        self, spec: RunSpec, engine: Engine, state: ModelState, optimizer: Footprint, limit: int, ragged: bool
     ) -> None:
-        """`samples` is how many a micro-batch may hold, if their number costs memory."""
-        self._spec, self._engine, self._state, self._samples = spec, engine, state, samples
+        self._spec, self._engine, self._state, self._ragged = spec, engine, state, ragged
         self._footprint = engine.prepare_probe(optimizer)
         self._allowed = limit * (1 - spec.settings.headroom)
         # A trial may use half of the headroom, which leaves the other half for an error in its prediction.
@@ -185,9 +189,10 @@ class Trials:
         return Trial(shape, max(0, max(peak for _, _, peak in reports) - self._resident))
 
     def _forward_and_backward(self, shape: BatchShape, execution: Execution) -> bool:
-        samples = synthetic_samples(
-            shape.lengths(self._samples if execution.batching == "flat" else 0), self._spec.blueprint.embedding_rows
-        )
+        lengths = [shape.length] * shape.samples
+        if self._ragged:
+            lengths = shape.uneven_lengths(execution.batching, Kernel.VARLEN_KERNEL in self._engine.network.kernels)
+        samples = synthetic_samples(lengths, self._spec.blueprint.embedding_rows)
         try:
             self._engine.backward(
                 self._spec.objective.collate(samples, execution.batching).to(self._engine.ranks.device),
