@@ -18,7 +18,8 @@ from support.runs import LEDGER, assert_matches, read_json, train, write_jsonl
 STORED = Path(__file__).parents[1] / "fixtures" / "curves.json"
 TOLERANCE = {"fp32": 1e-5, "bf16": 1e-2}
 RUNS = {
-    "pretraining": {"data": "text.jsonl", "lr": 3e-3},
+    "pretraining": {"data": "text.jsonl", "lr": 3e-3, "cross_document": True},
+    "documents": {"data": "text.jsonl", "lr": 3e-3},
     "fine-tuning": {"model": "base", "data": "pairs.jsonl", "lr": 3e-3},
     "lora": {"model": "base", "data": "pairs.jsonl", "lr": 1e-2, "lora_rank": 4},
 }
