@@ -123,11 +123,11 @@ def test_a_message_names_this_runs_file_and_not_that_of_the_run_that_filled_the_
     for name in ("first", "second"):
         Path(name).mkdir()
         write_jsonl(f"{name}/a.jsonl", [{"text": "short"}, {"body": "broken"}])
-        write_jsonl(f"{name}/a.jsonl.jsonl", [{"text": "the longest"}])
+        write_jsonl(f"{name}/a.jsonl-2.jsonl", [{"text": "the longest"}])
         listing = Listing.of(Source(name, skip_broken=True))
         folders.add(folder := tokenized(listing, load_tokenizer("bytes"), 32, False, Path("cache")))
         caplog.clear()
-        assert open_tokenized(folder, listing, name, 32)[1].longest_origin == f"{name}/a.jsonl.jsonl, line 1"
+        assert open_tokenized(folder, listing, name, 32)[1].longest_origin == f"{name}/a.jsonl-2.jsonl, line 1"
         assert f"The first is {name}/a.jsonl, line 2" in caplog.text
     assert len(folders) == 1
 

@@ -247,7 +247,7 @@ STORED = Path(__file__).parents[1] / "fixtures" / "split-1"
 def test_a_run_of_split_version_1_has_the_samples_that_it_had(case):
     """The hashes are those that Plimsoll computed before there was a `split_version`."""
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    data = load(split_version=1, **case["given"])
+    data = load(split_version=1, cross_document=True, **case["given"])
     with closing(data.steps) as steps:
         cursor = steps.start(96)
         assert [cursor.dataset_files_sha, data.validation.fingerprint] == case["fingerprints"]

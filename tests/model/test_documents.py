@@ -110,7 +110,7 @@ def test_a_trial_bounds_the_memory_of_any_documents(family, batching):
 
 
 def test_short_samples_are_limited_where_each_takes_more_than_its_tokens():
-    entries = [Entry(number, length, length - 1) for number, length in enumerate([100, *[1] * 100])]
-    trial = BatchShape(2, 100).uneven_lengths("flat", is_varlen=True)
-    assert [len(piece) for piece in cut(entries, 200, "flat")] == [len(trial), 101 - len(trial)]
+    entries = [Entry(number, length, length - 1) for number, length in enumerate([512, *[1] * 100])]
+    trial = BatchShape(2, 512).uneven_lengths("flat", is_varlen=True)
+    assert [len(piece) for piece in cut(entries, 1024, "flat")] == [len(trial), 101 - len(trial)]
     assert max(map(len, cut(entries, 200, "pad", CutRules(chunk=64)))) == 3

@@ -55,7 +55,7 @@ def test_lengths_in_tokens_and_epochs_and_validation_at_the_full_length():
         **GROWING | {"max_steps": None, "tokens": 200, "batch_size": None, "batch_tokens": 48, "val_frac": 0.2},
     )
     assert column(rows, "samples") == [4, 4, 4, 3, 3]
-    assert rows[-1]["val_targets"] == 4 * 23 + 3  # Two documents of 50 tokens.
+    assert rows[-1]["val_targets"] == 100 - 5 - 1  # Two documents of 50 tokens, in five windows.
 
 
 def test_a_rollback_leaves_out_whole_blocks():

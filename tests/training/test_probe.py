@@ -41,7 +41,7 @@ class ModelledMeter(Meter):
         self.limit, self.quadratic, self.highest, self._peak, self._loaded = limit, quadratic, 0, 0, False
 
     def on(self, moment):
-        per_token = 3 * MIB // ROW * (moment.positions / moment.samples / ROW if self.quadratic else 1)
+        per_token = 3 * MIB // ROW * (min(moment.positions, ROW) / ROW if self.quadratic else 1)
         self._peak = max(self._peak, self.used() + int(per_token * moment.positions) // (1 + 3 * moment.checkpointing))
         self.highest = max(self.highest, self._peak)
 
@@ -160,11 +160,11 @@ def test_the_probe_leaves_no_trace(monkeypatch):
     assert_identical("probed", "unprobed")
 
 
-def test_under_a_gpus_attention_the_largest_trial_has_as_many_samples_as_a_step():
+def test_under_a_gpus_attention_the_largest_trial_has_short_samples_beside_the_long_ones():
     data, trials = write_jsonl("rows.jsonl", id_rows([60] + [6] * 23)), []
     with as_on_a_gpu(7), choosing_as_for_a_gpu(), watching(lambda m: trials.append((m.positions, m.samples))):
         train("run", data=data, batch_size=24, micro_tokens=180, probe_only=True)
-    assert max(trials) == (180, 24)
+    assert max(trials) == (180 + 9, 3 + 9)
 
 
 def test_the_forecast_follows_quadratic_growth_in_length_and_linear_growth_in_samples():

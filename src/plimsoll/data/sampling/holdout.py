@@ -119,7 +119,8 @@ def hold_out_samples(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
 
 def _rows_of(documents: Documents) -> Numbers:
     counts = documents["rows"]
-    return np.repeat(documents["number"] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    rows: Numbers = np.repeat(documents["number"] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    return rows
 
 
 def _divides_a_row(corpus: Corpus, documents: Documents) -> bool:

@@ -40,7 +40,8 @@ class BatchShape:
         """Uneven samples take more than even ones: a mask for the padding, or a copy that joins their groups."""
         lengths = [self.length] * self.samples
         if is_varlen and batching == "flat":
-            return lengths + [1] * (min(MOST_SAMPLES_PER_LONGEST, self.length) - 1) * self.samples
+            # Beside short ones fewer will do: each brings a token, which takes far more than is kept for a sample.
+            return lengths + [1] * min(MOST_SAMPLES_PER_LONGEST - 1, self.length // 16) * self.samples
         if batching == "flat":
             return [*lengths[1:], self.length - 1, 1] if self.length > 2 else lengths
         return [*lengths[1:], self.length - 1] if self.samples > 1 else lengths
