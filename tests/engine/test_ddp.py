@@ -128,7 +128,7 @@ case("oom-lasting", partial(injected, "forward", 3, on_rank=1, times=99), **RUN)
 for name, settings in UNEVEN.items():
     case(name, **settings)
 cases.add(buckets_sent_by_mid_backward)
-case("no-targets", data="prompts.jsonl", pack=True, seq_len=8, batch_size=2)
+case("no-targets", data="prompts.jsonl", pack=True, cross_document=True, seq_len=8, batch_size=2)
 case("overflow", partial(gradients_times, float("inf"), {2}, on_rank=1), precision="fp16", **RUN)
 case("dropout", **DROPOUT)
 case("stopped", stop_after_steps=2, **DROPOUT)
@@ -227,7 +227,10 @@ def test_a_rank_with_no_samples(name, samples):
 def test_a_rank_with_samples_and_no_targets():
     rows = metrics("no-targets")
     assert 5 in column(rows, "targets"), "one window of prompt beside one with the reply"
-    assert_matches(rows, reference("no-targets-alone", data="prompts.jsonl", pack=True, seq_len=8, batch_size=2))
+    assert_matches(
+        rows,
+        reference("no-targets-alone", data="prompts.jsonl", pack=True, cross_document=True, seq_len=8, batch_size=2),
+    )
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_both():

@@ -115,7 +115,8 @@ def test_an_oom_halves_the_batch_and_changes_no_figure(cli, trained, texts):
     most_rows = 2
 
     def allocate(module, inputs):
-        if isinstance(module, torch.nn.Embedding) and len(inputs[0]) > most_rows:
+        # A window of 64 tokens has a row for each of its documents.
+        if isinstance(module, torch.nn.Embedding) and min(len(inputs[0]), inputs[0].numel() / 64) > most_rows:
             torch.empty(2**60, dtype=torch.uint8)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(allocate):

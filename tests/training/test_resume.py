@@ -436,7 +436,9 @@ def test_default_lengths(capsys):
 
 def test_a_step_of_nothing_but_prompts_is_skipped_and_is_no_divergence():
     data = write_jsonl("long.jsonl", [{"prompt": "p" * 100, "completion": "r"}])
-    rows = train("run", data=data, pack=True, seq_len=8, batch_size=1, max_steps=13, divergence_patience=2)
+    rows = train(
+        "run", data=data, pack=True, cross_document=True, seq_len=8, batch_size=1, max_steps=13, divergence_patience=2
+    )
     assert sorted(column(rows, "skipped")) == [False] + [True] * 12
 
 

@@ -13,9 +13,9 @@ from plimsoll.corpus.prepare import PreparedRow, Preparer, RowBatch, batches
 from plimsoll.corpus.recipe import MixRecipe, WeightedSource, distinct_names
 from plimsoll.corpus.workers import Workers
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
-from plimsoll.data.reading.rows import BrokenRows, Example, PromptFormat, RowError
+from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, PromptFormat, RowError
 from plimsoll.data.reading.source import Listing, pinned
-from plimsoll.data.shards.corpus import fingerprint_of
+from plimsoll.data.shards.corpus import RowKind, fingerprint_of
 from plimsoll.data.shards.mix import is_mix, read_manifest, require_intact
 from plimsoll.data.shards.mix_manifest import (
     BUILD_FOLDER,
@@ -99,6 +99,7 @@ class ShardFiller:
         self._workers, self._writers, self._journal, self._state = workers, writers, journal, state
         self._minhasher, self._progress = minhasher, progress
         self._committed_at = time.monotonic()
+        self._last_stored: Example | None = None
         self._kinds_seen: set[tuple[str, type]] = set()
 
     def add_source(self, listed: ListedSource) -> None:
@@ -153,6 +154,7 @@ class ShardFiller:
                 so_far.rows["broken"] += 1
             else:
                 fate = self._place(listed.name, example, outcome)
+                so_far.last_fate = fate
                 so_far.rows[fate] += 1
                 so_far.tokens[fate] += outcome.length
                 if listed.quota is not None and so_far.tokens["train"] >= listed.quota:
@@ -170,7 +172,10 @@ class ShardFiller:
             return "contaminated"
         part: SplitName = "val" if prepared.held_out else "train"
         wide = prepared.highest_id >= 1 << 16
-        self._writers[part].add(prepared.tokens, prepared.labels, prepared.targets, name, wide)
+        is_sequel = not example.opens if isinstance(example, PlainText) else example is self._last_stored
+        kind = RowKind.of(example, follows=is_sequel and state.current.last_fate == part)
+        self._writers[part].add(prepared.tokens, prepared.labels, prepared.targets, kind, name, wide)
+        self._last_stored = example
         if prepared.highest_id > state.highest_id:
             state.highest_id = prepared.highest_id
         if (name, type(example)) not in self._kinds_seen:

@@ -24,6 +24,7 @@ from plimsoll.data.sampling.steps import Feed, Steps
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.data.shards.mix import Mix
+from plimsoll.data.shards.packing import by_document
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.training.sources import FoundData
@@ -104,7 +105,7 @@ class DataOpener:
         if isinstance(found.content, Listing):
             return self._tokenized(found.content.packed(packed), packed, name)
         mix = self._suited(found.content, name)
-        corpus = mix.validation(seq_len, packed) or mix.training(seq_len, packed)
+        corpus = self._apart(mix.validation(seq_len, packed) or mix.training(seq_len, packed), name)
         return _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
 
     def _from_mix(self, mix: Mix, name: str, found: FoundData | None) -> RunData:
@@ -112,13 +113,16 @@ class DataOpener:
         if given := next((each for each in _NOT_FOR_A_MIX if getattr(settings, each)), None):
             raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
         seq_len = self._cut(mix.manifest.pack if settings.pack is None else settings.pack)
-        corpus = self._suited(mix, name).training(seq_len, settings.pack)
+        corpus = self._apart(self._suited(mix, name).training(seq_len, settings.pack), name)
         training = _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
         validation = self._validation(found, corpus.packed) if found else None
         if not (found or settings.val_frac) and (own := mix.validation(seq_len, corpus.packed)):
-            validation = training._replace(corpus=own)
+            validation = training._replace(corpus=self._apart(own, f"val/ of {name}"))
         # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
         return self._fixed(training, validation, by_row=not settings.val_frac)
+
+    def _apart(self, corpus: Corpus, name: str) -> Corpus:
+        return corpus if self.settings.cross_document else by_document(corpus, name)
 
     def _suited(self, mix: Mix, name: str) -> Mix:
         mix.require_tokenizer(equivalent_shas(self.tokenizer), str(self.settings.tokenizer))
@@ -185,7 +189,8 @@ class DataOpener:
         folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
         corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)
-        return _Opened(corpus, f"a window of {name}" if packed else report.longest_origin, report.prompts)
+        origin = f"a window of {name}" if packed else report.longest_origin
+        return _Opened(self._apart(corpus, name), origin, report.prompts)
 
     def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat, found: FoundData | None) -> RunData:
         settings, name = self.settings, listing.source.name
@@ -198,6 +203,8 @@ class DataOpener:
         spec = PoolSpec(
             settings.seq_len, packed, settings.data_seed or 0, settings.val_frac, split_version=settings.split_version
         )
+        if packed and not settings.cross_document:
+            spec = replace(spec, longest_document=settings.seq_len)
         splitter = StreamSplitter(self._pools, self.ranks, self.stored)
         split = splitter.split(listing, spec, against)
         split = replace(

@@ -50,9 +50,9 @@ class Trainer:
     ) -> None:
         self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
         self._last_step, self._deadline = last_step, deadline
-        ranks, data = engine.ranks, spec.data
+        ranks, data, rules = engine.ranks, spec.data, engine.network.cut_rules
         self._loader = StepLoader(
-            data.steps, spec.objective.collate, spec.blueprint.cost, ranks.rank, ranks.world_size, ranks.device
+            data.steps, spec.objective.collate, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device
         )
         self._validator = Validator(spec, engine, self._loader, data.validation) if data.validation else None
         self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None

@@ -14,7 +14,16 @@ from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
 from plimsoll.data.reading.rows import PlainText
 from plimsoll.data.reading.source import Listing
-from plimsoll.data.shards.corpus import SHARD_MANIFEST, Corpus, Shard, ShardManifest, Shards, ShardStats, open_corpus
+from plimsoll.data.shards.corpus import (
+    SHARD_MANIFEST,
+    Corpus,
+    RowKind,
+    Shard,
+    ShardManifest,
+    Shards,
+    ShardStats,
+    open_corpus,
+)
 from plimsoll.data.shards.writer import ShardWriter, int32_bytes
 from plimsoll.errors import InputError
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, sweep
@@ -24,7 +33,7 @@ log = logging.getLogger(__name__)
 
 FINDINGS = "findings.json"
 # Raise this with any change to what a file is turned into, or old shards will go on being used.
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 
 
 class _Findings(TokenizationReport):
@@ -109,12 +118,15 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
     folder.mkdir()
     fitter = Fitter(seq_len, packed, listing.source.skip_broken)
     with ShardWriter(folder) as writer:
+        last_stored = None
         for origin, example, whole in encoder.encode(listing.examples(fitter.broken), fitter.broken):
             if not (labelled or isinstance(example, PlainText)):
                 return False
             if sample := fitter.fit(origin, example, whole):
                 labels = int32_bytes(sample.labels) if labelled else None
-                writer.add(int32_bytes(sample.tokens), labels, len(sample.targets))
+                follows = not example.opens if isinstance(example, PlainText) else origin is last_stored
+                writer.add(int32_bytes(sample.tokens), labels, len(sample.targets), RowKind.of(example, follows))
+                last_stored = origin
         shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
     findings = _Findings(**dict(fitter.findings()), files=[file.name for file in listing.files])
     if not findings.longest:
