@@ -17,7 +17,7 @@ import pytest
 import zstandard
 
 from plimsoll import InputError
-from plimsoll.data.reading import json_rows, reader, schemas
+from plimsoll.data.reading import json_rows, reader
 from plimsoll.data.reading import rows as row_module
 from plimsoll.data.reading.rows import BrokenRows, Chat, Exchange, FieldNames, PlainText, TokenIds
 from plimsoll.data.reading.source import Listing, Source
@@ -204,6 +204,30 @@ SHAREGPT = {"conversations": [{"from": who, "value": what} for who, what in TURN
             {},
             TokenIds([1, 2], [-100, 7]),
         ),
+        *(
+            ({"input_ids": [4, 5, 6], name: mask}, {}, TokenIds([4, 5, 6], [-100, 5, 6]))
+            for name in ("completion_mask", "assistant_masks", "loss_mask", "labels")
+            for mask in ([0, 1, 1], [False, True, True])
+        ),
+        ({"input_ids": [0, 1], "labels": [0, 1], "attention_mask": [True, True]}, {}, TokenIds([0, 1], [0, 1])),
+        ({"input_ids": [4, 5], "labels": [7, 8], "loss_mask": [0, 1]}, {}, TokenIds([4, 5], [-100, 8])),
+        ({"prompt": "a", "completion": "b", "label": False}, {}, Exchange("a", "")),
+        ({"prompt": "a", "completion": "b", "label": 0}, {}, Exchange("a", "b")),
+        ({"text": "a", "label": False}, {}, PlainText("a")),
+        ({"messages": [USER, ASSISTANT], "train": False}, {}, Chat([])),
+        ({"context": ["c", "d"], "question": "a", "answer": "b"}, {}, Exchange("c\n\nd\n\na\n", "b")),
+        ({"context": "c d", "prompt": "c d?", "input": "i", "response": "b"}, {}, Exchange("c d?\n\ni", "b")),
+        ({"question": "a", "reasoning": "r", "answer": "b"}, {}, Exchange("a\n", "<think>\nr\n</think>\n\nb")),
+        (
+            {"history": [["a", "b"]], "context": "c", "messages": [USER]},
+            {},
+            Chat([USER, ASSISTANT, USER | {"content": "c\n\na"}], context=2),
+        ),
+        (
+            {"system": "s", "messages": [{"role": "system", "content": "t"}]},
+            {},
+            Chat([{"role": "system", "content": "s\n\nt"}]),
+        ),
         (OPENAI, {}, WITH_TOOLS),
         (SHAREGPT, {}, WITH_TOOLS),
         ({"messages": [{"role": "User", "content": [{"type": "text", "text": "a"}]}]}, {}, Chat([USER])),
@@ -212,7 +236,7 @@ SHAREGPT = {"conversations": [{"from": who, "value": what} for who, what in TURN
         (
             {"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]},
             {},
-            Chat([USER, ASSISTANT | {"weight": 0}, USER, ASSISTANT]),
+            Chat([USER, ASSISTANT, USER, ASSISTANT], context=3),
         ),
     ],
 )
@@ -241,6 +265,8 @@ def test_a_chat_is_the_same_in_parquet_and_in_a_cell():
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "as long as `input_ids`"),
         ("a.json", '{"0": {"title": "a", "body": "b"}}', "among the fields title, body"),
         ("a.json", '{"data": [{"title": "a", "body": "b"}]}', "among the fields title, body"),
+        ("a.jsonl", '{"input_ids": [1, 2], "loss_mask": [1, 0.5, 1]}', "`loss_mask` should be a list of 0s and 1s"),
+        ("a.jsonl", json.dumps({"messages": [USER, ASSISTANT | {"weight": 0.5}]}), "only 0 and 1"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "list of token ids"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: .* the role 'narrator'"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "of type 'image'"),
@@ -362,19 +388,22 @@ def test_a_plain_source_loads_no_heavy_library():
 def test_messages_in_any_cell_of_a_table_are_a_chat_and_other_json_is_text():
     question, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
     pair = table([{"prompt": json.dumps([question]), "completion": str([reply])}])
-    assert read(pair, "pair.csv") == [Chat([question, reply])]
+    assert read(pair, "pair.csv") == [Chat([question, reply], context=1)]
     column = table([{"talk": json.dumps([question, reply])}, {"talk": '[{"role": "admin"}]'}])
     assert read(column, "talk.csv", text="talk") == [Chat([question, reply]), PlainText('[{"role": "admin"}]')]
 
 
-def test_a_field_that_a_pair_has_no_place_for_is_mentioned(caplog):
-    schemas._warn_once.cache_clear()
-    alpaca = {"instruction": "i", "input": "", "context": "c", "output": "o", "system": "", "history": []}
-    assert "### Input:\nc" in read(json.dumps(alpaca))[0].prompt
-    assert not caplog.messages
-    read(columnar(pq.write_table, [{"context": "c", "question": "q", "answer": "a"}] * 2), "squad.parquet")
-    read(json.dumps(alpaca | {"history": [["q", "a"]]}))
-    assert [message.split("`")[1] for message in caplog.messages] == ["context", "history"]
+def test_what_lies_beside_a_pair_is_read_from_every_format():
+    rows = [{"system": "s", "history": [["q", "r"]], "context": "c", "question": "a", "answer": "b", "label": True}]
+    rows.append(rows[0] | {"label": False})
+    expected = [Exchange("s\n\nq\nr\n\nc\n\na\n", "b"), Exchange("c\n\na\n", "")]
+    assert read(columnar(pq.write_table, rows), "a.parquet") == read(table(rows), "a.csv") == expected
+
+
+def test_a_null_gives_way_to_another_name_and_is_no_question():
+    mixed = [USER | {"value": None}, ASSISTANT | {"content": None, "value": "b"}]
+    rows = [{"messages": mixed}, {"messages": [USER | {"content": None}, ASSISTANT]}]
+    assert read(columnar(pq.write_table, rows), "a.parquet") == [Chat([USER, ASSISTANT]), Chat([])]
 
 
 def test_bare_lists_of_messages_are_chats():

@@ -26,29 +26,90 @@ _SPELLINGS = {
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_PASSED_ON = ("name", "tool_call_id")
+_TEXT_NAMES = ("content", "value", "text")
+_REASONING_PARTS = ("thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MARKS = ("weight", "train", "training", "loss", "label")
+"""Where one of these is false, the reply is not to be learned."""
+BESIDE_MESSAGES = ("system", "system_prompt", "history", "context", "tools", "functions", *MARKS)
 
 
 def read_chat(row: RawRow, name: str) -> Chat:
-    return _chat(row, _messages(row, name))
+    return chat_of(row, _messages(row, name))
 
 
 def read_chat_exchange(row: RawRow, prompt: str, reply: str) -> Chat:
     """A prompt that is itself a list of messages. Only what comes after it is a target."""
-    context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in _messages(row, prompt)]
-    if isinstance(value_of(row, reply), list):
-        return _chat(row, context + _messages(row, reply))
-    return _chat(row, [*context, {"role": "assistant", "content": string(row, reply)}])
+    context = _messages(row, prompt)
+    replies = _messages(row, reply) if isinstance(value_of(row, reply), list) else [reply_of(row, string(row, reply))]
+    return chat_of(row, context + replies, len(context))
 
 
-def _chat(row: RawRow, messages: list[Message]) -> Chat:
-    system = string(row, "system") if "system" in row else ""
-    if system.strip() and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    _link_calls(messages)
+def reply_of(row: RawRow, text: str) -> Message:
+    return {"role": "assistant", "content": text} | _reasoning(row)
+
+
+def chat_of(row: RawRow, messages: list[Message], context: int = 0) -> Chat:
+    """With what lies beside them. A row that is marked as bad, or asks a null, is empty, and is counted as such."""
+    if _is_bad_row(row) or any(each["content"] is None for each in messages):
+        return Chat([])
+    own_system = [each for each in messages[:1] if each["role"] == "system"]
+    before = _system(row, own_system) + _history(row)
+    context = len(before) + max(0, context - len(own_system)) if context or len(before) > 1 else 0
+    messages = before + _with_passage(row, messages[len(own_system) :])
+    link_calls(messages)
     tools = [_tool(each) for each in _objects(row.get("tools") or row.get("functions"), "`tools`")]
-    checked(json.dumps([messages, tools], ensure_ascii=False, default=_refuse), "the chat")
-    return Chat(messages, tools or None)
+    checked(_json([messages, tools]), "the chat")
+    return Chat(messages, tools or None, context)
+
+
+def passage(row: RawRow, name: str, unless_in: str = "") -> str:
+    """A field that a prompt refers to, unless the prompt quotes it already."""
+    value = row.get(name)
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        text = "\n\n".join(value)
+    else:
+        text = _json(value) if isinstance(value, list | dict) else string(row, name) if name in row else ""
+    is_quoted = len(text.split()) > 1 and text.strip() in unless_in
+    return "" if is_quoted or not text.strip() else text
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _system(row: RawRow, own: list[Message]) -> list[Message]:
+    text = own[0]["content"] if own else ""
+    for name in ("system_prompt", "system"):
+        if (beside := passage(row, name)).strip() not in text:
+            text = paragraphs(beside, text)
+    return [{"role": "system", "content": text}] if text else own
+
+
+def _history(row: RawRow) -> list[Message]:
+    """Earlier rounds: as messages, or as pairs of a question and its reply."""
+    rounds = structure(row.get("history"))
+    if not (isinstance(rounds, list) and all(isinstance(each, list) and len(each) == 2 for each in rounds)):
+        return [each | {"content": each["content"] or ""} for each in _messages(row, "history")] if rounds else []
+    said = (dict(zip(("user", "assistant"), each, strict=True)) for each in rounds)
+    return [{"role": role, "content": string(each, role)} for each in said for role in each]
+
+
+def _with_passage(row: RawRow, messages: list[Message]) -> list[Message]:
+    first = next((index for index, each in enumerate(messages) if each["role"] == "user"), None)
+    if first is not None and (text := passage(row, "context", "\n".join(each["content"] for each in messages))):
+        messages[first] = messages[first] | {"content": paragraphs(text, messages[first]["content"])}
+    return messages
+
+
+def _is_bad_row(row: RawRow) -> bool:
+    """A `label` of 0 may be a class."""
+    return any(_is_false(row[name], or_zero=name != "label") for name in MARKS if name in row)
+
+
+def _is_false(value: object, or_zero: bool = True) -> bool:
+    return str(value).strip().lower() in (("false", "0", "0.0") if or_zero else ("false",))
 
 
 def _messages(row: RawRow, name: str) -> list[Message]:
@@ -56,32 +117,59 @@ def _messages(row: RawRow, name: str) -> list[Message]:
 
 
 def _message(turn: RawRow) -> Message:
-    spelling = key(string(turn, "from" if "role" not in turn and "from" in turn else "role"))
+    spelling = key(string(turn, _first_filled(turn, ("role", "from")) or "role"))
     if spelling not in _ROLES:
         raise RowError(f"a message has the role {spelling!r}, which is none of {', '.join(_SPELLINGS)}")
-    message: Message = {"role": _ROLES[spelling]}
+    role, name = _ROLES[spelling], _first_filled(turn, _TEXT_NAMES)
     calls = turn.get("tool_calls") or turn.get("function_call")
-    name = next((name for name in ("content", "value", "text") if name in turn), None)
     if spelling in _CALL_ROLES:
         calls, name = value_of(turn, name or "content"), None
-    elif name is None and not calls:
+    elif name is None and not (calls or _reasoning(turn)):
         raise RowError(f"a message has no `content` or `value`, only {', '.join(f'`{each}`' for each in turn)}")
-    message["content"] = "" if name is None else _content(turn, name)
+    message: Message = {"role": role, "content": ""} | _reasoning(turn) | (_content(turn, name) if name else {})
+    if role == "user" and name and is_null(turn[name]):
+        message["content"] = None
     if calls:
         message["tool_calls"] = [_call(each) for each in _objects(calls, "a tool call")]
-    if turn.get("weight") == 0:
+    if role == "assistant" and _is_bad_turn(turn):
         message["weight"] = 0
     return message | {name: string(turn, name) for name in _PASSED_ON if turn.get(name)}
 
 
-def _content(turn: RawRow, name: str) -> str:
+def _first_filled(turn: RawRow, names: tuple[str, ...]) -> str | None:
+    """In a table, a message has the keys of all the others, with a null for each that it does not use."""
+    return min((name for name in names if name in turn), key=lambda name: is_null(turn[name]), default=None)
+
+
+def _is_bad_turn(turn: RawRow) -> bool:
+    if turn.get("train_detail"):
+        raise RowError("a message has `train_detail`, and a reply is trained on whole or not at all")
+    if not is_null(weight := turn.get("weight")) and weight not in (0, 1, "0", "1"):
+        raise RowError(f"a message has a `weight` of {str(weight)[:40]}, and only 0 and 1 are possible")
+    return any(_is_false(turn[name]) for name in MARKS if name in turn)
+
+
+def _reasoning(fields: RawRow) -> Message:
+    texts = (passage(fields, name) for name in REASONING_FIELDS if not isinstance(fields.get(name), bool | None))
+    return {"reasoning_content": text} if (text := paragraphs(*dict.fromkeys(texts))) else {}
+
+
+def _content(turn: RawRow, name: str) -> Message:
     value = turn[name]
     if not isinstance(value, list | dict):
-        return string(turn, name)
-    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        if other := next((part["type"] for part in value if "text" not in part), None):
-            raise RowError(f"a message has a part of type {other!r}, and only text can be trained on")
-        return "".join(string(part, "text") for part in value)
+        return {"content": string(turn, name)}
+    are_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    if not are_parts:
+        return {"content": _json(value)}
+    thoughts = [part for part in value if part["type"] in _REASONING_PARTS]
+    said = [part for part in value if part not in thoughts]
+    if other := next((part["type"] for part in said if "text" not in part), None):
+        raise RowError(f"a message has a part of type {other!r}, and only text can be trained on")
+    thought = "".join(string(part, _first_filled(part, (*_REASONING_PARTS, "text")) or "text") for part in thoughts)
+    return {"content": "".join(string(part, "text") for part in said)} | _reasoning({"reasoning": thought})
+
+
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=_refuse)
 
 
@@ -97,7 +185,7 @@ def _tool(tool: RawRow) -> Message:
     return dict(tool) if "function" in tool else {"type": "function", "function": tool}
 
 
-def _link_calls(messages: list[Message]) -> None:
+def link_calls(messages: list[Message]) -> None:
     """Some templates insist on ids, Mistral's on ids of nine characters. ShareGPT has none."""
     unanswered: deque[str] = deque()
     count = 0

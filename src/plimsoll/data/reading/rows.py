@@ -8,21 +8,30 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TextIO
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TextIO, get_args
 
-from plimsoll.config.settings import plain_name
+from pydantic import Field, JsonValue
+
+from plimsoll.config.settings import Settings, plain_name
 from plimsoll.errors import InputError
-from plimsoll.storage.files import Record
+from plimsoll.storage.files import Frozen, Record
 
 IGNORE = -100
 """The label of a position that is not a target, as in transformers."""
 
-Style = Literal["completion", "question", "alpaca"]
+Style = Literal["completion", "question", "alpaca", "chat"]
+"""A prompt in the style `chat` came with the markers of the chat template in it."""
 PROMPT_TEMPLATES: dict[Style, str] = {
     "completion": "{prompt}",
     "question": "{prompt}\n",
     "alpaca": "### Instruction:\n{prompt}\n\n### Response:\n",
+    "chat": "{prompt}",
 }
+Feature = Literal["system", "reasoning", "tools"]
+"""What a chat may have, and a template may have no form for."""
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+TrainOn = Literal["replies", "last", "all"]
+NO_TEMPLATE = "none"
 
 Message = dict[str, Any]
 
@@ -49,30 +58,46 @@ class PlainText:
 
 
 @dataclass(frozen=True)
-class Exchange:
-    prompt: str
-    reply: str
-    style: Style = field(default="completion", compare=False)
-    """Which of the `PROMPT_TEMPLATES` the prompt has been through."""
-
-    @property
-    def plain_text(self) -> str:
-        return f"{self.prompt}\n{self.reply}"
-
-
-@dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    """As transformers' chat templates take them: `role`, `content`, and perhaps `tool_calls`.
+    """As transformers' chat templates take them: `role`, `content`, and perhaps `tool_calls` and `reasoning_content`.
 
     An assistant's turn with a `weight` of 0 is no target.
     """
     tools: list[dict[str, Any]] | None = None
+    context: int = 0
+    """How many of the messages are the row's prompt, even if they are the assistant's."""
 
     @property
     def plain_text(self) -> str:
-        parts = ((message["content"], *map(json.dumps, message.get("tool_calls", ()))) for message in self.messages)
+        parts = (
+            (each.get("reasoning_content"), each["content"], *map(json.dumps, each.get("tool_calls", ())))
+            for each in self.messages
+        )
         return "\n".join(part for message in parts for part in message if part)
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        roles = {each["role"] for each in self.messages}
+        replies = [each for each in self.messages if each["role"] == "assistant"]
+        reasons = any("reasoning_content" in each or "</think>" in each["content"] for each in replies)
+        calls = bool(self.tools) or "tool" in roles or any("tool_calls" in each for each in replies)
+        return tuple(itertools.compress(FEATURES, ("system" in roles, reasons, calls)))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    prompt: str
+    """For a model that takes no chat template."""
+    reply: str
+    style: Style = field(default="completion", compare=False)
+    """Which of the `PROMPT_TEMPLATES` the prompt has been through."""
+    chat: Chat | None = field(default=None, compare=False)
+    """The same row, for a chat model. A completion of nothing has none."""
+
+    @property
+    def plain_text(self) -> str:
+        return f"{self.prompt}\n{self.reply}"
 
 
 @dataclass(frozen=True)
@@ -141,30 +166,65 @@ class BrokenRows:
         self.first = self.first or problem
 
 
+class ChatOptions(Frozen):
+    """What the user has chosen about the way from dialogues to tokens, beside the tokenizer's template."""
+
+    raw_pairs: bool = False
+    """Whether prompts and replies stay out of the template. On a model that has none, they always do."""
+    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+    system: str | None = None
+    train_on: TrainOn = "replies"
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        chosen = {"template_args": settings.template_args or {}, "system": settings.system}
+        return cls(raw_pairs=settings.chat_template == NO_TEMPLATE, train_on=settings.train_on, **chosen)
+
+
 class PromptFormat(Record):
-    """Recorded with a run, so that the model can be prompted as it was trained."""
+    """Recorded with a run, so that the model can be prompted and scored as it was trained."""
 
     FILE: ClassVar[str] = "prompt_format.json"
 
+    format: int = Field(default=2, ge=1)
     kind: Literal["text", "ids", "completion", "question", "alpaca", "chat"] = "text"
     template: str = "{prompt}"
     """What a user's prompt is put into. In a chat, the result is the user's message."""
+    features: tuple[Feature, ...] = ()
+    options: ChatOptions = ChatOptions(raw_pairs=True)
+    """Format 1 has none, and never put a pair through a chat template."""
 
     @classmethod
     def of(cls, example: Example) -> Self:
         if isinstance(example, Exchange):
             return cls(kind=example.style, template=PROMPT_TEMPLATES[example.style])
-        return cls(kind="chat" if isinstance(example, Chat) else "text" if isinstance(example, PlainText) else "ids")
+        if isinstance(example, Chat):
+            return cls(kind="chat", features=example.features)
+        return cls(kind="text" if isinstance(example, PlainText) else "ids")
 
     @classmethod
     def leading(cls, formats: Iterable[Self]) -> Self:
         """Of data that has several: a chat if there is any, and otherwise the first that has prompts."""
-        return min(formats, key=lambda each: {"chat": 0, "text": 2, "ids": 2}.get(each.kind, 1), default=cls())
+        formats = list(formats)
+        first = min(formats, key=lambda each: {"chat": 0, "text": 2, "ids": 2}.get(each.kind, 1), default=cls())
+        return first.covering(formats)
+
+    def covering(self, others: Iterable["PromptFormat"]) -> Self:
+        """With their features too."""
+        features = set(self.features).union(*(each.features for each in others))
+        return self.model_copy(update={"features": tuple(each for each in FEATURES if each in features)})
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self | None:
         """Of a checkpoint or an export. A model from elsewhere has none."""
         return cls.read(folder / cls.FILE) if (folder / cls.FILE).exists() else None
+
+
+def kind_of(example: Example) -> object:
+    """Equal for examples that have the same `PromptFormat`, and quicker to find."""
+    if isinstance(example, Chat):
+        return example.features
+    return example.style if isinstance(example, Exchange) else type(example)
 
 
 def key(name: object) -> str:

@@ -1,16 +1,26 @@
 """Telling from the names of a file's fields what its rows mean."""
 
 import itertools
-import logging
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
-from plimsoll.data.reading.messages import read_chat, read_chat_exchange
+from plimsoll.data.reading.messages import (
+    BESIDE_MESSAGES,
+    REASONING_FIELDS,
+    chat_of,
+    paragraphs,
+    passage,
+    read_chat,
+    read_chat_exchange,
+    reply_of,
+)
 from plimsoll.data.reading.rows import (
     IGNORE,
     PROMPT_TEMPLATES,
+    Chat,
     EveryField,
     Example,
     Exchange,
@@ -25,15 +35,14 @@ from plimsoll.data.reading.rows import (
     is_null,
     key,
     string,
+    structure,
     value_of,
 )
 from plimsoll.errors import InputError
 
-log = logging.getLogger(__name__)
-
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
-_BESIDE_A_CHAT = ("system", "tools", "functions")
-_BEFORE_A_PROMPT = ("system", "system_prompt", "history", "context", "input")
+_BESIDE_A_PAIR = (*BESIDE_MESSAGES, *REASONING_FIELDS, "input")
+_TARGET_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
 _PAIRS: tuple[tuple[str, str, Style], ...] = (
     ("prompt", "completion", "completion"),
     ("prompt", "response", "completion"),
@@ -112,21 +121,21 @@ def _candidates(chosen: FieldNames) -> Iterator[RowSchema]:
     elif chosen.prompt is not None and chosen.response is not None:
         yield _pair(key(chosen.prompt), key(chosen.response), "completion")
     else:
-        yield RowSchema(("input_ids",), _read_token_ids, ("labels", "attention_mask"))
-        yield from (RowSchema((name,), partial(read_chat, name=name), _BESIDE_A_CHAT) for name in _CHAT_FIELDS)
+        yield RowSchema(("input_ids",), _read_token_ids, ("labels", "attention_mask", *_TARGET_MASKS))
+        yield from (RowSchema((name,), partial(read_chat, name=name), BESIDE_MESSAGES) for name in _CHAT_FIELDS)
         for reply in ("output", "response"):
-            yield RowSchema(("instruction", reply), partial(_read_alpaca, reply=reply), _BEFORE_A_PROMPT)
+            yield RowSchema(("instruction", reply), partial(_read_alpaca, reply=reply), _BESIDE_A_PAIR)
         yield from (_pair(*pair) for pair in _PAIRS)
         yield from map(_text, ("text", "content"))
 
 
 def _text(name: str) -> RowSchema:
-    return RowSchema((name,), partial(_read_text, name=name), _BESIDE_A_CHAT)
+    return RowSchema((name,), partial(_read_text, name=name), BESIDE_MESSAGES)
 
 
 def _pair(prompt: str, reply: str, style: Style) -> RowSchema:
     reader = partial(_read_pair, prompt=prompt, reply=reply, style=style)
-    return RowSchema((prompt, reply), reader, _BESIDE_A_CHAT + _BEFORE_A_PROMPT)
+    return RowSchema((prompt, reply), reader, _BESIDE_A_PAIR)
 
 
 def _read_text(row: RawRow, name: str) -> Example:
@@ -136,36 +145,45 @@ def _read_text(row: RawRow, name: str) -> Example:
 def _read_pair(row: RawRow, prompt: str, reply: str, style: Style) -> Example:
     if _holds_messages(value_of(row, prompt)):
         return read_chat_exchange(row, prompt, reply)
-    _mention_unused(row, prompt, reply)
+    asked, answer = string(row, prompt), string(row, reply)
     # A completion of nothing is a known way to store plain text, and an answer to nothing is a mistake.
-    is_missing = is_null(row[prompt]) or (style == "question" and not string(row, prompt).strip())
-    return _exchange(None if is_missing else string(row, prompt), string(row, reply), style)
+    if is_null(row[prompt]) or (style == "question" and not asked.strip()):
+        return Exchange("", "", style)
+    beside = {name: value for name, value in row.items() if name not in (prompt, reply)}
+    asked = paragraphs(passage(beside, "context", asked), asked, passage(beside, "input", asked))
+    return _exchange(beside, asked, asked, answer, style)
 
 
 def _read_alpaca(row: RawRow, reply: str) -> Example:
-    name = next((name for name in ("input", "context") if name in row and string(row, name).strip()), None)
-    _mention_unused(row, name)
-    prompt = string(row, "instruction") + (f"\n\n### Input:\n{string(row, name)}" if name else "")
-    return _exchange(prompt or None, string(row, reply), "alpaca")
+    instruction = string(row, "instruction")
+    given = paragraphs(*dict.fromkeys(passage(row, name) for name in ("context", "input")))
+    if not (prompt := instruction + (f"\n\n### Input:\n{given}" if given else "")):
+        return Exchange("", "", "alpaca")
+    return _exchange(row, prompt, paragraphs(instruction, given), string(row, reply), "alpaca")
 
 
-def _mention_unused(row: RawRow, *used: str | None) -> None:
-    """A reply may make no sense without these, and a pair has no place for them."""
-    for name in _BEFORE_A_PROMPT:
-        if name not in used and not is_null(row.get(name)) and row[name] not in ("", [], "[]"):
-            _warn_once(name)
+def _exchange(beside: RawRow, prompt: str, message: str, reply: str, style: Style) -> Exchange:
+    """`message` is the prompt as a user's turn. The reply to a null would teach nonsense, so such a row is empty."""
+    turns = [{"role": "user", "content": message}, reply_of(beside, reply)]
+    chat = chat_of({name: value for name, value in beside.items() if name != "context"}, turns, context=1)
+    if not (chat.messages and reply.strip()):
+        return Exchange(PROMPT_TEMPLATES[style].format(prompt=prompt), "", style)
+    if thought := turns[1].get("reasoning_content"):
+        reply = f"<think>\n{thought}\n</think>\n\n{reply}"
+    prompt = _preface(chat, style) + PROMPT_TEMPLATES[style].format(prompt=prompt)
+    return Exchange(prompt, reply, style, chat if prompt.strip() else None)
 
 
-@cache
-def _warn_once(name: str) -> None:
-    log.warning("The field `%s` is not trained on. To keep it, put it into the prompt, or write `messages`.", name)
-
-
-def _exchange(prompt: str | None, reply: str, style: Style) -> Exchange:
-    """The reply to a null would teach nonsense, so such a row is empty, and is counted as one."""
-    if prompt is None:
-        return Exchange("", "", style)
-    return Exchange(PROMPT_TEMPLATES[style].format(prompt=prompt), reply, style)
+def _preface(chat: Chat, style: Style) -> str:
+    """Where there is no chat template: the tools, the system message and the earlier rounds, as paragraphs."""
+    tools = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in chat.tools or ())
+    earlier = (
+        PROMPT_TEMPLATES[style].format(prompt=each["content"])
+        if each["role"] == "user"
+        else Chat([each]).plain_text + "\n\n"
+        for each in chat.messages[:-2]
+    )
+    return (tools and f"<tools>\n{tools}</tools>\n\n") + "".join(earlier)
 
 
 def _holds_messages(value: object) -> bool:
@@ -174,12 +192,27 @@ def _holds_messages(value: object) -> bool:
 
 def _read_token_ids(row: RawRow) -> Example:
     input_ids = integers(row, "input_ids")
-    labels = input_ids if row.get("labels") in (None, "") else integers(row, "labels", also=IGNORE)
-    mask = [1] * len(input_ids) if row.get("attention_mask") in (None, "") else integers(row, "attention_mask")
-    if not len(input_ids) == len(labels) == len(mask):
-        raise RowError(f"`labels` and `attention_mask` must be as long as `input_ids`, which has {len(input_ids)}")
-    real = [position for position, attended in enumerate(mask) if attended]
-    return TokenIds([input_ids[position] for position in real], [labels[position] for position in real])
+    given = [name for name in ("labels", "attention_mask", *_TARGET_MASKS) if row.get(name) not in (None, "")]
+    masks = {name: _mask(row, name) for name in given}
+    labels = input_ids
+    # Labels that are all 0 or 1 say which ids are targets, unless they are the ids.
+    if "labels" in masks and masks["labels"] in (None, input_ids):
+        labels = integers(row, "labels", also=IGNORE)
+        del masks["labels"]
+    for name, mask in [("labels", labels), *masks.items()]:
+        if mask is None:
+            raise RowError(f"`{name}` should be a list of 0s and 1s")
+        if len(mask) != len(input_ids):
+            raise RowError(f"`{name}` must be as long as `input_ids`, which has {len(input_ids)}")
+    attended = masks.pop("attention_mask", None) or itertools.repeat(1)
+    for mask in filter(None, masks.values()):
+        labels = [label if is_target else IGNORE for label, is_target in zip(labels, mask, strict=True)]
+    return TokenIds(list(itertools.compress(input_ids, attended)), list(itertools.compress(labels, attended)))
+
+
+def _mask(row: RawRow, name: str) -> list[int] | None:
+    values = structure(row[name])
+    return values if isinstance(values, list) and all(value in (0, 1) for value in values) else None
 
 
 def _read_whole_row(row: RawRow) -> Example:
