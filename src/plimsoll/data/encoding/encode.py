@@ -2,18 +2,26 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from typing import cast
+from os.path import commonprefix
+from typing import NamedTuple, cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from plimsoll.data.encoding.chat import ChatTemplate, Span
+from plimsoll.data.encoding.chat import ChatEncoder
+from plimsoll.data.encoding.preambles import bare
+from plimsoll.data.encoding.replies import REPLY, USER
+from plimsoll.data.encoding.template import ChatTemplates
+from plimsoll.data.encoding.tokenizer import default_template
+from plimsoll.data.encoding.tracers import tracer
 from plimsoll.data.reading.rows import (
     IGNORE,
     BrokenRows,
     Chat,
+    ChatOptions,
     Example,
     Exchange,
     PlainText,
@@ -32,102 +40,194 @@ _LONG_CHARACTERS = 1 << 20
 _LEAD_IN_CHARACTERS = 64
 # No token spans such a place. The last two are the full stop and the comma of Chinese and Japanese.
 _LAST_WORD_END = re.compile(r'.*[^\W_](?=[ \n".,\u3002\uff0c])', re.DOTALL)
+# A text's start may get a space put before it, so a reply is tokenized after one of these, if it stays apart from it.
+_LEAD_INS = ("\n", "0", "|", "!")
+
+
+class EncodedRow(NamedTuple):
+    example: Example
+    """As it is trained on: a pair may have become a chat."""
+    samples: list[Sample]
+    """One, but for a chat whose rounds cannot share one. An empty example gives an empty one."""
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    """The one way from rows to tokens."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions | None = None) -> None:
+        self._tokenizer, self._own_template, options = tokenizer, tokenizer.chat_template, options or ChatOptions()
+        self.options = options if self._own_template else options.model_copy(update={"raw_pairs": True})
         self._eos: int = tokenizer.eos_token_id
         # Whatever the tokenizer puts before a text (a BOS, or nothing) is kept. What it puts after is left to us.
-        bare, framed = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
-        self._opening: list[int] = framed[: framed.index(bare[0])] if bare else []
+        alone, framed = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+        self._opening: list[int] = framed[: framed.index(alone[0])] if alone else []
 
     def encode(
         self, examples: Iterable[tuple[RowLocation, Example]], broken: BrokenRows | None = None
     ) -> Iterator[tuple[RowLocation, Example, Sample]]:
-        """Whole samples, lazily. An empty example gives an empty one; a chat that the template refuses is `broken`."""
+        """Whole samples, lazily. A row's come in turn, with the very same example. A refused row is `broken`."""
         for batch in _batches(examples):
-            samples = self.encode_batch([example for _, example in batch])
-            for (origin, example), sample in zip(batch, samples, strict=True):
-                if isinstance(sample, RowError):
-                    (broken or BrokenRows()).add(origin, sample)
+            rows = self.encode_batch([example for _, example in batch])
+            for (origin, _), row in zip(batch, rows, strict=True):
+                if isinstance(row, RowError):
+                    (broken or BrokenRows()).add(origin, row)
                 else:
-                    yield origin, example, sample
+                    yield from ((origin, row.example, sample) for sample in row.samples)
 
-    def encode_batch(self, examples: Sequence[Example]) -> list[Sample | RowError]:
-        """For each example, of whatever kind, its whole sample or the reason why it has none."""
-        return [sample for _, run in groupby(examples, type) for sample in self._encode_alike(list(run))]
+    def encode_batch(self, examples: Sequence[Example]) -> list[EncodedRow | RowError]:
+        """For each example, of whatever kind, its whole samples or the reason why it has none."""
+        trained = [self.as_trained(example) for example in examples]
+        outcomes = (each for _, run in groupby(trained, type) for each in self._encode_alike(list(run)))
+        return [
+            each if isinstance(each, RowError) else EncodedRow(example, each or [_sample([], [])])
+            for example, each in zip(trained, outcomes, strict=True)
+        ]
+
+    def as_trained(self, example: Example) -> Example:
+        """On a chat model a pair is a chat, unless it has been through the template already."""
+        if not isinstance(example, Exchange) or example.chat is None:
+            return example
+        if self.options.raw_pairs:
+            has_own = example.chat.messages[0]["role"] == "system"
+            return example if has_own else replace(example, prompt=self._with_system(example.prompt))
+        asked = example.chat.messages[-2]["content"]
+        is_formatted = self._formatting.search("".join(asked.split()))
+        return replace(example, prompt=asked, style="chat") if is_formatted else example.chat
+
+    def record(self, prompts: PromptFormat, is_all_seen: bool = True) -> PromptFormat:
+        """Give the tokenizer the template that wrote such data, and tell what else to save of how it was written."""
+        options = self.options
+        if prompts.kind == "chat":
+            self._tokenizer.chat_template = self._templates.saved(prompts.features, is_all_seen)
+        elif options.template_args or (options.system and prompts.kind in ("text", "ids")):
+            raise InputError(
+                f"No row goes through a chat template, so {'--template-args' if options.template_args else '--system'} "
+                "would have no effect.",
+                "Drop it, or give pairs a template with --chat-template.",
+            )
+        elif options.system:
+            system = options.system.replace("{", "{{").replace("}", "}}")
+            prompts = prompts.model_copy(update={"template": f"{system}\n\n{prompts.template}"})
+        return prompts.model_copy(update={"options": options})
 
     def prompt_ids(self, prompts: PromptFormat, prompt: str) -> list[int]:
         """What training would have put before the reply to `prompt`. The ids are the model's whole input."""
         text = prompts.template.format(prompt=prompt)
         if prompts.kind != "chat":
             return self._opened(self._tokenize([text])[0])
-        ids = self._tokenize([self._template.prompt([{"role": "user", "content": text}])])[0]
-        return ids[self._spare_bos(ids) :]
+        ids = self._tokenize([self._templates.default.prompt(text)])[0]
+        return ids[ids[:2] == [self._tokenizer.bos_token_id] * 2 :]
 
     def stop_ids(self, prompts: PromptFormat) -> list[int]:
         """The tokens that the model was taught to end a reply with."""
-        marker = self._tokenize([self._template.end_marker])[0] if prompts.kind == "chat" else []
-        added = self._tokenizer.get_added_vocab().values()
-        return [self._eos, *(token for token in marker[-1:] if token in added and token != self._eos)]
+        if prompts.kind != "chat":
+            return [self._eos]
+        plain, calling = self._templates.default.writer(), self._templates.with_tools.writer(["tools"])
+        endings = self._tokenize([plain.ending.marker, calling.call_ending.marker])
+        return list(dict.fromkeys([self._eos, *(ids[-1] for ids in endings)]))
+
+    def template_token_ids(self) -> list[int]:
+        """The added tokens that the chat template writes, and those that a reply ends with."""
+        templates, added = self._templates, set(self._tokenizer.get_added_vocab().values())
+        texts = [*templates.default.trial_texts(), *templates.with_tools.trial_texts()]
+        written = {token for ids in self._tokenize(texts) for token in ids}
+        stops = self.stop_ids(PromptFormat(kind="chat"))
+        return sorted(written & added | set(stops[1:] or stops))
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def _templates(self) -> ChatTemplates:
+        source = self._own_template or default_template(self._tokenizer)
+        text = bare("".join(source.values()) if isinstance(source, dict) else source)
+        for name in self.options.template_args:
+            if not (name.isidentifier() and re.search(rf"\b{name}\b", text)):
+                raise InputError(f"The chat template has no variable `{name}`.", "Drop it from --template-args.")
+        return ChatTemplates(self._tokenizer, source, self.options)
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
         if not self._tokenizer.is_fast:
             raise InputError(
                 "Chats need a tokenizer that tells where each token lies in the text, and this one cannot.",
-                "Give a --tokenizer that has a tokenizer.json.",
+                "Give a --tokenizer that has a tokenizer.json. Pairs need none under --chat-template none.",
             )
-        return ChatTemplate(self._tokenizer)
+        return ChatEncoder(self._tokenizer, self._templates, self.options.train_on, self._joined)
 
-    def _encode_alike(self, examples: Sequence[Example]) -> Iterable[Sample | RowError]:
+    @cached_property
+    def _trial_prompt(self) -> str:
+        return self._templates.default.prompt(tracer(0))
+
+    @cached_property
+    def _formatting(self) -> re.Pattern[str]:
+        """In a text without white space: a token of the template's at its start, or what leads up to a reply."""
+        writer = self._templates.default.writer()
+        opening, _, asking = self._trial_prompt.partition(tracer(0))
+        answering = writer.render(writer.trial(USER, REPLY).traced()).partition(tracer(0))[2]
+        between = "".join(commonprefix([asking, answering]).split())  # noqa: RUF071 (they are not paths)
+        signs = [f"^{re.escape(each)}" for each in self._tokenizer.get_added_vocab() if each in opening]
+        # Punctuation alone would be found in any prompt.
+        return re.compile("|".join([*signs, re.escape(between) if any(map(str.isalpha, between)) else "(?!)"]))
+
+    def _encode_alike(self, examples: Sequence[Example]) -> Iterable[list[Sample] | RowError]:
         if isinstance(examples[0], Chat):
-            return self._chat_samples(cast(Sequence[Chat], examples))
+            return self._chats.encode(cast(Sequence[Chat], examples))
         if isinstance(examples[0], PlainText):
             texts = cast(Sequence[PlainText], examples)
-            return map(self._text_sample, texts, self._tokenize([text.text for text in texts]))
+            return map(self._text_samples, texts, self._tokenize([text.text for text in texts]))
         if isinstance(examples[0], Exchange):
             exchanges = cast(Sequence[Exchange], examples)
             prompts = self._tokenize([exchange.prompt for exchange in exchanges])
             wholes = self._tokenize([exchange.prompt + exchange.reply for exchange in exchanges])
-            return map(self._exchange_sample, exchanges, prompts, wholes)
-        return (_sample(row.input_ids, row.labels) for row in cast(Sequence[TokenIds], examples))
+            return map(self._exchange_samples, exchanges, prompts, wholes)
+        return ([_sample(row.input_ids, row.labels)] for row in cast(Sequence[TokenIds], examples))
 
-    def _text_sample(self, text: PlainText, ids: list[int]) -> Sample:
+    def _text_samples(self, text: PlainText, ids: list[int]) -> list[Sample]:
         if text.opens and text.closes and not text.text.strip():
-            return _sample([], [])
+            return []
         ids = self._opened(ids) if text.opens else ids
         ids = self._closed(ids) if text.closes else ids
-        return _sample(ids, ids)
+        return [_sample(ids, ids)]
 
-    def _exchange_sample(self, exchange: Exchange, prompt: list[int], whole: list[int]) -> Sample:
+    def _exchange_samples(self, exchange: Exchange, prompt: list[int], whole: list[int]) -> list[Sample] | RowError:
         if not exchange.reply.strip():
-            return _sample([], [])
-        # The model will be given the prompt's own tokens, so none may straddle the boundary. Where none does, the
-        # joint encoding is used, since some tokenizers put a space before a text that is encoded alone.
-        reply = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._tokenize([exchange.reply])[0]
-        prompt, reply = self._opened(prompt), self._closed(reply)
-        return _sample(prompt + reply, [IGNORE] * len(prompt) + reply)
-
-    def _chat_samples(self, chats: Sequence[Chat]) -> Iterator[Sample | RowError]:
-        written = [self._written(chat) for chat in chats]
-        texts = ["" if isinstance(each, RowError) else each[0] for each in written]
-        # The template alone decides on a BOS, as it does when the model is used.
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for each, ids, offsets in zip(written, encoded.input_ids, encoded.offset_mapping, strict=True):
-            spare = self._spare_bos(ids)
-            yield each if isinstance(each, RowError) else _labelled_within(ids[spare:], offsets[spare:], each[1])
-
-    def _written(self, chat: Chat) -> tuple[str, list[Span]] | RowError:
+            return []
         try:
-            return self._template.write(chat)
+            if exchange.style == "chat":
+                prompt, reply = self._formatted(exchange)
+            else:
+                prompt, reply = self._opened(prompt), self._closed(self._after(prompt, whole, exchange.reply))
         except RowError as error:
             return error
+        labels = prompt if self.options.train_on == "all" else [IGNORE] * len(prompt)
+        return [_sample(prompt + reply, labels + reply)]
 
-    def _spare_bos(self, ids: list[int]) -> int:
-        """A row that was once formatted for this model may bring a BOS of its own."""
-        return int(ids[:2] == [self._tokenizer.bos_token_id] * 2)
+    def _formatted(self, exchange: Exchange) -> tuple[list[int], list[int]]:
+        """A prompt that has the template's markers gets only the template's BOS, and its reply the end of a turn."""
+        assert exchange.chat is not None
+        if self.options.system or exchange.chat.tools or len(exchange.chat.messages) > 2:
+            raise RowError(
+                "the prompt is in the chat template already, and has no place for a system, history or tools"
+            )
+        bos, marker = self._tokenizer.bos_token or "", self._templates.default.writer().ending.marker
+        opening = bos * (self._trial_prompt.startswith(bos) and not exchange.prompt.startswith(bos))
+        is_ended = exchange.reply.rstrip().endswith((marker.strip(), self._tokenizer.eos_token))
+        return self._joined(opening + exchange.prompt, exchange.reply.rstrip() if is_ended else exchange.reply + marker)
+
+    def _with_system(self, prompt: str) -> str:
+        return f"{self.options.system}\n\n{prompt}" if self.options.system else prompt
+
+    def _joined(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
+        before, whole = self._tokenize([prompt, prompt + reply])
+        return before, self._after(before, whole, reply)
+
+    def _after(self, prompt: list[int], whole: list[int], reply: str) -> list[int]:
+        """The reply's tokens. The model will be given the prompt's own, so none may straddle the boundary."""
+        if whole[: len(prompt)] == prompt:
+            return whole[len(prompt) :]
+        for lead_in in _LEAD_INS:
+            before, joint = self._tokenize([lead_in, lead_in + reply])
+            if joint[: len(before)] == before:
+                return joint[len(before) :]
+        raise RowError("the prompt ends within a token, and the tokenizer cannot spell the reply apart from it")
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
@@ -162,16 +262,6 @@ class Encoder:
 def _sample(ids: list[int], labels: list[int]) -> Sample:
     tokens = np.array(ids, dtype=np.int32)
     return Sample(tokens, tokens if labels is ids else np.array(labels, dtype=np.int32))
-
-
-def _labelled_within(ids: list[int], offsets: list[Span], spans: list[Span]) -> Sample:
-    """A token that lies partly in a span, such as a reply's first word with the space before it, is a target."""
-    tokens = np.array(ids, dtype=np.int32)
-    starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-    labels = np.full_like(tokens, IGNORE)
-    for start, stop in spans:
-        np.copyto(labels, tokens, where=(stops > start) & (starts < stop))
-    return Sample(tokens, labels)
 
 
 def size_of(example: Example) -> int:

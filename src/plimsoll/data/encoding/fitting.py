@@ -1,7 +1,7 @@
 """Fitting whole samples to --seq-len, and keeping count of what is lost on the way."""
 
 from plimsoll.config.units import counted
-from plimsoll.data.reading.rows import BrokenRows, Example, Exchange, PlainText, PromptFormat, RowLocation
+from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, PromptFormat, RowLocation, kind_of
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
@@ -16,7 +16,7 @@ class RowCounts(Frozen):
 
     def warnings(self, seq_len: int, packed: bool) -> list[str]:
         rows = counted(self.rows_read + self.rows_broken, "row")
-        why = "they are empty" if packed else f"they are empty or no target lies within --seq-len {seq_len}"
+        why = "they are empty or marked as bad" + f", or no target lies within --seq-len {seq_len}" * (not packed)
         fates = (
             (self.rows_broken, f"are broken, and are left out. The first is {self.first_broken}"),
             (self.rows_without_targets, f"are left out, because {why}"),
@@ -29,7 +29,7 @@ class RowCounts(Frozen):
             return InputError(f"{name} has no usable rows. The first is {self.first_broken}.", "Mend the rows.")
         return InputError(
             f"None of the {self.rows_read:,} rows of {name} has a target token within --seq-len {seq_len}.",
-            "Raise --seq-len if the prompts fill it. Otherwise check that the replies are not empty or wholly masked.",
+            "Raise --seq-len if the prompts fill it. Otherwise check that the replies are not empty, marked or masked.",
         )
 
 
@@ -51,21 +51,32 @@ class Fitter:
         self._longest = self._highest_id = 0
         self._longest_origin = RowLocation("", 0)
         self._one_of_each_kind: dict[object, Example] = {}
+        self._row: Example | None = None
+        self._fates: set[str] = set()
 
     def fit(self, origin: RowLocation, example: Example, whole: Sample) -> Sample | None:
-        """The sample as it is trained on, or `None` if it has nothing to teach."""
+        """The sample as it is trained on, or `None` if it has nothing to teach. A row's samples come in turn."""
         sample = whole if self._packed else whole.part(0, self._seq_len)
-        self._counts["rows_read"] += 1
+        if example is not self._row:
+            self._row, self._fates = example, set()
+            self._count("rows_read")
         # In a packed stream, even a text's only token has something before it to be predicted from.
         if not len(sample.tokens if self._packed and isinstance(example, PlainText) else sample.targets):
-            self._counts["rows_without_targets"] += 1
+            self._count("rows_truncated" if "kept" in self._fates else "rows_without_targets")
             return None
-        self._counts["rows_truncated"] += len(sample) < len(whole)
+        self._fates.add("kept")
+        if len(sample) < len(whole):
+            self._count("rows_truncated")
         self._highest_id = max(self._highest_id, int(sample.tokens.max()), int(sample.labels.max()))
         if len(sample) > self._longest:
             self._longest, self._longest_origin = len(sample), origin
-        self._one_of_each_kind.setdefault(example.style if isinstance(example, Exchange) else type(example), example)
+        self._one_of_each_kind.setdefault(kind_of(example), example)
         return sample
+
+    def _count(self, fate: str) -> None:
+        """Once for a row, however many samples it has."""
+        self._counts[fate] += fate not in self._fates
+        self._fates.add(fate)
 
     def losses(self) -> RowCounts:
         return RowCounts(**self._counts, rows_broken=self.broken.count, first_broken=self.broken.first)

@@ -7,11 +7,19 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from plimsoll.config.presets import BYTE_TOKENIZER
-from plimsoll.data.encoding.chat import default_template
+from plimsoll.data.encoding.preambles import bare
 from plimsoll.errors import InputError, first_line
 
 _END_OF_TEXT = "<|endoftext|>"
 _NAME_ANOTHER = "Give --tokenizer a Hub id, a folder with tokenizer files, or `bytes`."
+# It needs no new token, and ends a reply with the EOS that the model already stops at.
+_DEFAULT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{{ '### Assistant:\\n' if add_generation_prompt }}"
+)
 
 
 def load_tokenizer(
@@ -38,15 +46,32 @@ def load_tokenizer(
     return tokenizer
 
 
+def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """For a model that has none."""
+    return opening_of(tokenizer) + _DEFAULT_TEMPLATE
+
+
+def opening_of(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A template of ours begins with a BOS if the tokenizer puts one before a text."""
+    return "{{ bos_token }}" if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] else ""
+
+
+def bare_template(tokenizer: PreTrainedTokenizerBase) -> str | dict[str, str]:
+    """The one that it writes chats in, without what a run or a mix has put before it."""
+    template = tokenizer.chat_template or default_template(tokenizer)
+    return {name: bare(each) for name, each in template.items()} if isinstance(template, dict) else bare(template)
+
+
 def tokenizer_sha(tokenizer: PreTrainedTokenizerBase) -> str:
-    """A hash of what the tokenizer does, which outlives a move, a re-save, and an upgrade of the library."""
-    return _sha(tokenizer, tokenizer.chat_template)
+    """A hash of what the tokenizer does, which outlives a move, a re-save, a run, and an upgrade of the library."""
+    return _sha(tokenizer, tokenizer.chat_template and bare_template(tokenizer))
 
 
 def equivalent_shas(tokenizer: PreTrainedTokenizerBase) -> set[str]:
-    """Its own, and the one that it had before a run on chats saved the default template with it."""
-    had_none = tokenizer.chat_template == default_template(tokenizer)
-    return {tokenizer_sha(tokenizer), _sha(tokenizer, None)} if had_none else {tokenizer_sha(tokenizer)}
+    """Having the default template is the same as having none."""
+    template = bare_template(tokenizer)
+    others = (None, template) if template == default_template(tokenizer) else ()
+    return {tokenizer_sha(tokenizer), *(_sha(tokenizer, each) for each in others)}
 
 
 def _sha(tokenizer: PreTrainedTokenizerBase, chat_template: object) -> str:
