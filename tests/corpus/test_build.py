@@ -15,6 +15,7 @@ from plimsoll.corpus import mixing, prepare
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.shards import writer
 from plimsoll.data.shards.mix import Mix
+from support.chats import TEMPLATES, assistant, user
 from support.mixes import (
     EOS,
     mix,
@@ -27,6 +28,7 @@ from support.mixes import (
     tree,
     write_recipe,
 )
+from support.models import save_model
 from support.runs import train, write_jsonl
 
 
@@ -256,6 +258,28 @@ def test_a_model_that_a_mix_of_chats_gave_the_default_template_still_reads_that_
     assert main(["eval", "run", "--data", "mix"]) == 0
     Path("run/final/chat_template.jinja").write_text("{{ messages | map(attribute='content') | join(eos_token) }}")
     assert main(["preview", "--model", "run/final", "--data", "mix"]) == 2
+
+
+def test_a_mix_writes_chats_as_a_run_would_and_hands_the_run_its_template():
+    def rounds(text):
+        return [user(text), assistant("Aye.", reasoning_content="Hm."), user("So?"), assistant("Nay.")]
+
+    Path("last.jinja").write_text(TEMPLATES["lastonly"].replace("[END]", "<|end|>") + "{{ Mark }}")
+    data = write_jsonl("chats.jsonl", [{"messages": rounds(text)} for text in prose(12, words=1)])
+    chosen = {"chat_template": "last.jinja", "system": "Be brief.", "template_args": {"Mark": ""}}
+    manifest = mix(data, val_frac=0.3, workers=1, **chosen)
+    tokenizer = load_tokenizer("mix/tokenizer")
+    for part in ("train", "val"):
+        texts = [tokenizer.decode(row) for row in stored_rows("mix", part)]
+        assert len(texts) == manifest["sources"][0][part]["rows"] > 0
+        assert [second.split("[assistant]")[0] for second in texts[1::2]] == [
+            t.split("[assistant]")[0] for t in texts[::2]
+        ]
+        assert texts[0].startswith("[system]Be brief.<|end|>")
+        assert texts[0].endswith("[T]Hm.[/T]Aye.<|end|>")
+    train("run", model=str(save_model("base")), data="mix", max_steps=1)
+    assert load_tokenizer("run/final").chat_template == tokenizer.chat_template
+    assert main(["train", "--data", "mix", "--system", "Be long.", "--out", "other"]) == 2
 
 
 def test_a_text_file_is_held_out_whole_unless_it_is_the_only_one(monkeypatch):

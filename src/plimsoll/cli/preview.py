@@ -10,7 +10,7 @@ from rich.text import Text
 from plimsoll.cli.flags import build_parser, settings_from
 from plimsoll.config.units import counted
 
-_GROUPS = ("Model", "Data")
+_GROUPS = ("Model", "Data", "Chats")
 _SHOWN_CHARACTERS = 1200
 _BAR_WIDTH = 40
 
@@ -18,7 +18,7 @@ _BAR_WIDTH = 40
 def run(argv: Sequence[str]) -> int:
     description = "Show samples as the model will see them. It takes the flags and config files of `plimsoll train`."
     parser = build_parser("plimsoll preview", description, _GROUPS)
-    parser.add_argument("--samples", type=int, default=3, metavar="N", help="How many to show. Default: 3.")
+    parser.add_argument("--samples", type=int, default=3, metavar="N", help="How many rows to show. Default: 3.")
     parser.add_argument("--rows", type=int, default=10_000, metavar="N", help="The most to measure. Default: 10,000.")
     values, settings = settings_from(parser, argv, own=("samples", "rows"))
     if values["samples"] < 0 or values["rows"] < 1:
@@ -40,7 +40,7 @@ def run(argv: Sequence[str]) -> int:
         sizes = f"{counted(sample.tokens, 'token')}, {counted(sample.targets, 'target')}"
         console.print(f"\n--- {printable(sample.origin)}: {sizes}")
         console.print(Text.assemble(*(_marked(text, is_target, is_coloured) for text, is_target in sample.stretches)))
-    console.print("\nTokens in a row, before truncation or packing:")
+    console.print(f"\nTokens in a {seen.unit}, before truncation or packing:")
     for (low, high), count in seen.histogram.items():
         bar = "#" * -(-_BAR_WIDTH * count // max(seen.histogram.values()))
         console.print(f"{low:>9,} to {high:<9,} {count:>7,}  {bar}".rstrip())

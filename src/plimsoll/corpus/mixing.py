@@ -10,8 +10,10 @@ from plimsoll.corpus.journal import BuildState, Journal, MinHasher, SourceProgre
 from plimsoll.corpus.mix_folder import LOCK, changing, save
 from plimsoll.corpus.overlap import BenchmarkIndex
 from plimsoll.corpus.prepare import PreparedRow, Preparer, RowBatch, batches
-from plimsoll.corpus.recipe import MixRecipe, WeightedSource, distinct_names
+from plimsoll.corpus.recipe import CHAT_KEYS, MixRecipe, WeightedSource, distinct_names
 from plimsoll.corpus.workers import Workers
+from plimsoll.data.encoding.choice import choose_template
+from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, PromptFormat, RowError
 from plimsoll.data.reading.source import Listing, pinned
@@ -99,8 +101,6 @@ class ShardFiller:
         self._workers, self._writers, self._journal, self._state = workers, writers, journal, state
         self._minhasher, self._progress = minhasher, progress
         self._committed_at = time.monotonic()
-        self._last_stored: Example | None = None
-        self._kinds_seen: set[tuple[str, type]] = set()
 
     def add_source(self, listed: ListedSource) -> None:
         """Read on from where the build had got to, until the source has given its quota or has ended."""
@@ -155,7 +155,7 @@ class ShardFiller:
             else:
                 fate = self._place(listed.name, example, outcome)
                 so_far.last_fate = fate
-                so_far.rows[fate] += 1
+                so_far.rows[fate] += len(outcome.samples)
                 so_far.tokens[fate] += outcome.length
                 if listed.quota is not None and so_far.tokens["train"] >= listed.quota:
                     return True
@@ -172,15 +172,14 @@ class ShardFiller:
             return "contaminated"
         part: SplitName = "val" if prepared.held_out else "train"
         wide = prepared.highest_id >= 1 << 16
-        is_sequel = not example.opens if isinstance(example, PlainText) else example is self._last_stored
-        kind = RowKind.of(example, follows=is_sequel and state.current.last_fate == part)
-        self._writers[part].add(prepared.tokens, prepared.labels, prepared.targets, kind, name, wide)
-        self._last_stored = example
+        is_sequel = isinstance(example, PlainText) and not example.opens and state.current.last_fate == part
+        for number, sample in enumerate(prepared.samples):
+            kind = RowKind.of(example, follows=is_sequel or number > 0)
+            self._writers[part].add(sample.tokens, sample.labels, sample.targets, kind, name, wide)
         if prepared.highest_id > state.highest_id:
             state.highest_id = prepared.highest_id
-        if (name, type(example)) not in self._kinds_seen:
-            self._kinds_seen.add((name, type(example)))
-            state.formats.append(PromptFormat.of(example))
+        if prepared.prompts not in state.formats:
+            state.formats.append(prepared.prompts)
         return part
 
     def _commit_if_due(self) -> None:
@@ -199,10 +198,12 @@ class _Build:
         self._index = BenchmarkIndex(recipe.benchmarks, "left out")
         self._minhasher = MinHasher(recipe.near_duplicates) if recipe.near_duplicates else None
         self._tokenizer = load_tokenizer(recipe.tokenizer)
+        choose_template(self._tokenizer, recipe.chat_template)
         self._tokenizer_sha = tokenizer_sha(self._tokenizer)
         # It leaves out `skip_broken_rows`, so that a build which a broken row has stopped can go on with that.
         self._sha = fingerprint_of(
-            recipe.model_dump(exclude={"tokenizer", "sources", "benchmarks"}),
+            recipe.model_dump(exclude={"tokenizer", "sources", "benchmarks", *CHAT_KEYS})
+            | recipe.chat_options.model_dump(exclude_defaults=True),
             [(each.origin, each.weight, each.license) for each in recipe.sources],
             [(each.name, each.listing.fingerprint()) for each in self._sources],
             [(each.name, each.sha256) for each in self._index.benchmarks],
@@ -218,7 +219,9 @@ class _Build:
         return manifest
 
     def fill(self, worker_count: int | None, progress: ProgressCallback) -> BuildState:
-        preparer = Preparer(self._tokenizer, self._recipe.val_frac, self._minhasher, self._index)
+        preparer = Preparer(
+            self._tokenizer, self._recipe.chat_options, self._recipe.val_frac, self._minhasher, self._index
+        )
         with Workers(preparer, worker_count) as workers, ExitStack() as stack:
             try:
                 journal, state = self._open_journal(stack)
@@ -241,6 +244,7 @@ class _Build:
                 "No row is left to train on: all are empty, held out, or overlap with a benchmark.",
                 "Check the sources, `val_frac` and the benchmarks.",
             )
+        prompts = Encoder(self._tokenizer, recipe.chat_options).record(PromptFormat.leading(state.formats))
         with aside(folder) as partial:
             self._tokenizer.save_pretrained(partial)
             if clean := without_paths(partial / TOKENIZER_CONFIG):
@@ -256,7 +260,7 @@ class _Build:
             tokenizer_sha=self._tokenizer_sha,
             highest_id=state.highest_id,
             pack=any(each.kind == "text" for each in state.formats),
-            prompts=PromptFormat.leading(state.formats),
+            prompts=prompts,
             budget_tokens=recipe.budget_tokens,
             val_frac=recipe.val_frac,
             near_duplicates=recipe.near_duplicates,

@@ -10,8 +10,17 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.corpus.journal import MinHasher
 from plimsoll.corpus.overlap import BenchmarkIndex, Match
-from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, RowError, RowLocation
+from plimsoll.data.encoding.encode import EncodedRow, Encoder
+from plimsoll.data.reading.rows import (
+    BrokenRows,
+    ChatOptions,
+    Example,
+    PlainText,
+    PromptFormat,
+    RowError,
+    RowLocation,
+    kind_of,
+)
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.writer import int32_bytes
@@ -36,14 +45,20 @@ class RowBatch:
     broken_so_far: int = 0
 
 
-class PreparedRow(NamedTuple):
-    length: int
+class PreparedSample(NamedTuple):
     targets: int
-    highest_id: int
     tokens: bytes
     """Little-endian int32, as are the labels."""
     labels: bytes | None
     """`None` if they equal the tokens."""
+
+
+class PreparedRow(NamedTuple):
+    samples: list[PreparedSample]
+    """One, or those of a chat's rounds, which share its fate."""
+    length: int
+    highest_id: int
+    prompts: PromptFormat
     key: bytes
     """Equal for exact duplicates."""
     held_out: bool
@@ -79,40 +94,54 @@ def _hash(text: str) -> bytes:
 
 class Preparer:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, val_frac: float, minhasher: MinHasher | None, index: BenchmarkIndex
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: ChatOptions,
+        val_frac: float,
+        minhasher: MinHasher | None,
+        index: BenchmarkIndex,
     ) -> None:
-        self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
+        self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer, options)
         self._val_frac, self._minhasher, self._index = val_frac, minhasher, index
+        self._formats: dict[object, PromptFormat] = {}
+        """One object for each, which a batch then carries back only once."""
 
     def __call__(self, batch: RowBatch) -> list[PreparedRow | RowError | None]:
         """`None` for a row with nothing to learn from."""
-        samples = self._encoder.encode_batch(batch.examples)
-        rows = zip(batch.examples, samples, batch.lead_ins, batch.openings, strict=True)
+        rows = zip(
+            batch.examples, self._encoder.encode_batch(batch.examples), batch.lead_ins, batch.openings, strict=True
+        )
         return [
-            sample if isinstance(sample, RowError) else self._prepare(example, sample, lead_in, opening)
-            for example, sample, lead_in, opening in rows
+            row if isinstance(row, RowError) else self._prepare(example.plain_text, row, lead_in, opening)
+            for example, row, lead_in, opening in rows
         ]
 
-    def _prepare(self, example: Example, sample: Sample, lead_in: str, opening: bytes | None) -> PreparedRow | None:
-        tokens, labels = int32_bytes(sample.tokens), int32_bytes(sample.labels)
-        is_plain, text = labels == tokens, example.plain_text
-        targets = len(sample) - 1 if is_plain else len(sample.targets)
+    def _prepare(self, text: str, row: EncodedRow, lead_in: str, opening: bytes | None) -> PreparedRow | None:
+        samples = list(map(_prepared, row.samples))
         # In a packed stream, even a text's only token has something before it to be predicted from.
-        if targets < (0 if isinstance(example, PlainText) else 1):
+        if samples[0].targets < (0 if isinstance(row.example, PlainText) else 1):
             return None
+        if (kind := kind_of(row.example)) not in self._formats:
+            self._formats[kind] = PromptFormat.of(row.example)
         return PreparedRow(
-            length=len(sample),
-            targets=targets,
-            highest_id=int((sample.tokens if is_plain else np.maximum(sample.tokens, sample.labels)).max()),
-            tokens=tokens,
-            labels=None if is_plain else labels,
-            key=hashlib.sha256(tokens + labels).digest()[:16],
+            samples=samples,
+            length=sum(map(len, row.samples)),
+            highest_id=max(int(np.maximum(each.tokens, each.labels).max()) for each in row.samples),
+            prompts=self._formats[kind],
+            key=hashlib.sha256(b"".join(each.tokens + (each.labels or each.tokens) for each in samples)).digest()[:16],
             # By the text, so that a document is held out in every mix, whatever the tokenizer.
             held_out=int.from_bytes(opening or _hash(text)) < self._val_frac * 2**64,
             signature=self._minhasher.signature(text) if self._minhasher else None,
             # By the tokens, which is how a later audit sees the row.
-            matches=self._index.matches(self._decode(sample), lead_in) if self._index.benchmarks else [],
+            matches=self._index.matches(self._decode(row.samples), lead_in) if self._index.benchmarks else [],
         )
 
-    def _decode(self, sample: Sample) -> str:
-        return str(self._tokenizer.decode(sample.tokens.tolist()))
+    def _decode(self, samples: list[Sample]) -> str:
+        return "\n".join(str(self._tokenizer.decode(sample.tokens.tolist())) for sample in samples)
+
+
+def _prepared(sample: Sample) -> PreparedSample:
+    tokens, labels = int32_bytes(sample.tokens), int32_bytes(sample.labels)
+    if labels == tokens:
+        return PreparedSample(len(sample) - 1, tokens, None)
+    return PreparedSample(len(sample.targets), tokens, labels)

@@ -13,8 +13,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from plimsoll.config.documents import Section, read_sections, unparsable
 from plimsoll.config.presets import DEFAULT_TOKENIZER
-from plimsoll.config.settings import UTF8, BelowOne, Count, Encoding, Positive, Text, plain_name, reason_of
-from plimsoll.data.reading.rows import FieldNames
+from plimsoll.config.settings import (
+    UTF8,
+    BelowOne,
+    Count,
+    Encoding,
+    IdOrFolder,
+    JsonObject,
+    Positive,
+    Text,
+    plain_name,
+    reason_of,
+)
+from plimsoll.data.reading.rows import NO_TEMPLATE, ChatOptions, FieldNames, TrainOn
 from plimsoll.data.reading.source import Source, is_hub_name
 from plimsoll.errors import InputError
 
@@ -29,6 +40,7 @@ _KEYS_OF_FLAGS = {
     "--encoding NAME": "--encoding NAME or the source's own `encoding`",
     "--skip-broken-rows": "`skip_broken_rows = true`",
 }
+CHAT_KEYS = ("chat_template", "template_args", "system", "train_on")
 
 
 class _Table(BaseModel):
@@ -101,8 +113,17 @@ class MixRecipe(_Table):
     val_frac: BelowOne = 0.005
     near_duplicates: Annotated[float, Field(ge=0.3, le=0.95)] | None = None
     license: Text | None = None
+    chat_template: IdOrFolder | None = None
+    template_args: JsonObject = Field(default_factory=dict)
+    system: Text | None = None
+    train_on: TrainOn = "replies"
     sources: list[WeightedSource] = Field(default_factory=list)
     benchmarks: list[SourceSpec] = Field(default_factory=list)
+
+    @property
+    def chat_options(self) -> ChatOptions:
+        chosen = self.model_dump(include={"template_args", "system", "train_on"})
+        return ChatOptions(raw_pairs=self.chat_template == NO_TEMPLATE, **chosen)
 
     def quotas(self) -> list[int | None]:
         """Each source's share of the budget, rounded up."""
@@ -164,11 +185,12 @@ def _table(section: Section, path: Path) -> dict[str, object]:
     for spelling, value in section:
         if (key := plain_name(spelling)) in table:
             raise unparsable(path, f"`{key}` is given twice")
-        table[key] = _value(value, path)
+        table[key] = _value(value, path, is_verbatim=key == "template_args")
     return table
 
 
-def _value(value: object, path: Path) -> object:
+def _value(value: object, path: Path, is_verbatim: bool) -> object:
+    """The names of a template's variables are not ours to tidy."""
     if isinstance(value, Section):
-        return _table(value, path)
-    return [_value(each, path) for each in value] if isinstance(value, list) else value
+        return {key: _value(each, path, True) for key, each in value} if is_verbatim else _table(value, path)
+    return [_value(each, path, is_verbatim) for each in value] if isinstance(value, list) else value

@@ -4,8 +4,9 @@ import itertools
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -13,24 +14,35 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
+from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import IGNORE, Example, PlainText, PromptFormat, RowLocation, TokenIds
+from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, RowLocation, TokenIds
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
+from plimsoll.model.blueprint import position_limit
+from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.spec import load_model_files
 
 log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 4_000_000
+_KINDS = {
+    "text": "plain text",
+    "ids": "token ids",
+    "completion": "prompts and completions",
+    "question": "questions and answers",
+    "alpaca": "Alpaca instructions",
+}
+_NOTHING_CUT = "Nothing is truncated: --seq-len defaults to the longest sample."
 
 
 @dataclass(frozen=True)
 class Shown:
-    origin: RowLocation
+    origin: str
     tokens: int
     targets: int
     stretches: list[tuple[str, bool]]
@@ -41,45 +53,93 @@ class Shown:
 class Preview:
     facts: list[tuple[str, str]]
     samples: list[Shown]
+    unit: str
+    """What the histogram counts."""
     histogram: dict[tuple[int, int], int]
     truncation: str
 
 
+@dataclass
+class _Survey:
+    shown: list[Shown] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    """Of the samples, or of the documents that are read in pieces."""
+    rows: int = 0
+    divided: int = 0
+    """The rows that became several samples."""
+    is_all: bool = True
+
+
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     settings = with_defaults(given, world_size=1)
+    is_length_given = "seq_len" in settings.model_fields_set
     found, _ = find_data(settings, Ranks(torch.device("cpu")))
-    settings, tokenizer, _ = load_model_files(settings, given, found)
+    settings, tokenizer, blueprint = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
     prompts, packed = found.manner(settings.pack)
-    fitter = Fitter(settings.seq_len, packed, settings.skip_broken_rows)
-    shown: list[Shown] = []
-    lengths: list[int] = []
-    tokens, is_all = 0, True
-    for origin, example, whole in _rows(found, Encoder(tokenizer), packed, fitter):
-        if len(lengths) == most_rows or tokens >= _MOST_TOKENS:
-            is_all = False
-            break
-        tokens += len(whole)
-        if lengths and isinstance(example, PlainText) and not example.opens:
-            lengths[-1] += len(whole)
-        else:
-            lengths.append(len(whole))
-        if (sample := fitter.fit(origin, example, whole)) and len(shown) < samples:
-            shown.append(_shown(origin, sample.part(0, settings.seq_len), tokenizer))
-    losses = fitter.losses()
-    for warning in losses.model_copy(update={"rows_truncated": 0}).warnings(settings.seq_len, packed):
+    is_cut = is_length_given or packed or settings.streaming
+    seq_len = settings.seq_len if is_cut else (settings.model and position_limit(blueprint.config)) or MAX_SAMPLE_TOKENS
+    encoder, fitter = Encoder(tokenizer, ChatOptions.of(settings)), Fitter(seq_len, packed, settings.skip_broken_rows)
+    survey = _survey(
+        _rows(found, encoder, packed, fitter), fitter, most_rows, samples, partial(_shown, tokenizer, seq_len)
+    )
+    losses, findings = fitter.losses(), fitter.findings()
+    for warning in losses.model_copy(update={"rows_truncated": 0}).warnings(seq_len, packed):
         log.warning("%s", warning)
-    if not fitter.findings().longest:
-        raise losses.nothing_to_learn(found.source.name, settings.seq_len)
-    extent = f"{'the first ' * (not is_all)}{counted(len(lengths), 'row')}"
-    sizes = f"{tokens:,} tokens; median {statistics.median_low(lengths):,}, longest {max(lengths):,}"
+    if not findings.longest:
+        raise losses.nothing_to_learn(found.source.name, seq_len)
+    prompts = prompts if isinstance(found.content, Mix) else encoder.record(findings.prompts)
+    lengths, unit = survey.lengths, "sample" if survey.divided else "row"
+    extent = "the first " * (not survey.is_all) + counted(survey.rows, "row")
+    extent += f" as {len(lengths):,} samples" * bool(survey.divided)
+    sizes = f"{sum(lengths):,} tokens; median {statistics.median_low(lengths):,}, longest {max(lengths):,}"
     facts = [
         ("Data", f"{found.source.name}: {extent}, {sizes}"),
-        ("Read as", _describe(prompts, tokenizer)),
+        (
+            "Read as",
+            f"chats, {template_in_words(tokenizer, settings.chat_template)}"
+            if prompts.kind == "chat"
+            else _KINDS[prompts.kind],
+        ),
         ("Tokenizer", f"{settings.tokenizer}: {len(tokenizer):,} tokens"),
     ]
-    return Preview(facts, shown, _histogram(lengths), _truncation(lengths, settings.seq_len, packed))
+    if prompts.kind == "chat":
+        facts.append(("Stops at", ", ".join(tokenizer.decode([token]) for token in encoder.stop_ids(prompts))))
+    if survey.divided:
+        why = "since the template writes a reply otherwise once the chat goes on"
+        facts.append(("Rounds", f"several samples for {counted(survey.divided, 'row')}, {why}"))
+    cut = _truncation(lengths, seq_len, packed, unit) if is_cut or max(lengths) > seq_len else _NOTHING_CUT
+    return Preview(facts, survey.shown, unit, _histogram(lengths), cut)
+
+
+def _survey(
+    encoded: Iterator[tuple[RowLocation, Example, Sample]],
+    fitter: Fitter,
+    most_rows: int,
+    most_shown: int,
+    show: Callable[[str, Sample], Shown],
+) -> _Survey:
+    """A row that is shown is shown with all its samples."""
+    survey, tokens, rows_shown = _Survey(), 0, 0
+    for _, group in itertools.groupby(encoded, lambda each: id(each[1])):
+        if survey.rows == most_rows or tokens >= _MOST_TOKENS:
+            return replace(survey, is_all=False)
+        origins, examples, wholes = zip(*group, strict=True)
+        origin, example = origins[0], examples[0]
+        tokens += sum(map(len, wholes))
+        if survey.lengths and isinstance(example, PlainText) and not example.opens:
+            survey.lengths[-1] += len(wholes[0])
+        else:
+            survey.lengths += map(len, wholes)
+            survey.rows += 1
+        survey.divided += len(wholes) > 1
+        kept = list(filter(None, [fitter.fit(origin, example, whole) for whole in wholes]))
+        if kept and rows_shown < most_shown:
+            rows_shown += 1
+            for number, sample in enumerate(kept, start=1):
+                survey.shown.append(show(f"{origin}" + f", sample {number} of {len(kept)}" * (len(kept) > 1), sample))
+    return survey
 
 
 def _rows(
@@ -94,7 +154,8 @@ def _rows(
         yield from encoder.encode(found.content.packed(packed).examples(fitter.broken), fitter.broken)
 
 
-def _shown(origin: RowLocation, sample: Sample, tokenizer: PreTrainedTokenizerBase) -> Shown:
+def _shown(tokenizer: PreTrainedTokenizerBase, seq_len: int, origin: str, sample: Sample) -> Shown:
+    sample = sample.part(0, seq_len)
     ids = sample.tokens.tolist()
     is_target = [label != IGNORE for label in sample.labels.tolist()]
     stretches, stop, done = [], 0, 0
@@ -107,29 +168,18 @@ def _shown(origin: RowLocation, sample: Sample, tokenizer: PreTrainedTokenizerBa
     return Shown(origin, len(sample), len(sample.targets), stretches)
 
 
-def _describe(prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase) -> str:
-    return {
-        "text": "plain text",
-        "ids": "token ids",
-        "completion": "prompts and completions",
-        "question": "questions and answers",
-        "alpaca": "Alpaca instructions",
-        "chat": "chats, in the model's template" if tokenizer.chat_template else "chats, in the default template",
-    }[prompts.kind]
-
-
 def _histogram(lengths: list[int]) -> dict[tuple[int, int], int]:
     """In powers of two, as --seq-len usually is."""
     counts = Counter(max(0, length - 1).bit_length() for length in lengths)
     return {((2**bits // 2 + 1) * bool(bits), 2**bits): counts[bits] for bits in range(min(counts), max(counts) + 1)}
 
 
-def _truncation(lengths: list[int], seq_len: int, packed: bool) -> str:
+def _truncation(lengths: list[int], seq_len: int, packed: bool, unit: str) -> str:
     if packed:
         windows = counted(-(-sum(lengths) // seq_len), "window")
         return f"Nothing is truncated: these rows are packed into {windows} of --seq-len {seq_len}."
     excess = [length - seq_len for length in lengths if length > seq_len]
     return (
-        f"{len(excess):,} of {counted(len(lengths), 'row')} ({len(excess) / len(lengths):.1%}) are truncated at "
+        f"{len(excess):,} of {counted(len(lengths), unit)} ({len(excess) / len(lengths):.1%}) are truncated at "
         f"--seq-len {seq_len}, which drops {sum(excess) / sum(lengths):.1%} of the tokens."
     )

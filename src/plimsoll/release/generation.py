@@ -60,15 +60,22 @@ def generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
                 logits_processor=LogitsProcessorList([Penalties(options)]),
-                streamer=Streamer(tokenizer, stops, write),
+                streamer=Streamer(tokenizer, stops, write, shows_markers=prompts.kind == "chat"),
             )
 
 
 class Streamer:
     """Unlike transformers' own, it keeps a space that opens the continuation, and holds back only half characters."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], write: Callable[[str], None]):
-        self._tokenizer, self._stops, self._write = tokenizer, stops, write
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stops: Collection[int],
+        write: Callable[[str], None],
+        shows_markers: bool = False,
+    ) -> None:
+        """In a chat, special tokens are what tells reasoning and tool calls from the answer."""
+        self._tokenizer, self._stops, self._write, self._shows_markers = tokenizer, stops, write, shows_markers
         self._before: list[int] = []
         """How a token is spelt depends on what precedes it, so the tokens last written are decoded again."""
         self._waiting: list[int] = []
@@ -91,7 +98,8 @@ class Streamer:
         return self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        skips = not self._shows_markers
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skips, clean_up_tokenization_spaces=False))
 
 
 def _room_for(wanted: int, prompt_length: int, config: PreTrainedConfig) -> int:
