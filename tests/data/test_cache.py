@@ -103,7 +103,7 @@ def test_the_key_covers_content_tokenizer_and_settings_and_not_the_path():
     rows = [{"prompt": "a", "completion": "b"}]
     grown, templated = load_tokenizer("bytes"), load_tokenizer("bytes")
     grown.add_tokens(["new"])
-    templated.chat_template = "{{ messages }}"
+    templated.chat_template = "{{ messages | map(attribute='content') | join }}"
     first = build(rows)
     built_at = (first / "shards.json").stat().st_mtime_ns
     others = [

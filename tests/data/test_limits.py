@@ -147,7 +147,7 @@ def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(style, monkeypatch):
     monkeypatch.setattr(encode, "BATCH_CHARACTERS", 300)
     whole, sizes = encoder._tokenize_whole, []
     monkeypatch.setattr(encoder, "_tokenize_whole", lambda texts: sizes.extend(map(len, texts)) or whole(texts))
-    [sample] = encoder.encode_batch([PlainText(text)])
+    [(_, [sample])] = encoder.encode_batch([PlainText(text)])
     assert sample.tokens.tolist() == [*backend.encode(text).ids, 0]
     assert max(sizes) < 400
 

@@ -7,7 +7,7 @@ from plimsoll.checkpoint.state import Checkpoint
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
 from plimsoll.console import announce
-from plimsoll.data.encoding.chat import default_template
+from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.engine.base import Engine
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.plan.doctor.configs import config_of_run
@@ -55,8 +55,7 @@ def announce_run(spec: RunSpec) -> None:
     announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
     announce("Data", f"{data.summary} (--seq-len {settings.seq_len})" + f"; {data.held_out}" * bool(data.held_out))
     if data.prompts.kind == "chat":
-        is_default = spec.tokenizer.chat_template == default_template(spec.tokenizer)
-        announce("Chats", "in the default template, saved with the model" if is_default else "in the model's template")
+        announce("Chats", f"{template_in_words(spec.tokenizer, settings.chat_template)}, saved with the model")
     if settings.auto_grow:
         lengths = ", ".join(f"{length:,}" for length in settings.grow_plan)
         announce("Growth", f"windows of {lengths} tokens, for {counted(settings.grow_every_steps or 0, 'step')} each")

@@ -15,7 +15,7 @@ from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.reading.rows import ChatOptions, PromptFormat
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
 from plimsoll.data.sampling.holdout import hold_out_samples
@@ -32,7 +32,7 @@ from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
 
 MAX_SAMPLE_TOKENS = 1 << 21
 _DEMO_TEXT = "Python's docstrings"
-_NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field")
+_NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field", "template_args", "system")
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,20 @@ class DataOpener:
     def _open(self, training: FoundData, validation: FoundData | None) -> RunData:
         if isinstance(training.content, Mix):
             return self._from_mix(training.content, training.source.name, validation)
-        first, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
+        encoder = Encoder(self.tokenizer, self._chats)
+        _, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
         listing = training.content.packed(packed)
         if self.settings.streaming:
-            return self._streamed(listing, packed, first, validation)
-        opened = self._tokenized(listing, packed, self._name)
-        return self._fixed(opened, self._validation(validation, packed) if validation else None, by_row=False)
+            example = self.ranks.on_lead(training.content.first)
+            data = self._streamed(listing, packed, PromptFormat.of(encoder.as_trained(example)), validation)
+        else:
+            opened = self._tokenized(listing, packed, self._name)
+            data = self._fixed(opened, self._validation(validation, packed) if validation else None, by_row=False)
+        return replace(data, prompts=encoder.record(data.prompts, is_all_seen=not self.settings.streaming))
+
+    @property
+    def _chats(self) -> ChatOptions:
+        return ChatOptions.of(self.settings)
 
     @property
     def _name(self) -> str:
@@ -114,7 +122,13 @@ class DataOpener:
             raise InputError(f"{name} is a mix, which is tokenized already.", f"Drop {flag(given)}.")
         seq_len = self._cut(mix.manifest.pack if settings.pack is None else settings.pack)
         corpus = self._apart(self._suited(mix, name).training(seq_len, settings.pack), name)
-        training = _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
+        prompts = mix.manifest.prompts
+        if settings.train_on not in ("replies", prompts.options.train_on):
+            raise InputError(f"{name} is a mix, whose targets are fixed.", "Put `train_on` into its recipe.")
+        if prompts.format == 1:
+            # It does not say what its chats have, and was saved with a template that has no form for that.
+            prompts = Encoder(self.tokenizer, prompts.options).record(prompts, is_all_seen=False)
+        training = _Opened(corpus, f"a sample of {name}", prompts)
         validation = self._validation(found, corpus.packed) if found else None
         if not (found or settings.val_frac) and (own := mix.validation(seq_len, corpus.packed)):
             validation = training._replace(corpus=self._apart(own, f"val/ of {name}"))
@@ -151,10 +165,11 @@ class DataOpener:
             self._feed(of_size, growth) if growth or not self.fits_batch else of_size(self._batch_size(split.training))
         )
         rows = () if corpus.packed else tuple(filter(None, (split.training, split.validation)))
+        prompts = training.prompts.covering([(validation or training).prompts])
         return RunData(
             steps,
             split.validation,
-            training.prompts,
+            prompts,
             longest.corpus.longest,
             longest.origin,
             summary,
@@ -186,7 +201,9 @@ class DataOpener:
 
     def _tokenized(self, listing: Listing, packed: bool, name: str) -> _Opened:
         seq_len, cache = self._cut(packed), cache_folder(self.settings.cache_dir)
-        folder = self.ranks.once_per_node(lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache))
+        folder = self.ranks.once_per_node(
+            lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache, self._chats)
+        )
         corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)
         origin = f"a window of {name}" if packed else report.longest_origin
@@ -221,4 +238,4 @@ class DataOpener:
     def _pools(self, listing: Listing, spec: PoolSpec) -> Pools:
         # A copy, since a tokenizer cannot be used by two threads at once.
         tokenizer = copy.deepcopy(self.tokenizer) if self.ranks.is_lead else self.tokenizer
-        return Pools(listing, Encoder(tokenizer), spec, self.embedding_rows)
+        return Pools(listing, Encoder(tokenizer, self._chats), spec, self.embedding_rows)

@@ -21,6 +21,7 @@ from plimsoll.config.resolve import (
 from plimsoll.config.settings import ABOUT, LENGTHS, OnResume, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
+from plimsoll.data.encoding.choice import choose_template
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.sampling.steps import Cursor, Feed
 from plimsoll.data.shards.cache import cache_folder
@@ -74,6 +75,8 @@ class OwnFiles:
         trusted, model = settings.trust_remote_code, settings.model
         tokenizer = load_tokenizer(str(self.folder if self.has_the_tokenizer else settings.tokenizer), trusted)
         add_tokens(tokenizer, settings.add_tokens)
+        if not self.has_the_tokenizer:
+            choose_template(tokenizer, settings.chat_template, trusted)
         base = Blueprint(stored_config(self.folder, model, trusted), len(tokenizer), model, trusted)
         return settings, tokenizer, resumed_blueprint(base, settings, self.adapter_config, self.tensors)
 

@@ -12,10 +12,10 @@ from plimsoll.checkpoint.model_files import ModelFiles
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, Records, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
-from plimsoll.data.encoding.chat import default_template
+from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
-from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
@@ -124,6 +124,12 @@ def load_model_files(
         settings = settings.model_copy(update={"tokenizer": data.content.manifest.tokenizer})
     tokenizer = load_tokenizer(place, settings.trust_remote_code)
     add_tokens(tokenizer, settings.add_tokens)
+    choose_template(tokenizer, settings.chat_template, settings.trust_remote_code)
+    if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":
+        follow_mix(tokenizer, data.content.tokenizer, settings.trust_remote_code)
+    if not tokenizer.chat_template:
+        # Stored, so that pairs stay raw on a resume, when chats among them have given the model the default template.
+        settings = settings.model_copy(update={"chat_template": NO_TEMPLATE})
     settings, blueprint = describe_model(settings, len(tokenizer), tokenizer)
     return settings, tokenizer, blueprint
 
@@ -156,8 +162,6 @@ def _load_inputs(
             f"{'--keep-best' if settings.keep_best else '--val-every'} needs data to validate on.",
             "Give --val-frac 0.05, or --val-data FILE.",
         )
-    if data.prompts.kind == "chat" and not tokenizer.chat_template:
-        tokenizer.chat_template = default_template(tokenizer)
     return settings, tokenizer, blueprint, data
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
-from plimsoll.data.reading.rows import PlainText
+from plimsoll.data.reading.rows import ChatOptions, PlainText
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.corpus import (
     SHARD_MANIFEST,
@@ -56,10 +56,18 @@ def cache_folder(chosen: str | None) -> Path:
     return Path(chosen or os.environ.get("PLIMSOLL_CACHE") or default).expanduser().absolute()
 
 
-def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int, packed: bool, cache: Path) -> Path:
+def tokenized(
+    listing: Listing,
+    tokenizer: PreTrainedTokenizerBase,
+    seq_len: int,
+    packed: bool,
+    cache: Path,
+    chats: ChatOptions | None = None,
+) -> Path:
     """The folder of a source's shards and `FINDINGS`, which are built unless intact ones exist."""
+    encoder = Encoder(tokenizer, chats)
     try:
-        home = cache / _key(listing, tokenizer, seq_len, packed)
+        home = cache / _key(listing, tokenizer, encoder.options, seq_len, packed)
         home.mkdir(parents=True, exist_ok=True)
         folder = home / "shards"
         with locked(home / "lock"):
@@ -69,7 +77,7 @@ def tokenized(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int
                 with aside(home) as partial:
                     # Text needs no labels, which halves its size. Only a later row can show that it is not all text.
                     for labelled in (False, True):
-                        if _build(listing, Encoder(tokenizer), seq_len, packed, labelled, partial):
+                        if _build(listing, encoder, seq_len, packed, labelled, partial):
                             break
                     move_into_place(partial, folder)
     except OSError as error:
@@ -90,11 +98,11 @@ def open_tokenized(folder: Path, listing: Listing, name: str, seq_len: int) -> t
     return open_corpus(shards, seq_len), report
 
 
-def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, seq_len: int, packed: bool) -> str:
+def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, chats: ChatOptions, seq_len: int, packed: bool) -> str:
     # The whole serialisation, not just its effect: a needless rebuild is cheap, and a stale cache is not.
     backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
     # Packed rows are stored whole, so they serve every --seq-len.
-    settings = [listing.source.skip_broken, None if packed else seq_len]
+    settings = [listing.source.skip_broken, None if packed else seq_len, tokenizer.chat_template, chats.model_dump()]
     parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 

@@ -11,9 +11,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import FieldNames, PromptFormat
+from plimsoll.data.reading.rows import ChatOptions, FieldNames, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
 from plimsoll.data.sampling.batches import CutRules, collate, cut
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
@@ -40,15 +41,20 @@ class Perplexity:
         self._content = _find(data, options)
         # A run that is older than the setting had plain windows.
         self._cross_document = saved.settings.get("cross_document", bool(saved.settings))
+        trained = PromptFormat.in_folder(saved.folder)
+        # A run on plain text says nothing of how the model takes pairs.
+        self._chats = trained.options if trained and trained.kind != "text" else ChatOptions()
         if isinstance(self._content, Mix):
-            self._pack = _packs(self._content.manifest.prompts, saved, options)
+            self._pack = _packs(self._content.manifest.prompts, trained, saved, options)
             content = self._corpus.fingerprint
         else:
-            prompts = PromptFormat.of(self._content.first())
-            packs = _packs(prompts, saved, options)
+            prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(self._content.first()))
+            packs = _packs(prompts, trained, saved, options)
             self._pack = prompts.kind == "text" if packs is None else packs
             self._content = self._content.packed(self._pack)
-            content = fingerprint_of(self._content.fingerprint(), self._pack)
+            content = fingerprint_of(
+                self._content.fingerprint(), self._pack, *[prompts.format] * (prompts.kind != "text")
+            )
             content = fingerprint_of(content, "documents") if self._pack and not self._cross_document else content
         self.conditions = {"content_sha": content, "seq_len": seq_len}
 
@@ -89,7 +95,7 @@ class Perplexity:
     def _open(self) -> Corpus:
         content, seq_len = self._content, self._seq_len
         if isinstance(content, Listing):
-            folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None))
+            folder = tokenized(content, self._tokenizer, seq_len, bool(self._pack), cache_folder(None), self._chats)
             return open_tokenized(folder, content, self.name, seq_len)[0]
         content.require_tokenizer(equivalent_shas(self._tokenizer), "the model")
         if (held_out := content.validation(seq_len, self._pack)) is None:
@@ -103,9 +109,11 @@ def _batches(samples: list[Sample], budget: int, rules: CutRules) -> Iterator[li
         yield [documents[entry.number] for entry in piece]
 
 
-def _packs(prompts: PromptFormat, saved: SavedModel, options: EvaluationOptions) -> bool | None:
+def _packs(
+    prompts: PromptFormat, trained: PromptFormat | None, saved: SavedModel, options: EvaluationOptions
+) -> bool | None:
     """As the flag says; or as the run did, if this is data of its kind."""
-    is_as_in_the_run = options.pack is None and PromptFormat.in_folder(saved.folder) == prompts
+    is_as_in_the_run = options.pack is None and trained is not None and trained.kind == prompts.kind
     return saved.settings.get("pack") if is_as_in_the_run else options.pack
 
 
