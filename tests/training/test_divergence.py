@@ -60,6 +60,15 @@ def test_a_diverging_run_is_no_success_when_it_is_shortened():
         train("run", data="ragged.jsonl", max_steps=4, lr=1e25)
 
 
+def test_a_run_that_was_stopped_on_ruined_weights_goes_back_at_its_next_launch():
+    run = {"data": "ragged.jsonl", "max_steps": 20, "save_every_steps": 1, "keep": 9}
+    train("run", stop_after_steps=4, **run)
+    train("run", stop_after_steps=3, lr=1e25, **run)
+    with pytest.raises(DivergedError, match="names step 4"):
+        train("run", **run)
+    assert not any(column(train("run", **run), "skipped"))
+
+
 def test_at_the_end_one_such_step_is_enough_unless_it_is_an_overflow_of_the_loss_scale():
     run = {"data": "ragged.jsonl", "max_steps": 7}
     with gradients_times(float("inf"), {7}), pytest.raises(DivergedError):

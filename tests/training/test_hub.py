@@ -55,7 +55,7 @@ def test_cadences_milestones_and_pruning_here_and_there(hub):
     assert plimsoll.train(**settings_for("run", prune=True, **run)).final == Path("run/final")
     assert (len(metrics("run")), saved_steps("run"), hub_steps(hub)) == (11, [], [5, 10, 11])
     with pytest.raises(CheckpointError, match="give its --hub-repo"):
-        train("run", **LOCAL)
+        train("run", **LOCAL | {"hub_repo": "none"})
 
 
 def test_a_run_that_is_made_longer_frees_its_earlier_export(hub):

@@ -52,6 +52,14 @@ _ALTERNATIVES = (
     ("val_data", "val_frac"),
     ("text_field", "prompt_field", "response_field"),
 )
+# What reproduces a stored run that lacks these settings. For any other that it lacks, that is the default.
+_AS_BEFORE_THEY_EXISTED = {
+    "encoding": None,
+    "split_version": 1,
+    "cross_document": True,
+    "cuts_rows": True,
+    "chat_template": "none",
+}
 _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
 
 
@@ -300,7 +308,7 @@ def storable(settings: Settings) -> dict[str, Any]:
 
 def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
-    values = given.given()
+    values, stored = given.given(), storable(Settings()) | _AS_BEFORE_THEY_EXISTED | dict(stored)
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
     if stored.get("warmstart_from"):
         # The shape may have come from the earlier model, which a resume does not need.
@@ -318,12 +326,9 @@ def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int
         and name not in replaced
         and stored.get(name) is not None
     }
-    # A run that is older than these settings goes on reading the same files in the same way, with the same split.
-    migrated = {"encoding": None, "split_version": 1, "cross_document": True, "cuts_rows": True}
-    settings = with_defaults(Settings.model_validate(migrated | inherited | values), world_size)
-    changes = [
-        Change(name, stored[name], new) for name, new in storable(settings).items() if stored.get(name, new) != new
-    ]
+    # `None` is not inherited, and for the encoding it means something.
+    settings = with_defaults(Settings.model_validate({"encoding": None} | inherited | values), world_size)
+    changes = [Change(name, stored[name], new) for name, new in storable(settings).items() if stored[name] != new]
     refused = [change for change in changes if change.refused]
     if refused:
         raise another_run("These settings differ from the checkpoint's:\n" + "\n".join(f"  {c}" for c in refused))

@@ -86,7 +86,7 @@ class Bundle:
     def include_together(self, sources: Collection[str], label: str) -> dict[str, str]:
         """Laid out as they are here, so that a file which two of them name is one file in a session too."""
         roots = {each: _path_and_root(each)[1] for each in sources if not is_hub_name(each)}
-        top = os.path.commonpath(list(roots.values()) or ["/"])
+        top = os.path.commonpath(list(roots.values()) or [Path()])
         labels = {each: Path(label, root.relative_to(top)).as_posix() for each, root in roots.items()}
         return {each: self.include(each, labels.get(each, label)) for each in sources}
 

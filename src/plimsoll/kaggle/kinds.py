@@ -31,6 +31,8 @@ from plimsoll.store.remote import HubStore
 log = logging.getLogger(__name__)
 
 _MODEL_SETTINGS: tuple[str, ...] = ("model", "warmstart_from")
+_REHEARSED = ("Data", "Chats", "Growth", "Optimizer")
+_OF_TOKENS = ("tokenizer", "chat_template")
 # They are about this machine, and a session has folders of its own.
 _LOCAL_SETTINGS = ("out", "cache_dir")
 _NOT_FOR_SESSIONS = {
@@ -101,7 +103,7 @@ def mix(recipe: MixRecipe, dataset: str, public: bool, repo: str) -> JobDraft:
         # In a session its path no longer tells.
         refuse_test_split_by_name(benchmark)
     bundle, values = Bundle(), recipe.model_dump(mode="json")
-    values["tokenizer"] = bundle.include(recipe.tokenizer, "tokenizer", tokenizer_files)
+    values |= {name: bundle.include(at, name, tokenizer_files) for name in _OF_TOKENS if (at := getattr(recipe, name))}
     for table in ("sources", "benchmarks"):
         for number, entry in enumerate(values[table], start=1):
             entry["data"] = bundle.include(entry["data"], f"{table}-{number}")
@@ -206,8 +208,7 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
     included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
-    if "tokenizer" in values:
-        included["tokenizer"] = bundle.include(values["tokenizer"], "tokenizer", tokenizer_files)
+    included |= {name: bundle.include(values[name], name, tokenizer_files) for name in _OF_TOKENS if values.get(name)}
     places = bundle.include_together([name for setting in REPEATABLE for name in getattr(given, setting) or ()], "data")
     data = {setting: [places[name] for name in names] for setting in REPEATABLE if (names := getattr(given, setting))}
     return values | included | Settings.model_validate(data).given()
@@ -215,8 +216,8 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
 
 def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any]:
     """The run's own data, tokenizer and optimizer, for two small steps of a tiny model that goes nowhere."""
-    kept = {name: value for name, value in values.items() if ABOUT[name].group in ("Data", "Growth", "Optimizer")}
-    kept |= {"keep_best": settled.keep_best}
+    kept = {name: value for name, value in values.items() if ABOUT[name].group in _REHEARSED}
+    kept |= {"keep_best": settled.keep_best, "add_tokens": list(settled.add_tokens)}
     model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
     model |= {} if is_demo(settled) else _TINY
     return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}

@@ -22,9 +22,9 @@ from plimsoll.data.sampling.holdout import hold_out_samples
 from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Feed, Steps
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
-from plimsoll.data.shards.corpus import Corpus
+from plimsoll.data.shards.corpus import Corpus, Windows
 from plimsoll.data.shards.mix import Mix
-from plimsoll.data.shards.packing import by_document
+from plimsoll.data.shards.packing import by_document, longest_whole_row
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.training.sources import FoundData
@@ -136,7 +136,12 @@ class DataOpener:
         return self._fixed(training, validation, by_row=not settings.val_frac)
 
     def _apart(self, corpus: Corpus, name: str) -> Corpus:
-        return corpus if self.settings.cross_document else by_document(corpus, name)
+        settings = self.settings
+        if settings.cross_document or not isinstance(corpus, Windows):
+            return corpus
+        if not (settings.cuts_rows or Growth.of(settings)):
+            corpus = Windows(corpus.stream, longest_whole_row(corpus))
+        return by_document(corpus, name)
 
     def _suited(self, mix: Mix, name: str) -> Mix:
         mix.require_tokenizer(equivalent_shas(self.tokenizer), str(self.settings.tokenizer))

@@ -2,7 +2,7 @@
 
 import logging
 
-from plimsoll.checkpoint.state import Records, TrainState, Trouble
+from plimsoll.checkpoint.state import Progress, Records, TrainState, Trouble
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.steps import Skip
@@ -43,15 +43,21 @@ def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, go
     """
     cursor, trouble = state.cursor, state.progress.health.trouble
     assert trouble is not None
-    cause, fix = _cause(trouble, state.progress.health.loss_level, good_step), _fix(trouble, settings, wider)
+    error = diverged(state.progress, settings, wider, good_step)
     if settings.on_divergence == "stop" or good_step is None:
-        raise DivergedError(cause, fix)
+        raise error
     recent = [event for event in cursor.skips if event.step >= good_step]
     if len(recent) >= _MAX_ROLLBACKS:
-        raise DivergedError(f"{cause} {counted(len(recent), 'rollback')} did not help.", fix)
+        raise DivergedError(f"{error.cause} {counted(len(recent), 'rollback')} did not help.", error.fix)
     stop = cursor.samples_consumed + bool(cursor.block_offset)
-    log.warning("%s Going back to it, and leaving out %d samples.", cause, stop - trouble.skip_from)
+    log.warning("%s Going back to it, and leaving out %d samples.", error.cause, stop - trouble.skip_from)
     return Skip(step=trouble.first_step, start=trouble.skip_from, stop=stop)
+
+
+def diverged(progress: Progress, settings: Settings, wider: str | None, good_step: int | None) -> DivergedError:
+    trouble = progress.health.trouble
+    assert trouble is not None
+    return DivergedError(_cause(trouble, progress.health.loss_level, good_step), _fix(trouble, settings, wider))
 
 
 def _cause(trouble: Trouble, loss_level: float | None, good_step: int | None) -> str:

@@ -3,7 +3,8 @@
 import math
 import os
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -25,11 +26,12 @@ from plimsoll.store.outputs import require_inputs_to_stay, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
-from plimsoll.training.divergence import require_sound_end
+from plimsoll.training.divergence import diverged, last_good_step, require_sound_end
 from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
+from plimsoll.training.probe.comparison import NotFiniteError
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over
@@ -65,7 +67,10 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
             announce("Complete", "the run has no steps left")
             checkpointer.finish_again(spec, stored)
         else:
-            with restarting_after_an_oom("loading or saving the model"):
+            with (
+                restarting_after_an_oom("loading or saving the model"),
+                _going_back_if_ruined(spec, stored, checkpointer),
+            ):
                 _train(spec, stored, checkpointer, ranks, notes)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
@@ -101,6 +106,21 @@ def _require_good_start(store: LocalStore, given: Settings) -> None:
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
     has_other_work = stored.is_named or spec.settings.probe_only
     return stored.records.cursor.step == spec.schedule.total_steps and not has_other_work
+
+
+@contextmanager
+def _going_back_if_ruined(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer) -> Iterator[None]:
+    """A run that was stopped while it diverged has saved weights on which no step can be taken."""
+    try:
+        yield
+    except NotFiniteError:
+        if stored is None or stored.is_named or (trouble := stored.records.progress.health.trouble) is None:
+            raise
+        checkpointer.begin(spec, stored.files.manifest.size, None)
+        good = checkpointer.point_back(last_good_step(trouble))
+        raise diverged(
+            stored.records.progress, spec.settings, None, good.records.cursor.step if good else None
+        ) from None
 
 
 def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks, notes: Notes) -> None:
@@ -143,6 +163,7 @@ def _starting_state(
     else:
         # The optimizer's state comes after the probe, which therefore sees the same memory as on a first launch.
         state = carried_over(checkpointer.restore(stored, engine, has_weights=True), state.progress)
+        state.cursor = spec.resumed_at or state.cursor
     device = engine.ranks.device
     checkpointer.record_event(
         "start",

@@ -9,13 +9,15 @@ from pathlib import Path
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.model_files import ModelFiles
-from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, Records, TrainState
+from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
+from plimsoll.data.reading.source import Listing
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
@@ -28,6 +30,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training import same_run
 from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
 from plimsoll.training.dataset import DataOpener, RunData
+from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.warmstart import shaped_by_earlier_model
@@ -51,6 +54,8 @@ class RunSpec:
     precision: Precision
     fp8: bool
     model_files: ModelFiles
+    resumed_at: Cursor | None
+    """The checkpoint's cursor, in the samples that its rows give today."""
 
     @property
     def may_checkpoint(self) -> bool:
@@ -77,7 +82,19 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
     fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
     own = OwnFiles.of(stored, settings, ranks) if stored else None
-    settings, tokenizer, blueprint, data = _load_inputs(settings, given, records, own, ranks)
+    # First the data, so that a typo does not cost the download of a model.
+    training, validation = find_data(settings, ranks)
+    if isinstance(training.content, Mix) and not given.streaming:
+        # A preset's habit of streaming is not meant for a mix.
+        settings = settings.model_copy(update={"streaming": False})
+    settings, tokenizer, blueprint = ranks.each(
+        lambda: own.load(settings) if own else load_model_files(settings, given, training)
+    )
+    fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
+    opener = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch)
+    settings, blueprint, data = _open_data(opener, training, validation, blueprint)
+    if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):
+        records = retokenized(records, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
     sha, start = tokenizer_sha(tokenizer), data.steps.start(settings.seq_len)
     identity = (sha, start.dataset_files_sha, data.validation and data.validation.fingerprint)
     if len(set(ranks.together(lambda: identity))) > 1:
@@ -94,7 +111,10 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
         same_run.require_effect(changes, records, schedule, data)
     run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
     files = _model_files(tokenizer, blueprint, data.prompts, own.folder if own else blueprint.pretrained)
-    return RunSpec(run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8, files)
+    cursor = records.cursor if records else None
+    return RunSpec(
+        run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8, files, cursor
+    )
 
 
 def describe_model(
@@ -134,25 +154,18 @@ def load_model_files(
     return settings, tokenizer, blueprint
 
 
-def _load_inputs(
-    settings: Settings, given: Settings, records: Records | None, own: OwnFiles | None, ranks: Ranks
-) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint, RunData]:
-    # First the data, so that a typo does not cost the download of a model.
-    training, validation = find_data(settings, ranks)
-    if isinstance(training.content, Mix) and not given.streaming:
-        # A preset's habit of streaming is not meant for a mix.
-        settings = settings.model_copy(update={"streaming": False})
-    settings, tokenizer, blueprint = ranks.each(
-        lambda: own.load(settings) if own else load_model_files(settings, given, training)
-    )
-    fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
-    data = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch).load(
-        training, validation
-    )
-    if fits_batch:
+def _open_data(
+    opener: DataOpener, training: FoundData, validation: FoundData | None, blueprint: Blueprint
+) -> tuple[Settings, Blueprint, RunData]:
+    """With the settings that the data decides."""
+    settings, data, is_new = opener.settings, opener.load(training, validation), opener.stored is None
+    if not settings.cuts_rows and (data.rows or data.longest > settings.seq_len):
+        settings, blueprint = _fitted_to_rows(settings, blueprint, data, is_new)
+        if is_new and data.steps.packed:
+            # A chat has widened some windows, and all have one length.
+            data = replace(opener, settings=settings).load(training, validation)
+    if opener.fits_batch:
         settings = settings.model_copy(update={"batch_size": data.steps.batch_size})
-    if data.rows and not settings.cuts_rows:
-        settings, blueprint = _fitted_to_rows(settings, blueprint, data, is_new=records is None)
     # The commit is stored, so that a resume reads the same files however the data set has grown.
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})
@@ -162,7 +175,7 @@ def _load_inputs(
             f"{'--keep-best' if settings.keep_best else '--val-every'} needs data to validate on.",
             "Give --val-frac 0.05, or --val-data FILE.",
         )
-    return settings, tokenizer, blueprint, data
+    return settings, blueprint, data
 
 
 def _model_files(
@@ -182,9 +195,9 @@ def _fitted_to_rows(
     """No row is cut unless the user says so."""
     limit = position_limit(blueprint.config)
     if settings.model is not None and limit is not None and data.longest > limit:
+        rows = data.rows_over(limit) or f"A row is longer than {limit:,} tokens"
         raise InputError(
-            f"{data.rows_over(limit)}, which is the model's limit. "
-            f"The longest has {data.longest:,} ({data.longest_origin}).",
+            f"{rows}, which is the model's limit. The longest has {data.longest:,} ({data.longest_origin}).",
             f"Shorten or remove them, or give --seq-len {limit} to cut them. A reply that is cut has no end to learn.",
         )
     if not is_new:

@@ -13,11 +13,12 @@ from plimsoll.data.reading.data_files import format_of
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.bookmark import StreamPosition
 from plimsoll.data.sampling.documents import LONGEST_DOCUMENT, choose, copies_in, documents_of, only_copies
-from plimsoll.data.sampling.holdout import hold_out, hold_out_samples, without
+from plimsoll.data.sampling.holdout import hold_out, hold_out_rows, hold_out_samples, without
 from plimsoll.data.sampling.pools import Pool, Pools, PoolSpec
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
+from plimsoll.training.retokenizing import is_from_before
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,14 @@ class CorpusSplitter:
         if stored is None or not _has_new_validation(stored, split.validation):
             return
         has_val_data = self.settings.val_data or stored.settings.settings.get("val_data")
+        if is_from_before(stored, self.settings):
+            return
         if has_val_data and (split.leaks or split.training.fingerprint != stored.cursor.dataset_files_sha):
             raise _another_split()
 
     def _by_share(self, corpus: Corpus, share: float) -> Split:
         if self.settings.split_version == 1:
-            return Split.of(*hold_out_samples(corpus, share))
+            return Split.of(*(hold_out_samples if corpus.packed else hold_out_rows)(corpus, share))
         spans, ends = self.ranks.once_per_node(lambda: choose(corpus, share, self.eos))
         training, validation = hold_out(corpus, spans, share)
         if not corpus.packed:

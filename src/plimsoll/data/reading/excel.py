@@ -53,7 +53,7 @@ def excel_examples(file: BinaryIO, name: str, chosen: FieldNames) -> Iterator[Pa
 def _reason_to_leave_out(sheet: Any) -> str | None:
     if sheet.sheet_state != "visible":
         return "this sheet is hidden"
-    return "this sheet is held out by its name" if names_a_held_out_split([sheet.title]) else None
+    return "this sheet is held out by its name" if names_a_held_out_split([sheet.title], ()) else None
 
 
 def _sheet_examples(records: Iterator[tuple[int, Cells]], place: str, chosen: FieldNames) -> Iterator[ParsedRow]:

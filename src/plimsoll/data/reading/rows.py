@@ -94,6 +94,8 @@ class Exchange:
     """Which of the `PROMPT_TEMPLATES` the prompt has been through."""
     chat: Chat | None = field(default=None, compare=False)
     """The same row, for a chat model. A completion of nothing has none."""
+    has_extras: bool = field(default=False, compare=False)
+    """Whether the row says more than a prompt and a reply."""
 
     @property
     def plain_text(self) -> str:
@@ -104,6 +106,8 @@ class Exchange:
 class TokenIds:
     input_ids: list[int]
     labels: list[int]
+    has_extras: bool = field(default=False, compare=False)
+    """Whether a mask has chosen the labels."""
 
     @property
     def plain_text(self) -> str:

@@ -166,12 +166,14 @@ def _exchange(beside: RawRow, prompt: str, message: str, reply: str, style: Styl
     """`message` is the prompt as a user's turn. The reply to a null would teach nonsense, so such a row is empty."""
     turns = [{"role": "user", "content": message}, reply_of(beside, reply)]
     chat = chat_of({name: value for name, value in beside.items() if name != "context"}, turns, context=1)
+    extras = (name for name in _BESIDE_A_PAIR if name in beside and (name, style) != ("input", "alpaca"))
+    has_extras = any(beside[name] not in (None, "") for name in extras)
     if not (chat.messages and reply.strip()):
-        return Exchange(PROMPT_TEMPLATES[style].format(prompt=prompt), "", style)
+        return Exchange(PROMPT_TEMPLATES[style].format(prompt=prompt), "", style, None, has_extras)
     if thought := turns[1].get("reasoning_content"):
         reply = f"<think>\n{thought}\n</think>\n\n{reply}"
     prompt = _preface(chat, style) + PROMPT_TEMPLATES[style].format(prompt=prompt)
-    return Exchange(prompt, reply, style, chat if prompt.strip() else None)
+    return Exchange(prompt, reply, style, chat if prompt.strip() else None, has_extras)
 
 
 def _preface(chat: Chat, style: Style) -> str:
@@ -207,7 +209,8 @@ def _read_token_ids(row: RawRow) -> Example:
     attended = masks.pop("attention_mask", None) or itertools.repeat(1)
     for mask in filter(None, masks.values()):
         labels = [label if is_target else IGNORE for label, is_target in zip(labels, mask, strict=True)]
-    return TokenIds(list(itertools.compress(input_ids, attended)), list(itertools.compress(labels, attended)))
+    input_ids, labels = (list(itertools.compress(each, attended)) for each in (input_ids, labels))
+    return TokenIds(input_ids, labels, has_extras=bool(masks))
 
 
 def _mask(row: RawRow, name: str) -> list[int] | None:

@@ -117,6 +117,16 @@ def hold_out_samples(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
     return _Drawn(corpus, held, corpus.size - held, other_part=validation), validation
 
 
+def hold_out_rows(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
+    """The rows that `hold_out_samples` drew when each was one sample, now with all their rounds."""
+    row_of = np.cumsum([not each.is_round for each in corpus.scan()]) - 1
+    if (rows := int(row_of[-1]) + 1) == corpus.size:
+        return hold_out_samples(corpus, share)
+    drawn = held_out_order(rows).array_at(np.arange(max(1, round(share * rows))))
+    held = np.flatnonzero(np.isin(row_of, drawn))
+    return _AllBut(corpus, held), _Only(corpus, held)
+
+
 def _rows_of(documents: Documents) -> Numbers:
     counts = documents["rows"]
     rows: Numbers = np.repeat(documents["number"] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())

@@ -27,6 +27,7 @@ from plimsoll.data.sampling.documents import key_of, only_copies
 from plimsoll.data.sampling.steps import Cursor, Feed, Permutation, Step, epoch_order, order_sha
 from plimsoll.data.sampling.windows import pack, with_seams
 from plimsoll.data.shards.corpus import Corpus, Entry, Sample, batch_sha
+from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -264,6 +265,13 @@ def _refuse(_: Callable[[], Pool]) -> Pool:
     raise LookupError("the step needs a pool that this rank has not been handed yet")
 
 
+class PoolChangedError(InputError):
+    def __init__(self, name: str, size: int) -> None:
+        error = another_run(f"{name} no longer gives the samples that it gave at the checkpoint's position.")
+        super().__init__(error.cause, error.fix)
+        self.size = size
+
+
 class Stream(Feed):
     """One rank reads, a pool ahead of training, and every rank is handed the same pools."""
 
@@ -343,7 +351,7 @@ class Stream(Feed):
         """The next sample, its epoch, and the state once it has been used."""
         pool = self._pool_at(state.bookmark)
         if state.pool_sha not in (None, pool.fingerprint):
-            raise another_run(f"{self._name} no longer gives the samples that it gave at the checkpoint's position.")
+            raise PoolChangedError(self._name, pool.size)
         # Copies of validation rows, or the end of an epoch, can leave a pool with nothing in it.
         while not pool.size:
             state = StreamState(bookmark=pool.following)

@@ -109,6 +109,15 @@ class Resize(Frozen):
     seq_len: int
 
 
+class Retokenize(Frozen):
+    """From `step` on the rows give other samples, because a fault in the way from rows to tokens was mended."""
+
+    kind: Literal["retokenize"] = "retokenize"
+    step: int
+    dataset_files_sha: str
+    """As it was before."""
+
+
 class Cursor(Record):
     """A position in the endless sequence of shuffled epochs, and what that position is relative to."""
 
@@ -120,7 +129,7 @@ class Cursor(Record):
     samples_consumed: int = 0
     tokens_consumed: int = 0
     epoch: int = 0
-    events: tuple[Skip | Resize, ...] = ()
+    events: tuple[Skip | Resize | Retokenize, ...] = ()
     block_offset: int = 0
     """Where windows change in length, the position counts blocks, and this many tokens of the next one are used."""
     state: StreamState | None = None

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.config.settings import Settings
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
@@ -22,6 +23,7 @@ from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.data.shards.packing import by_document
 from plimsoll.errors import InputError
+from plimsoll.model.blueprint import position_limit
 from plimsoll.model.network import Kernel, Network
 from plimsoll.objectives.causal_lm import CausalLm, TextScore, target_bytes
 from plimsoll.release.evaluation.results import Score
@@ -29,6 +31,9 @@ from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions
 
 log = logging.getLogger(__name__)
+
+_LONGEST_ROW = 1 << 15
+"""For a model that has no limit of its own."""
 
 
 class Perplexity:
@@ -46,17 +51,26 @@ class Perplexity:
         self._chats = trained.options if trained and trained.kind != "text" else ChatOptions()
         if isinstance(self._content, Mix):
             self._pack = _packs(self._content.manifest.prompts, trained, saved, options)
+            self._keep_rows_whole(self._content.manifest.pack if self._pack is None else self._pack, saved, options)
             content = self._corpus.fingerprint
         else:
             prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(self._content.first()))
             packs = _packs(prompts, trained, saved, options)
             self._pack = prompts.kind == "text" if packs is None else packs
             self._content = self._content.packed(self._pack)
+            self._keep_rows_whole(self._pack, saved, options)
             content = fingerprint_of(
                 self._content.fingerprint(), self._pack, *[prompts.format] * (prompts.kind != "text")
             )
             content = fingerprint_of(content, "documents") if self._pack and not self._cross_document else content
-        self.conditions = {"content_sha": content, "seq_len": seq_len}
+        self.conditions = {"content_sha": content, "seq_len": self._seq_len}
+
+    def _keep_rows_whole(self, is_packed: bool, saved: SavedModel, options: EvaluationOptions) -> None:
+        """The --seq-len of a run that cut nothing is only the length of its own longest row."""
+        if options.seq_len or saved.settings.get("cuts_rows", bool(saved.settings)):
+            return
+        limit = position_limit(saved.blueprint.config) or _LONGEST_ROW
+        self._seq_len = max(self._seq_len, min(limit, Settings().seq_len)) if is_packed else limit
 
     @torch.no_grad()
     def measure(self, model: PreTrainedModel, batch_size: int, limit: int | None) -> list[Score]:

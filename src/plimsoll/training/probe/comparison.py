@@ -67,9 +67,7 @@ class Comparison:
     def __init__(self, spec: RunSpec, engine: Engine, own: KernelSet) -> None:
         self._spec, self._engine, device = spec, engine, engine.ranks.device.type
         blueprint, longest = spec.blueprint, spec.data.steps.longest
-        # On a GPU fp32 is TF32, which has the digits of fp16.
-        digits = "fp16" if (spec.precision, device) == ("fp32", "cuda") else spec.precision
-        self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else digits]
+        self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else spec.precision]
         # Samples that are scaled differently never share a micro-batch.
         most = max(2, min(longest, engine.network.cut_rules.unscaled or longest))
         first, second = (
@@ -169,11 +167,15 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
+class NotFiniteError(InputError):
+    """The model fails on its own code, before any step of this launch."""
+
+
 def _not_finite(spec: RunSpec, engine: Engine) -> InputError:
     symptom = "before any training, its loss or its gradients are not finite"
     if spec.precision != "fp16":
-        return InputError(f"This model is broken: {symptom}.", "Check its weights for NaN.")
+        return NotFiniteError(f"This model is broken: {symptom}.", "Check its weights for NaN.")
     kernel = ", or drop --attn eager, which overflows sooner" * (spec.settings.attn == "eager")
-    return InputError(
+    return NotFiniteError(
         f"This model overflows fp16: {symptom}.", f"Use --precision {wider_precisions(engine.ranks.device)}{kernel}."
     )

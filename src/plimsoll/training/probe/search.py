@@ -171,6 +171,8 @@ class _Search:
             f"The longest sample, of {self.workload.longest:,} tokens ({self.workload.longest_origin}), "
             f"does not fit in memory {how} activation checkpointing."
         )
+        if sweep.fitting and (rows := self.spec.data.rows_over(sweep.fitting.length)):
+            what += f" {rows}, which do fit. Remove them, or cut them with --seq-len."
         return self._refusal(what, sweep.wanted or sweep.parts, advice)
 
     def _refuse_budget(self, execution: Execution, fitting: BatchShape, wanted: MemoryUse) -> DoesNotFitError:
