@@ -4,6 +4,7 @@ import pytest
 
 import plimsoll
 from plimsoll import DoesNotFitError, InputError
+from plimsoll.cli.main import main
 from support.faults import memory_ceiling
 from support.models import save_model
 from support.runs import column, id_rows, metrics, pointed, ragged_file, read_json, train, write_jsonl
@@ -60,3 +61,13 @@ def test_little_data_gets_a_batch_that_leaves_it_enough_steps(rows, length, size
     assert (plimsoll.train(**run).total_steps, stored("batch_size")) == (first.total_steps, size)
     assert metrics("run")[0]["samples"] == size
     assert first.total_steps >= 32 or "max_steps" in length
+
+
+def test_a_packed_chat_widens_the_windows_and_eval_cuts_no_row_either(capsys):
+    rows = [{"prompt": "p" * 1500, "completion": "r"}, {"prompt": "p", "completion": "r" * 9}]
+    train("packed", data=write_jsonl("long.jsonl", rows), pack=True, seq_len=None, max_steps=1)
+    assert (stored("seq_len", "packed"), metrics("packed")[0]["targets"]) == (1502, 12)
+    model = save_model("model", max_position_embeddings=2000)
+    train("run", model=model, data=write_jsonl("short.jsonl", rows[1:]), seq_len=None, max_steps=1)
+    assert main(["eval", "run", "--data", "long.jsonl"]) == 0
+    assert "warning" not in capsys.readouterr().err
