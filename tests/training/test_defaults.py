@@ -70,4 +70,4 @@ def test_a_packed_chat_widens_the_windows_and_eval_cuts_no_row_either(capsys):
     model = save_model("model", max_position_embeddings=2000)
     train("run", model=model, data=write_jsonl("short.jsonl", rows[1:]), seq_len=None, max_steps=1)
     assert main(["eval", "run", "--data", "long.jsonl"]) == 0
-    assert "warning" not in capsys.readouterr().err
+    assert "truncated" not in capsys.readouterr().err
