@@ -5,6 +5,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plimsoll import CheckpointError
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import TEXT
+from plimsoll.checkpoint.trial import TEXT, TextTrial
 from plimsoll.training.recording import TrialRecorder
 from support.faults import fault, out_of_memory
 from support.models import save_model
@@ -158,3 +159,13 @@ def test_a_checkpoint_from_before_trials_exports_and_says_so(cli):
     run = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/run", "run")
     assert "not checked" in cli("export", run, "--out", "model").out
     assert "as Plimsoll loads it" in cli("publish", run, "--repo", "owner/model", "--dry-run").out
+
+
+def test_under_a_router_some_positions_may_jump_but_not_all(trained):
+    trial = TextTrial.in_folder(pointed(trained))
+    recorded = np.array([position.logits for position in trial.positions])
+    jumped, routed, no_noise = recorded.copy(), trial.model_copy(update={"has_router": True}), np.zeros_like(recorded)
+    jumped[::5] += 1
+    assert routed.deviation(jumped, no_noise).is_rounding
+    assert not trial.deviation(jumped, no_noise).is_rounding
+    assert not routed.deviation(recorded + 0.01, no_noise).is_rounding

@@ -6,6 +6,7 @@ import plimsoll
 from plimsoll import DoesNotFitError, InputError
 from plimsoll.cli.main import main
 from support.faults import memory_ceiling
+from support.mixes import mix
 from support.models import save_model
 from support.runs import column, id_rows, metrics, pointed, ragged_file, read_json, train, write_jsonl
 
@@ -71,3 +72,12 @@ def test_a_packed_chat_widens_the_windows_and_eval_cuts_no_row_either(capsys):
     train("run", model=model, data=write_jsonl("short.jsonl", rows[1:]), seq_len=None, max_steps=1)
     assert main(["eval", "run", "--data", "long.jsonl"]) == 0
     assert "truncated" not in capsys.readouterr().err
+    assert main(["preview", "--data", "long.jsonl", "--tokenizer", "bytes", "--pack", "--seq-len", "64"]) == 0
+    assert "--seq-len 64 truncates 1 row." in capsys.readouterr().out
+
+
+def test_validation_data_is_tokenized_as_the_mix_was():
+    chats = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": a}]} for a in "abc"]
+    mix(write_jsonl("chats.jsonl", chats), workers=1, train_on="all")
+    pairs = write_jsonl("pairs.jsonl", [{"prompt": "12345", "completion": "6"}])
+    assert train("run", data="mix", tokenizer=None, val_data=pairs, max_steps=1)[0]["val_targets"] == len("23456") + 1

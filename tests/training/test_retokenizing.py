@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import plimsoll
-from plimsoll import InputError
+from plimsoll import DivergedError, InputError
 from plimsoll.data.sampling.holdout import hold_out_rows
 from plimsoll.data.shards.corpus import StoredRow
-from support.faults import on_step
+from support.faults import gradients_times, on_step
 from support.runs import column, metrics, pointed, read_json, tensors
 
 
@@ -72,3 +72,12 @@ def test_the_same_rows_stay_held_out_when_some_become_several_samples():
         return [set(part.entries(range(part.size))) for part in hold_out_rows(Rounds(rounds), 0.3)]
 
     assert sides([1, 3, 1, 2] * 5) == sides([1] * 20)
+
+
+@pytest.mark.parametrize("out", ["chats", "stream"])
+def test_a_rollback_to_the_stored_checkpoint_keeps_the_right_samples(out):
+    with gradients_times(float("nan"), {4}):
+        plimsoll.train(out=out, on_divergence="rollback", divergence_patience=1, stop_after_steps=1)
+        with pytest.raises(DivergedError, match="rollbacks did not help"):
+            plimsoll.train(out=out)
+    assert plimsoll.train(out=out).step == 6

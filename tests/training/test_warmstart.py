@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import plimsoll
 from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
 from support.models import edit_config, save_model
-from support.runs import TINY, assert_identical, metrics, pointed, ragged_file, read_json, tensors, train
+from support.runs import TINY, assert_identical, metrics, pointed, ragged_file, read_json, tensors, train, write_jsonl
 from support.stores import REPO
 
 FROZEN = {"data": "ragged.jsonl", "lr": 0, "max_steps": 1}
@@ -85,3 +86,11 @@ def test_a_tokenizer_that_is_no_longer_at_its_place_comes_from_the_earlier_model
     shutil.rmtree("gone")
     plimsoll.train(warmstart_from="earlier", out="warm", **FROZEN)
     assert read_json("warm/final/tokenizer.json") == read_json("earlier/final/tokenizer.json")
+
+
+def test_it_keeps_the_earlier_runs_chat_template():
+    Path("t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content ~ eos_token }}{% endfor %}")
+    run = {"model": save_model("base"), "data": write_jsonl("pairs.jsonl", [{"prompt": "a", "completion": "b"}])}
+    first = train("first", chat_template="t.jinja", lora_rank=2, max_steps=1, **run)
+    second = train("second", warmstart_from="first", lora_rank=2, max_steps=1, **run)
+    assert first[0]["batch_sha"] == second[0]["batch_sha"]

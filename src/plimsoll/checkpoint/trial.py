@@ -26,12 +26,11 @@ TEXT = (
 _TEXT_TOKENS, _MARKED_TOKENS = 47, 16
 _LIKELIEST, _MOST_MARKERS = 5, 16
 
-QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-"""What of a `BitsAndBytesConfig` decides the weights, as --load-in-4bit sets it."""
-
 FP32_ROUNDING = 2.0**-17
 """More than one rounding of fp32, since another processor or kernel adds up long sums in another order."""
 _TIMES_THE_NOISE = 4
+_UNMOVED_SHARE = 0.25
+"""Of the positions, under a router. A wrong weight moves them all."""
 _NEGLIGIBLE = 1e-3
 """In nats. transformers starts added rows with a little noise, which no precision explains."""
 
@@ -83,6 +82,8 @@ class TextTrial(Record):
     """Relative, and of the coarsest precision so far: that of training, or of an export."""
     quantization: dict[str, Any] | None = None
     """The `BitsAndBytesConfig` with which training loaded an adapter's base."""
+    has_router: bool = False
+    """A rounding may send a token to another expert, which moves that position by far more than the rounding."""
 
     @model_validator(mode="after")
     def _is_a_table(self) -> Self:
@@ -134,7 +135,9 @@ class TextTrial(Record):
         for name, part in self._parts():
             if (known := ~np.isnan(errors[part])).any():
                 allowed = _NEGLIGIBLE + _TIMES_THE_NOISE * max(noise[part].mean(), noise.mean())
-                deviations.append(Deviation(name, float(np.abs(errors[part][known]).mean()), float(allowed)))
+                sizes = np.abs(errors[part][known])
+                size = np.quantile(sizes, _UNMOVED_SHARE) if self.has_router else sizes.mean()
+                deviations.append(Deviation(name, float(size), float(allowed)))
         return max(deviations, key=lambda each: each.size / each.allowed)
 
     def _parts(self) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,9 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from plimsoll.errors import InputError
 
+QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+"""What of a `BitsAndBytesConfig` decides the weights, as --load-in-4bit sets it."""
+
 
 def is_stored_quantized(config: PreTrainedConfig) -> bool:
     return bool(getattr(config, "quantization_config", None))
@@ -21,7 +24,7 @@ def rounding_options(stored: torch.dtype, dtype: torch.dtype) -> dict[str, Any]:
     """For `from_pretrained`. Weights that were narrowed first would round to other values in each precision."""
     # fp16 has all the digits of bf16, and an older GPU has no bf16.
     keeps_digits = dtype == torch.float32 or stored == torch.bfloat16
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    config = BitsAndBytesConfig(**QLORA)
     return {"quantization_config": config, "dtype": dtype if keeps_digits else stored}
 
 

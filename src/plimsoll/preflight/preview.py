@@ -67,18 +67,19 @@ class _Survey:
     rows: int = 0
     divided: int = 0
     """The rows that became several samples."""
+    whole: list[int] = field(default_factory=list)
+    """The lengths of the samples that packing does not divide."""
     is_all: bool = True
 
 
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     settings = with_defaults(given, world_size=1)
-    is_length_given = "seq_len" in settings.model_fields_set
     found, _ = find_data(settings, Ranks(torch.device("cpu")))
     settings, tokenizer, blueprint = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
     prompts, packed = found.manner(settings.pack)
-    is_cut = is_length_given or packed or settings.streaming
+    is_cut = settings.cuts_rows or packed or settings.streaming
     seq_len = settings.seq_len if is_cut else (settings.model and position_limit(blueprint.config)) or MAX_SAMPLE_TOKENS
     encoder, fitter = Encoder(tokenizer, ChatOptions.of(settings)), Fitter(seq_len, packed, settings.skip_broken_rows)
     survey = _survey(
@@ -109,7 +110,10 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     if survey.divided:
         why = "since the template writes a reply otherwise once the chat goes on"
         facts.append(("Rounds", f"several samples for {counted(survey.divided, 'row')}, {why}"))
-    cut = _truncation(lengths, seq_len, packed, unit) if is_cut or max(lengths) > seq_len else _NOTHING_CUT
+    if packed:
+        cut = _packing(survey, settings)
+    else:
+        cut = _truncation(lengths, seq_len, unit, is_cut) if is_cut or max(lengths) > seq_len else _NOTHING_CUT
     return Preview(facts, survey.shown, unit, _histogram(lengths), cut)
 
 
@@ -133,6 +137,7 @@ def _survey(
         else:
             survey.lengths += map(len, wholes)
             survey.rows += 1
+        survey.whole += [len(each) for each in wholes if (each.labels == IGNORE).any()]
         survey.divided += len(wholes) > 1
         kept = list(filter(None, [fitter.fit(origin, example, whole) for whole in wholes]))
         if kept and rows_shown < most_shown:
@@ -174,11 +179,23 @@ def _histogram(lengths: list[int]) -> dict[tuple[int, int], int]:
     return {((2**bits // 2 + 1) * bool(bits), 2**bits): counts[bits] for bits in range(min(counts), max(counts) + 1)}
 
 
-def _truncation(lengths: list[int], seq_len: int, packed: bool, unit: str) -> str:
-    if packed:
-        windows = counted(-(-sum(lengths) // seq_len), "window")
-        return f"Nothing is truncated: these rows are packed into {windows} of --seq-len {seq_len}."
+def _packing(survey: _Survey, settings: Settings) -> str:
+    seq_len, longest = settings.seq_len, 0 if settings.cross_document else max(survey.whole, default=0)
+    if longest > seq_len and (settings.cuts_rows or settings.streaming or settings.auto_grow):
+        long = counted(sum(length > seq_len for length in survey.whole), "row")
+        return f"A row with a prompt stays in one window, so --seq-len {seq_len} truncates {long}."
+    seq_len = max(seq_len, longest)
+    windows = counted(-(-sum(survey.lengths) // seq_len), "window")
+    return f"Nothing is truncated: these rows are packed into {windows} of --seq-len {seq_len}."
+
+
+def _truncation(lengths: list[int], seq_len: int, unit: str, is_cut: bool) -> str:
     excess = [length - seq_len for length in lengths if length > seq_len]
+    if not is_cut:
+        return (
+            f"{len(excess):,} of {counted(len(lengths), unit)} are longer than the model's limit, so `train` refuses "
+            f"them. --seq-len {seq_len} truncates them."
+        )
     return (
         f"{len(excess):,} of {counted(len(lengths), unit)} ({len(excess) / len(lengths):.1%}) are truncated at "
         f"--seq-len {seq_len}, which drops {sum(excess) / sum(lengths):.1%} of the tokens."

@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 from plimsoll.checkpoint.checking import check_export, export_with_trial, refusing_a_mismatch
 from plimsoll.checkpoint.piecewise import running_on
 from plimsoll.checkpoint.saved import SavedModel
-from plimsoll.checkpoint.trial import FP32_ROUNDING, QLORA, TextTrial, TrialInput
+from plimsoll.checkpoint.trial import FP32_ROUNDING, TextTrial, TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
 from plimsoll.model.blueprint import position_limit
+from plimsoll.model.quantized import QLORA
 from plimsoll.release import llama_cpp
 from plimsoll.release.loading import tokenizer_of, using
 from plimsoll.release.options import FOUR_BIT_TYPES, Dtype, ExportOptions, GgufType

@@ -1,6 +1,7 @@
 """From the data flags to steps and held-out samples. The data is a mix, files that are tokenized first, or a stream."""
 
 import copy
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,8 +31,14 @@ from plimsoll.errors import InputError
 from plimsoll.training.sources import FoundData
 from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
 
+log = logging.getLogger(__name__)
+
 MAX_SAMPLE_TOKENS = 1 << 21
 _DEMO_TEXT = "Python's docstrings"
+_OLD_MIX = (
+    "%s was tokenized by an earlier version, which kept pairs out of the chat template, and dropped reasoning and the "
+    "fields beside a pair. It is trained on as it is. Build it again to get those."
+)
 _NOT_FOR_A_MIX = ("streaming", "text_field", "prompt_field", "template_args", "system")
 
 
@@ -71,6 +78,8 @@ class DataOpener:
     stored: Records | None = None
     fits_batch: bool = False
     """Whether the batch size is a default, which little data lowers."""
+    options: ChatOptions | None = None
+    """In place of the flags'."""
 
     def load(self, training: FoundData, validation: FoundData | None) -> RunData:
         data = self._open(training, validation)
@@ -97,7 +106,7 @@ class DataOpener:
 
     @property
     def _chats(self) -> ChatOptions:
-        return ChatOptions.of(self.settings)
+        return self.options or ChatOptions.of(self.settings)
 
     @property
     def _name(self) -> str:
@@ -126,10 +135,13 @@ class DataOpener:
         if settings.train_on not in ("replies", prompts.options.train_on):
             raise InputError(f"{name} is a mix, whose targets are fixed.", "Put `train_on` into its recipe.")
         if prompts.format == 1:
+            if prompts.kind not in ("text", "ids"):
+                log.warning(_OLD_MIX, name)
             # It does not say what its chats have, and was saved with a template that has no form for that.
             prompts = Encoder(self.tokenizer, prompts.options).record(prompts, is_all_seen=False)
         training = _Opened(corpus, f"a sample of {name}", prompts)
-        validation = self._validation(found, corpus.packed) if found else None
+        # Other data is tokenized as the mix was.
+        validation = replace(self, options=prompts.options)._validation(found, corpus.packed) if found else None
         if not (found or settings.val_frac) and (own := mix.validation(seq_len, corpus.packed)):
             validation = training._replace(corpus=self._apart(own, f"val/ of {name}"))
         # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
@@ -187,9 +199,12 @@ class DataOpener:
         by_tokens = settings.tokens and settings.tokens / corpus.tokens
         passes = min(filter(None, (settings.epochs, by_tokens)), default=None)
         # The default length of a new model is long, and --max-steps says how many steps there are.
-        if passes is None and (settings.max_steps or settings.model is None):
-            return DEFAULT_BATCH_SIZE
-        return batch_size_for((passes or 1) * corpus.size)
+        is_long = passes is None and (settings.max_steps or settings.model is None)
+        size = DEFAULT_BATCH_SIZE if is_long else batch_size_for((passes or 1) * corpus.size)
+        if corpus.packed and not settings.cuts_rows:
+            # Windows that a long chat has widened make no larger step.
+            return max(1, min(size, DEFAULT_BATCH_SIZE * Settings().seq_len // corpus.longest))
+        return size
 
     def _growth(self, packed: bool) -> Growth | None:
         growth = Growth.of(self.settings)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from plimsoll.checkpoint.trial import QLORA, TextTrial, TrialInput, rounding_of
+from plimsoll.checkpoint.trial import TextTrial, TrialInput, rounding_of
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
@@ -15,6 +15,7 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.network import Kernel, Network
+from plimsoll.model.quantized import QLORA
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ class TrialRecorder:
         if trial is None:
             cause = "it ran out of memory" if logits is None else "its logits are not finite"
             log.warning("This checkpoint has no trial to check an export against: %s.", cause)
-        return trial
+            return None
+        has_router = any("expert" in name for name, _ in self._spec.blueprint.skeleton.named_parameters())
+        return trial.model_copy(update={"has_router": has_router})
 
     @cached_property
     def _input(self) -> TrialInput:

@@ -36,19 +36,21 @@ def retokenized(
     stored: Records, steps: Feed, listing: Listing, tokenizer: PreTrainedTokenizerBase, ranks: Ranks
 ) -> Records:
     """With a cursor that is in today's samples."""
-    cursor = _in_todays_samples(stored.cursor, steps)
+    cursor = in_todays_samples(stored.cursor, steps)
     if cursor == stored.cursor or not ranks.on_lead(lambda: _has_mended_rows(listing, tokenizer)):
         return stored
     log.warning(
-        "This run began before faults in the way from rows to tokens were mended, and some of its samples were wrong. "
-        "It goes on from step %d with the right ones, which `plimsoll preview` shows.",
+        "The samples differ from the checkpoint's. This run began before faults in the way from such rows to tokens "
+        "were mended, so it goes on from step %d with the right ones, which `plimsoll preview` shows. If you have "
+        "edited the data since, it trains on that too. The rows that --val-frac holds out may differ, in a stream or "
+        "where rows are now left out.",
         cursor.step,
     )
     event = Retokenize(step=cursor.step + 1, dataset_files_sha=stored.cursor.dataset_files_sha)
     return replace(stored, cursor=cursor.model_copy(update={"events": (*cursor.events, event)}))
 
 
-def _in_todays_samples(cursor: Cursor, steps: Feed) -> Cursor:
+def in_todays_samples(cursor: Cursor, steps: Feed) -> Cursor:
     if cursor.state is None:
         start = steps.start(cursor.seq_len)
         return cursor.model_copy(update=start.model_dump(include={"dataset_files_sha", "shuffle_perm_sha"}))

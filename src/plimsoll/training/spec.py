@@ -162,7 +162,7 @@ def _open_data(
     if not settings.cuts_rows and (data.rows or data.longest > settings.seq_len):
         settings, blueprint = _fitted_to_rows(settings, blueprint, data, is_new)
         if is_new and data.steps.packed:
-            # A chat has widened some windows, and all have one length.
+            log.info("The windows have %s tokens, to keep the longest row with a prompt whole.", f"{data.longest:,}")
             data = replace(opener, settings=settings).load(training, validation)
     if opener.fits_batch:
         settings = settings.model_copy(update={"batch_size": data.steps.batch_size})

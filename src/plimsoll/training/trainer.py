@@ -19,6 +19,7 @@ from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import has_diverged, last_good_step, samples_to_skip
 from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import SampleTooLongError, with_halved_windows
+from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import train_step
 from plimsoll.training.stopping import Deadline, listening
@@ -196,6 +197,8 @@ class Trainer:
         assert good is not None
         self.state = state = self.checkpointer.restore(good, self.engine)
         self.checkpointer.record_event("rollback", state.cursor.step)
+        if any(event.kind == "retokenize" and event.step > state.cursor.step for event in before.cursor.events):
+            state.cursor = in_todays_samples(state.cursor, self.spec.data.steps)
         state.cursor = state.cursor.model_copy(update={"events": (*before.cursor.events, skip)})
         of_this_launch = {name: getattr(before.progress, name) for name in ("total_steps", "backoff", "seconds")}
         state.progress = state.progress.model_copy(update=of_this_launch)

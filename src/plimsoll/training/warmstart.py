@@ -18,7 +18,7 @@ from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
-from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.encoding.tokenizer import bare_template, load_tokenizer
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError
@@ -112,8 +112,8 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
 
 
 def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
-    """With the tokens that the earlier run added, and under LoRA with what settings say of its adapter."""
-    values: dict[str, Any] = {"tokenizer": given.tokenizer or _with_added_tokens(earlier, str(given.model))}
+    """With the earlier run's tokens and template, and under LoRA with what settings say of its adapter."""
+    values: dict[str, Any] = {"tokenizer": given.tokenizer or _as_the_run_left_it(earlier, str(given.model))}
     if given.lora_rank is None:
         return Settings.model_validate(values | given.given())
     if not earlier.is_adapter:
@@ -174,13 +174,13 @@ def _cannot_continue(settings: Settings, why: str, fix: str | None = None) -> In
     )
 
 
-def _with_added_tokens(earlier: SavedModel, source: str) -> str:
-    """The earlier model's own tokenizer, if that is the one in `source` with more tokens."""
+def _as_the_run_left_it(earlier: SavedModel, source: str) -> str:
+    """The earlier model's own tokenizer, if that is the one in `source` with more tokens or another chat template."""
     if not (earlier.folder / TOKENIZER_CONFIG).exists():
         return source
-    places = (source, str(earlier.folder))
-    plain, own = (load_tokenizer(place, earlier.trust_remote_code).get_vocab() for place in places)
-    return str(earlier.folder) if own.items() > plain.items() else source
+    plain, own = (load_tokenizer(place, earlier.trust_remote_code) for place in (source, str(earlier.folder)))
+    has_more = len(own) > len(plain) or (own.chat_template and bare_template(own) != bare_template(plain))
+    return str(earlier.folder) if has_more and own.get_vocab().items() >= plain.get_vocab().items() else source
 
 
 def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
@@ -198,7 +198,7 @@ def _tokenizer_of(earlier: SavedModel, name: str) -> str:
     is_there = source == BYTE_TOKENIZER or is_hub_name(source) or Path(source).is_dir()
     if not is_there:
         return str(earlier.folder)
-    return source if source == name else _with_added_tokens(earlier, source)
+    return source if source == name else _as_the_run_left_it(earlier, source)
 
 
 def _warn_of_other_workings(earlier: PreTrainedConfig, new: PreTrainedConfig) -> None:
