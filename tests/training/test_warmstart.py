@@ -94,3 +94,7 @@ def test_it_keeps_the_earlier_runs_chat_template():
     first = train("first", chat_template="t.jinja", lora_rank=2, max_steps=1, **run)
     second = train("second", warmstart_from="first", lora_rank=2, max_steps=1, **run)
     assert first[0]["batch_sha"] == second[0]["batch_sha"]
+    shutil.copyfile("t.jinja", "base/chat_template.jinja")
+    raw = train("raw", chat_template="none", lora_rank=2, max_steps=1, **run)
+    again = train("again", warmstart_from="raw", lora_rank=2, max_steps=1, **run)
+    assert raw[0]["batch_sha"] == again[0]["batch_sha"] != first[0]["batch_sha"]

@@ -60,6 +60,8 @@ def _announce_steps(settings: Settings, n_params: int, world_size: int) -> int |
     samples = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
     step_tokens = samples * settings.seq_len
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
+    if not settings.cuts_rows and settings.data and not settings.streaming:
+        announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
     length = RunLength.of(settings, n_params)
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")

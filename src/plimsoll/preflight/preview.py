@@ -80,7 +80,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
     prompts, packed = found.manner(settings.pack)
     is_cut = settings.cuts_rows or packed or settings.streaming
-    seq_len = settings.seq_len if is_cut else (settings.model and position_limit(blueprint.config)) or MAX_SAMPLE_TOKENS
+    limit = (settings.model and position_limit(blueprint.config)) or MAX_SAMPLE_TOKENS
+    seq_len = settings.seq_len if is_cut else limit
     encoder, fitter = Encoder(tokenizer, ChatOptions.of(settings)), Fitter(seq_len, packed, settings.skip_broken_rows)
     survey = _survey(
         _rows(found, encoder, packed, fitter), fitter, most_rows, samples, partial(_shown, tokenizer, seq_len)
@@ -94,7 +95,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     lengths, unit = survey.lengths, "sample" if survey.divided else "row"
     extent = "the first " * (not survey.is_all) + counted(survey.rows, "row")
     extent += f" as {len(lengths):,} samples" * bool(survey.divided)
-    sizes = f"{sum(lengths):,} tokens; median {statistics.median_low(lengths):,}, longest {max(lengths):,}"
+    sizes = f"{sum(lengths):,} tokens; median {statistics.median_low(list(filter(None, lengths))):,}, longest {max(lengths):,}"
     facts = [
         ("Data", f"{found.source.name}: {extent}, {sizes}"),
         (
@@ -111,7 +112,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
         why = "since the template writes a reply otherwise once the chat goes on"
         facts.append(("Rounds", f"several samples for {counted(survey.divided, 'row')}, {why}"))
     if packed:
-        cut = _packing(survey, settings)
+        cut = _packing(survey, settings, limit)
     else:
         cut = _truncation(lengths, seq_len, unit, is_cut) if is_cut or max(lengths) > seq_len else _NOTHING_CUT
     return Preview(facts, survey.shown, unit, _histogram(lengths), cut)
@@ -179,11 +180,13 @@ def _histogram(lengths: list[int]) -> dict[tuple[int, int], int]:
     return {((2**bits // 2 + 1) * bool(bits), 2**bits): counts[bits] for bits in range(min(counts), max(counts) + 1)}
 
 
-def _packing(survey: _Survey, settings: Settings) -> str:
+def _packing(survey: _Survey, settings: Settings, limit: int) -> str:
     seq_len, longest = settings.seq_len, 0 if settings.cross_document else max(survey.whole, default=0)
     if longest > seq_len and (settings.cuts_rows or settings.streaming or settings.auto_grow):
         long = counted(sum(length > seq_len for length in survey.whole), "row")
         return f"A row with a prompt stays in one window, so --seq-len {seq_len} truncates {long}."
+    if longest > limit:
+        return _truncation(survey.whole, limit, "row", is_cut=False)
     seq_len = max(seq_len, longest)
     windows = counted(-(-sum(survey.lengths) // seq_len), "window")
     return f"Nothing is truncated: these rows are packed into {windows} of --seq-len {seq_len}."

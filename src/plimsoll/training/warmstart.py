@@ -19,6 +19,7 @@ from plimsoll.config.settings import GEOMETRY, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.tokenizer import bare_template, load_tokenizer
+from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError
@@ -114,6 +115,10 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
 def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
     """With the earlier run's tokens and template, and under LoRA with what settings say of its adapter."""
     values: dict[str, Any] = {"tokenizer": given.tokenizer or _as_the_run_left_it(earlier, str(given.model))}
+    if (prompts := PromptFormat.in_folder(earlier.folder)) and prompts.kind not in ("text", "ids"):
+        values |= {"chat_template": NO_TEMPLATE} if prompts.options.raw_pairs else {}
+        if prompts.options.system and not given.system:
+            log.warning("%s was trained with a --system message, and this run has none.", given.warmstart_from)
     if given.lora_rank is None:
         return Settings.model_validate(values | given.given())
     if not earlier.is_adapter:
