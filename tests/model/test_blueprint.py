@@ -86,7 +86,7 @@ def test_data_that_the_model_cannot_take_is_refused():
     save_model("model", "gpt2", n_positions=16)
     with pytest.raises(InputError, match="Use --seq-len 16"):
         train("run", model="model", data=ragged_file())
-    assert max(column(train("run", model="model", data="ragged.jsonl", seq_len=None), "tokens")) <= 8 * 16
+    assert max(column(train("run", model="model", data="ragged.jsonl", seq_len=16), "tokens")) <= 8 * 16
     with pytest.raises(InputError, match="has token id 300"):
         train("other", model="model", data=write_jsonl("ids.jsonl", [{"input_ids": [1, 300]}]))
 

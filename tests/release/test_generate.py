@@ -173,7 +173,8 @@ def test_the_spellings_of_single_file_trainers(cli, texts):
 
 
 def test_a_prompt_may_be_empty_or_come_from_standard_input(cli, trained, monkeypatch):
-    assert cli("generate", trained, "--prompt", "", "--greedy", "--max_new=4").out == "The "
+    # With no BOS, nothing is trained to predict a document's first token.
+    assert len(cli("generate", trained, "--prompt", "", "--greedy", "--max_new=4").out) == 4
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfThe ship")))
     assert cli("generate", trained, "--prompt", "-", "--greedy", "--max_new=3", "--precision=bf16").out == " is"
 

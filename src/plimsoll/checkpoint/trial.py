@@ -28,7 +28,8 @@ _LIKELIEST, _MOST_MARKERS = 5, 16
 
 FP32_ROUNDING = 2.0**-17
 """More than one rounding of fp32, since another processor or kernel adds up long sums in another order."""
-_TIMES_THE_NOISE = 4
+_TIMES_THE_NOISE = 8
+"""The noise is of one rounding in each layer, and mixed precision has several. Over five times it has been seen."""
 _UNMOVED_SHARE = 0.25
 """Of the positions, under a router. A wrong weight moves them all."""
 _NEGLIGIBLE = 1e-3

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.data.shards.corpus import (
     INT32,
@@ -123,6 +122,9 @@ class _TextWithoutKinds(TokenFiles):
 
     @cached_property
     def _eos(self) -> int:
+        # Imported late, so that verifying or publishing a mix needs no torch.
+        from plimsoll.data.encoding.tokenizer import load_tokenizer
+
         return int(load_tokenizer(str(self._folder / TOKENIZER_FOLDER)).eos_token_id)
 
 
