@@ -95,7 +95,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     lengths, unit = survey.lengths, "sample" if survey.divided else "row"
     extent = "the first " * (not survey.is_all) + counted(survey.rows, "row")
     extent += f" as {len(lengths):,} samples" * bool(survey.divided)
-    sizes = f"{sum(lengths):,} tokens; median {statistics.median_low(list(filter(None, lengths))):,}, longest {max(lengths):,}"
+    median = statistics.median_low(length for length in lengths if length)
+    sizes = f"{sum(lengths):,} tokens; median {median:,}, longest {max(lengths):,}"
     facts = [
         ("Data", f"{found.source.name}: {extent}, {sizes}"),
         (
