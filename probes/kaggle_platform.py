@@ -160,8 +160,8 @@ def speeds(args: argparse.Namespace) -> Findings:
 
 def cold_resume(args: argparse.Namespace) -> Findings:
     store = HubStore(args.hub_repo, patience=120)
-    before = store.snapshot()
-    if before.catalogue.holds_a_run:
+    before = store.repo.at_head(store.repo.files)
+    if store.catalogue().holds_a_run:
         sys.exit(f"{args.hub_repo} holds a run already. Give the probe a repo of its own.")
     unbroken = train(args.scratch / "unbroken", **settings(args))
     try:
@@ -170,7 +170,7 @@ def cold_resume(args: argparse.Namespace) -> Findings:
         resumed = train(args.scratch / "resumed", **settings(args), hub_repo=args.hub_repo)
         overhead = time.perf_counter() - start - sum(row["seconds"] for row in resumed[4:])
     finally:
-        ours = {path: file for path, file in store.snapshot().files.items() if path not in before.files}
+        ours = {path: file for path, file in store.repo.at_head(store.repo.files).items() if path not in before}
         store.destroy(ours, [file.sha256 for file in ours.values() if file.sha256], "Remove the probe's run")
     pairs = list(zip(unbroken, resumed, strict=True))
     yield "Cold resume: the same samples", all(one["batch_sha"] == other["batch_sha"] for one, other in pairs)

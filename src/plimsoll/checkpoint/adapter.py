@@ -104,7 +104,7 @@ class StoredAdapter:
 
         return PeftModel.from_pretrained(base, self.folder, torch_device="cpu")
 
-    @property
+    @cached_property
     def _tables(self) -> Tables:
         return Tables.of(self.declared.skeleton)
 

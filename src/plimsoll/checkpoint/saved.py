@@ -89,7 +89,7 @@ class SavedModel:
     @property
     def has_4bit_base(self) -> bool:
         """Its adapter was trained on a base in 4 bits, so that base is part of the model."""
-        return self.is_adapter and (self._rounds_base or is_stored_in_4bit(self.adapter.declared.config))
+        return self.is_adapter and (self.rounds_base or is_stored_in_4bit(self.adapter.declared.config))
 
     @property
     def is_quantized(self) -> bool:
@@ -115,7 +115,7 @@ class SavedModel:
 
     def load_on_4bit_base(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """As it was trained. An adapter stays beside the base: merged into 4 bits, most of it would round away."""
-        model = self._base.build_frozen(dtype, None, device, self._rounds_base)
+        model = self._base.build_frozen(dtype, None, device, self.rounds_base)
         if self.is_adapter:
             self.adapter.attach(model, dtype)
         return self._ready(model)
@@ -124,13 +124,13 @@ class SavedModel:
         """In fp32, with all but its weights. They are never written, so they take no memory."""
         return self._ready(self.blueprint.build_empty(torch.float32, attention=None))
 
-    def pieces(self, rounds_base: bool = True) -> LazyTensors:
-        """Its tensors in fp32, with an adapter merged. `rounds_base` is for a base that was trained on in 4 bits."""
+    def pieces(self) -> LazyTensors:
+        """Its tensors in fp32, with an adapter merged."""
         if self.manifest is not None and not self.is_adapter:
             return {name: tensor.detach for name, tensor in self.weights().items()}
         if self.is_adapter and not self.adapter.is_own:
             return pieces_of(self._merged_by_peft(torch.float32))
-        model = self._stored_base(rounds_base and self._rounds_base)
+        model = self._stored_base(self.rounds_base)
         if is_tied(model) and not is_tied(self.blueprint.skeleton):
             untie(model)
         return pieces_of(model, partial(self.adapter.attach, dtype=torch.float32) if self.is_adapter else None)
@@ -184,7 +184,7 @@ class SavedModel:
         return self.adapter.base if self.is_adapter else self.blueprint
 
     @property
-    def _rounds_base(self) -> bool:
+    def rounds_base(self) -> bool:
         return self.is_adapter and bool(self.settings.get("load_in_4bit"))
 
     def _export_whole(self, to: Path, dtype: torch.dtype) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 
 from plimsoll.errors import InputError
+from plimsoll.storage.ownership import followed
 
 _NAMES = re.compile(
     r"((hf|huggingface|hub|api|access|auth|client|github|kaggle|wandb|my)[._-]?)*"
@@ -22,7 +23,7 @@ _SHORTEST_SECRET = 16
 
 def is_credential(path: Path) -> bool:
     """By its name, or that of the file that it is a link to."""
-    return any(_NAMES.fullmatch(name) for name in (path.name, Path(os.path.realpath(path)).name))
+    return any(_NAMES.fullmatch(name) for name in (path.name, followed(path).name))
 
 
 def require_no_secret(content: Path | bytes, name: object) -> None:

@@ -25,7 +25,7 @@ from plimsoll.kaggle.heartbeat import Heartbeat, last_beat
 from plimsoll.kaggle.job_spec import GPUS, REHEARSAL_VARIABLE, Command, Job, JobProgress, SessionResources
 from plimsoll.launch.launcher import die_with_parent
 from plimsoll.storage.contents import total_size
-from plimsoll.training.stopping import STOP_SIGNALS, handling
+from plimsoll.training.stopping import handling_stops
 
 _TAIL_CHARACTERS = 8000
 _LAST_LINES_SECONDS = 5.0
@@ -163,7 +163,7 @@ def _execute(command: Command, folder: Path, deadline: float) -> int:
 
     relay = threading.Thread(target=_relay, args=(child.stdout,), daemon=True)
     relay.start()
-    with handling(STOP_SIGNALS, stop):
+    with handling_stops(stop):
         try:
             child.wait(deadline - time.monotonic())
         except subprocess.TimeoutExpired:

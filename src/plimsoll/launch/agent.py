@@ -10,7 +10,7 @@ from plimsoll.launch.launcher import die_with_parent
 from plimsoll.launch.worker import crash
 from plimsoll.libraries import loading_for_good
 from plimsoll.training.notes import notes_of_this_launch
-from plimsoll.training.stopping import STOP_SIGNALS, unless_nohup
+from plimsoll.training.stopping import stop_signals
 
 
 def main(launcher_pid: int, argv: list[str]) -> int:
@@ -20,7 +20,7 @@ def main(launcher_pid: int, argv: list[str]) -> int:
         return 1
     # A scheduler signals every process of a job, and torchrun would kill the workers 30 s later. Not SIG_IGN, which
     # the workers would inherit.
-    for each in unless_nohup(STOP_SIGNALS):
+    for each in stop_signals():
         signal.signal(each, lambda *_: None)
     try:
         return _torchrun([*argv, "--signals-to-handle=SIGQUIT", "--module", "plimsoll.launch.worker"])

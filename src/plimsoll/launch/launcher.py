@@ -16,7 +16,7 @@ from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 from plimsoll.training.result import TrainResult
-from plimsoll.training.stopping import STOP_SIGNALS, handling, is_listening
+from plimsoll.training.stopping import handling_stops, is_listening
 
 # Enough for ZeRO to halve a budget from the largest to a single sample, one restart at a time.
 MAX_RESTARTS = 8
@@ -86,7 +86,7 @@ def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int) -> list
     def has_stopped() -> bool:
         return bool(received) and not _signal_workers(notes, nproc, 0)
 
-    with handling(STOP_SIGNALS, on_signal):
+    with handling_stops(on_signal):
         _wait(agent, until=lambda: has_stopped() or notes.get("failure") is not None)
         # A rank that failed alone may have left the others inside a collective.
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -16,7 +16,7 @@ from plimsoll.launch.launcher import die_with_parent
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
-from plimsoll.training.stopping import STOP_SIGNALS, is_listening, unless_nohup
+from plimsoll.training.stopping import is_listening, stop_signals
 
 
 def work(settings: Settings, notes: Notes) -> int:
@@ -55,7 +55,7 @@ def work(settings: Settings, notes: Notes) -> int:
 
 def _report_to_launcher(notes: Notes) -> None:
     """Until the loop listens there is nothing to save, so a stop simply ends this process, even inside a collective."""
-    for each in unless_nohup(STOP_SIGNALS):
+    for each in stop_signals():
         signal.signal(each, signal.SIG_DFL)
     # The pid comes first: a launcher that has not left its note yet will find it.
     notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())

@@ -82,7 +82,7 @@ def trial_of(saved: SavedModel) -> TextTrial:
     log.info("It has no %s from its training, so the export is compared with the model as Plimsoll loads it.", TRIAL)
     model = running_on(saved.pieces(), saved.empty())
     given = TrialInput.of(tokenizer_of(saved), position_limit(model.config))
-    quantization = QLORA if saved.is_adapter and saved.settings.get("load_in_4bit") else None
+    quantization = QLORA if saved.rounds_base else None
     with torch.no_grad():
         trial = TextTrial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization)
     if trial is None:

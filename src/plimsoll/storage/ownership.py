@@ -88,7 +88,9 @@ def replacing_folder(folder: Path, old: Collection[str], last: Collection[str]) 
     with aside(folder if stays else folder.parent) as partial:
         yield partial
         new = _entries(partial)
-        present = [name for name in _entries(folder) if not stays or name in (*old, *new, *Receipt.files_in(folder))]
+        present = _entries(folder)
+        if stays:
+            present = sorted({*old, *new, *Receipt.files_in(folder)}.intersection(present))
         links = [name for name in present if (folder / name).is_symlink()]
         kept = {*links, *_users_entries(folder, present)}
         set_aside(folder.parent, [f"{folder.name}/{name}" for name in sorted(kept)])

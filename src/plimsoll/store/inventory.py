@@ -2,19 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from plimsoll.hub.repo import RemoteFile, Repo
 from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Catalogue, Pointer, Stored
 from plimsoll.store.layout import CHECKPOINT_PATH, MANIFEST, POINTER
-
-
-@dataclass(frozen=True)
-class RepoSnapshot:
-    revision: str
-    files: Mapping[str, RemoteFile]
-    catalogue: Catalogue
 
 
 class Inventory:
@@ -39,14 +31,14 @@ class Inventory:
             self._listing = {revision: self._repo.files(revision)}
         return self._listing[revision]
 
-    def look_at_all(self, revision: str) -> RepoSnapshot:
+    def look_at_all(self, revision: str) -> Catalogue:
         """Downloads only the records that have changed since the last look."""
         files = self.files_at(revision)
         self._note_pointer(revision, files.get(POINTER))
         folders = (path.removesuffix(f"/{MANIFEST}") for path in files if path.endswith(f"/{MANIFEST}"))
         for folder in sorted({*self.announced, *filter(CHECKPOINT_PATH.fullmatch, folders)}):
             self._note_folder(revision, folder, files)
-        return RepoSnapshot(revision, files, self.catalogue())
+        return self.catalogue()
 
     def look_at_pointer(self, revision: str) -> Pointer | None:
         self._note_pointer(revision, self._repo.find([POINTER], revision).get(POINTER))

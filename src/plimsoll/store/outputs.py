@@ -47,12 +47,13 @@ def require_no_foreign_files(store: LocalStore) -> None:
 
 def require_inputs_to_stay(store: LocalStore, given: Settings) -> None:
     """Of a new run: nothing that it reads may be among what it moves aside or replaces."""
-    doomed = [store.root / name for name in (FINAL, REPORT, EVENTS, METRICS, PROBE, *_run_files(store))]
+    stored = _run_files(store)
+    doomed = [store.root / name for name in (FINAL, REPORT, EVENTS, METRICS, PROBE, *stored)]
     inputs = [(setting, getattr(given, setting)) for setting in MODEL_SETTINGS]
     inputs += [(setting, name) for setting in REPEATABLE for name in getattr(given, setting) or ()]
     for setting, name in inputs:
         path = Path(name or "").expanduser()
-        is_the_run = setting == "warmstart_from" and _run_files(store) and followed(path) == followed(store.root)
+        is_the_run = setting == "warmstart_from" and stored and followed(path) == followed(store.root)
         if name and (is_the_run or any(_lies_in(path, each) for each in doomed)):
             raise InputError(
                 f"{flag(setting)} {name} is part of {store.root}, and a new run there would move it aside.",

@@ -13,7 +13,7 @@ from plimsoll.hub.upload import Outgoing, VerifyBy, inspect, upload_verified
 from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored, Verified, VerifiedOnHub, unused_path
-from plimsoll.store.inventory import Inventory, RepoSnapshot
+from plimsoll.store.inventory import Inventory
 from plimsoll.store.layout import MANIFEST, POINTER
 from plimsoll.store.retention import Retention
 
@@ -39,11 +39,8 @@ class HubStore(Store[VerifiedOnHub]):
         self._is_full = False
         self._inherited: Pointer | None = None
 
-    def snapshot(self) -> RepoSnapshot:
-        return self.repo.at_head(self.inventory.look_at_all)
-
     def catalogue(self) -> Catalogue:
-        return self.snapshot().catalogue
+        return self.repo.at_head(self.inventory.look_at_all)
 
     def read(self, path: str) -> bytes | None:
         return self.repo.at_head(lambda head: self.repo.read(path, head))
@@ -111,7 +108,7 @@ class HubStore(Store[VerifiedOnHub]):
         # Memory may say that nothing goes. What does go is decided on a whole listing.
         if self.inventory.announced and not self._doomed(proof, retention):
             return []
-        self.snapshot()
+        self.catalogue()
         doomed = self._doomed(proof, retention)
         gone = {each.path for each in doomed}
         kept = [each.manifest.metrics for path, each in self.inventory.announced.items() if path not in gone]

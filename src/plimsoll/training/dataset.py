@@ -25,7 +25,7 @@ from plimsoll.data.sampling.steps import Feed, Steps
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus, Windows
 from plimsoll.data.shards.mix import Mix
-from plimsoll.data.shards.packing import by_document, longest_whole_row
+from plimsoll.data.shards.packing import DocumentWindows, by_document, longest_whole_row
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.training.sources import FoundData
@@ -57,7 +57,7 @@ class RunData:
 
     def rows_over(self, length: int) -> str:
         """In words, and empty if they cannot be counted."""
-        over = sum(entry.length > length for corpus in self.rows for slab in corpus.slabs() for entry in slab)
+        over = sum(int((corpus.lengths() > length).sum()) for corpus in self.rows)
         of = counted(sum(corpus.size for corpus in self.rows), "row")
         return f"{over:,} of the {of} {'is' if over == 1 else 'are'} longer than {length:,} tokens" if over else ""
 
@@ -97,7 +97,7 @@ class DataOpener:
         _, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
         listing = training.content.packed(packed)
         if self.settings.streaming:
-            example = self.ranks.on_lead(training.content.first)
+            example = self.ranks.on_lead(lambda: training.first)
             data = self._streamed(listing, packed, PromptFormat.of(encoder.as_trained(example)), validation)
         else:
             opened = self._tokenized(listing, packed, self._name)
@@ -152,7 +152,7 @@ class DataOpener:
         if settings.cross_document or not isinstance(corpus, Windows):
             return corpus
         if not (settings.cuts_rows or Growth.of(settings)):
-            corpus = Windows(corpus.stream, longest_whole_row(corpus))
+            return DocumentWindows(corpus.stream, longest_whole_row(corpus))
         return by_document(corpus, name)
 
     def _suited(self, mix: Mix, name: str) -> Mix:

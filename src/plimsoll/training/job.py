@@ -12,16 +12,15 @@ import transformers
 
 from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
-from plimsoll.config.resolve import run_folder, storable, with_folders_repo
+from plimsoll.config.resolve import storable
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
 from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
-from plimsoll.store.layout import POINTER, PROBE
+from plimsoll.store.layout import PROBE
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import last_launch
 from plimsoll.store.outputs import require_inputs_to_stay, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
@@ -34,7 +33,7 @@ from plimsoll.training.oom import restarting_after_an_oom
 from plimsoll.training.probe.comparison import NotFiniteError
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
-from plimsoll.training.same_run import carried_over
+from plimsoll.training.same_run import carried_over, with_its_repo
 from plimsoll.training.spec import RunSpec, resolve_run
 from plimsoll.training.stopping import Deadline
 from plimsoll.training.trainer import Trainer
@@ -49,7 +48,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
             raise InputError(
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
-        given = ranks.on_lead(lambda: _with_its_repo(given))
+        given = ranks.on_lead(lambda: with_its_repo(given))
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
@@ -74,27 +73,6 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
                 _train(spec, stored, checkpointer, ranks, notes)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
-
-
-def _with_its_repo(given: Settings) -> Settings:
-    """Before any checkpoint is read: the newest may be on the Hub, and after --prune none is here."""
-    folder = run_folder(given)
-    if given.resume == "never" or not (folder / POINTER).exists():
-        return given
-    launch = last_launch(folder)
-    settings = with_folders_repo(given, launch.get("settings") or {})
-    if settings.hub_repo != given.hub_repo and _is_a_copy(folder, Path(launch.get("folder", folder))):
-        raise InputError(
-            f"{folder} is a copy of {launch['folder']}, which pushes to {settings.hub_repo}.",
-            f"Give --hub-repo another repo, or `none`. With --hub-repo {settings.hub_repo} the copy takes that over.",
-        )
-    return settings
-
-
-def _is_a_copy(folder: Path, original: Path) -> bool:
-    if not os.path.exists(original / POINTER) or original.samefile(folder):  # noqa: PTH110
-        return False
-    return LocalStore(original).catalogue().run_id() == LocalStore(folder).catalogue().run_id()
 
 
 def _require_good_start(store: LocalStore, given: Settings) -> None:

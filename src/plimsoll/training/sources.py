@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import each_once
-from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.reading.rows import Example, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
 from plimsoll.data.reading.splits import UndividedError
 from plimsoll.data.shards.cache import cache_folder
@@ -27,11 +28,17 @@ class FoundData:
     source: Source
     content: Mix | Listing
 
+    @cached_property
+    def first(self) -> Example:
+        """Of files. On the Hub, reading it takes requests."""
+        assert isinstance(self.content, Listing)
+        return self.content.first()
+
     def manner(self, pack: bool | None) -> tuple[PromptFormat, bool]:
         """How its prompts are formatted, and whether it is packed. Of files, the first row decides."""
         if isinstance(self.content, Mix):
             return self.content.manifest.prompts, self.content.manifest.pack if pack is None else pack
-        prompts = PromptFormat.of(self.content.first())
+        prompts = PromptFormat.of(self.first)
         return prompts, prompts.kind == "text" if pack is None else pack
 
 

@@ -5,28 +5,26 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 
 # From a scheduler, a user, a terminal that has gone, and schedulers that warn before their time limit.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
 
 
-def unless_nohup(signals: Iterable[signal.Signals]) -> list[signal.Signals]:
+def stop_signals() -> list[signal.Signals]:
     """Under `nohup`, a hang-up asks for nothing."""
-    return [each for each in signals if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    return [each for each in _STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
 
 @contextmanager
-def handling(
-    signals: Iterable[signal.Signals], handler: Callable[[int], None], for_good: bool = False
-) -> Iterator[None]:
+def handling_stops(handler: Callable[[int], None], for_good: bool = False) -> Iterator[None]:
     # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
-    signals = unless_nohup(signals) if threading.current_thread() is threading.main_thread() else []
+    signals = stop_signals() if threading.current_thread() is threading.main_thread() else []
     previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals}
     try:
         yield
@@ -52,7 +50,7 @@ def listening() -> Iterator[list[signal.Signals]]:
                 os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
 
     # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
-    with handling(STOP_SIGNALS, note, for_good=has_launcher()):
+    with handling_stops(note, for_good=has_launcher()):
         notes_of_this_launch().put(f"listening-{os.getpid()}", True)
         yield received
 

@@ -63,7 +63,7 @@ def template_in_words(tokenizer: PreTrainedTokenizerBase, name: str | None) -> s
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, lender: PreTrainedTokenizerBase | None) -> None:
     templates = ChatTemplates(tokenizer, tokenizer.chat_template, ChatOptions())
-    written = "\n".join([*templates.default.trial_texts(), *templates.with_tools.trial_texts()])
+    written = "\n".join(templates.trial_texts())
     if lender is None:
         markers = [AddedToken(each, special=True, normalized=False) for each in dict.fromkeys(_MARKER.findall(written))]
     else:

@@ -129,7 +129,7 @@ class Encoder:
     def template_token_ids(self) -> list[int]:
         """The added tokens that the chat template writes, and those that a reply ends with."""
         templates, added = self._templates, set(self._tokenizer.get_added_vocab().values())
-        texts = [*templates.default.trial_texts(), *templates.with_tools.trial_texts()]
+        texts = templates.trial_texts()
         written = {token for ids in self._tokenize(texts) for token in ids}
         stops = self.stop_ids(PromptFormat(kind="chat"))
         return sorted(written & added | set(stops[1:] or stops))

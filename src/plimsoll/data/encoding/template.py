@@ -173,6 +173,9 @@ class ChatTemplates:
         self.default = self._named["default"]
         self.with_tools = self._named.get("tool_use", self.default)
 
+    def trial_texts(self) -> list[str]:
+        return [text for each in self._named.values() for text in each.trial_texts()]
+
     def writer(self, chat: Chat) -> ReplyWriter:
         return (self.with_tools if chat.tools else self.default).writer(chat.features)
 

@@ -229,9 +229,16 @@ class RankShare:
     def _documents(self) -> dict[int, list[Sample]]:
         return {number: sample.documents() for number, sample in self._samples.items()}
 
+    @cached_property
+    def _document_entries(self) -> dict[int, list[Entry]]:
+        """Counted once, on the thread that prepares the step."""
+        return {
+            number: [Entry(number, len(each), len(each.targets), index) for index, each in enumerate(documents)]
+            for number, documents in self._documents.items()
+        }
+
     def _documents_of(self, entries: Sequence[Entry]) -> list[Entry]:
-        documents = ((entry.number, *each) for entry in entries for each in enumerate(self._documents[entry.number]))
-        return [Entry(number, len(document), len(document.targets), index) for number, index, document in documents]
+        return [each for entry in entries for each in self._document_entries[entry.number]]
 
 
 class StepLoader:

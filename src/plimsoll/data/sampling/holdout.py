@@ -103,9 +103,9 @@ def hold_out(corpus: Corpus, documents: Documents, share: float) -> tuple[Corpus
         return training, validation
     # Rows that have no copies are split and ordered as under every `split_version`, so such runs stay comparable.
     first_drawn = held_out_order(corpus.size).array_at(np.arange(_count(corpus, share)))
-    if np.array_equal(np.sort(first_drawn), _rows_of(documents)):
+    if np.array_equal(np.sort(first_drawn), rows := _rows_of(documents)):
         return hold_out_samples(corpus, share)
-    return training, _Only(corpus, _rows_of(documents))
+    return training, _Only(corpus, rows)
 
 
 def hold_out_samples(corpus: Corpus, share: float) -> tuple[Corpus, Corpus]:
