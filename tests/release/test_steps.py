@@ -57,6 +57,9 @@ def test_a_stale_final_is_never_taken_for_the_run(cli, hub, prune):
     train("run", max_steps=20, stop_after_steps=4, **run)
     assert exported_step(cli, "run") == exported_step(cli, "owner/run") == 7
     assert "--step 3" in cli("export", "run/final", "--out", "y", status=2).err
+    for base in ("--model", "--warmstart-from"):
+        refusal = cli("train", base, "run/final", "--data", run["data"], "--out", "tuned", status=2).err
+        assert "`plimsoll export run --out DIR`" in refusal
     assert exported_step(cli, "run/final", "--step", 3) == exported_step(cli, "run", "--step", 3) == 3
     shutil.rmtree("run/checkpoints")
     Path("run/events.jsonl").unlink()

@@ -132,16 +132,17 @@ class RunSteps:
         return None
 
 
-def require_current_final(folder: Path, step: int | None) -> None:
+def require_current_final(folder: Path, step: int | None, takes_step: bool = True) -> None:
     """If `folder` is the `final/` of a run, it has to hold the run's newest step, or the one asked for."""
     for final in {Path(os.path.normpath(folder.absolute())), followed(folder)}:
         store = LocalStore(final.parent)
         summary = final_summary(store) if final.name == FINAL and store.catalogue().holds_a_run else None
         if summary and step is None and not RunSteps(store).is_current(summary):
-            raise InputError(
-                f"{folder} holds step {summary.steps:,}, and its run has gone on since.",
-                f"Give the run, {os.path.relpath(store.root)}. If you do mean that step, add --step {summary.steps}.",
-            )
+            run = os.path.relpath(store.root)
+            fix = f"Give the run, {run}. If you do mean that step, add --step {summary.steps}."
+            if not takes_step:
+                fix = f"Give what `plimsoll export {run} --out DIR` makes. With --step {summary.steps} it is that step."
+            raise InputError(f"{folder} holds step {summary.steps:,}, and its run has gone on since.", fix)
 
 
 def _kept_in(store: Store[Any]) -> Iterator[KeptStep]:

@@ -78,7 +78,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
 def _require_good_start(store: LocalStore, given: Settings) -> None:
     require_inputs_to_stay(store, given)
     for model in filter(None, (given.model, given.warmstart_from)):
-        require_current_final(Path(model).expanduser(), None)
+        require_current_final(Path(model).expanduser(), None, takes_step=False)
 
 
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
