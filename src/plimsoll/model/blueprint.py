@@ -15,6 +15,7 @@ from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     LlamaConfig,
     PreTrainedConfig,
@@ -30,6 +31,7 @@ from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model import quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
+from plimsoll.model.families import is_wrapper, other_towers
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
@@ -94,6 +96,16 @@ def _require_within_limits(values: Mapping[str, Any], source: str | Path) -> Non
                 f"{source} has {value:,} layers, and the limit is {MOST_LAYERS}.",
                 f"Check `{name}` in its config.",
             )
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The one that loads it whole. As a causal LM, a wrapper would lose its other towers, or not load at all."""
+    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
+
+
+def _freeze_other_towers(model: PreTrainedModel) -> None:
+    for name in other_towers(model):
+        model.get_submodule(name).requires_grad_(False)
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -278,10 +290,11 @@ class Blueprint:
             vars(config).pop("quantization_config", None)
         try:
             with no_init_weights():
-                model = AutoModelForCausalLM.from_config(config, **self._options(dtype, attention))
+                model = auto_class(config).from_config(config, **self._options(dtype, attention))
         except (ValueError, ImportError) as error:
             raise _unloadable(self.pretrained or config.model_type, error) from None
         model.tie_weights()
+        _freeze_other_towers(model)
         if self.lora is not None:
             self.lora.attach(model, dtype)
         return model
@@ -291,7 +304,7 @@ class Blueprint:
         assert self.pretrained is not None
         untied = {_TIES: False} if getattr(self.config, _TIES, None) is False else {}
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(self.config).from_pretrained(
                 self.pretrained,
                 revision=self.revision,
                 output_loading_info=True,
@@ -302,6 +315,7 @@ class Blueprint:
             )
         except (OSError, ValueError, ImportError) as error:
             raise _unloadable(self.pretrained, error) from None
+        _freeze_other_towers(model)
         return model, sorted(report["missing_keys"])
 
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""What Plimsoll knows about each model type that it trains with its own kernels.
+"""What Plimsoll knows about each type of language model, and so which of its kernels may stand in for the model's code.
 
 A type is listed only with a test against its own forward, with large logits and inputs beyond any sliding window. Its
-layers must mix positions through transformers' attention interface and in no other way.
+layers must mix positions through transformers' attention interface or in its `mixer`, and in no other way.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -22,56 +22,152 @@ class LogitTransform:
     cap: float | None = None
 
 
-def _decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+@dataclass(frozen=True)
+class Mixer:
+    """A layer that mixes positions by a convolution or a recurrence."""
+
+    layer: str
+    """The name of its class."""
+    packages: tuple[str, ...]
+    """Those with its GPU kernels, by the names that they are imported under."""
 
 
 @dataclass(frozen=True)
 class Family:
+    name: str
+    """As people know it."""
+    wrappers: tuple[str, ...] = ()
+    """The multimodal model types that hold it as their text tower."""
     head: Callable[[PreTrainedConfig], LogitTransform] = lambda config: LogitTransform()
+    """From the config of the whole model, which may be a wrapper's."""
     norm: str | None = None
     """The name of its norm's class, if that computes what Llama's does. The fused norm then stands in for it."""
     mlp: str | None = None
     """The same for its gated feed-forward layer."""
-    blocks: Callable[[PreTrainedModel], list[nn.Module]] = _decoder_layers
-    """In the order in which they run."""
+    mixer: Mixer | None = None
 
 
 def _capped(config: PreTrainedConfig) -> LogitTransform:
-    return LogitTransform(cap=config.final_logit_softcapping)
+    return LogitTransform(cap=config.get_text_config().final_logit_softcapping)
 
+
+def _capped_unless_wrapped(config: PreTrainedConfig) -> LogitTransform:
+    return LogitTransform(cap=getattr(config, "final_logit_softcapping", None))
+
+
+def _scaled_down(config: PreTrainedConfig) -> LogitTransform:
+    return LogitTransform(scale=1 / config.logits_scaling)
+
+
+def _scaled_and_capped(config: PreTrainedConfig) -> LogitTransform:
+    return replace(_capped(config), scale=config.get_text_config().output_multiplier)
+
+
+_CONVOLUTION = ("causal_conv1d",)
+_DELTA_RULE = (*_CONVOLUTION, "fla")
+_MAMBA = (*_CONVOLUTION, "mamba_ssm")
 
 FAMILIES = {
-    "cohere": Family(head=lambda config: LogitTransform(scale=config.logit_scale), mlp="CohereMLP"),
-    "gemma": Family(),
-    "gemma2": Family(head=_capped),
-    "gemma3_text": Family(head=_capped),
-    "gpt2": Family(),
-    "gpt_neox": Family(),
-    "granite": Family(
-        head=lambda config: LogitTransform(scale=1 / config.logits_scaling), norm="GraniteRMSNorm", mlp="GraniteMLP"
+    "cohere": Family("Command R", head=lambda config: LogitTransform(scale=config.logit_scale), mlp="CohereMLP"),
+    "falcon_h1": Family(
+        "Falcon-H1",
+        head=lambda config: LogitTransform(scale=config.lm_head_multiplier),
+        norm="FalconH1RMSNorm",
+        mixer=Mixer("FalconH1Mixer", _MAMBA),
     ),
-    "llama": Family(norm="LlamaRMSNorm", mlp="LlamaMLP"),
-    "lowrank_alibi": Family(norm="LlamaRMSNorm", mlp="LlamaMLP"),
-    "mistral": Family(norm="MistralRMSNorm", mlp="MistralMLP"),
-    "olmo2": Family(mlp="Olmo2MLP"),
-    "phi": Family(),
-    "phi3": Family(norm="Phi3RMSNorm"),
-    "qwen2": Family(norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
-    "qwen3": Family(norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
-    "smollm3": Family(norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
+    "gemma": Family("Gemma"),
+    "gemma2": Family("Gemma 2", head=_capped),
+    "gemma3_text": Family("Gemma 3", ("gemma3",), _capped_unless_wrapped),
+    "gemma3n_text": Family("Gemma 3n", ("gemma3n",), _capped),
+    "gemma4_text": Family("Gemma 4", ("gemma4",), _capped),
+    "gemma4_unified_text": Family("Gemma 4 12B", ("gemma4_unified",), _capped),
+    "glm4_moe": Family("GLM 4.5", norm="Glm4MoeRMSNorm", mlp="Glm4MoeMLP"),
+    "glm4_moe_lite": Family("GLM 4.7 Flash", norm="Glm4MoeLiteRMSNorm", mlp="Glm4MoeLiteMLP"),
+    "gpt2": Family("GPT-2"),
+    "gpt_neox": Family("Pythia"),
+    "gpt_oss": Family("gpt-oss", norm="GptOssRMSNorm"),
+    "granite": Family("Granite 3", head=_scaled_down, norm="GraniteRMSNorm", mlp="GraniteMLP"),
+    "granitemoehybrid": Family(
+        "Granite 4",
+        head=_scaled_down,
+        norm="GraniteMoeHybridRMSNorm",
+        mixer=Mixer("GraniteMoeHybridMambaLayer", _MAMBA),
+    ),
+    "lfm2": Family("LFM2, 2.5", norm="Lfm2RMSNorm", mixer=Mixer("Lfm2ShortConv", _CONVOLUTION)),
+    "lfm2_moe": Family("LFM2 MoE", norm="Lfm2MoeRMSNorm", mixer=Mixer("Lfm2MoeShortConv", _CONVOLUTION)),
+    "llama": Family("Llama, SmolLM2", norm="LlamaRMSNorm", mlp="LlamaMLP"),
+    "lowrank_alibi": Family("Low-rank ALiBi", norm="LlamaRMSNorm", mlp="LlamaMLP"),
+    "ministral3": Family("Ministral 3", ("mistral3",), norm="Ministral3RMSNorm", mlp="Ministral3MLP"),
+    "mistral": Family("Mistral, Mistral Small 3", ("mistral3",), norm="MistralRMSNorm", mlp="MistralMLP"),
+    "mixtral": Family("Mixtral", norm="MixtralRMSNorm"),
+    "muse_glimmer_text": Family("Muse Glimmer", ("muse_glimmer",), _scaled_and_capped),
+    "nemotron_h": Family("Nemotron 3", norm="NemotronHRMSNorm", mixer=Mixer("NemotronHMamba2Mixer", _MAMBA)),
+    "olmo2": Family("OLMo 2", mlp="Olmo2MLP"),
+    "olmo3": Family("OLMo 3", mlp="Olmo3MLP"),
+    "phi": Family("Phi-2"),
+    "phi3": Family("Phi-3, Phi-4", norm="Phi3RMSNorm"),
+    "qwen2": Family("Qwen2, 2.5", norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
+    "qwen2_5_vl_text": Family("Qwen2.5-VL", ("qwen2_5_vl",), norm="Qwen2_5_VLRMSNorm", mlp="Qwen2MLP"),
+    "qwen3": Family("Qwen3", norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
+    "qwen3_5_moe_text": Family(
+        "Qwen3.5 MoE", ("qwen3_5_moe",), mlp="Qwen3_5MoeMLP", mixer=Mixer("Qwen3_5MoeGatedDeltaNet", _DELTA_RULE)
+    ),
+    "qwen3_5_text": Family(
+        "Qwen3.5, 3.6, 3.8", ("qwen3_5",), mlp="Qwen3_5MLP", mixer=Mixer("Qwen3_5GatedDeltaNet", _DELTA_RULE)
+    ),
+    "qwen3_moe": Family("Qwen3 MoE", norm="Qwen3MoeRMSNorm", mlp="Qwen3MoeMLP"),
+    "qwen3_next": Family("Qwen3-Next", mlp="Qwen3NextMLP", mixer=Mixer("Qwen3NextGatedDeltaNet", _DELTA_RULE)),
+    "qwen3_vl_moe_text": Family(
+        "Qwen3-VL MoE", ("qwen3_vl_moe",), norm="Qwen3VLMoeTextRMSNorm", mlp="Qwen3VLMoeTextMLP"
+    ),
+    "qwen3_vl_text": Family("Qwen3-VL", ("qwen3_vl",), norm="Qwen3VLTextRMSNorm", mlp="Qwen3VLTextMLP"),
+    "smollm3": Family("SmolLM3", norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
 }
+"""By the model type of the text tower."""
 _DISQUALIFYING_OPTIONS = ("use_bidirectional_attention", "add_cross_attention", "reorder_and_upcast_attn")
+_LEAVES_TEXT_CAUSAL = (None, False, "vision")
 _LINEAR_ATTENTION_CHUNK = 64
+
+
+def is_wrapper(config: PreTrainedConfig) -> bool:
+    """A multimodal model, whose language model is one tower among several."""
+    return config.get_text_config() is not config
+
+
+def text_tower(model: PreTrainedModel) -> PreTrainedModel:
+    """From token ids to the last hidden states."""
+    tower: PreTrainedModel = model.get_decoder() if is_wrapper(model.config) else model.base_model
+    return tower
+
+
+def other_towers(model: PreTrainedModel) -> list[str]:
+    """The names of a wrapper's modules that text does not pass through, each as far up as it goes."""
+    used = {text_tower(model), model.get_output_embeddings()}
+
+    def unused(prefix: str, parent: nn.Module) -> list[str]:
+        children = [(prefix + name, child) for name, child in parent.named_children() if child not in used]
+        return [
+            each
+            for name, child in children
+            for each in ([name] if used.isdisjoint(child.modules()) else unused(f"{name}.", child))
+        ]
+
+    return unused("", model) if is_wrapper(model.config) else []
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    """In the order in which they run."""
+    return [layer for layer in text_tower(model).modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def family_of(model: PreTrainedModel) -> Family | None:
     """`None` for a model that must take its own forward."""
-    return None if why_not_fast(model) else FAMILIES[model.config.model_type]
+    return None if why_not_fast(model) else FAMILIES[model.config.get_text_config().model_type]
 
 
 def attention_of(config: PreTrainedConfig) -> str:
     """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
+    config = config.get_text_config()
     built_with: str = config._attn_implementation
     return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
 
@@ -89,11 +185,13 @@ def cut_rules(config: PreTrainedConfig) -> CutRules:
 
 
 def why_not_fast(model: PreTrainedModel) -> str | None:
-    config = model.config
-    if config.model_type not in FAMILIES:
-        return f"the model type {config.model_type} is not known to be right on the fast path"
+    kind, config = model.config.model_type, model.config.get_text_config()
+    family = FAMILIES.get(config.model_type)
+    if family is None or kind not in (config.model_type, *family.wrappers):
+        return f"the model type {kind} is not known to be right on the fast path"
     if not type(model).__module__.startswith(("transformers.models.", "plimsoll.")):
         return "the model brings its own code"
     if type(model.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
-    return next((f"it sets {option}" for option in _DISQUALIFYING_OPTIONS if getattr(config, option, False)), None)
+    is_set = (name for name in _DISQUALIFYING_OPTIONS if getattr(config, name, None) not in _LEAVES_TEXT_CAUSAL)
+    return next((f"it sets {option}" for option in is_set), None)

@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import dynamic_rope_update
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import attention_of, cut_rules, family_of
+from plimsoll.model.families import attention_of, blocks_of, cut_rules, family_of, text_tower
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
+from plimsoll.model.ops.mixers import mix_by_group
 
 
 class Kernel(Enum):
@@ -56,7 +57,7 @@ class KernelSet:
     ) -> Self:
         """`accumulates` says that the engine sums gradients in the parameters' own `grad`."""
         family, on_gpu = family_of(model), device.type == "cuda"
-        attention = attention_of(model.config) if family else model.config._attn_implementation
+        attention = attention_of(model.config) if family else model.config.get_text_config()._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
             Kernel.FUSED_LOSS: family is not None,
             Kernel.FLAT_ATTENTION: attention in ("sdpa", "eager"),
@@ -64,6 +65,7 @@ class KernelSet:
             Kernel.FUSED_LAYERS: True,
             Kernel.ACCUMULATION: accumulates,
             Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
+            Kernel.COMPILED_BLOCKS: compiled and not (family and family.mixer),
             Kernel.COMPILED_CLIPPING: compiled and accumulates,
         }
         return reduce(cls.adding, filter(is_possible.__getitem__, Kernel), cls(attention))
@@ -104,8 +106,8 @@ class Network(nn.Module):
         self.blocks: list[nn.Module] = []
         if self.family is not None:
             self.fused_head = FusedHead(model.get_output_embeddings(), self.family.head(model.config))
-            self.blocks = self.family.blocks(model)
-        self.kernels = KernelSet(model.config._attn_implementation)
+            self.blocks = blocks_of(model)
+        self.kernels = KernelSet(model.config.get_text_config()._attn_implementation)
         self.cut_rules = cut_rules(model.config)
         self.loss_chunk = 256
         self.checkpointing = False
@@ -117,7 +119,9 @@ class Network(nn.Module):
         checkpointing = self.checkpointing
         self.checkpoint_activations(False)
         self.kernels = kernels
-        self.model.set_attn_implementation(ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention)
+        text_tower(self.model).set_attn_implementation(
+            ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
+        )
         self._replace_forwards()
         self._attach_accumulators(dtype)
         if self.fused_head is not None:
@@ -176,6 +180,9 @@ class Network(nn.Module):
             forwards = {block: partial(self._compiled_blocks.forward, block) for block in self.blocks}
         elif self.family and Kernel.FUSED_LAYERS in self.kernels:
             forwards = {layer: fused for layer in self.model.modules() if (fused := fused_forward(layer, self.family))}
+        if self.family and (mixer := self.family.mixer) and Kernel.FLAT_ATTENTION in self.kernels:
+            layers = [layer for layer in self.model.modules() if type(layer).__name__ == mixer.layer]
+            forwards |= {layer: partial(mix_by_group, layer) for layer in layers}
         for layer, forward in forwards.items():
             layer.forward = forward
             self._replaced.append(layer)
@@ -199,7 +206,7 @@ class Network(nn.Module):
             extra = {"boundaries": Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen)}
         else:
             assert _has_a_row_for_each_sample(batch)
-        hidden: Tensor = self.model.base_model(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
+        hidden: Tensor = text_tower(self.model)(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
         return hidden
 
 

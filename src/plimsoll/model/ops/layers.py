@@ -39,7 +39,7 @@ def fused_forward(layer: Any, family: Family) -> Forward | None:
     """What may stand in for this layer's forward, if anything."""
     if type(layer).__name__ == family.norm:
         return partial(_norm, layer)
-    if type(layer).__name__ == family.mlp and layer.config.hidden_act == "silu":
+    if type(layer).__name__ == family.mlp and type(layer.act_fn).__name__ in ("SiLU", "SiLUActivation"):
         return partial(_feed_forward, layer)
     return None
 
