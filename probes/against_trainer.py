@@ -6,6 +6,8 @@ loading, probing or saving. The workloads:
     A  a new Llama of 4 layers and width 256; 4 steps of Alpaca rows of up to 1,024 tokens, with the loss on the reply
     B  SmolLM2-135M; 2 such steps
     P  the model of A; 2 steps of the same text, packed into windows of 256
+    Q  a new Qwen3.5 of 4 layers and width 128, with its real vocabulary; 1 step as in A
+    G  the same of a Gemma 4
 
 A peer is KIND:MICRO_BATCH, with the kinds of peer.py. The first round sweeps them all. The later ones keep the fastest.
 
@@ -24,13 +26,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from measuring import median_and_range, print_table, run, tokens_per_second, train
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 BATCH_SIZE, CEILING, WINDOW = 32, 1024, 256
-STEPS = {"A": 4, "B": 2, "P": 2}
+STEPS = {"A": 4, "B": 2, "P": 2, "Q": 1, "G": 1}
+_NARROW = {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 2, "num_key_value_heads": 1}
+_DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 64}
+_GEMMA = {"global_head_dim": 128, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 30.0}
+SHAPES = {
+    "llama": {"vocab_size": 49_152, "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4},
+    "qwen3_5_text": _NARROW | _DELTA_NET | {"head_dim": 64, "linear_value_head_dim": 64},
+    "gemma4_text": _NARROW | _GEMMA | {"head_dim": 64},
+}
+MODEL_TYPES = {"A": "llama", "P": "llama", "Q": "qwen3_5_text", "G": "gemma4_text"}
 PEERS = ["random:8", "random:1", "group_by_length:4", "batch_rebalance:2", "batch_rebalance:4", "trl:1", "trl:8"]
 # What Plimsoll sets for itself under a limit: freed tensors go straight back to the kernel.
 FRUGAL_ALLOCATOR = {
@@ -46,9 +57,9 @@ Results = dict[str, list[dict]]
 def prepare_model(workload: str, folder: Path) -> str:
     if workload == "B":
         return SMOLLM2
-    shape = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+    kind = MODEL_TYPES[workload]
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=49_152, tie_word_embeddings=True, **shape)
+    config = AutoConfig.for_model(kind, num_hidden_layers=4, tie_word_embeddings=True, **SHAPES[kind])
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
     return str(folder)

@@ -65,7 +65,7 @@ def test_packed_documents_equal_plain_transformers_on_each_alone(family, setting
     [
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}, {}),
         ("llama", DYNAMIC, {"batching": "pad"}),
-        ("mixtral", DYNAMIC | {"head_dim": 8}, {}),
+        ("olmoe", DYNAMIC | {"head_dim": 8}, {}),
     ],
     ids=["longrope", "dynamic", "dynamic, own forward"],
 )
@@ -84,7 +84,7 @@ def network_and_batches(family, batching, lengths, budget):
     return network, [share.load(piece, batching)[0] for piece in share.cut(budget, batching)]
 
 
-@pytest.mark.parametrize(("family", "batching"), [("llama", "flat"), ("llama", "pad"), ("lfm2", "pad")])
+@pytest.mark.parametrize(("family", "batching"), [("llama", "flat"), ("llama", "pad"), ("mamba", "pad")])
 def test_no_gradient_crosses_from_one_document_to_another(family, batching):
     network, (batch,) = network_and_batches(family, batching, [12, 9], 64)
     embedded = []
@@ -95,7 +95,9 @@ def test_no_gradient_crosses_from_one_document_to_another(family, batching):
     assert len(outputs) == 11 + 8 and sizes[:12].max() == 0 < sizes[12:20].min()
 
 
-@pytest.mark.parametrize(("family", "batching"), [("llama", "flat"), ("llama", "pad"), ("lfm2", "pad")])
+@pytest.mark.parametrize(
+    ("family", "batching"), [("llama", "flat"), ("llama", "pad"), ("qwen3_5", "flat"), ("lfm2", "flat")]
+)
 def test_a_trial_bounds_the_memory_of_any_documents(family, batching):
     def peak(network, batch):
         network.zero_grad()

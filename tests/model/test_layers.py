@@ -14,7 +14,7 @@ from support.layers import TOLERANCE, assert_fused_equals_own, fused_forward, ou
 from support.models import FAST, save_model, tiny_model
 from support.runs import ragged_file, train
 
-LISTED = {name for family in FAMILIES.values() for name in (family.norm, family.mlp) if name}
+LISTED = {name for family in FAMILIES.values() for name in (family.norm, family.centred_norm, family.mlp) if name}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_output_and_gradients_equal_the_layers_own(fusable, kind, dtype, frozen)
 @pytest.mark.parametrize("size", [0, 3000])
 def test_a_norm_takes_fp16_inputs_of_nothing_and_inputs_whose_squares_overflow(fusable, size, weights):
     norm, hidden = copy.deepcopy(fusable["Qwen2RMSNorm"]).to(weights), torch.full((3, 32), size, dtype=torch.float16)
-    torch.testing.assert_close(fused_forward(norm)(hidden), norm(hidden), rtol=2e-3, atol=0)
+    torch.testing.assert_close(fused_forward(norm)(hidden), norm(hidden).half(), rtol=2e-3, atol=0)
 
 
 def test_another_activation_keeps_its_own_forward():

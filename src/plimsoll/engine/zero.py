@@ -12,7 +12,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_modules
 from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
 
@@ -58,6 +58,9 @@ class ZeroEngine(Engine):
         self.network = ranks.each(lambda: build(DTYPES[precision])).train()
         del sharded_loading
         self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        if self.network.mixers and self.network.mixers.layers:
+            # ZeRO-3 then gathers a mixer's weights once, and not for each group of rows: ranks have unequal numbers.
+            set_z3_leaf_modules(self.network, [type(layer) for layer in self.network.mixers.layers])
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
         self._has_gradients = False

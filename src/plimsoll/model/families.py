@@ -7,7 +7,7 @@ layers must mix positions through transformers' attention interface or in its `m
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -21,6 +21,10 @@ class LogitTransform:
     scale: float = 1.0
     cap: float | None = None
 
+    def __call__(self, projection: Tensor) -> Tensor:
+        logits = projection.float() * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
 
 @dataclass(frozen=True)
 class Mixer:
@@ -30,6 +34,10 @@ class Mixer:
     """The name of its class."""
     packages: tuple[str, ...]
     """Those with its GPU kernels, by the names that they are imported under."""
+
+    @property
+    def scans(self) -> bool:
+        return self.packages != _CONVOLUTION
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,13 @@ class Family:
     """From the config of the whole model, which may be a wrapper's."""
     norm: str | None = None
     """The name of its norm's class, if that computes what Llama's does. The fused norm then stands in for it."""
+    centred_norm: str | None = None
+    """The same, for one that multiplies by 1 + its weight."""
     mlp: str | None = None
     """The same for its gated feed-forward layer."""
     mixer: Mixer | None = None
+    compiles: bool = True
+    """Whether a block without a mixer gives one graph, for any number of tokens."""
 
 
 def _capped(config: PreTrainedConfig) -> LogitTransform:
@@ -75,12 +87,16 @@ FAMILIES = {
         norm="FalconH1RMSNorm",
         mixer=Mixer("FalconH1Mixer", _MAMBA),
     ),
-    "gemma": Family("Gemma"),
-    "gemma2": Family("Gemma 2", head=_capped),
-    "gemma3_text": Family("Gemma 3", ("gemma3",), _capped_unless_wrapped),
-    "gemma3n_text": Family("Gemma 3n", ("gemma3n",), _capped),
-    "gemma4_text": Family("Gemma 4", ("gemma4",), _capped),
-    "gemma4_unified_text": Family("Gemma 4 12B", ("gemma4_unified",), _capped),
+    "gemma": Family("Gemma", centred_norm="GemmaRMSNorm", mlp="GemmaMLP"),
+    "gemma2": Family("Gemma 2", head=_capped, centred_norm="Gemma2RMSNorm", mlp="Gemma2MLP"),
+    "gemma3_text": Family(
+        "Gemma 3", ("gemma3",), _capped_unless_wrapped, centred_norm="Gemma3RMSNorm", mlp="Gemma3MLP"
+    ),
+    "gemma3n_text": Family("Gemma 3n", ("gemma3n",), _capped, norm="Gemma3nRMSNorm", compiles=False),
+    "gemma4_text": Family("Gemma 4", ("gemma4",), _capped, norm="Gemma4RMSNorm", mlp="Gemma4TextMLP"),
+    "gemma4_unified_text": Family(
+        "Gemma 4 12B", ("gemma4_unified",), _capped, norm="Gemma4UnifiedRMSNorm", mlp="Gemma4UnifiedTextMLP"
+    ),
     "glm4_moe": Family("GLM 4.5", norm="Glm4MoeRMSNorm", mlp="Glm4MoeMLP"),
     "glm4_moe_lite": Family("GLM 4.7 Flash", norm="Glm4MoeLiteRMSNorm", mlp="Glm4MoeLiteMLP"),
     "gpt2": Family("GPT-2"),
@@ -100,23 +116,42 @@ FAMILIES = {
     "ministral3": Family("Ministral 3", ("mistral3",), norm="Ministral3RMSNorm", mlp="Ministral3MLP"),
     "mistral": Family("Mistral, Mistral Small 3", ("mistral3",), norm="MistralRMSNorm", mlp="MistralMLP"),
     "mixtral": Family("Mixtral", norm="MixtralRMSNorm"),
-    "muse_glimmer_text": Family("Muse Glimmer", ("muse_glimmer",), _scaled_and_capped),
+    "muse_glimmer_text": Family(
+        "Muse Glimmer",
+        ("muse_glimmer",),
+        _scaled_and_capped,
+        centred_norm="MuseGlimmerTextCenteredRMSNorm",
+        mlp="MuseGlimmerTextMLP",
+    ),
     "nemotron_h": Family("Nemotron 3", norm="NemotronHRMSNorm", mixer=Mixer("NemotronHMamba2Mixer", _MAMBA)),
-    "olmo2": Family("OLMo 2", mlp="Olmo2MLP"),
-    "olmo3": Family("OLMo 3", mlp="Olmo3MLP"),
+    "olmo2": Family("OLMo 2", norm="Olmo2RMSNorm", mlp="Olmo2MLP"),
+    "olmo3": Family("OLMo 3", norm="Olmo3RMSNorm", mlp="Olmo3MLP"),
     "phi": Family("Phi-2"),
     "phi3": Family("Phi-3, Phi-4", norm="Phi3RMSNorm"),
     "qwen2": Family("Qwen2, 2.5", norm="Qwen2RMSNorm", mlp="Qwen2MLP"),
     "qwen2_5_vl_text": Family("Qwen2.5-VL", ("qwen2_5_vl",), norm="Qwen2_5_VLRMSNorm", mlp="Qwen2MLP"),
     "qwen3": Family("Qwen3", norm="Qwen3RMSNorm", mlp="Qwen3MLP"),
     "qwen3_5_moe_text": Family(
-        "Qwen3.5 MoE", ("qwen3_5_moe",), mlp="Qwen3_5MoeMLP", mixer=Mixer("Qwen3_5MoeGatedDeltaNet", _DELTA_RULE)
+        "Qwen3.5 MoE",
+        ("qwen3_5_moe",),
+        centred_norm="Qwen3_5MoeRMSNorm",
+        mlp="Qwen3_5MoeMLP",
+        mixer=Mixer("Qwen3_5MoeGatedDeltaNet", _DELTA_RULE),
     ),
     "qwen3_5_text": Family(
-        "Qwen3.5, 3.6, 3.8", ("qwen3_5",), mlp="Qwen3_5MLP", mixer=Mixer("Qwen3_5GatedDeltaNet", _DELTA_RULE)
+        "Qwen3.5, 3.6, 3.8",
+        ("qwen3_5",),
+        centred_norm="Qwen3_5RMSNorm",
+        mlp="Qwen3_5MLP",
+        mixer=Mixer("Qwen3_5GatedDeltaNet", _DELTA_RULE),
     ),
     "qwen3_moe": Family("Qwen3 MoE", norm="Qwen3MoeRMSNorm", mlp="Qwen3MoeMLP"),
-    "qwen3_next": Family("Qwen3-Next", mlp="Qwen3NextMLP", mixer=Mixer("Qwen3NextGatedDeltaNet", _DELTA_RULE)),
+    "qwen3_next": Family(
+        "Qwen3-Next",
+        centred_norm="Qwen3NextRMSNorm",
+        mlp="Qwen3NextMLP",
+        mixer=Mixer("Qwen3NextGatedDeltaNet", _DELTA_RULE),
+    ),
     "qwen3_vl_moe_text": Family(
         "Qwen3-VL MoE", ("qwen3_vl_moe",), norm="Qwen3VLMoeTextRMSNorm", mlp="Qwen3VLMoeTextMLP"
     ),
@@ -124,9 +159,10 @@ FAMILIES = {
     "smollm3": Family("SmolLM3", norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
 }
 """By the model type of the text tower."""
-_DISQUALIFYING_OPTIONS = ("use_bidirectional_attention", "add_cross_attention", "reorder_and_upcast_attn")
+_UNUSUAL_ATTENTION = ("use_bidirectional_attention", "add_cross_attention", "reorder_and_upcast_attn")
 _LEAVES_TEXT_CAUSAL = (None, False, "vision")
-_LINEAR_ATTENTION_CHUNK = 64
+SCAN_CHUNK = 64
+"""A recurrence works on chunks of so many tokens."""
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
@@ -161,8 +197,19 @@ def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def family_of(model: PreTrainedModel) -> Family | None:
-    """`None` for a model that must take its own forward."""
-    return None if why_not_fast(model) else FAMILIES[model.config.get_text_config().model_type]
+    """`None` for a model that must take its own forward: one of another type, or one that brings its own code."""
+    text_type = model.config.get_text_config().model_type
+    family = FAMILIES.get(text_type)
+    is_listed = family is not None and model.config.model_type in (text_type, *family.wrappers)
+    return family if is_listed and type(model).__module__.startswith(("transformers.models.", "plimsoll.")) else None
+
+
+def compilable_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """A mixer looks at the samples' lengths, so no one graph serves a block that has one."""
+    if (family := family_of(model)) is None or not family.compiles:
+        return []
+    mixer = family.mixer and family.mixer.layer
+    return [block for block in blocks_of(model) if all(type(layer).__name__ != mixer for layer in block.modules())]
 
 
 def attention_of(config: PreTrainedConfig) -> str:
@@ -179,19 +226,13 @@ def cut_rules(config: PreTrainedConfig) -> CutRules:
     ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
     dynamic = [config.max_position_embeddings for each in ropes if "dynamic" in str(each.get("rope_type"))]
     long = [each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"]
-    usual = _LINEAR_ATTENTION_CHUNK if "linear_attention" in (getattr(config, "layer_types", None) or ()) else 1
+    usual = SCAN_CHUNK if "linear_attention" in (getattr(config, "layer_types", None) or ()) else 1
     chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or usual
+    chunk = min(chunk, SCAN_CHUNK) if config.model_type in FAMILIES else chunk
     return CutRules(chunk, min(dynamic + long, default=None), scales_by_length=bool(dynamic) or len(set(long)) > 1)
 
 
-def why_not_fast(model: PreTrainedModel) -> str | None:
-    kind, config = model.config.model_type, model.config.get_text_config()
-    family = FAMILIES.get(config.model_type)
-    if family is None or kind not in (config.model_type, *family.wrappers):
-        return f"the model type {kind} is not known to be right on the fast path"
-    if not type(model).__module__.startswith(("transformers.models.", "plimsoll.")):
-        return "the model brings its own code"
-    if type(model.get_output_embeddings()) is not nn.Linear:
-        return "its head is not a plain linear layer"
-    is_set = (name for name in _DISQUALIFYING_OPTIONS if getattr(config, name, None) not in _LEAVES_TEXT_CAUSAL)
-    return next((f"it sets {option}" for option in is_set), None)
+def unusual_attention(config: PreTrainedConfig) -> str | None:
+    """The option that asks for more than causal attention within a sample, if it sets one."""
+    config = config.get_text_config()
+    return next((name for name in _UNUSUAL_ATTENTION if getattr(config, name, None) not in _LEAVES_TEXT_CAUSAL), None)

@@ -13,11 +13,19 @@ from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import dynamic_rope_update
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import attention_of, blocks_of, cut_rules, family_of, text_tower
+from plimsoll.model.families import (
+    attention_of,
+    blocks_of,
+    compilable_blocks,
+    cut_rules,
+    family_of,
+    text_tower,
+    unusual_attention,
+)
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
-from plimsoll.model.ops.mixers import mix_by_group
+from plimsoll.model.ops.mixers import Mixers, missing_packages
 
 
 class Kernel(Enum):
@@ -26,6 +34,7 @@ class Kernel(Enum):
     FUSED_LOSS = "the fused loss"
     FLAT_ATTENTION = "flat batches"
     VARLEN_KERNEL = "the variable-length attention kernel"
+    MIXER_KERNELS = "the kernels for convolutions and recurrences"
     FUSED_LAYERS = "the fused norms and activations"
     ACCUMULATION = "accumulating gradients in place"
     FP32_OUTPUT = "16-bit matmuls that add into fp32"
@@ -36,13 +45,24 @@ class Kernel(Enum):
 
 _COMPILED = frozenset({Kernel.COMPILED_BLOCKS, Kernel.COMPILED_LOSS, Kernel.COMPILED_CLIPPING})
 _NEEDS = {
-    Kernel.FLAT_ATTENTION: Kernel.FUSED_LOSS,
     Kernel.VARLEN_KERNEL: Kernel.FLAT_ATTENTION,
-    Kernel.FUSED_LAYERS: Kernel.FUSED_LOSS,
+    Kernel.MIXER_KERNELS: Kernel.FLAT_ATTENTION,
     Kernel.FP32_OUTPUT: Kernel.ACCUMULATION,
     Kernel.COMPILED_BLOCKS: Kernel.FLAT_ATTENTION,
     Kernel.COMPILED_LOSS: Kernel.FUSED_LOSS,
 }
+
+
+def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
+    """What a model of a known family must go without on any machine, and why."""
+    found = {}
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        found[Kernel.FUSED_LOSS] = "its head is not a plain linear layer"
+    if option := unusual_attention(model.config):
+        found[Kernel.FLAT_ATTENTION] = f"it sets {option}"
+    if not compilable_blocks(model):
+        found[Kernel.COMPILED_BLOCKS] = "they do not compile whole"
+    return found
 
 
 @dataclass(frozen=True)
@@ -60,14 +80,15 @@ class KernelSet:
         attention = attention_of(model.config) if family else model.config.get_text_config()._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
             Kernel.FUSED_LOSS: family is not None,
-            Kernel.FLAT_ATTENTION: attention in ("sdpa", "eager"),
+            Kernel.FLAT_ATTENTION: family is not None and attention in ("sdpa", "eager"),
             Kernel.VARLEN_KERNEL: on_gpu and attention == "sdpa",
-            Kernel.FUSED_LAYERS: True,
+            Kernel.MIXER_KERNELS: on_gpu and bool(family and family.mixer and not missing_packages(family.mixer)),
+            Kernel.FUSED_LAYERS: family is not None,
             Kernel.ACCUMULATION: accumulates,
             Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
-            Kernel.COMPILED_BLOCKS: compiled and not (family and family.mixer),
             Kernel.COMPILED_CLIPPING: compiled and accumulates,
         }
+        is_possible |= dict.fromkeys(obstacles(model), False)
         return reduce(cls.adding, filter(is_possible.__getitem__, Kernel), cls(attention))
 
     def adding(self, kernel: Kernel) -> Self:
@@ -103,10 +124,10 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.family, self._loss = model, family_of(model), loss
         self.fused_head: FusedHead | None = None
-        self.blocks: list[nn.Module] = []
-        if self.family is not None:
-            self.fused_head = FusedHead(model.get_output_embeddings(), self.family.head(model.config))
-            self.blocks = blocks_of(model)
+        self.blocks = blocks_of(model) if self.family else []
+        self.mixers = Mixers(model, self.family.mixer) if self.family and self.family.mixer else None
+        if self.family and type(head := model.get_output_embeddings()) is nn.Linear:
+            self.fused_head = FusedHead(head, self.family.head(model.config))
         self.kernels = KernelSet(model.config.get_text_config()._attn_implementation)
         self.cut_rules = cut_rules(model.config)
         self.loss_chunk = 256
@@ -119,9 +140,8 @@ class Network(nn.Module):
         checkpointing = self.checkpointing
         self.checkpoint_activations(False)
         self.kernels = kernels
-        text_tower(self.model).set_attn_implementation(
-            ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
-        )
+        attention = ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
+        text_tower(self.model).set_attn_implementation(attention)
         self._replace_forwards()
         self._attach_accumulators(dtype)
         if self.fused_head is not None:
@@ -157,6 +177,9 @@ class Network(nn.Module):
 
     def target_logits(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """By the model's own forward, and with its auxiliary loss, weighted as its config says, if it has one."""
+        if self.family and Kernel.FLAT_ATTENTION in self.kernels:
+            projection = self.model.get_output_embeddings()(self.target_states(batch))
+            return self.family.head(self.model.config)(projection), None
         assert _has_a_row_for_each_sample(batch)
         outputs = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
         logits = outputs.logits.flatten(0, 1).index_select(0, batch.target_positions)
@@ -175,14 +198,19 @@ class Network(nn.Module):
         while self._replaced:
             del self._replaced.pop().forward
         forwards: dict[nn.Module, Callable[..., Any]] = {}
-        if Kernel.COMPILED_BLOCKS in self.kernels:
-            # The compiler is given the model's own layers, which it fuses itself.
-            forwards = {block: partial(self._compiled_blocks.forward, block) for block in self.blocks}
-        elif self.family and Kernel.FUSED_LAYERS in self.kernels:
-            forwards = {layer: fused for layer in self.model.modules() if (fused := fused_forward(layer, self.family))}
-        if self.family and (mixer := self.family.mixer) and Kernel.FLAT_ATTENTION in self.kernels:
-            layers = [layer for layer in self.model.modules() if type(layer).__name__ == mixer.layer]
-            forwards |= {layer: partial(mix_by_group, layer) for layer in layers}
+        # The compiler is given the model's own layers, which it fuses itself.
+        compiled = compilable_blocks(self.model) if Kernel.COMPILED_BLOCKS in self.kernels else []
+        if self.family and Kernel.FUSED_LAYERS in self.kernels:
+            inside = {layer for block in compiled for layer in block.modules()}
+            layers = [layer for layer in text_tower(self.model).modules() if layer not in inside]
+            forwards = {layer: fused for layer in layers if (fused := fused_forward(layer, self.family))}
+        if compiled:
+            run = self._compiled_blocks.forward
+            forwards |= {block: partial(run, block, block in compiled) for block in self.blocks}
+        if self.mixers:
+            forwards |= self.mixers.forwards(
+                Kernel.FLAT_ATTENTION in self.kernels, Kernel.MIXER_KERNELS in self.kernels
+            )
         for layer, forward in forwards.items():
             layer.forward = forward
             self._replaced.append(layer)
@@ -203,7 +231,9 @@ class Network(nn.Module):
             # Padded rows go end to end as well, so that all batches have one form.
             ids, positions = ids.view(1, -1), positions.view(1, -1)
             eager, varlen = self.kernels.attention == "eager", Kernel.VARLEN_KERNEL in self.kernels
-            extra = {"boundaries": Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen)}
+            extra = {"boundaries": (boundaries := Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen))}
+            if self.mixers:
+                self.mixers.begin(boundaries)
         else:
             assert _has_a_row_for_each_sample(batch)
         hidden: Tensor = text_tower(self.model)(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state

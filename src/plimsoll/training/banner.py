@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+import torch
+
 from plimsoll.checkpoint.state import Checkpoint
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_duration
@@ -10,6 +12,8 @@ from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.engine.base import Engine
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.network import Kernel, Network, obstacles
+from plimsoll.model.ops.mixers import missing_packages
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
 from plimsoll.plan.doctor.symptoms import Symptoms
@@ -17,6 +21,14 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
+
+_CAPABILITIES = (
+    Kernel.FUSED_LOSS,
+    Kernel.FLAT_ATTENTION,
+    Kernel.MIXER_KERNELS,
+    Kernel.FUSED_LAYERS,
+    Kernel.COMPILED_BLOCKS,
+)
 
 
 def announce_origin(folder: Path, stored: Checkpoint | None) -> None:
@@ -64,8 +76,25 @@ def announce_run(spec: RunSpec) -> None:
     announce_optimizer(settings, schedule)
 
 
+def _announce_family(network: Network, device: torch.device) -> None:
+    if (family := network.family) is None:
+        kind = network.model.config.model_type
+        announce("Family", f"{kind}, not a known one: its own forward, with full logits, on right-padded rows")
+        return
+    used = ", ".join(kernel.value for kernel in _CAPABILITIES if kernel in network.kernels) or "its own forward"
+    lacking = "".join(f"; without {kernel.value}: {why}" for kernel, why in obstacles(network.model).items())
+    announce("Family", f"{family.name}: {used}{lacking}")
+    if family.mixer and device.type == "cuda" and (missing := missing_packages(family.mixer)):
+        log.warning(
+            "Its convolutions and recurrences run in plain torch, which is slower and takes more memory. "
+            "For their kernels: pip install %s",
+            " ".join(missing),
+        )
+
+
 def announce_execution(settings: Settings, engine: Engine) -> None:
     ranks = engine.ranks
+    _announce_family(engine.network, ranks.device)
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
     extras = ", offloaded" * settings.offload
     announce("Execution", f"{settings.engine}, {where}, {engine.precision}, {engine.network.kernels}{extras}")

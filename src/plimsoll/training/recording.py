@@ -14,7 +14,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.blueprint import position_limit
-from plimsoll.model.network import Kernel, Network
+from plimsoll.model.network import Network
 from plimsoll.model.quantized import QLORA
 from plimsoll.training.spec import RunSpec
 
@@ -77,8 +77,4 @@ class TrialRecorder:
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
-    if network.fused_head is None or Kernel.FUSED_LOSS not in network.kernels:
-        return network.target_logits(batch)[0]
-    transform = network.fused_head.transform
-    logits: Tensor = network.model.get_output_embeddings()(network.target_states(batch)).float() * transform.scale
-    return logits if transform.cap is None else (logits / transform.cap).tanh() * transform.cap
+    return network.target_logits(batch)[0]

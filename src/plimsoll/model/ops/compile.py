@@ -80,7 +80,8 @@ class CompiledBlocks:
         self._forward = compiled(_own_forward)
         self.recomputes = False
 
-    def forward(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, block: nn.Module, compiles: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A block that does not compile comes here too, to be recomputed like the others."""
         # Validation is not worth a graph of its own, and torch makes one for a size of 1.
         if not torch.is_grad_enabled() or hidden.shape[1] == 1:
             return _own_forward(block, hidden, args, kwargs)
@@ -91,10 +92,11 @@ class CompiledBlocks:
                 may_vary(leaf.on_device, 0), may_vary(leaf.on_host, 0)
             elif isinstance(leaf, Tensor):
                 may_vary(leaf, 1)
+        run = self._run if compiles else _own_forward
         if self.recomputes:
             # Around the graph and not in it, so that turning it on after an OOM compiles nothing.
-            return checkpoint(self._run, block, hidden, args, kwargs, use_reentrant=False)
-        return self._run(block, hidden, args, kwargs)
+            return checkpoint(run, block, hidden, args, kwargs, use_reentrant=False)
+        return run(block, hidden, args, kwargs)
 
     def _run(self, *arguments: Any) -> Any:
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):

@@ -11,7 +11,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,22 +35,35 @@ ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tens
 """From logits, targets, bias, transform and lift. Gives the summed loss, and leaves its gradient in the logits."""
 
 
+class _Activation(NamedTuple):
+    forward: Forward
+    backward: Callable[..., Tensor]
+
+
+_SILU = _Activation(functional.silu, torch.ops.aten.silu_backward)
+_GELU = _Activation(*(partial(each, approximate="tanh") for each in (functional.gelu, torch.ops.aten.gelu_backward)))
+_ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": _GELU}
+
+
 def fused_forward(layer: Any, family: Family) -> Forward | None:
     """What may stand in for this layer's forward, if anything."""
-    if type(layer).__name__ == family.norm:
-        return partial(_norm, layer)
-    if type(layer).__name__ == family.mlp and type(layer.act_fn).__name__ in ("SiLU", "SiLUActivation"):
-        return partial(_feed_forward, layer)
+    kind = type(layer).__name__
+    if kind in (family.norm, family.centred_norm) and hasattr(layer, "weight"):
+        return partial(_norm, layer, kind == family.centred_norm)
+    if kind == family.mlp and (activation := _ACTIVATIONS.get(type(layer.act_fn).__name__)):
+        return partial(_feed_forward, layer, activation)
     return None
 
 
-def _norm(layer: Any, hidden: Tensor) -> Tensor:
-    normed: Tensor = _RmsNorm.apply(hidden.contiguous(), layer.weight, layer.variance_epsilon)
+def _norm(layer: Any, is_centred: bool, hidden: Tensor) -> Tensor:
+    weight = 1 + layer.weight.float() if is_centred else layer.weight
+    epsilon = layer.eps if hasattr(layer, "eps") else layer.variance_epsilon
+    normed: Tensor = _RmsNorm.apply(hidden.contiguous(), weight, epsilon)
     return normed
 
 
-def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
-    output: Tensor = layer.down_proj(_SwiGlu.apply(layer.gate_proj(hidden), layer.up_proj(hidden)))
+def _feed_forward(layer: Any, activation: _Activation, hidden: Tensor) -> Tensor:
+    output: Tensor = layer.down_proj(_Gated.apply(layer.gate_proj(hidden), layer.up_proj(hidden), activation))
     return output
 
 
@@ -62,7 +75,7 @@ class _RmsNorm(torch.autograd.Function):
         length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight).to(torch.promote_types(hidden.dtype, weight.dtype))
+        return (hidden * scale).mul_(weight).to(hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -79,20 +92,21 @@ class _RmsNorm(torch.autograd.Function):
         return of_hidden.add_(through_mean), of_weight, None
 
 
-class _SwiGlu(torch.autograd.Function):
-    """`silu(gate) * up`. Backward computes the activation again, which saves one of a block's four widest tensors."""
+class _Gated(torch.autograd.Function):
+    """`activation(gate) * up`. Backward computes the activation again, which saves one of a block's widest tensors."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: _Activation) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return functional.silu(gate).mul_(up)
+        ctx.activation = activation
+        return activation.forward(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, up = ctx.saved_tensors
         of_gate = upstream * up
-        torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
-        return of_gate, functional.silu(gate).mul_(upstream)
+        ctx.activation.backward(of_gate, gate, grad_input=of_gate)
+        return of_gate, ctx.activation.forward(gate).mul_(upstream), None
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor, fp32_output: bool, factor: float = 1.0) -> None:
@@ -125,15 +139,14 @@ class Accumulators:
     """For the trainable weights of a model whose gradients exist, and are never replaced."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, fp32_output: bool) -> None:
-        # By their exact types: a subclass, such as a scaled embedding or an FP8 layer, computes something else.
-        layers: list[Any] = [layer for layer in model.modules() if type(layer) in _STAND_INS]
+        layers: list[Any] = [layer for layer in model.modules() if _stand_in(type(layer))]
         self._layers = {layer: type(layer) for layer in layers if layer.weight.grad is not None}
         self.casts: dict[Tensor, Tensor] = {}
         """The 16-bit copy of each weight. Whoever changes a weight renews its copy."""
         for layer, kind in self._layers.items():
             # The compiler shares a graph between layers of one class, but not if each has a `forward` of its own.
-            layer.__class__ = _STAND_INS[kind]
-            if kind is not nn.Embedding:
+            layer.__class__ = _stand_in(kind)
+            if not issubclass(kind, nn.Embedding):
                 layer.accumulator = Accumulator(self._cast(layer.weight, dtype), layer.weight.grad, fp32_output)
 
     def remove(self) -> None:
@@ -162,6 +175,14 @@ class AccumulatingEmbedding(nn.Embedding):
 
 
 _STAND_INS = {nn.Linear: AccumulatingLinear, Conv1D: AccumulatingConv1D, nn.Embedding: AccumulatingEmbedding}
+
+
+@cache
+def _stand_in(kind: type) -> type | None:
+    """A subclass, such as an FP8 layer, computes something else. A scaled embedding finds ours as its `super()`."""
+    if issubclass(kind, nn.Embedding) and kind is not nn.Embedding:
+        return type(kind.__name__, (kind, AccumulatingEmbedding), {})
+    return _STAND_INS.get(kind)
 
 
 def _project(layer: Any, hidden: Tensor, is_transposed: bool) -> Tensor:

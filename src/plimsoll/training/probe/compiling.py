@@ -12,6 +12,7 @@ import torch
 from plimsoll.config.units import format_duration
 from plimsoll.console import announce
 from plimsoll.engine.base import Engine
+from plimsoll.model.families import compilable_blocks
 from plimsoll.training.spec import RunSpec
 
 # Assumptions: neither has been measured on a GPU.
@@ -42,12 +43,12 @@ def should_compile(spec: RunSpec, engine: Engine) -> bool:
     """By the whole run's length, so that a resume chooses as the first launch did."""
     if spec.settings.torch_compile != "auto":
         return spec.settings.torch_compile
-    bandwidth = _bytes_per_second(engine.ranks.device)
-    if bandwidth is None or not engine.spec.can_compile or not engine.network.blocks:
+    bandwidth, blocks = _bytes_per_second(engine.ranks.device), compilable_blocks(engine.network.model)
+    if bandwidth is None or not engine.spec.can_compile or not blocks:
         return False
     feed, width = spec.data.steps, spec.blueprint.skeleton.get_input_embeddings().weight.shape[1]
     tokens = feed.typical_samples * feed.mean_length / engine.ranks.world_size
-    size = RunSize(spec.schedule.total_steps, tokens, len(engine.network.blocks), width)
+    size = RunSize(spec.schedule.total_steps, tokens, len(blocks), width)
     # The least, since cards may differ, and all ranks must come to one choice.
     spared = min(engine.ranks.together(lambda: size.seconds_spared(bandwidth)))
     choice = "on" if spared > COMPILE_SECONDS else "off"

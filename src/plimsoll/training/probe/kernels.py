@@ -15,7 +15,6 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import first_line
-from plimsoll.model.families import why_not_fast
 from plimsoll.model.network import Kernel, KernelSet
 from plimsoll.model.ops.compile import keep_compiled_code_in, root_cause
 from plimsoll.model.ops.layers import default_chunk
@@ -43,14 +42,12 @@ def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
 
 def _wanted(spec: RunSpec, engine: Engine, compiled: bool) -> KernelSet:
     model = engine.network.model
-    if reason := why_not_fast(model):
-        log.warning("Using transformers' own forward, on padded batches and with full logits: %s.", reason)
     kernels = KernelSet.fastest(
         model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled
     )
     if compiled:
         keep_compiled_code_in(cache_folder(spec.settings.cache_dir))
-        if Kernel.COMPILED_BLOCKS not in kernels:
+        if Kernel.FLAT_ATTENTION not in kernels:
             log.warning("Going on without %s, which need Plimsoll's own attention.", Kernel.COMPILED_BLOCKS.value)
     return kernels
 

@@ -1,0 +1,95 @@
+"""The route that a GPU takes where a mixer's kernels are installed, with stand-ins that keep their contracts."""
+
+import inspect
+import itertools
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.model.families import FAMILIES
+from plimsoll.model.network import Kernel, KernelSet, Network
+from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.training import banner
+from support.models import save_model, tiny_model
+from support.runs import assert_matches, ragged_file, train
+
+HYBRIDS = [name for name, family in FAMILIES.items() if family.mixer]
+FLAT = KernelSet("sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION}))
+KERNELS = {"causal_conv1d_fn": "seq_idx", "mamba2_chunk_scan": "seq_idx", "torch_chunk_gated_delta_rule": "cu_seqlens"}
+
+
+def stand_in(plain, keyword, heeds):
+    """Runs transformers' plain torch on each sample, by the one keyword that the real kernel takes."""
+    axis = 2 if "conv" in plain.__name__ else 1
+
+    def kernel(*args, **kwargs):
+        tokens, given = args[0].shape[axis], kwargs.get(keyword)
+        if given is None or not heeds:
+            return plain(*args, **kwargs)
+        assert given.dtype == torch.int32 and given.ndim == (2 if keyword == "seq_idx" else 1)
+        edges = given.tolist() if keyword == "cu_seqlens" else [0, *given[0].bincount().cumsum(0).tolist()]
+
+        def cut(value, start, stop):
+            runs_along = torch.is_tensor(value) and value.ndim > 2 and value.shape[axis] == tokens
+            return value.narrow(axis, start, stop - start) if runs_along else value
+
+        parts = [
+            plain(*(cut(each, *edge) for each in args), **{name: cut(each, *edge) for name, each in kwargs.items()})
+            for edge in itertools.pairwise(edges)
+        ]
+        return (torch.cat([p[0] for p in parts], axis), None) if isinstance(parts[0], tuple) else torch.cat(parts, axis)
+
+    return kernel
+
+
+def install_kernels(monkeypatch, model, ignoring=()):
+    module = sys.modules[type(model).__module__]
+    for name in KERNELS.keys() & vars(module):
+        monkeypatch.setattr(
+            module, name, stand_in(inspect.unwrap(vars(module)[name]), KERNELS[name], name not in ignoring)
+        )
+    if hasattr(module, "mamba2_split_conv1d_scan_combined"):
+        monkeypatch.setattr(module, "mamba2_split_conv1d_scan_combined", lambda *_, **__: None)
+
+
+def gradient(network, kernels):
+    network.use(kernels)
+    network.zero_grad()
+    network(collate(synthetic_samples([70, 12, 11, 2], 256), "flat")).backward()
+    return torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_one_call_with_the_boundaries_gives_what_rows_give(family, monkeypatch):
+    network = Network(tiny_model(family), CausalLm().loss)
+    expected = gradient(network, FLAT)
+    install_kernels(monkeypatch, network.model)
+    assert (gradient(network, FLAT.adding(Kernel.MIXER_KERNELS)) - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "deaf"),
+    [
+        ("qwen3_5_text", "torch_chunk_gated_delta_rule"),
+        ("falcon_h1", "mamba2_chunk_scan"),
+        ("lfm2", "causal_conv1d_fn"),
+    ],
+)
+def test_a_kernel_that_ignores_the_boundaries_is_left_out(family, deaf, monkeypatch, capsys):
+    run = {"model": save_model("model", family), "data": ragged_file(), "max_steps": 1}
+    expected, fastest = train("rows", **run), KernelSet.fastest
+    install_kernels(monkeypatch, tiny_model(family), ignoring=[deaf])
+    monkeypatch.setattr(KernelSet, "fastest", lambda *args: fastest(*args).adding(Kernel.MIXER_KERNELS))
+    assert_matches(train("kernels", **run), expected)
+    assert "they let one sample run on into the next" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("device", "is_said"), [("cuda", True), ("cpu", False)])
+def test_missing_packages_are_named_where_they_would_help(device, is_said):
+    with mock.patch.object(banner.log, "warning") as warning, mock.patch("plimsoll.model.ops.mixers.find_spec") as find:
+        find.return_value = None
+        banner._announce_family(Network(tiny_model("qwen3_5"), CausalLm().loss), torch.device(device))
+    assert [call.args[1] for call in warning.mock_calls] == ["causal-conv1d flash-linear-attention"] * is_said
