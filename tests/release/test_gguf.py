@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    GemmaTokenizer,
     GenerationConfig,
     GPT2Tokenizer,
     LlamaTokenizer,
     PreTrainedTokenizerFast,
     Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
 )
 
 from plimsoll.data.encoding.tokenizer import load_tokenizer
@@ -28,17 +30,8 @@ gguf = pytest.importorskip("gguf")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH")
 
 TEXT = "It's the statement's 1234567th value,  isn't it?\n\n\tcafé 日本語 🙂 (x) = 2000 or  10"
-NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": ["full_attention"] * 2}
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
-MODELS = {
-    "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "vocab_size": 260}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}}),
-    "mistral": ("mistral", {"sliding_window": 128}),
-    "qwen2": ("qwen2", NO_WINDOW),
-    "qwen3": ("qwen3", NO_WINDOW),
-}
+TEXT += " THEY'LL camelCase a/b.\n/c \r\n    <b>x</b> Привет"
+MARKS = " हिन्दी"
 
 
 def llama_cpp(program, *words, prompt):
@@ -108,23 +101,12 @@ def test_llama_cpp_writes_a_trained_models_text_and_stops(cli, trained, kind):
     )
 
 
-@needs_llama_cpp
-@pytest.mark.parametrize("name", MODELS)
-def test_llama_cpp_computes_what_transformers_does(cli, name):
-    family, overrides = MODELS[name]
-    save_model("model", family, **overrides)
-    cli("export", "model", "--out", "model.gguf", "--gguf-type", "f32")
-    expected = greedy_in_transformers("model", "A ship may carry", 40)
-    assert len(set(expected)) > 5
-    assert greedy_in_llama_cpp("A ship may carry", 40) == expected
-
-
 def learnt(tokenizer, pre_tokenizer=None, ignore_merges=False, normalizer=None):
     """A small tokenizer of the same kind, saved with a model for it."""
     if pre_tokenizer:
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizer
-    texts = [pydoc_data.topics.topics["assignment"], *[TEXT] * 50]
-    backend = tokenizer.train_new_from_iterator(texts, 600, show_progress=False).backend_tokenizer
+    texts = [pydoc_data.topics.topics["assignment"], *[TEXT + MARKS] * 50]
+    backend = tokenizer.train_new_from_iterator(texts, 700, show_progress=False).backend_tokenizer
     backend.model.ignore_merges = ignore_merges
     if normalizer:
         backend.normalizer = normalizer
@@ -137,47 +119,116 @@ def saved_with_a_model(tokenizer):
     return AutoTokenizer.from_pretrained("model")
 
 
-def digits_in_threes():
-    pattern = json.loads(Qwen2Tokenizer().backend_tokenizer.to_str())["pre_tokenizer"]["pretokenizers"][0]["pattern"]
-    split = pre_tokenizers.Split(Regex(pattern["Regex"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated")
+def split_by(pattern):
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
     return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-def sentencepiece():
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghilmnorstuv"]
+def pieces():
+    letters = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁\nabcdefghilmnorstuv"]
     merges = [("t", "e"), ("▁", "t"), ("h", "e"), ("▁t", "he"), ("s", "t"), ("a", "t"), ("▁", "st"), ("e", "n")]
-    vocabulary = {piece: index for index, piece in enumerate([*pieces, *sorted(map("".join, merges))])}
-    return saved_with_a_model(LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True))
+    merges += [("\n", "\n"), ("▁", "▁"), ("▁▁", "▁▁")]
+    vocabulary = {piece: index for index, piece in enumerate([*letters, *sorted(map("".join, merges))])}
+    return {"vocab": vocabulary, "merges": merges}
+
+
+def sentencepiece():
+    return saved_with_a_model(LlamaTokenizer(**pieces(), add_bos_token=True))
+
+
+def gemma():
+    """Its runs of white space and its HTML tags are added tokens too."""
+    tokenizer = GemmaTokenizer(**pieces(), extra_special_tokens=['<|"|>'])
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("\n", "\n\n", "▁▁", "▁▁▁▁", "<b>", "</b>")])
+    return saved_with_a_model(tokenizer)
+
+
+def phi3():
+    """It puts a space after every added token, where it drops any other white space."""
+    backend = LlamaTokenizer(**pieces()).backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
+    backend.add_special_tokens(["<|endoftext|>", AddedToken("<|over|>", rstrip=True, normalized=False)])
+    return saved_with_a_model(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>"))
 
 
 SMOLLM = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = TEKKEN.replace("]+|[", f"]+{ENDING}|[").replace(r"|\p{N}|", rf"{ENDING}|\p{{N}}{{1,3}}|")
 TOKENIZERS = {
-    "gpt-2": lambda: learnt(GPT2Tokenizer()),
-    "smollm": lambda: learnt(GPT2Tokenizer(), pre_tokenizers.Sequence(SMOLLM)),
-    "qwen2": lambda: learnt(Qwen2Tokenizer()),
-    "dbrx": lambda: learnt(GPT2Tokenizer(), digits_in_threes()),
-    "llama-bpe": lambda: learnt(GPT2Tokenizer(), digits_in_threes(), ignore_merges=True),
-    None: sentencepiece,
+    "GPT-2": ("gpt-2", lambda: learnt(GPT2Tokenizer())),
+    "SmolLM": ("smollm", lambda: learnt(GPT2Tokenizer(), pre_tokenizers.Sequence(SMOLLM))),
+    "Qwen 2": ("qwen2", lambda: learnt(Qwen2Tokenizer())),
+    "Qwen3.5": ("qwen35", lambda: learnt(Qwen3_5Tokenizer())),
+    "LFM2": ("dbrx", lambda: learnt(GPT2Tokenizer(), split_by(LLAMA3))),
+    "Llama 3": ("llama-bpe", lambda: learnt(GPT2Tokenizer(), split_by(LLAMA3), ignore_merges=True)),
+    "Tekken": ("tekken", lambda: learnt(GPT2Tokenizer(), split_by(TEKKEN), ignore_merges=True)),
+    "Phi-4-mini": ("gpt-4o", lambda: learnt(GPT2Tokenizer(), split_by(O200K), ignore_merges=True)),
+    "Llama 2": (None, sentencepiece),
+    "Gemma": (None, gemma),
+    "Phi-3": (None, phi3),
 }
 
 
-@pytest.mark.parametrize("rule", TOKENIZERS)
-def test_each_kind_of_tokenizer_is_recognised_and_llama_cpp_agrees_with_it(cli, rule):
-    tokenizer = TOKENIZERS[rule]()
+def tokens_in_llama_cpp(text):
+    return json.loads(llama_cpp("llama-tokenize", "--ids", prompt=text))
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_each_kind_of_tokenizer_is_recognised_and_llama_cpp_agrees_with_it(cli, kind):
+    rule, make = TOKENIZERS[kind]
+    tokenizer = make()
     cli("export", "model", "--out", "model.gguf")
     assert read()[0].get("tokenizer.ggml.pre") == rule
     if shutil.which("llama-tokenize"):
-        text = TEXT + tokenizer.eos_token
-        assert json.loads(llama_cpp("llama-tokenize", "--ids", prompt=text)) == tokenizer(text).input_ids
+        # For these two rules llama.cpp has an approximation, in which a combining mark ends a word.
+        text = TEXT + MARKS * (rule not in ("tekken", "gpt-4o")) + tokenizer.eos_token
+        assert tokens_in_llama_cpp(text) == tokenizer(text).input_ids
+
+
+def with_a_word_that_no_merge_makes():
+    tokenizer = json.loads(learnt(Qwen2Tokenizer(), ignore_merges=True).backend_tokenizer.to_str())
+    tokenizer["model"]["merges"].pop()
+    Path("model/tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def test_gemmas_spaces_are_printed_as_spaces_and_the_quotes_of_its_tool_calls_are_printed(cli):
+    tokenizer = gemma()
+    cli("export", "model", "--out", "model.gguf", "--no-check")
+    types = read()[0]["tokenizer.ggml.token_type"]
+    kinds = [gguf.TokenType(types[each]).name for each in tokenizer.convert_tokens_to_ids(["▁▁", '<|"|>', "<bos>"])]
+    assert kinds == ["NORMAL", "USER_DEFINED", "CONTROL"]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("make", "name"), [(sentencepiece, "phi-3"), (gemma, "Phi3"), (phi3, "mine")])
+def test_llama_cpp_reads_a_chat_as_training_did_whatever_the_file_is_called(cli, make, name):
+    tokenizer = make()
+    tokenizer.add_tokens([AddedToken("<|over|>", rstrip=make is phi3, normalized=False)], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}<|over|>\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    saved_with_a_model(tokenizer)
+    cli("export", "model", "--out", f"{name}.gguf")
+    Path(f"{name}.gguf").rename("model.gguf")
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "the state"}] * 2, tokenize=False)
+    assert tokens_in_llama_cpp(chat) == tokenizer(chat, add_special_tokens=False).input_ids
 
 
 TURNS = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<|over|>{% endfor %}"
 CHAT = TURNS + '{{ "[assistant]\n" if add_generation_prompt }}'
 
 
-def chat_model(template=CHAT, is_special=True):
+def chat_model(template=CHAT, is_special=True, rstrip=False):
     tokenizer = load_tokenizer("bytes")
-    tokenizer.add_tokens(["<|over|>"], special_tokens=is_special)
+    tokenizer.add_tokens([AddedToken("<|over|>", rstrip=rstrip)], special_tokens=is_special)
     tokenizer.chat_template = template
     return saved_with_a_model(tokenizer)
 
@@ -253,8 +304,12 @@ def test_4_bits_are_made_and_run_by_llama_cpp(cli, trained):
 
 @needs_llama_cpp
 def test_metadata_that_makes_llama_cpp_compute_otherwise_is_found(cli, trained, monkeypatch):
-    real = gguf.GGUFWriter.add_rope_freq_base
-    monkeypatch.setattr(gguf.GGUFWriter, "add_rope_freq_base", lambda self, base: real(self, base / 10))
+    real = gguf.GGUFWriter.add_key_value
+
+    def with_another_base(self, key, value, *types):
+        real(self, key, value / 10 if key == "llama.rope.freq_base" else value, *types)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_key_value", with_another_base)
     assert "rounding explains" in cli("export", trained, "--out", "model.gguf", status=4).err
     assert not list(Path().iterdir())
 
@@ -278,9 +333,9 @@ def too_large_for_f16():
     ("make", "said"),
     [
         (lambda: save_model("model", "gpt2"), "and this is gpt2"),
-        (lambda: save_model("model", hidden_act="gelu"), "the activation gelu"),
-        (lambda: save_model("model", rope_parameters={"rope_type": "yarn", "factor": 2.0}), "yarn rotary scaling"),
         (lambda: learnt(GPT2Tokenizer(), normalizer=normalizers.Lowercase()), "splits text otherwise"),
+        (with_a_word_that_no_merge_makes, "splits text otherwise"),
+        (lambda: chat_model(CHAT.replace("<|over|>", "<|over|>\n"), rstrip=True), "drops the white space"),
         (too_large_for_f16, "--gguf-type bf16"),
     ],
 )

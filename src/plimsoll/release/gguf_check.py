@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint import plain_loading
 from plimsoll.checkpoint.checking import MismatchError, judge, require_rounding, require_same_tokens
@@ -15,7 +16,8 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.checkpoint.trial import FP32_ROUNDING, Deviation, TextTrial, noise_in
 from plimsoll.model.network import named_state
 from plimsoll.release import llama_cpp
-from plimsoll.release.gguf_export import TensorLayout, context_length
+from plimsoll.release.gguf_layout import GgufLayout
+from plimsoll.release.gguf_vocabulary import marks_start
 from plimsoll.release.loading import tokenizer_of
 
 _ROUNDING = {"f32": FP32_ROUNDING, "f16": 2.0**-10, "bf16": 2.0**-7, "q8_0": 2.0**-6}
@@ -28,23 +30,30 @@ _FEWEST_TOKENS = 4
 def check_gguf(saved: SavedModel, path: Path, kind: str, trial: TextTrial) -> tuple[str, Deviation]:
     """Gives what has run the file. Only the first way sees the special tokens, and only the second the metadata."""
     model, stored = saved.empty(), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    layout = TensorLayout(model.config)
+    layout = GgufLayout(model)
 
     def read(name: str) -> Tensor:
-        tensor = stored[layout.name_of(name)]
-        return layout.restored(name, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
+        values = gguf.dequantize(stored[name].data, stored[name].tensor_type)
+        return torch.from_numpy(np.require(values, requirements="W"))
 
-    model = running_on({name: partial(read, name) for name in named_state(model)}, model)
-    findings = plain_loading.run(model, trial.model_dump(), max(trial.rounding, _ROUNDING.get(kind, _4BIT_ROUNDING)))
-    deviation, length = judge(trial, findings), min(trial.text_tokens, context_length(model.config))
+    # Text does not pass through a wrapper's other towers, so those stay empty.
+    empty = {name: tensor.detach for name, tensor in named_state(model).items()}
+    model = running_on(empty | {name: partial(layout.restored, name, read) for name in layout.shapes}, model)
+    rounding = max(trial.rounding, _ROUNDING.get(kind, _4BIT_ROUNDING), layout.architecture.rounding)
+    findings = plain_loading.run(model, trial.model_dump(), rounding)
+    deviation, length = judge(trial, findings), min(trial.text_tokens, layout.context_length)
     if not llama_cpp.is_installed(llama_cpp.SCORER) or length < _FEWEST_TOKENS:
         return "transformers", deviation
-    return "llama.cpp", _in_llama_cpp(path, trial, length, tokenizer_of(saved).bos_token_id, noise_in(findings))
+    return "llama.cpp", _in_llama_cpp(path, trial, length, tokenizer_of(saved), noise_in(findings))
 
 
-def _in_llama_cpp(path: Path, trial: TextTrial, length: int, bos: int | None, noise: np.ndarray) -> Deviation:
+def _in_llama_cpp(
+    path: Path, trial: TextTrial, length: int, tokenizer: PreTrainedTokenizerBase, noise: np.ndarray
+) -> Deviation:
     try:
-        scores = llama_cpp.score(path, trial.text, length, adds_bos=trial.tokens[0] == bos)
+        scores = llama_cpp.score(
+            path, trial.text, length, trial.tokens[0] == tokenizer.bos_token_id, marks_start(tokenizer)
+        )
     except llama_cpp.LlamaCppError as error:
         raise MismatchError(f"llama.cpp cannot run it ({error})") from None
     require_same_tokens(trial, scores.tokens)

@@ -56,16 +56,20 @@ def quantize(source: Path, to: Path, kind: str) -> None:
         raise InputError(f"Cannot make {kind}: {error}.", "Check the free space, or use --gguf-type q8_0.") from None
 
 
-def score(model: Path, text: str, length: int, adds_bos: bool) -> Scores:
-    """Of the second half of the text's first `length` tokens, which is all that the program scores."""
+def score(model: Path, text: str, length: int, adds_bos: bool, adds_space: bool) -> Scores:
+    """Of the second half of the text's first `length` tokens, which is all that the program scores.
+
+    The file may be set to begin a chat, so what goes before a plain text is given here.
+    """
     with tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
         prompt, result = Path(scratch, "text"), Path(scratch, "logits")
         # It wants twice the tokens that it reads.
         prompt.write_bytes(" ".join([text] * 3).encode())
-        bos = f"tokenizer.ggml.add_bos_token=bool:{str(adds_bos).lower()}"
+        before = {"add_bos_token": adds_bos, "add_space_prefix": adds_space}
+        start = ",".join(f"tokenizer.ggml.{key}=bool:{str(value).lower()}" for key, value in before.items())
         sizes = ("-c", length, "-b", length, "--chunks", 1)
-        exactly = ("--device", "none", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape", "--override-kv", bos)
-        _run(SCORER, "-m", model, "-f", prompt, "--save-all-logits", result, *sizes, *exactly)
+        exactly = ("--device", "none", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape")
+        _run(SCORER, "-m", model, "-f", prompt, "--save-all-logits", result, "--override-kv", start, *sizes, *exactly)
         return _parse(result.read_bytes())
 
 
@@ -79,7 +83,9 @@ def _parse(content: bytes) -> Scores:
     except ValueError:
         raise LlamaCppError(f"{SCORER} saved no logits") from None
     floors = rows["floor"][:, None]
-    return Scores(tokens.tolist(), length // 2, rows["values"] * rows["scale"][:, None] + floors, floors)
+    return Scores(
+        tokens.tolist(), length // 2, rows["values"][:, :vocabulary] * rows["scale"][:, None] + floors, floors
+    )
 
 
 def _run(*words: object) -> None:
