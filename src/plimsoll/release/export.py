@@ -94,12 +94,11 @@ def trial_of(saved: SavedModel) -> TextTrial:
 
 def _write_checked_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType, check: bool) -> None:
     from plimsoll.release.gguf_check import check_gguf
-    from plimsoll.release.gguf_export import write_gguf
+    from plimsoll.release.gguf_export import row_lengths, write_gguf
 
     with aside(path.parent) as wide:
         if kind in FOUR_BIT_TYPES:
-            matrices = [each for each in saved.blueprint.skeleton.parameters() if each.ndim == 2]
-            llama_cpp.require_whole_blocks([each.shape[1] for each in matrices], kind)
+            llama_cpp.require_whole_blocks(row_lengths(saved), kind)
             write_gguf(saved, wide, name, "bf16")
             llama_cpp.quantize(wide, path, kind)
         else:
