@@ -86,7 +86,7 @@ def network_and_batches(family, batching, lengths, budget):
 
 @pytest.mark.parametrize(("family", "batching"), [("llama", "flat"), ("llama", "pad"), ("mamba", "pad")])
 def test_no_gradient_crosses_from_one_document_to_another(family, batching):
-    network, (batch,) = network_and_batches(family, batching, [12, 9], 64)
+    network, (batch,) = network_and_batches(family, batching, [12, 9], 128)
     embedded = []
     network.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
     outputs = network.target_states(batch) if network.family else network.target_logits(batch)[0]

@@ -54,7 +54,7 @@ def test_a_run_that_resumes_under_another_cut_equals_plain_transformers(family, 
     save_model("model", family)
     (first,) = two_steps(family, stop_after_steps=1)
     assert first["padding"] == 0
-    rows = two_steps(family, batching="pad", micro_tokens=80, grad_ckpt=True)
+    rows = two_steps(family, batching="pad", micro_tokens=160, grad_ckpt=True)
     assert rows[1]["micro_batches"] > 1 and rows[1]["padding"] > 0
     assert_is_plain_training(family, rows)
     printed = capsys.readouterr()

@@ -1,6 +1,7 @@
 """The fused norm and feed-forward layer, against the families' own."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.objectives.causal_lm import CausalLm
 from support.layers import TOLERANCE, assert_fused_equals_own, fused_forward, output_and_gradients
-from support.models import FAST, save_model, tiny_model
+from support.models import PUBLISHED, save_model, tiny_model
 from support.runs import ragged_file, train
 
 LISTED = {name for family in FAMILIES.values() for name in (family.norm, family.centred_norm, family.mlp) if name}
@@ -20,18 +21,19 @@ LISTED = {name for family in FAMILIES.values() for name in (family.norm, family.
 @pytest.fixture(scope="module")
 def fusable():
     """One layer of each class that has a fused forward."""
-    return {type(each).__name__: each for name in FAST for each in tiny_model(name).modules() if fused_forward(each)}
+    return {
+        type(each).__name__: each for name in PUBLISHED for each in tiny_model(name).modules() if fused_forward(each)
+    }
 
 
 def test_every_listed_class_is_tested(fusable):
     assert fusable.keys() == LISTED
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("kind", sorted(LISTED))
-def test_output_and_gradients_equal_the_layers_own(fusable, kind, dtype, frozen):
-    assert_fused_equals_own(copy.deepcopy(fusable[kind]).to(dtype).requires_grad_(not frozen))
+def test_output_and_gradients_equal_the_layers_own(fusable, kind):
+    for dtype, frozen in itertools.product(TOLERANCE, [False, True]):
+        assert_fused_equals_own(copy.deepcopy(fusable[kind]).to(dtype).requires_grad_(not frozen))
 
 
 @pytest.mark.parametrize("weights", [torch.float16, torch.float32])

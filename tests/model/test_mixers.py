@@ -1,6 +1,5 @@
 """The route that a GPU takes where a mixer's kernels are installed, with stand-ins that keep their contracts."""
 
-import inspect
 import itertools
 import sys
 from unittest import mock
@@ -21,12 +20,13 @@ FLAT = KernelSet("sdpa", frozenset({Kernel.FUSED_LOSS, Kernel.FLAT_ATTENTION}))
 KERNELS = {"causal_conv1d_fn": "seq_idx", "mamba2_chunk_scan": "seq_idx", "torch_chunk_gated_delta_rule": "cu_seqlens"}
 
 
-def stand_in(plain, keyword, heeds):
+def stand_in(plain, name, heeds):
     """Runs transformers' plain torch on each sample, by the one keyword that the real kernel takes."""
-    axis = 2 if "conv" in plain.__name__ else 1
+    keyword, axis = KERNELS[name], 2 if "conv" in name else 1
 
     def kernel(*args, **kwargs):
         tokens, given = args[0].shape[axis], kwargs.get(keyword)
+        kwargs = {name: value for name, value in kwargs.items() if name not in KERNELS.values()}
         if given is None or not heeds:
             return plain(*args, **kwargs)
         assert given.dtype == torch.int32 and given.ndim == (2 if keyword == "seq_idx" else 1)
@@ -48,9 +48,7 @@ def stand_in(plain, keyword, heeds):
 def install_kernels(monkeypatch, model, ignoring=()):
     module = sys.modules[type(model).__module__]
     for name in KERNELS.keys() & vars(module):
-        monkeypatch.setattr(
-            module, name, stand_in(inspect.unwrap(vars(module)[name]), KERNELS[name], name not in ignoring)
-        )
+        monkeypatch.setattr(module, name, stand_in(vars(module)[name], name, heeds=name not in ignoring))
     if hasattr(module, "mamba2_split_conv1d_scan_combined"):
         monkeypatch.setattr(module, "mamba2_split_conv1d_scan_combined", lambda *_, **__: None)
 
