@@ -1,6 +1,7 @@
 """The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import KernelSet, Network
+from plimsoll.model.ops.attention import backward_scratch
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.probe.trials import BatchShape
 
@@ -82,8 +84,25 @@ def _faked(batch: Batch) -> Batch:
     return batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
 
 
+class _Tracker(AllocationTracker):
+    """On fake tensors the attention operator gives its results and does no work, so its scratch is added."""
+
+    def __init__(self, longest: int) -> None:
+        super().__init__()
+        self._longest = longest
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "plimsoll":
+            # The host's boundaries are real, and cannot be mixed with fake tensors.
+            args = [torch.empty(each.shape, dtype=each.dtype) if type(each) is torch.Tensor else each for each in args]
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.plimsoll.attention_backward.default:
+            self.peak = max(self.peak, self.live + backward_scratch(self._longest, *args))
+        return result
+
+
 def _peak(network: Network, batch: Batch, plan: MicroBatchPlan) -> int:
-    tracker = AllocationTracker()
+    tracker = _Tracker(plan.shape.length)
     with tracker:
         with torch.autocast(_DEVICE.type, DTYPES[plan.precision], enabled=plan.autocast and plan.precision != "fp32"):
             loss = network(batch, 1.0)

@@ -6,7 +6,7 @@ any lengths, and the same graph serves every kernel.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,7 +21,9 @@ from transformers import AttentionInterface
 from plimsoll.data.sampling.batches import to_device
 from plimsoll.memory.torch_private import autograd_inside_an_operator
 from plimsoll.model.alibi import alibi_bias
-from plimsoll.model.ops.varlen import EfficientKernel, FlashKernel, QkvGradients, has_flash, repeat_heads, varlen_kernel
+from plimsoll.model.ops.blockwise import BlockwiseKernel, scratch_bytes
+from plimsoll.model.ops.sinks import gradient_of_sinks, with_sinks
+from plimsoll.model.ops.varlen import EfficientKernel, FlashKernel, has_efficient, has_flash, repeat_heads
 
 # A GPU pays for every launch, so samples that are nearly as long as a group's first join it, padded. A CPU pays for
 # the padding instead.
@@ -30,10 +32,22 @@ _SHORTEST_SHARE = {"cuda": 0.875}
 ATTENTION = "plimsoll"
 """The name under which transformers finds `attend`. It builds no mask for a name that has no mask function."""
 
+# What a model hands down to all of its layers, and attention has no use for.
+_HARMLESS = (
+    "cache_position",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_embeddings",
+    "position_ids",
+    "use_cache",
+)
+
 
 class _Call(NamedTuple):
     """The arguments that both operators end with."""
 
+    sinks: Tensor | None
     boundaries: Tensor
     host_boundaries: Tensor
     varlen: bool
@@ -44,9 +58,26 @@ class _Call(NamedTuple):
     alibi: bool
     eager: bool
 
-    def kernel(self, value: Tensor) -> FlashKernel | EfficientKernel | None:
-        longest = lengths_of(self.host_boundaries, value.device).longest
-        return varlen_kernel(value, self.boundaries, longest, self.scale, self.window) if self.varlen else None
+    def kernel(self, query: Tensor, value: Tensor) -> FlashKernel | EfficientKernel | BlockwiseKernel | None:
+        """`None` stands for `sdpa`, on one group of samples at a time."""
+        layout = lengths_of(self.host_boundaries, value.device)
+        window = self.window if self.window and self.window < layout.longest else None
+        may_fuse = not (self.eager or self.cap)
+        if may_fuse and self.varlen and not (self.dropout or self.alibi):
+            if has_flash(query, value):
+                return FlashKernel(self.boundaries, layout.longest, self.scale, window)
+            if has_efficient(query, value) and not window:
+                return EfficientKernel(self.boundaries, layout.longest, self.scale, layout.places)
+        if may_fuse and not window and self.sinks is None and self._sdpa_is_fused(query, value):
+            return None
+        ends = self.host_boundaries.tolist()
+        return BlockwiseKernel(self.boundaries, ends, self.scale, window, self.cap, self.alibi, self.dropout)
+
+    def _sdpa_is_fused(self, query: Tensor, value: Tensor) -> bool:
+        """Otherwise it silently takes a kernel that needs quadratic memory."""
+        if value.device.type == "cpu":
+            return query.shape[-1] == value.shape[-1] and not self.dropout
+        return has_efficient(query, value)
 
     def by_group(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _attend_by_group(query, key, value, lengths_of(self.host_boundaries, value.device), self)
@@ -94,6 +125,15 @@ class SampleLengths:
     @cached_property
     def longest(self) -> int:
         return max(self.lengths)
+
+    @cached_property
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's sample, and its position in that."""
+        lengths = np.array(self.lengths)
+        samples = np.arange(len(lengths)).repeat(lengths)
+        positions = np.arange(len(samples)) - (lengths.cumsum() - lengths)[samples]
+        both = to_device(torch.from_numpy(np.stack([samples, positions])), self.device)
+        return both[0], both[1]
 
     def alibi_bias(self, heads: int, dtype: torch.dtype) -> Tensor:
         """For the longest sample. It is causal itself, and a shorter sample's is its upper left corner."""
@@ -143,45 +183,24 @@ def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, layout: SampleLe
 def _rectangular(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: _Call) -> Tensor:
     """Takes and gives [samples, positions, heads, width]."""
     length, heads = query.shape[1:3]
-    windowed = options.window is not None and length > options.window
-    visible = _visible(length, options.window, query.device) if windowed or options.eager else None
-    bias = None if bias is None else bias[..., :length, :length]
-    mask = visible if bias is None else bias
-    if options.eager or not _shares_keys(value, masked=mask is not None):
+    if not _shares_keys(value):
         key, value = repeat_heads(key, heads), repeat_heads(value, heads)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if visible is not None and options.eager:
-        return _eager(query, key, value, visible, bias, options).transpose(1, 2)
     return functional.scaled_dot_product_attention(
         query,
         key,
         value,
-        attn_mask=mask,
+        attn_mask=None if bias is None else bias[..., :length, :length],
         dropout_p=options.dropout,
-        is_causal=mask is None,
+        is_causal=bias is None,
         scale=options.scale,
         enable_gqa=key.shape[1] != heads,
     ).transpose(1, 2)
 
 
-def _eager(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None, options: _Call) -> Tensor:
-    scores = (query * options.scale) @ key.transpose(2, 3)
-    if options.cap is not None:
-        scores = options.cap * torch.tanh(scores / options.cap)
-    if bias is not None:
-        scores = scores + bias
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(value.dtype)
-    return functional.dropout(weights, options.dropout) @ value
-
-
-def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
-
-
-def _shares_keys(value: Tensor, masked: bool) -> bool:
-    """Without FlashAttention, as on a T4, `enable_gqa` silently selects the kernel that needs quadratic memory."""
-    return value.device.type == "cpu" or (has_flash(value) and not masked)
+def _shares_keys(value: Tensor) -> bool:
+    """Where FlashAttention declines a call, `enable_gqa` silently selects the kernel that needs quadratic memory."""
+    return value.device.type == "cpu"
 
 
 class Boundaries(NamedTuple):
@@ -205,19 +224,23 @@ def attend(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     alibi: bool = False,
-    **_: Any,
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise NotImplementedError("the model's attention is not causal")
+    for name, argument in {"attention_mask": attention_mask, **others}.items():
+        if argument is not None and name not in _HARMLESS:
+            raise NotImplementedError(f"the model gives its attention `{name}`, which Plimsoll's would leave out")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    eager = boundaries.eager or softcap is not None
-    varlen = boundaries.varlen and not (eager or dropout or alibi)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    call = _Call(
-        boundaries.on_device, boundaries.on_host, varlen, scale, dropout, sliding_window, softcap, alibi, eager
-    )
-    if torch.compiler.is_compiling() or call.kernel(value) is not None:
+    on_device, on_host, eager, varlen = boundaries
+    call = _Call(s_aux, on_device, on_host, varlen, scale, dropout, sliding_window, softcap, alibi, eager)
+    if torch.compiler.is_compiling() or call.kernel(query, value) is not None:
         return _attention(query, key, value, *call)[0][None], None
     # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
     return call.by_group(query, key, value)[None], None
@@ -227,7 +250,7 @@ AttentionInterface.register(ATTENTION, attend)
 
 
 _CALL = (
-    "Tensor boundaries, Tensor host_boundaries, bool varlen, "
+    "Tensor? sinks, Tensor boundaries, Tensor host_boundaries, bool varlen, "
     "float scale, float dropout, int? window, float? cap, bool alibi, bool eager"
 )
 
@@ -241,58 +264,81 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tu
     """The output, and for backward the kernel's log-sum-exp and the seed of the dropout."""
     call = _Call(*arguments)
     seed = torch.randint(2**62, ()) if call.dropout else torch.zeros((), dtype=torch.int64)
-    if kernel := call.kernel(value):
-        return *kernel.forward(query.contiguous(), key.contiguous(), value.contiguous()), seed
-    with _seeded(seed, query.device):
-        return call.by_group(query, key, value), query.new_empty(0, dtype=torch.float32), seed
+    with _repeatably(call, seed, query.device):
+        if not (kernel := call.kernel(query, value)):
+            return call.by_group(query, key, value), _empty_log_sum_exp(query), seed
+        results = kernel.forward(query.contiguous(), key.contiguous(), value.contiguous())
+    return *(results if call.sinks is None else with_sinks(*results, call.sinks)), seed
 
 
 @_attention.register_fake
-def _(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    log_sum_exp = query.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.float32)
-    return query.new_empty(query.shape), log_sum_exp, torch.empty((), dtype=torch.int64)
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    output = query.new_empty(*query.shape[:2], value.shape[2])
+    return output, _empty_log_sum_exp(query), torch.empty((), dtype=torch.int64)
+
+
+def _empty_log_sum_exp(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
 
 
 @torch.library.custom_op(
     "plimsoll::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor upstream, Tensor q, Tensor k, Tensor v, Tensor[] outputs, {_CALL}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor upstream, Tensor q, Tensor k, Tensor v, Tensor[] outputs, {_CALL}) -> Tensor[]",
 )
 def _attention_backward(
     upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, outputs: list[Tensor], *arguments: Any
-) -> QkvGradients:
+) -> list[Tensor]:
+    """The gradients of the queries, the keys, the values, and the sinks if there are any."""
     call, (output, log_sum_exp, seed) = _Call(*arguments), outputs
+    of_sinks = [] if call.sinks is None else [gradient_of_sinks(upstream, output, log_sum_exp, call.sinks)]
     gradients: Sequence[Tensor]
-    if kernel := call.kernel(value):
-        upstream, query, key, value = (tensor.contiguous() for tensor in (upstream, query, key, value))
-        gradients = kernel.backward(upstream, query, key, value, output, log_sum_exp)
-    else:
-        # An operator cannot keep an autograd graph, so the forward is done again.
-        with _seeded(seed, query.device), autograd_inside_an_operator():
-            inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-            gradients = torch.autograd.grad(call.by_group(*inputs), inputs, upstream)
-    return gradients[0].contiguous(), gradients[1].contiguous(), gradients[2].contiguous()
+    with _repeatably(call, seed, query.device):
+        if kernel := call.kernel(query, value):
+            upstream, query, key, value = (tensor.contiguous() for tensor in (upstream, query, key, value))
+            gradients = kernel.backward(upstream, query, key, value, output, log_sum_exp)
+        else:
+            # An operator cannot keep an autograd graph, so the forward is done again.
+            with autograd_inside_an_operator():
+                inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+                gradients = torch.autograd.grad(call.by_group(*inputs), inputs, upstream)
+    return [gradient.contiguous() for gradient in gradients] + of_sinks
 
 
 @_attention_backward.register_fake
-def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> QkvGradients:
-    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+def _(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, outputs: list[Tensor], *call: Any) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in (query, key, value, _Call(*call).sinks) if each is not None]
+
+
+def backward_scratch(longest: int, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> int:
+    """The bytes that the operator above works in, given its arguments, if it goes block by block."""
+    call = _Call(*rest[1:])
+    matrices = 2 + bool(call.cap) + bool(call.dropout)
+    return scratch_bytes(query, key, value, min(longest, call.window or longest), matrices)
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.save_for_backward(*inputs[:6], *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.constants = inputs[5:]
+    ctx.constants = inputs[6:]
 
 
 def _differentiate(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    query, key, value, boundaries, host_boundaries, *outputs = ctx.saved_tensors
-    call = _Call(boundaries, host_boundaries, *ctx.constants)
-    return *_attention_backward(upstream, query, key, value, outputs, *call), *[None] * len(call)
+    query, key, value, sinks, boundaries, host_boundaries, *outputs = ctx.saved_tensors
+    call = _Call(sinks, boundaries, host_boundaries, *ctx.constants)
+    gradients = _attention_backward(upstream, query, key, value, outputs, *call)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 _attention.register_autograd(_differentiate, setup_context=_keep_for_backward)
+
+
+@contextmanager
+def _repeatably(call: _Call, seed: Tensor, device: torch.device) -> Iterator[None]:
+    """Forward and backward drop the same weights, and compute in the same types."""
+    with torch.autocast(device.type, enabled=False), _seeded(seed, device) if call.dropout else nullcontext():
+        yield
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A GPU's attention kernels that take a whole flat batch in one call, given where its samples end.
 
 Both are private operators of torch. Its public `varlen_attn` wraps the first alone, which needs Ampere, and before
-torch 2.12 would have keys and values repeated for each head that shares them. All tensors are [tokens, heads, width].
+torch 2.12 would have keys and values repeated for each head that shares them. All tensors are [tokens, heads, width],
+but for the log-sum-exp of each query's scores, which is [heads, tokens].
 """
 
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_FLASH_WIDTH = 256
+# FlashAttention 2 ends at 256. Cards with less shared memory than an A100 have no backward for 200 to 224.
+_FLASH_WIDTHS = frozenset(range(8, 257, 8)) - frozenset(range(200, 225))
 _ALIGNMENT = 8
+_LOG_SUM_EXP_ALIGNMENT = 32
 _CAUSAL = 1
 
 QkvGradients = tuple[Tensor, Tensor, Tensor]
@@ -27,19 +30,18 @@ class FlashKernel:
     window: int | None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp that backward needs, flattened."""
+        """The output, and the log-sum-exp that backward needs."""
         output, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(
             query, key, value, *self._arguments, return_debug_mask=False, **self._options
         )
-        return output, log_sum_exp.flatten()
+        return output, log_sum_exp
 
     def backward(
         self, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum_exp: Tensor
     ) -> QkvGradients:
         no_dropout = query.new_empty(2, dtype=torch.uint64), query.new_empty(0)
-        by_head = log_sum_exp.view(query.shape[1], -1)
         gradients: QkvGradients = torch.ops.aten._flash_attention_backward(
-            upstream, query, key, value, output, by_head, *self._arguments, *no_dropout, **self._options
+            upstream, query, key, value, output, log_sum_exp, *self._arguments, *no_dropout, **self._options
         )
         return gradients
 
@@ -56,17 +58,23 @@ class FlashKernel:
 
 @dataclass(frozen=True)
 class EfficientKernel:
-    """The memory-efficient kernel, for a T4 and for fp32. It wants a key and a value for every head."""
+    """The memory-efficient kernel, for a T4, for fp32 and for any widths. It wants a key and a value for every head.
+
+    It has a window too, but torch's own backward leaves that out, so it is not a trodden path.
+    """
 
     boundaries: Tensor
     longest: int
     scale: float
+    places: tuple[Tensor, Tensor]
+    """Each token's sample, and its position in that. The kernel's log-sum-exp is [samples, heads, positions]."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, log_sum_exp, *_ = torch.ops.aten._efficient_attention_forward(
             *self._inputs(query, key, value), *self._lengths, 0.0, _CAUSAL, compute_log_sumexp=True, scale=self.scale
         )
-        return output[0], log_sum_exp.flatten()
+        samples, positions = self.places
+        return output[0], log_sum_exp[samples, :, positions].T.contiguous()
 
     def backward(
         self, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum_exp: Tensor
@@ -77,7 +85,7 @@ class EfficientKernel:
             *self._inputs(query, key, value),
             output[None],
             *self._lengths,
-            log_sum_exp.view(len(self.boundaries) - 1, query.shape[1], -1),
+            self._by_sample(log_sum_exp),
             dropout_p=0.0,
             philox_seed=no_seed,
             philox_offset=no_seed,
@@ -87,6 +95,13 @@ class EfficientKernel:
         )
         of_key, of_value = (_sum_repeats(gradient[0], key.shape[1]) for gradient in of_repeated)
         return of_query[0], of_key, of_value
+
+    def _by_sample(self, log_sum_exp: Tensor) -> Tensor:
+        """Padded with infinity, as the kernel's forward does it: backward reads past a sample's end."""
+        (samples, positions), length = self.places, self.longest + -self.longest % _LOG_SUM_EXP_ALIGNMENT
+        padded = log_sum_exp.new_full((len(self.boundaries) - 1, len(log_sum_exp), length), torch.inf)
+        padded[samples, :, positions] = log_sum_exp.T
+        return padded
 
     @staticmethod
     def _inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -98,20 +113,14 @@ class EfficientKernel:
         return self.boundaries, self.boundaries, self.longest, self.longest
 
 
-def varlen_kernel(
-    value: Tensor, boundaries: Tensor, longest: int, scale: float, window: int | None
-) -> FlashKernel | EfficientKernel | None:
-    binding = window if window is not None and window < longest else None
-    if has_flash(value):
-        return FlashKernel(boundaries, longest, scale, binding)
-    # The other kernel has a window too, but torch's own backward leaves it out, so it is not a trodden path.
-    is_supported = _generation(value.device) and _is_aligned(value) and binding is None
-    return EfficientKernel(boundaries, longest, scale) if is_supported else None
-
-
-def has_flash(value: Tensor) -> bool:
-    is_supported = value.dtype != torch.float32 and _is_aligned(value) and value.shape[-1] <= _FLASH_WIDTH
+def has_flash(query: Tensor, value: Tensor) -> bool:
+    is_supported = value.dtype != torch.float32 and query.shape[-1] == value.shape[-1] in _FLASH_WIDTHS
     return is_supported and _generation(value.device) >= 8
+
+
+def has_efficient(query: Tensor, value: Tensor) -> bool:
+    is_aligned = query.shape[-1] % _ALIGNMENT == value.shape[-1] % _ALIGNMENT == 0
+    return is_aligned and _generation(value.device) >= (8 if value.dtype == torch.bfloat16 else 5)
 
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
@@ -121,10 +130,6 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 def _sum_repeats(gradient: Tensor, heads: int) -> Tensor:
     return gradient if gradient.shape[1] == heads else torch.unflatten(gradient, 1, (heads, -1)).sum(dim=2)
-
-
-def _is_aligned(value: Tensor) -> bool:
-    return value.shape[-1] % _ALIGNMENT == 0
 
 
 @cache
