@@ -1,10 +1,10 @@
 """Attention by plain matmuls, for what no fused kernel computes, in memory that is linear in a sample's length.
 
 A block of the flat batch's queries meets only the keys that it can see. No scores are kept: backward computes them
-again, as FlashAttention does. So the number of launches depends on the tokens, and not on how many samples they are.
+again, as FlashAttention does.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +15,10 @@ from plimsoll.model.alibi import alibi_bias
 from plimsoll.model.ops.varlen import QkvGradients
 
 _QUERIES = 256
+# A GPU pays for every launch. A CPU pays for the scores that are masked, so there a block may end with a sample.
+_FEWEST_QUERIES = {"cpu": 32}
+# A GPU's matmuls are fastest on sizes that are multiples of this.
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class BlockwiseKernel:
         weights = scores.softmax(dim=-1)
         # Any one weight gives the sum away, and the largest does so most precisely.
         log_sum_exp = block.by_head(scores).amax(dim=-1) - block.by_head(weights).amax(dim=-1).log()
+        del scores
         return block.by_head(_product(self._dropped(weights), block.of_keys(value))), log_sum_exp
 
     def _scores(
@@ -110,9 +115,11 @@ class BlockwiseKernel:
         behind = (self.window or tokens) - 1
         token = torch.arange(tokens, dtype=self.boundaries.dtype, device=key.device)
         earliest = self.boundaries[torch.bucketize(token, self.boundaries, right=True) - 1].maximum(token - behind)
-        for start in range(0, tokens, _QUERIES):
-            queries = slice(start, start + _QUERIES)
-            keys = slice(max(ends[bisect_right(ends, start) - 1], start - behind), queries.stop)
+        fewest, stop = _FEWEST_QUERIES.get(key.device.type, _QUERIES), 0
+        while (start := stop) < tokens:
+            stop = min(start + _QUERIES, ends[bisect_left(ends, min(start + fewest, tokens))])
+            first = max(ends[bisect_right(ends, start) - 1], start - behind)
+            queries, keys = slice(start, stop), slice(first - first % _ALIGNMENT, stop)
             hidden = (token[keys] > token[queries, None]) | (token[keys] < earliest[queries, None])
             yield _Block(queries, keys, hidden, key.shape[1])
 

@@ -18,4 +18,5 @@ def with_sinks(output: Tensor, log_sum_exp: Tensor, sinks: Tensor) -> tuple[Tens
 def gradient_of_sinks(upstream: Tensor, output: Tensor, log_sum_exp: Tensor, sinks: Tensor) -> Tensor:
     """From the results of `with_sinks`."""
     weights = (sinks.float()[:, None] - log_sum_exp).exp()
-    return -(weights.T * (upstream.float() * output).sum(dim=-1)).sum(dim=0).to(sinks.dtype)
+    mean = upstream.to(torch.float32, copy=True).mul_(output).sum(dim=-1)
+    return -(weights.T * mean).sum(dim=0).to(sinks.dtype)
