@@ -22,7 +22,9 @@ from plimsoll.engine.precision import has_bf16_hardware, has_fp8_hardware
 from workloads import DEVICE, Shape, Workload, make_rows, write_model
 
 use_test_support()
+from support.attention import check_all  # noqa: E402
 from support.faults import out_of_memory, rank, watching  # noqa: E402
+from support.models import save_model  # noqa: E402
 from support.runs import read_json, without_reports, write_jsonl  # noqa: E402
 
 STEPS = 6
@@ -30,6 +32,13 @@ STEPS = 6
 SMALL = Workload(Shape(3, 256, 4, 2, 704, 8191), goal="")
 SMALL = SMALL if DEVICE == "cuda" else replace(SMALL.shrunk(), shape=Shape(3, 64, 4, 2, 128, 513))
 PLAIN = {"precision": "fp32", "attn": "eager", "batching": "pad"}
+# Sinks with a window; a cap; heads of 256 beside heads of 512, and shared keys; values of another width.
+UNUSUAL_ATTENTION = {
+    "gpt_oss": {},
+    "gemma2": {},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "vocab_size_per_layer_input": SMALL.shape.vocabulary},
+    "glm4_moe_lite": {"qk_rope_head_dim": 16},
+}
 
 
 def write_inputs(folder: Path) -> None:
@@ -38,6 +47,8 @@ def write_inputs(folder: Path) -> None:
     write_model(
         MistralConfig(**config.to_diff_dict() | {"model_type": "mistral"}, sliding_window=24), folder / "window"
     )
+    for family, sizes in UNUSUAL_ATTENTION.items():
+        save_model(folder / family, family, vocab_size=config.vocab_size, **sizes)
     write_jsonl(folder / "rows.jsonl", make_rows(SMALL, STEPS))
     write_jsonl(folder / "full.jsonl", make_rows(replace(SMALL, window=SMALL.longest), STEPS))
 
@@ -135,6 +146,11 @@ def features() -> Iterator[tuple[str, Callable[[str], str], str | None]]:
     yield "bf16", partial(as_plain, precision="bf16"), None if has_bf16 else "Ampere or later"
     yield "padded, with recomputation", partial(as_plain, batching="pad", grad_ckpt=True), None
     yield "a sliding window", partial(as_plain, shared={"model": "window"}), None
+    yield "every kind of attention", lambda _: check_all(DEVICE), None
+    for family in UNUSUAL_ATTENTION:
+        # Their weights are large, and a router's choice or a further step would amplify rounding.
+        shared = {"model": family, "max_steps": 1}
+        yield f"the attention of {family}", partial(as_plain, shared=shared, precision="fp32"), None
     yield "an OOM and a resume", oom_and_resume, None
     yield "compiled, with an OOM and a resume", partial(oom_and_resume, torch_compile=True), None
     yield "waits for the device in a step", waits_in_a_step, None if DEVICE == "cuda" else "a GPU"

@@ -30,6 +30,11 @@ def test_training_and_resuming_match_the_cpu(on_gpu, precision, compiled):
     assert read_json("run/probe.json")["batching"] == "flat"
 
 
+def test_every_kind_of_attention_equals_its_definition(on_gpu):
+    finished = run([sys.executable, "-m", "support.attention", "cuda"], environment=on_gpu)
+    assert finished.status == 0, finished.output
+
+
 def test_the_fused_layers_equal_the_models_own(on_gpu):
     finished = run([sys.executable, "-m", "support.layers", "cuda"], environment=on_gpu)
     assert finished.status == 0, finished.output
