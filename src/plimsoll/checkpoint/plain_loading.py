@@ -31,6 +31,9 @@ def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision
     else:
         model = AutoModelForCausalLM.from_pretrained(where, **options)
     rounding = max(trial["rounding"], torch.finfo(model.dtype).eps)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        # Some versions of transformers choose sdpa for such a model, which leaves the cap out.
+        model.set_attn_implementation("eager")
     return {"tokens": tokenizer(trial["text"], verbose=False).input_ids} | run(_widened(model), trial, rounding)
 
 

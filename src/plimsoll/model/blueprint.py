@@ -31,7 +31,7 @@ from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model import quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
-from plimsoll.model.families import is_wrapper, other_towers
+from plimsoll.model.families import caps_attention, is_wrapper, other_towers
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
@@ -320,6 +320,8 @@ class Blueprint:
 
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
         trusted = self.trust_remote_code and self.config.model_type != ALIBI
+        # Some versions of transformers would choose sdpa, which leaves a cap out.
+        attention = attention or ("eager" if caps_attention(self.config) else None)
         return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": trusted}
 
 

@@ -214,9 +214,12 @@ def compilable_blocks(model: PreTrainedModel) -> list[nn.Module]:
 
 def attention_of(config: PreTrainedConfig) -> str:
     """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
-    config = config.get_text_config()
-    built_with: str = config._attn_implementation
-    return "eager" if built_with == "sdpa" and getattr(config, "attn_logit_softcapping", None) else built_with
+    built_with: str = config.get_text_config()._attn_implementation
+    return "eager" if built_with == "sdpa" and caps_attention(config) else built_with
+
+
+def caps_attention(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
 def cut_rules(config: PreTrainedConfig) -> CutRules:
@@ -233,6 +236,9 @@ def cut_rules(config: PreTrainedConfig) -> CutRules:
 
 
 def unusual_attention(config: PreTrainedConfig) -> str | None:
-    """The option that asks for more than causal attention within a sample, if it sets one."""
+    """Why its attention is more than its layers tell an attention function, if it is."""
     config = config.get_text_config()
-    return next((name for name in _UNUSUAL_ATTENTION if getattr(config, name, None) not in _LEAVES_TEXT_CAUSAL), None)
+    if not getattr(config, "use_sliding_window", True) and "sliding_attention" in getattr(config, "layer_types", ()):
+        return "it has sliding layers without use_sliding_window, so that only its mask knows their window"
+    is_set = (name for name in _UNUSUAL_ATTENTION if getattr(config, name, None) not in _LEAVES_TEXT_CAUSAL)
+    return next((f"it sets {option}" for option in is_set), None)

@@ -16,6 +16,7 @@ from plimsoll.data.sampling.batches import Batch
 from plimsoll.model.families import (
     attention_of,
     blocks_of,
+    caps_attention,
     compilable_blocks,
     cut_rules,
     family_of,
@@ -26,6 +27,7 @@ from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
 from plimsoll.model.ops.mixers import Mixers, missing_packages
+from plimsoll.model.ops.shared_keys import release_shared_keys
 
 
 class Kernel(Enum):
@@ -58,8 +60,8 @@ def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
     found = {}
     if type(model.get_output_embeddings()) is not nn.Linear:
         found[Kernel.FUSED_LOSS] = "its head is not a plain linear layer"
-    if option := unusual_attention(model.config):
-        found[Kernel.FLAT_ATTENTION] = f"it sets {option}"
+    if reason := unusual_attention(model.config):
+        found[Kernel.FLAT_ATTENTION] = reason
     if not compilable_blocks(model):
         found[Kernel.COMPILED_BLOCKS] = "they do not compile whole"
     return found
@@ -73,15 +75,24 @@ class KernelSet:
 
     @classmethod
     def fastest(
-        cls, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, accumulates: bool, compiled: bool
+        cls,
+        model: PreTrainedModel,
+        device: torch.device,
+        dtype: torch.dtype,
+        accumulates: bool,
+        compiled: bool,
+        eager: bool = False,
     ) -> Self:
-        """`accumulates` says that the engine sums gradients in the parameters' own `grad`."""
+        """`accumulates` says that the engine sums gradients in the parameters' own `grad`.
+
+        `eager` says that the user asked for it. transformers also builds a model so if its sdpa would leave sinks out.
+        """
         family, on_gpu = family_of(model), device.type == "cuda"
         attention = attention_of(model.config) if family else model.config.get_text_config()._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
             Kernel.FUSED_LOSS: family is not None,
             Kernel.FLAT_ATTENTION: family is not None and attention in ("sdpa", "eager"),
-            Kernel.VARLEN_KERNEL: on_gpu and attention == "sdpa",
+            Kernel.VARLEN_KERNEL: on_gpu and not eager and not caps_attention(model.config),
             Kernel.MIXER_KERNELS: on_gpu and bool(family and family.mixer and not missing_packages(family.mixer)),
             Kernel.FUSED_LAYERS: family is not None,
             Kernel.ACCUMULATION: accumulates,
@@ -125,6 +136,9 @@ class Network(nn.Module):
         self.model, self.family, self._loss = model, family_of(model), loss
         self.fused_head: FusedHead | None = None
         self.blocks = blocks_of(model) if self.family else []
+        release_shared_keys(text_tower(model), self.blocks)
+        # Its method, since the tower itself would become a second submodule.
+        self._tower = text_tower(model).__call__
         self.mixers = Mixers(model, self.family.mixer) if self.family and self.family.mixer else None
         if self.family and type(head := model.get_output_embeddings()) is nn.Linear:
             self.fused_head = FusedHead(head, self.family.head(model.config))
@@ -230,13 +244,14 @@ class Network(nn.Module):
         if Kernel.FLAT_ATTENTION in self.kernels:
             # Padded rows go end to end as well, so that all batches have one form.
             ids, positions = ids.view(1, -1), positions.view(1, -1)
-            eager, varlen = self.kernels.attention == "eager", Kernel.VARLEN_KERNEL in self.kernels
+            varlen = Kernel.VARLEN_KERNEL in self.kernels
+            eager = self.kernels.attention == "eager" and not varlen
             extra = {"boundaries": (boundaries := Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen))}
             if self.mixers:
                 self.mixers.begin(boundaries)
         else:
             assert _has_a_row_for_each_sample(batch)
-        hidden: Tensor = text_tower(self.model)(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
+        hidden: Tensor = self._tower(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
         return hidden
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from plimsoll.model.ops.attention import Boundaries
+from plimsoll.model.ops.shared_keys import shared_tensors, with_keys_as_now
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,10 +93,12 @@ class CompiledBlocks:
                 may_vary(leaf.on_device, 0), may_vary(leaf.on_host, 0)
             elif isinstance(leaf, Tensor):
                 may_vary(leaf, 1)
+        for tensor in shared_tensors(kwargs):
+            may_vary(tensor, 2)
         run = self._run if compiles else _own_forward
         if self.recomputes:
             # Around the graph and not in it, so that turning it on after an OOM compiles nothing.
-            return checkpoint(run, block, hidden, args, kwargs, use_reentrant=False)
+            return checkpoint(with_keys_as_now(run, kwargs), block, hidden, args, kwargs, use_reentrant=False)
         return run(block, hidden, args, kwargs)
 
     def _run(self, *arguments: Any) -> Any:

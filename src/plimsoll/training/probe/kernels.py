@@ -42,8 +42,9 @@ def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
 
 def _wanted(spec: RunSpec, engine: Engine, compiled: bool) -> KernelSet:
     model = engine.network.model
+    eager = spec.settings.attn == "eager"
     kernels = KernelSet.fastest(
-        model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled
+        model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled, eager
     )
     if compiled:
         keep_compiled_code_in(cache_folder(spec.settings.cache_dir))
