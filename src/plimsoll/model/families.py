@@ -145,16 +145,14 @@ FAMILIES = {
         mlp="Qwen3_5MLP",
         mixer=Mixer("Qwen3_5GatedDeltaNet", _DELTA_RULE),
     ),
-    "qwen3_moe": Family("Qwen3 MoE", norm="Qwen3MoeRMSNorm", mlp="Qwen3MoeMLP"),
+    "qwen3_moe": Family("Qwen3 MoE", norm="Qwen3MoeRMSNorm"),
     "qwen3_next": Family(
         "Qwen3-Next",
         centred_norm="Qwen3NextRMSNorm",
         mlp="Qwen3NextMLP",
         mixer=Mixer("Qwen3NextGatedDeltaNet", _DELTA_RULE),
     ),
-    "qwen3_vl_moe_text": Family(
-        "Qwen3-VL MoE", ("qwen3_vl_moe",), norm="Qwen3VLMoeTextRMSNorm", mlp="Qwen3VLMoeTextMLP"
-    ),
+    "qwen3_vl_moe_text": Family("Qwen3-VL MoE", ("qwen3_vl_moe",), norm="Qwen3VLMoeTextRMSNorm"),
     "qwen3_vl_text": Family("Qwen3-VL", ("qwen3_vl",), norm="Qwen3VLTextRMSNorm", mlp="Qwen3VLTextMLP"),
     "smollm3": Family("SmolLM3", norm="SmolLM3RMSNorm", mlp="SmolLM3MLP"),
 }

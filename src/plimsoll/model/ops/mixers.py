@@ -108,8 +108,10 @@ def _require_no_leak(mix: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> N
     """Where a package is there and fails to load, some versions of transformers ignore the boundaries in silence."""
     first, second = _LEAK_TEST_LENGTHS
     hidden = torch.randn(1, first + second, like.shape[-1], generator=torch.Generator().manual_seed(0)).to(like)
+    # So that a state that runs on outweighs the second sample's own.
+    hidden[:, :first] *= 4
     boundaries = torch.tensor([0, first, first + second], dtype=torch.int32, device=like.device)
     together = mix(hidden, boundaries)[:, first:].float()
     alone = mix(hidden[:, first:].contiguous(), boundaries[1:] - first).float()
-    if (together - alone).norm() > _ROUNDING * alone.norm():
+    if not (together - alone).norm() <= _ROUNDING * alone.norm():
         raise RuntimeError("they let one sample run on into the next")
