@@ -44,6 +44,8 @@ def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter
         if stored is None and settings.warmstart_from is not None:
             warm_start(settings, blueprint, engine)
         choose_kernels(spec, engine, notes)
+        if (parts := engine.network.fp32_parts).names:
+            announce("In fp32", f"what would overflow fp16: {parts}")
         yield engine
 
 

@@ -14,9 +14,9 @@ from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.batches import synthetic_samples
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine, Rehearsal
-from plimsoll.engine.precision import wider_precisions
-from plimsoll.errors import InputError
+from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel, KernelSet
+from plimsoll.training.overflow import not_finite, widen_at_start
 from plimsoll.training.spec import RunSpec
 
 # The samples of the two micro-batches. On a GPU, one is longer than a tile of its attention kernels.
@@ -80,7 +80,14 @@ class Comparison:
         self._cases = [_Case(first, repeats, can_recompute), _Case(second, 1, recomputes=False)]
         self._has_dropout = False
         self._engine.use(own)
-        self._references = [self._reference(case) for case in self._cases]
+        widen_at_start(spec, engine, [*first, *second])
+        try:
+            self._references = [self._reference(case) for case in self._cases]
+        except RuntimeError as error:
+            # Code that runs only in training may mix a part in fp32 with another's weights in fp16.
+            if is_oom(error) or not engine.network.fp32_parts.names:
+                raise
+            raise not_finite(spec, engine) from error
 
     def difference(self, kernels: KernelSet) -> str | None:
         """All is run before any is judged, because under ZeRO-3 a rank that stopped early would hang the others."""
@@ -107,7 +114,7 @@ class Comparison:
                 return _Reference(scale, plain, plain)
             with self._jittering():
                 return _Reference(scale, plain, self._run(case, scale, each_alone=True))
-        raise _not_finite(self._spec, self._engine)
+        raise not_finite(self._spec, self._engine)
 
     def _run(self, case: _Case, scale: float, each_alone: bool = False, with_dropout: bool = False) -> Rehearsal:
         """For each target, and unscaled."""
@@ -165,17 +172,3 @@ def _size(gradient: Tensor) -> float:
 
 def _generator_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
-class NotFiniteError(InputError):
-    """The model fails on its own code, before any step of this launch."""
-
-
-def _not_finite(spec: RunSpec, engine: Engine) -> InputError:
-    symptom = "before any training, its loss or its gradients are not finite"
-    if spec.precision != "fp16":
-        return NotFiniteError(f"This model is broken: {symptom}.", "Check its weights for NaN.")
-    kernel = ", or drop --attn eager, which overflows sooner" * (spec.settings.attn == "eager")
-    return NotFiniteError(
-        f"This model overflows fp16: {symptom}.", f"Use --precision {wider_precisions(engine.ranks.device)}{kernel}."
-    )
