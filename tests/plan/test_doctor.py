@@ -325,6 +325,13 @@ def test_symptoms_among_other_figures(config, log, code, doctor):
     assert doctor(config, log)["diagnosis"] == [code]
 
 
+@pytest.mark.parametrize(("gpu", "advice"), [("Tesla T4", "Use fp32."), ("A100", "Use bf16.")])
+def test_a_sudden_nan_in_fp16_is_not_blamed_on_the_rate(gpu, advice, doctor):
+    config = {"dtype": "fp16", "use_grad_scaler": True, "gpu_name": gpu}
+    _, text = doctor(config, steps((2.2, 1.0), (2.1, 1.0), ("nan", "nan")), as_json=False)
+    assert advice in " ".join(text.split()) and "lower rate" not in text
+
+
 def test_a_divergence_that_no_rule_explains_is_a_warning_with_advice(doctor):
     status, text = doctor({"learning_rate": 8e-3, "method": "pretrain"}, CLIMB, as_json=False)
     assert (status, "Warning: The run diverged" in text, "with a lower rate" in text) == (0, True, True)

@@ -32,6 +32,8 @@ def learning_rate(case: Case) -> Iterator[Finding | Note]:
     elif divergence:
         spike = f", after a gradient norm of {divergence.spike.grad_norm:g}" if divergence.spike else ""
         advice = "Go on from an earlier checkpoint, with a lower rate or a longer warm-up."
+        if facts.dtype == "fp16" and not (divergence.climbed or divergence.spike):
+            advice = f"With no climb before it, that is likely an overflow of fp16. Use {_wider_than_fp16(case)}."
         yield Note(f"The run diverged: {_describe(divergence)}{spike}. {advice}", is_warning=True)
     # Other optimizers take rates on other scales.
     elif is_high and curve.last is None and facts.method == "full" and (facts.optimizer or "adamw").startswith("adamw"):
@@ -41,6 +43,13 @@ def learning_rate(case: Case) -> Iterator[Finding | Note]:
         case.need("learning_rate")
     if is_high and curve.last is None:
         raise UnknownFactsError("a log with losses")
+
+
+def _wider_than_fp16(case: Case) -> str:
+    gpu = find_gpu(case.facts.gpu_name or "")
+    if gpu is None:
+        return "fp32, or bf16 if the GPU has it"
+    return "bf16" if gpu.has_bf16 else "fp32"
 
 
 def _describe(divergence: Divergence) -> str:
