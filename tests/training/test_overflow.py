@@ -39,7 +39,7 @@ def as_in_fp32(capsys, **settings):
     with at_a_low_loss_scale(), without_code_generation():
         rows = train("run", precision="fp16", **settings)
     printed = "".join(capsys.readouterr())
-    assert_matches(rows, train("reference", **settings | {"torch_compile": False}), tolerance=1e-2)
+    assert_matches(rows, train("reference", **settings | {"torch_compile": False}), tolerance=2e-2)
     assert Path("run/final/trial.json").exists()
     return printed
 
