@@ -25,6 +25,7 @@ use_test_support()
 from support.attention import check_all  # noqa: E402
 from support.faults import out_of_memory, rank, watching  # noqa: E402
 from support.models import save_model  # noqa: E402
+from support.overflowing import save_overflowing  # noqa: E402
 from support.runs import read_json, without_reports, write_jsonl  # noqa: E402
 
 STEPS = 6
@@ -49,6 +50,7 @@ def write_inputs(folder: Path) -> None:
     )
     for family, sizes in UNUSUAL_ATTENTION.items():
         save_model(folder / family, family, vocab_size=config.vocab_size, **sizes)
+    save_overflowing(folder / "overflowing", "residual", vocab_size=config.vocab_size)
     write_jsonl(folder / "rows.jsonl", make_rows(SMALL, STEPS))
     write_jsonl(folder / "full.jsonl", make_rows(replace(SMALL, window=SMALL.longest), STEPS))
 
@@ -142,6 +144,8 @@ def features() -> Iterator[tuple[str, Callable[[str], str], str | None]]:
 
     yield "fp32", partial(as_plain, precision="fp32"), None
     yield "fp16", partial(as_plain, precision="fp16"), None
+    overflowing = {"model": "overflowing", "lr": 1e-5}
+    yield "fp16, on a Gemma 3 that overflows it", partial(as_plain, shared=overflowing, precision="fp16"), None
     has_bf16 = DEVICE == "cpu" or has_bf16_hardware(device)
     yield "bf16", partial(as_plain, precision="bf16"), None if has_bf16 else "Ampere or later"
     yield "padded, with recomputation", partial(as_plain, batching="pad", grad_ckpt=True), None

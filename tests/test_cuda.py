@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from support.overflowing import save_overflowing
 from support.processes import PLIMSOLL, run
-from support.runs import assert_matches, flags, metrics, ragged_file, read_json, settings_for, train
+from support.runs import assert_matches, column, flags, metrics, ragged_file, read_json, settings_for, train
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,18 @@ def test_training_and_resuming_match_the_cpu(on_gpu, precision, compiled):
 def test_every_kind_of_attention_equals_its_definition(on_gpu):
     finished = run([sys.executable, "-m", "support.attention", "cuda"], environment=on_gpu)
     assert finished.status == 0, finished.output
+
+
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 4, "torch_compile": True}, {"lora_rank": 4, "load_in_4bit": True}])
+def test_a_model_that_overflows_fp16_trains_as_in_fp32(on_gpu, more):
+    settings = {"model": save_overflowing("model", "residual", hidden_size=64), "data": ragged_file(), "lr": 1e-5}
+    finished = run(
+        [*PLIMSOLL, "train", *flags(settings_for("run", precision="fp16", **settings | more))], environment=on_gpu
+    )
+    assert finished.status == 0 and "In fp32" in finished.output, finished.output
+    assert "Going on without" not in finished.output
+    expected = train("reference", **settings | more | {"torch_compile": False})
+    assert column(metrics("run"), "loss") == pytest.approx(column(expected, "loss"), rel=1e-2)
 
 
 def test_the_fused_layers_equal_the_models_own(on_gpu):

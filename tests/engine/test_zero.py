@@ -1,5 +1,6 @@
 """ZeRO through real DeepSpeed, on real ranks."""
 
+import itertools
 import json
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ from plimsoll.memory.meter import CpuMeter
 from support.compiler import without_code_generation
 from support.faults import gradients_times, injected, live_tensor_bytes, memory_ceiling, rank, several, watching
 from support.models import save_model
+from support.overflowing import at_a_low_loss_scale, rare_file, save_overflowing, save_with_a_rare_overflow
 from support.ranks import Cases
 from support.runs import (
     assert_identical,
@@ -40,6 +42,10 @@ WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank":
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
 OVERFLOW = RUN | {"layers": 1}
+BEYOND_FP16 = {
+    "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
+    "rare": {"model": "rare", "data": "rare.jsonl", "max_steps": 3, "lr": 1e-5, "batch_size": 4, "micro_tokens": 20},
+}
 
 two, three = Cases(), Cases()
 
@@ -95,6 +101,8 @@ for stage in STAGES:
         case(f"{stage}-{precision}-1", engine=stage, precision=precision, **MANY | {"batch_size": 2})
 for phase in ("forward", "backward", "validation"):
     case(f"zero1-oom-{phase}", partial(injected, phase, 3, on_rank=1), engine="zero1", **RUN | {"micro_tokens": 200})
+for engine, (name, settings) in itertools.product(("zero1", "zero3"), BEYOND_FP16.items()):
+    case(f"{engine}-{name}", at_a_low_loss_scale, engine=engine, precision="fp16", **settings)
 case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", **RUN | {"micro_tokens": 200})
 case("zero1-compiled", without_code_generation, engine="zero1", torch_compile=True, **RUN)
 case("zero2-compiled", without_code_generation, engine="zero2", torch_compile=True, grad_ckpt=True, **RUN)
@@ -117,6 +125,9 @@ def folder(tmp_path_factory):
     save_model(folder / "grown", vocab_size=256, eos_token_id=255)
     save_model(folder / "base")
     save_model(folder / "mixtral", "mixtral")
+    save_overflowing(folder / "gemma", "residual")
+    save_with_a_rare_overflow(folder / "rare")
+    rare_file(folder / "rare.jsonl", 3)
     outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
@@ -188,6 +199,13 @@ def test_zero3_does_not_grow_with_its_saves():
 
 def test_a_model_on_its_own_forward_under_zero3():
     assert_matches(metrics("zero3-own-forward"), reference("moe", model="mixtral"))
+
+
+@pytest.mark.parametrize("name", BEYOND_FP16)
+def test_what_overflows_fp16_on_any_rank_is_kept_in_fp32_on_all(name):
+    expected = train(f"{name}-fp32", **BEYOND_FP16[name])
+    for engine in ("zero1", "zero3"):
+        assert_matches(metrics(f"{engine}-{name}"), expected, tolerance=1e-2)
 
 
 @pytest.mark.parametrize("precision", ["inf", "bf16", "fp16"])

@@ -162,16 +162,6 @@ def scale_weights(model, name, factor):
     return model
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
-def test_a_model_that_overflows_fp16_is_refused_before_step_1_with_advice_that_works(family):
-    model = scale_weights(save_model("model", family), "layers.0.mlp.down" if "gemma" in family else "0.feed", 1e5)
-    settings = {"model": model, "data": ragged_file(), "max_steps": 2}
-    with pytest.raises(InputError, match=r"overflows fp16.*\n.*Use --precision bf16 or fp32\."):
-        train("run", precision="fp16", **settings)
-    assert metrics("run") == []
-    assert not any(row["skipped"] for row in train("run", precision="fp32", **settings))
-
-
 def test_a_t4_is_not_advised_to_use_bf16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert precision.wider_precisions(torch.device("cuda")) == "fp32"

@@ -30,7 +30,7 @@ from plimsoll.engine.base import (
     sample_of,
 )
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
-from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.precision import DTYPES, wider_precisions
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.network import KernelSet, named_state
@@ -130,7 +130,8 @@ class ZeroEngine(Engine):
     def prepare_probe(self, unsharded: Footprint) -> Footprint:
         """DeepSpeed makes the state at its first step, so this takes steps that move nothing, and measures one."""
         if not self._update(lr=0.0).applied:
-            raise InputError("The model's output is not finite in this precision.", "Use --precision bf16 or fp32.")
+            fix = f"Use --precision {wider_precisions(self.ranks.device)}."
+            raise InputError("The model's output is not finite in this precision.", fix)
         if not self.spec.shards_weights:
             private.link_optimizer_state(self._engine)
         self.backward(filler().to(self.ranks.device), 0.0)

@@ -28,6 +28,7 @@ from plimsoll.model.ops.compile import CompiledBlocks
 from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
 from plimsoll.model.ops.mixers import Mixers, missing_packages
 from plimsoll.model.ops.shared_keys import release_shared_keys
+from plimsoll.model.ops.widening import Fp32Parts
 
 
 class Kernel(Enum):
@@ -147,6 +148,7 @@ class Network(nn.Module):
         self.loss_chunk = 256
         self.checkpointing = False
         self.accumulators: Accumulators | None = None
+        self.fp32_parts = Fp32Parts(model)
         self._replaced: list[nn.Module] = []
 
     def use(self, kernels: KernelSet, dtype: torch.dtype = torch.float32) -> None:
@@ -209,6 +211,7 @@ class Network(nn.Module):
 
     def _replace_forwards(self) -> None:
         """On the instances, so that no parameter is renamed and no other model of the family is touched."""
+        self.fp32_parts.remove()
         while self._replaced:
             del self._replaced.pop().forward
         forwards: dict[nn.Module, Callable[..., Any]] = {}
@@ -228,6 +231,7 @@ class Network(nn.Module):
         for layer, forward in forwards.items():
             layer.forward = forward
             self._replaced.append(layer)
+        self.fp32_parts.install()
 
     def _attach_accumulators(self, dtype: torch.dtype) -> None:
         if self.accumulators is not None:

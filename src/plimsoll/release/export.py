@@ -19,8 +19,9 @@ from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.quantized import QLORA
 from plimsoll.release import llama_cpp
-from plimsoll.release.loading import tokenizer_of, using
+from plimsoll.release.loading import tokenizer_of, trial_tokens, using
 from plimsoll.release.options import FOUR_BIT_TYPES, Dtype, ExportOptions, GgufType
+from plimsoll.release.overflow import require_to_fit_fp16
 from plimsoll.storage.files import aside, move_into_place, write_atomically
 from plimsoll.store.layout import TRIAL
 
@@ -32,7 +33,7 @@ def export_folder(where: str, out: Path, options: ExportOptions) -> None:
     with using(where, options.trust_remote_code, options.step) as saved:
         if out.is_relative_to(saved.folder.resolve()):
             raise InputError(f"{out} lies inside the model's own folder.", "Give an --out elsewhere.")
-        dtype = dtype_for(saved, options.dtype, options.merge)
+        dtype = dtype_for(saved, options.dtype, options.merge, options.check)
         with _written_aside(out) as partial, refusing_a_mismatch(saved, out):
             trial = export_with_trial(saved, partial, TextTrial.in_folder(saved.folder), options.merge, dtype)
             if trial is None:
@@ -64,8 +65,10 @@ def export_gguf(where: str, out: Path, kind: GgufType, options: ExportOptions) -
         return log.info("For Ollama: ollama create NAME -f %s", beside)
 
 
-def dtype_for(saved: SavedModel, asked: Dtype, merge: bool) -> torch.dtype | None:
+def dtype_for(saved: SavedModel, asked: Dtype, merge: bool, check: bool = True) -> torch.dtype | None:
     """`None` leaves the weights as they are."""
+    if asked == "fp16" and check and (merge or not saved.is_adapter):
+        require_to_fit_fp16(saved, trial_tokens(saved))
     if asked != "auto":
         return DTYPES[asked]
     if saved.is_adapter:

@@ -48,7 +48,7 @@ def generate(
         # With nothing to continue, a new text begins: in training, each came after the EOS of the one before.
         ids = Encoder(tokenizer).prompt_ids(prompts, prompt) or [tokenizer.eos_token_id]
         length = _room_for(options.max_new_tokens, len(ids), config)
-        model = compute.load(saved)
+        model = compute.load(saved, ids)
         stops = stop_ids(model, tokenizer, prompts)
         # Not an argument of `generate`, which would fill what that leaves unset from the model's own.
         model.generation_config = generation_config(options, length, stops)

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from json import JSONDecodeError
@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.checkpoint.saved import SavedModel, open_model
+from plimsoll.checkpoint.trial import TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer
@@ -29,6 +30,7 @@ from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.model.quantized import is_stored_in_4bit
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.identity import Release
+from plimsoll.release.overflow import widen_where_needed
 from plimsoll.storage.files import DamageError
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Compute:
         fp8 = use_fp8(precision, fp8_fallback, device)
         return cls(device, DTYPES[choose_precision(precision, device)], fp8)
 
-    def load(self, saved: SavedModel) -> PreTrainedModel:
+    def load(self, saved: SavedModel, prompt: Sequence[int] = ()) -> PreTrainedModel:
         self._require_room(saved)
         if saved.is_quantized:
             model = saved.load_on_4bit_base(self.dtype, self.device)
@@ -54,6 +56,8 @@ class Compute:
             model = saved.load(self.dtype).to(self.device)
         if self.fp8:
             convert_to_fp8(model, emulate=False)
+        if self.dtype == torch.float16:
+            widen_where_needed(model, [trial_tokens(saved), prompt])
         model.register_forward_hook(lambda _model, _inputs, output: require_finite(output.logits))
         return model
 
@@ -103,6 +107,10 @@ def last_position(config: PreTrainedConfig) -> int:
 def tokenizer_of(saved: SavedModel) -> PreTrainedTokenizerBase:
     fix = "Put the model's tokenizer files in its folder."
     return load_tokenizer(str(saved.folder), saved.trust_remote_code, fix_if_missing=fix)
+
+
+def trial_tokens(saved: SavedModel) -> list[int]:
+    return TrialInput.of(tokenizer_of(saved), position_limit(saved.blueprint.config)).tokens
 
 
 def prompts_of(saved: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PromptFormat:

@@ -73,6 +73,8 @@ def _cause(trouble: Trouble, loss_level: float | None, good_step: int | None) ->
 def _fix(trouble: Trouble, settings: Settings, wider: str | None) -> str:
     advice = [f"a lower --lr than {settings.lr:g}"]
     advice += ["--max-grad-norm 1"] if not settings.max_grad_norm else []
-    advice += [f"--precision {wider}"] if wider and trouble.skipped else []
+    if wider and trouble.skipped:
+        # With no spike before it, a gradient that is not finite is more likely an overflow than a divergence.
+        advice.insert(len(advice) if trouble.spiked else 0, f"--precision {wider}")
     advice += ["--on-divergence rollback, if the data is to blame"] if settings.on_divergence == "stop" else []
     return f"Run again with {', or '.join(advice)}."

@@ -30,7 +30,7 @@ from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
-from plimsoll.training.probe.comparison import NotFiniteError
+from plimsoll.training.overflow import NotFiniteError
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over, with_its_repo

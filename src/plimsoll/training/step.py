@@ -16,6 +16,7 @@ from plimsoll.engine.base import Engine, Update
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
 from plimsoll.training.oom import RestartNeededError, lower, lowest, next_backoff, too_long
+from plimsoll.training.overflow import widened_for
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,14 @@ def train_step(
     totals = _accumulate(spec, engine, work, state.progress.backoff.now)
     # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
     loader.prefetch(step.after, totals.execution.micro_tokens, totals.execution.batching)
+    scaler = engine.scaler
     update = _update(engine, step, lr) if divisor else _skip(engine, step)
+    if divisor and not update.applied and scaler and widened_for(engine, share, totals.execution, work.phase):
+        engine.load_scaler(scaler)
+        totals = _accumulate(spec, engine, work, totals.execution)
+        update = _update(engine, step, lr)
+    if divisor and not update.applied:
+        log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
     losses = spec.objective.metrics(update.loss, divisor)
     _advance(state, step, totals, update, losses["loss"])
     if divisor:
@@ -87,7 +95,10 @@ def train_step(
 def eval_step(spec: RunSpec, engine: Engine, share: RankShare, execution: Execution) -> Totals:
     """The summed loss of some held-out samples, over all ranks."""
     work = _Pass(share, "validation")
-    return _agree(spec, engine, work, _run_share(spec, engine, work, execution))
+    totals = _agree(spec, engine, work, _run_share(spec, engine, work, execution))
+    if not math.isfinite(totals.loss) and widened_for(engine, share, totals.execution, work.phase):
+        return eval_step(spec, engine, share, totals.execution)
+    return totals
 
 
 def _accumulate(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals:
@@ -190,15 +201,12 @@ def _seed_dropout(engine: Engine, seed: int) -> None:
 
 def _update(engine: Engine, step: Step, lr: float) -> Update:
     try:
-        update = engine.step(lr)
+        return engine.step(lr)
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
         # Some parameters have moved and some have not. That can be neither repeated nor saved.
         raise RestartNeededError(f"the optimizer's update of step {step.number}") from None
-    if not update.applied:
-        log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
-    return update
 
 
 def _skip(engine: Engine, step: Step) -> Update:

@@ -19,6 +19,7 @@ from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import has_diverged, last_good_step, samples_to_skip
 from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import SampleTooLongError, with_halved_windows
+from plimsoll.training.overflow import widen_at_start
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import train_step
@@ -196,6 +197,8 @@ class Trainer:
         skip = samples_to_skip(before, self.spec.settings, wider, good.records.cursor.step if good else None)
         assert good is not None
         self.state = state = self.checkpointer.restore(good, self.engine)
+        # What the diverging weights needed in fp32 would slow the rest of the run.
+        widen_at_start(self.spec, self.engine)
         self.checkpointer.record_event("rollback", state.cursor.step)
         if any(event.kind == "retokenize" and event.step > state.cursor.step for event in before.cursor.events):
             state.cursor = in_todays_samples(state.cursor, self.spec.data.steps)

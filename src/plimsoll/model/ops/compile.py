@@ -102,7 +102,11 @@ class CompiledBlocks:
         return run(block, hidden, args, kwargs)
 
     def _run(self, *arguments: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        # Backward runs without autocast. Traced with it, the backward of a part in fp32 would be in fp16.
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+            torch._functorch.config.patch(backward_pass_autocast="off"),
+        ):
             return self._forward(*arguments)
 
 

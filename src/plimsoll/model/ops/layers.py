@@ -63,7 +63,10 @@ def _norm(layer: Any, is_centred: bool, hidden: Tensor) -> Tensor:
 
 
 def _feed_forward(layer: Any, activation: _Activation, hidden: Tensor) -> Tensor:
-    output: Tensor = layer.down_proj(_Gated.apply(layer.gate_proj(hidden), layer.up_proj(hidden), activation))
+    gate, up = layer.gate_proj(hidden), layer.up_proj(hidden)
+    # Under fp16, one of the two may be kept in fp32.
+    dtype = torch.promote_types(gate.dtype, up.dtype)
+    output: Tensor = layer.down_proj(_Gated.apply(gate.to(dtype), up.to(dtype), activation))
     return output
 
 
