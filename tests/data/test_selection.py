@@ -239,3 +239,30 @@ def test_a_file_in_a_training_folder_is_not_left_out_for_a_word_in_its_name():
 def test_neither_a_word_in_a_globs_folder_nor_an_evaluations_result_is_taken_for_training_data():
     lay_out("a/dev_chat/train.jsonl a/dev_chat/test.jsonl evals/0123456789abcdef/loss.json")
     assert read("d/*/dev_chat/*.jsonl") == read("d") == "a/dev_chat/train.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("train.jsonl val.jsonl test.jsonl", "val.jsonl"),
+        ("train/a.jsonl dev/a.jsonl dev/b.jsonl", "dev/a.jsonl dev/b.jsonl"),
+        ("a.jsonl a_dev.jsonl", "a_dev.jsonl"),
+        ("a.jsonl b.jsonl", "a.jsonl b.jsonl"),
+        ("test.jsonl", "test.jsonl"),
+        ("train.jsonl", "train.jsonl"),
+    ],
+)
+def test_a_folder_or_a_data_set_to_validate_on_gives_its_validation_split(hub, files, expected):
+    lay_out(files)
+    lay_out("own.jsonl", ".")
+    publish(hub, files)
+    assert found("own.jsonl", "d") == found("own.jsonl", "owner/set") == ["own.jsonl", expected]
+
+
+def test_the_training_files_are_never_taken_for_a_missing_validation_split():
+    lay_out("train.jsonl test.jsonl")
+    with pytest.raises(InputError, match=r"splits are: train, test.\n.*--val-data the files"):
+        found("d/train.jsonl", "d")
+    lay_out("val.jsonl")
+    assert found("d/train.jsonl", "d") == ["train.jsonl", "val.jsonl"]
+    assert found("d/train.jsonl", "d", split_version=1) == ["train.jsonl", "train.jsonl"]

@@ -12,7 +12,7 @@ from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import each_once
 from plimsoll.data.reading.rows import Example, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
-from plimsoll.data.reading.splits import UndividedError
+from plimsoll.data.reading.splits import MissingSplitError, UndividedError
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.engine.ranks import Ranks
@@ -110,6 +110,8 @@ def _mix_among(sources: Sequence[Source], cache: Path) -> Path | None:
 
 
 def _validation_files(source: Source, training: Sequence[Source]) -> Listing:
+    if source.split is None and source.split_version > 1 and source.may_have_splits:
+        return _validation_split(source)
     try:
         return Listing.of(source)
     except UndividedError:
@@ -117,6 +119,16 @@ def _validation_files(source: Source, training: Sequence[Source]) -> Listing:
             raise
     # A folder with no splits that both flags name can only mean the same files.
     return Listing.of(next((each for each in training if each.name == source.name), source))
+
+
+def _validation_split(source: Source) -> Listing:
+    """Of a folder or a data set that --data does not name. One with a single split is meant whole."""
+    try:
+        return Listing.of(replace(source, split="validation"))
+    except MissingSplitError as error:
+        if len(error.splits) > 1:
+            raise InputError(error.cause, "Give --val-data the files that you mean, or use --val-frac.") from None
+    return Listing.of(source)
 
 
 def _joined(sources: Sequence[Source], listings: Sequence[Listing]) -> Listing:

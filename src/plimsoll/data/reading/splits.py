@@ -22,7 +22,12 @@ _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?)\n---", re.DOTALL)
 
 
-class UndividedError(InputError):
+class MissingSplitError(InputError):
+    splits: Sequence[str] = ()
+    """Those that there are."""
+
+
+class UndividedError(MissingSplitError):
     """A split was asked for, of files that are not divided into any."""
 
 
@@ -38,10 +43,12 @@ def files_of_split(name: str, paths: Sequence[str], card: bytes, config: str | N
         return chosen
     # `datasets` calls files that belong to no split `train`.
     is_divided = list(splits) != [TRAIN] or any(map(_TRAIN.search, paths))
-    raise (InputError if is_divided else UndividedError)(
+    error = (MissingSplitError if is_divided else UndividedError)(
         f"{name} has no files for a split called {split!r}. Its splits are: {', '.join(splits)}.",
         "Choose one with --data-split, or name the files with a glob.",
     )
+    error.splits = list(splits)
+    raise error
 
 
 def _metadata(card: bytes, name: str) -> dict[str, Any]:
