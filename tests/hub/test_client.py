@@ -140,3 +140,22 @@ def test_a_repo_is_created_private_and_a_public_one_is_only_deleted_from(hub):
     send(Repo("ann/open", public=True))
     Repo("ann/open").commit("Delete", delete=["weights.safetensors"])
     assert Repo("ann/new", public=True).ensure_writable()
+
+
+def test_a_page_in_place_of_the_hubs_answer_is_an_outage(hub, repo):
+    for route in ("info", "preupload", "batch", "commit", "paths_info"):
+        hub.fail(route, lambda *_: b"<html>Sign in to the network</html>")
+    send(repo)
+    assert hub.repo(NAME).read("weights.safetensors") == FLOATS
+    hub.fail("info", lambda *_: b"<html>", times=None)
+    with pytest.raises(HubError, match="the answer is not the Hub's"):
+        Repo(NAME, patience=0.01).head()
+
+
+def test_a_name_or_a_token_that_the_hub_cannot_have_is_refused(hub, monkeypatch):
+    for name in ("owner/a--b", "owner/a.git", "owner/a-", "owner/" + "a" * 97):
+        with pytest.raises(InputError, match="No repo can be called"):
+            Repo(name).ensure_writable()
+    monkeypatch.setenv("HF_TOKEN", f"\u201c{TOKEN}\u201d")
+    with pytest.raises(HubError, match="curly quote"):
+        Repo(NAME)

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from json import JSONDecodeError
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import _http, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from plimsoll.errors import CheckpointError, first_line
+from plimsoll.errors import CheckpointError, InputError, first_line
 from plimsoll.hub.redaction import redact_record, redacted
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ class RepoMissingError(HubError):
     """The repo does not exist, or is hidden from this token: the Hub does not say which."""
 
 
+class RepoNameError(InputError, RepoMissingError):
+    """No repo can be called so."""
+
+
 class StorageFullError(HubError):
     """The account is over its quota. The Hub may then refuse downloads too."""
 
@@ -71,6 +76,8 @@ class Retrier:
         while not self._abandoned.is_set():
             try:
                 return call()
+            except HFValidationError as error:
+                raise RepoNameError(f"No repo can be called {self._repo}. {error}", "Check the name.") from None
             except Exception as error:
                 if not is_the_hubs(error):
                     raise
@@ -111,6 +118,8 @@ class _WithTimeouts:
 
 
 def _prepare_client() -> None:
+    if not (huggingface_hub.get_token() or "").isascii():
+        raise HubError("The Hugging Face token has a character that no token has, such as a curly quote.", _TOKEN_FIX)
     # The caller may have set a factory, for a proxy, and the library has no public way to ask for it.
     if not isinstance(factory := _http._GLOBAL_CLIENT_FACTORY, _WithTimeouts):
         huggingface_hub.set_client_factory(_WithTimeouts(factory))
@@ -128,7 +137,9 @@ def is_the_hubs(error: Exception) -> bool:
     """Not a fault of the local disk, nor a bug."""
     if type(error).__module__ == "hf_xet" or any(words in str(error) for words in _PASSING_FAULTS):
         return True
-    return any(isinstance(each, httpx.HTTPError | ConnectionError | TimeoutError) for each in _causes(error))
+    # A proxy, or a network that wants a login, answers with a page of its own, which is no JSON.
+    faults = httpx.HTTPError | ConnectionError | TimeoutError | JSONDecodeError
+    return any(isinstance(each, faults) for each in _causes(error))
 
 
 def xet_status(error: Exception) -> int | None:
@@ -148,7 +159,8 @@ def _first(error: Exception, attribute: str) -> Any:
 def _describe(error: Exception, response: Any) -> str:
     if response is None:
         innermost = list(_causes(error))[-1]
-        text = f"{type(innermost).__name__}, {first_line(innermost)}"
+        is_a_page = isinstance(innermost, JSONDecodeError)
+        text = "the answer is not the Hub's" if is_a_page else f"{type(innermost).__name__}, {first_line(innermost)}"
     else:
         said = _first(error, "server_message")
         text = f"HTTP {response.status_code}, {said or response.reason_phrase}".splitlines()[0]
