@@ -5,13 +5,16 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import plimsoll
 from plimsoll.launch.causes import curable_cause
+from plimsoll.training.stopping import _ECHO_SECONDS, handling_stops
 from support.hub import slow
 from support.processes import (
     PLIMSOLL,
@@ -177,6 +180,7 @@ SICK_GPU = "lambda: exec('raise RuntimeError(\"CUDA error: unknown error\")')"
         (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
         (RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx`"), None),
         (RuntimeError("NCCL error: invalid usage\nLast error: connection refused"), None),
+        (RuntimeError("The shapes of the residual connection differ"), None),
         (ValueError("no connection called gloo"), None),
         (RuntimeError("CUDA error: uncorrectable ECC error encountered\nTo enable device-side assertions"), "device"),
         (RuntimeError("NCCL communicator was aborted on rank 1"), "device"),
@@ -281,6 +285,15 @@ def test_a_stop_that_cannot_save_says_so_and_is_not_restarted(nproc, end, messag
     assert finished.output.count("Tokenizer") == 1
 
 
+def test_a_ctrl_c_that_a_wrapper_delivers_twice_counts_once(monkeypatch):
+    received = []
+    with monkeypatch.context() as patch, handling_stops(received.append):
+        for now in (100.0, 100.2, 101.0):
+            patch.setattr("plimsoll.training.stopping.time", SimpleNamespace(monotonic=lambda now=now: now))
+            signal.raise_signal(signal.SIGINT)
+            assert len(received) == (2 if now == 101 else 1)
+
+
 @pytest.mark.parametrize("nproc", [None, 1])
 def test_a_second_ctrl_c_leaves_at_once(nproc):
     stuck = faults("injected('forward', 2, lambda: time.sleep(600))")
@@ -288,6 +301,7 @@ def test_a_second_ctrl_c_leaves_at_once(nproc):
         process.wait_until(lambda: steps_done() == 1)
         process.popen.send_signal(signal.SIGINT)
         process.wait_until(lambda: "Ctrl-C again" in process.output())
+        time.sleep(_ECHO_SECONDS)
         process.popen.send_signal(signal.SIGINT)
         assert process.finish(timeout=30).status == 130
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from plimsoll.errors import first_line
 
-_LOST_PEER = ("gloo", "connection", "timed out", "distnetworkerror")
+_LOST_PEER = ("gloo", "timed out", "distnetworkerror", "connection closed", "connection reset", "connection refused")
 # A sick GPU or link. An assert, an illegal address or a missing kernel is a fault of the program, and is not here.
 _SICK_DEVICE = (
     *("ecc error", "nvlink", "unspecified launch failure", "busy or unavailable", "cuda error: unknown error"),
@@ -23,4 +23,4 @@ def curable_cause(error: Exception) -> Literal["device", "peer"] | None:
         return None
     if any(sign in text for sign in _SICK_DEVICE):
         return "device"
-    return "peer" if any(sign in text for sign in _LOST_PEER) else None
+    return "peer" if isinstance(error, ConnectionError) or any(sign in text for sign in _LOST_PEER) else None

@@ -1,5 +1,6 @@
 """Reasons to stop before the run's end: a signal, or the clock. The trainer has the ranks agree on them."""
 
+import math
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 
 # From a scheduler, a user, a terminal that has gone, and schedulers that warn before their time limit.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+# `timeout`, and wrappers that pass a signal on, deliver one Ctrl-C twice. That must not count as a second.
+_ECHO_SECONDS = 0.5
 _SAFETY_FACTOR = 1.5
 _EXIT_SECONDS = 2.0
 
@@ -25,7 +28,14 @@ def stop_signals() -> list[signal.Signals]:
 def handling_stops(handler: Callable[[int], None], for_good: bool = False) -> Iterator[None]:
     # Python delivers signals to the main thread only. A program that trains in another keeps its own handlers.
     signals = stop_signals() if threading.current_thread() is threading.main_thread() else []
-    previous = {each: signal.signal(each, lambda number, _: handler(number)) for each in signals}
+    last: dict[int, float] = {}
+
+    def once(number: int, _: object) -> None:
+        if time.monotonic() - last.get(number, -math.inf) >= _ECHO_SECONDS:
+            last[number] = time.monotonic()
+            handler(number)
+
+    previous = {each: signal.signal(each, once) for each in signals}
     try:
         yield
     finally:
