@@ -1,9 +1,11 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 from plimsoll import DivergedError
+from plimsoll.checkpoint.saved import open_model
 from support.faults import gradients_times, on_step
 from support.ledger import expect
 from support.runs import assert_identical, assert_same_tensors, column, metrics, pointed, ragged_file, read_json, train
@@ -60,13 +62,28 @@ def test_a_diverging_run_is_no_success_when_it_is_shortened():
         train("run", data="ragged.jsonl", max_steps=4, lr=1e25)
 
 
-def test_a_run_that_was_stopped_on_ruined_weights_goes_back_at_its_next_launch():
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_run_that_was_stopped_on_ruined_weights_goes_back_at_its_next_launch(steps):
     run = {"data": "ragged.jsonl", "max_steps": 20, "save_every_steps": 1, "keep": 9}
     train("run", stop_after_steps=4, **run)
-    train("run", stop_after_steps=3, lr=1e25, **run)
+    train("run", stop_after_steps=steps, lr=1e25, **run)
     with pytest.raises(DivergedError, match="names step 4"):
         train("run", **run)
     assert not any(column(train("run", **run), "skipped"))
+
+
+@pytest.mark.parametrize("saving", [{"save_every_steps": 1}, {"stop_after_steps": 3}])
+def test_a_run_whose_only_checkpoint_is_ruined_says_so_and_is_not_exported(saving):
+    run = {"data": "ragged.jsonl", "max_steps": 8}
+    with nullcontext() if "stop_after_steps" in saving else pytest.raises(DivergedError):
+        train("run", lr=1e25, **run | saving)
+    with pytest.raises(DivergedError, match="run was diverging at step"):
+        open_model("run")
+    assert open_model("run", step=read_json("run/latest.json")["step"]).manifest
+    with pytest.raises(DivergedError, match=r"has diverged.*\n.*than 1e\+25, and with --resume never"):
+        train("run", **run)
+    assert not any(column(train("run", resume="never", **run), "skipped"))
+    assert open_model("run").step == 8
 
 
 def test_at_the_end_one_such_step_is_enough_unless_it_is_an_overflow_of_the_loss_scale():

@@ -247,8 +247,6 @@ def test_the_hub_repo_stays_with_the_folder(hub):
     plimsoll.train(out="run", stop_after_steps=1)
     assert hub_pointer(hub)["step"] == 3
     assert [each["step"] for each in read_events(Path("run"), "prune")][:1] == [2]
-    with pytest.raises(InputError, match="copy is a copy of"):
-        plimsoll.train(out=shutil.copytree("run", "copy"))
     plimsoll.train(out="branch", resume="run", stop_after_steps=1)
     plimsoll.train(out="run", hub_repo="none", stop_after_steps=1)
     assert (plimsoll.train(out="run").step, hub_pointer(hub)["step"]) == (6, 3)

@@ -11,14 +11,14 @@ from typing import Any
 
 from plimsoll.checkpoint.run_summary import RunSummary, final_summary
 from plimsoll.checkpoint.state import Progress, StoredSettings
-from plimsoll.errors import CheckpointError, InputError
+from plimsoll.errors import CheckpointError, DivergedError, InputError
 from plimsoll.storage.files import DamageError
 from plimsoll.storage.ownership import Receipt, followed
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Candidate, Manifest
-from plimsoll.store.layout import FINAL, PROGRESS, SETTINGS
+from plimsoll.store.layout import EVENTS, FINAL, PROGRESS, SETTINGS
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import read_events
+from plimsoll.store.logs import events_in, read_events
 from plimsoll.store.remote import HubStore
 
 BEST = "its best by validation loss"
@@ -85,10 +85,16 @@ class RunSteps:
                 f"{self.store.name} holds a run, but not its newest checkpoint.",
                 f"Give the run's Hub repo, or restore a copy of the checkpoint.{earlier}",
             )
-        if (best := self._best_of(kept)) is None:
-            return kept
-        held_out = next((each.manifest.validation_sha for each in kept if each.manifest), None)
-        return sorted(kept, key=lambda each: (each.step != best, _loss(each.manifest, held_out)))
+        if (best := self._best_of(kept)) is not None:
+            held_out = next((each.manifest.validation_sha for each in kept if each.manifest), None)
+            kept = sorted(kept, key=lambda each: (each.step != best, _loss(each.manifest, held_out)))
+        if self._was_diverging(kept[0]):
+            steps = ", ".join(map(str, sorted({each.step for each in kept})))
+            raise DivergedError(
+                f"{self.store.name} was diverging at step {kept[0].step:,}, so those weights may be ruined.",
+                f"Train with a lower --lr. Or choose a checkpoint, by its folder or by --step: {steps}.",
+            )
+        return kept
 
     def role_of(self, kept: KeptStep) -> str:
         if (best := self._best_of(self._for_default)) is None:
@@ -121,6 +127,15 @@ class RunSteps:
         last = self._catalogue.pointer.step if self._catalogue.pointer else math.inf
         own = [each for each in own if each.step <= last] or own
         return sorted([*self._here, *own], key=lambda each: -each.step)
+
+    def _was_diverging(self, kept: KeptStep) -> bool:
+        """The steps before its save were not finite, or the run diverged and had nothing earlier to go back to."""
+        with suppress(DamageError):
+            trouble = Progress.parse(_read(kept, PROGRESS), PROGRESS).health.trouble
+            events = events_in((self.store.read(EVENTS) or b"").splitlines(), "diverge")
+            is_named = kept.candidate.reference.manifest_sha256 in (each.get("manifest_sha256") for each in events)
+            return is_named or (trouble is not None and trouble.skipped > trouble.overflowed)
+        return False
 
     def _best_of(self, kept: list[KeptStep]) -> int | None:
         """By the newest that can be read. `None` without --keep-best."""

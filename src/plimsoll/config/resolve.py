@@ -14,6 +14,7 @@ from plimsoll.config.settings import (
     GEOMETRY,
     LENGTHS,
     MOST_LAYERS,
+    REPEATABLE,
     STEP_SIZES,
     WIDEST_LAYER,
     OnResume,
@@ -43,6 +44,7 @@ _DEPENDENT = (
     ("auto_grow", "grow_every_steps"),
 )
 
+_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "tokenizer")
 _SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
@@ -73,6 +75,19 @@ def run_folder(given: Settings) -> Path:
     sources = given.data or [PRESETS[given.preset or DEFAULT_PRESET].data or "demo"]
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
     return Path("runs", f"{name}-{'+'.join(map(_short_name, sources))[:_LONGEST_NAME]}")
+
+
+def require_usable_paths(given: Settings) -> None:
+    """Not that they exist, as some may name a repo, but that they can be looked for."""
+    paths = [(name, getattr(given, name)) for name in _PATHS]
+    paths += [(name, path) for name in REPEATABLE for path in getattr(given, name) or ()]
+    for name, path in paths:
+        try:
+            Path(path or "").expanduser().exists()
+        except RuntimeError:
+            raise InputError(f"{flag(name)} {path} is in no user's home.", "For your own, begin it with ~/.") from None
+        except OSError as error:
+            raise InputError(f"Cannot look for {flag(name)} {path}: {error.strerror}.", "Check the path.") from None
 
 
 def model_name(model: str) -> str:
@@ -120,7 +135,8 @@ def derive_geometry(
     ffn = ffn or _round_to(OUNCE_100M.ffn * scale, 64)
     if layers > MOST_LAYERS or max(hidden, ffn) > WIDEST_LAYER:
         raise InputError(
-            f"These sizes give {layers:,} layers and width {max(hidden, ffn):,}, which is beyond Plimsoll's limits.",
+            f"With the sizes that are derived, this is --layers {layers:,} --hidden {hidden:,} --ffn {ffn:,}, "
+            "which is beyond Plimsoll's limits.",
             f"Give --layers up to {MOST_LAYERS}, and --hidden and --ffn up to {WIDEST_LAYER:,}.",
         )
     # Rotary embeddings turn pairs of channels, so a head's width must be even.

@@ -14,6 +14,10 @@ REPORT = "report.html"
 FINAL = "final"
 SUMMARY = "run_summary.json"
 """In `final/`."""
+NOT_THE_DEMO = ".not-the-demo"
+"""Empty. It is there from a launch's first moment, long before its `start` line."""
+ADAPTERS = ".adapters"
+"""A line for each run that trains an adapter on this one's `final/`."""
 
 # In each checkpoint.
 MANIFEST = "manifest.json"

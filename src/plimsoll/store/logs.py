@@ -8,19 +8,23 @@ spent of the Hub's commits, and which checkpoints they gave up. A run resumes wi
 import hashlib
 import json
 import logging
+import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, write_atomically
+from plimsoll.storage.ownership import set_aside
 from plimsoll.store.layout import EVENTS, METRICS, SEGMENTS
 
 log = logging.getLogger(__name__)
 
-EventName = Literal["start", "checkpoint", "commits", "push", "give_up", "prune", "rollback"]
+_OF_A_STEP = re.compile(rb'\{"step": \d+, .*"batch_sha": .*\}\n|\{"step[^}\n]*|\s*')
+
+EventName = Literal["start", "checkpoint", "commits", "push", "give_up", "prune", "rollback", "diverge"]
 
 
 class MetricsLog:
@@ -42,6 +46,8 @@ class MetricsLog:
                 lines = _salvage(origin / METRICS, partial, step)
                 self._segments = {}
                 log.warning("The metrics segment %s; %s keeps %d of %d steps.", error, METRICS, lines, step)
+            if (added := users_lines(target)) and added - users_lines(partial):
+                set_aside(target.parent, [target.name])
             move_into_place(partial, target)
 
     def seal(self) -> dict[str, FileEntry]:
@@ -63,6 +69,13 @@ class MetricsLog:
             segments[name] = FileEntry(size=len(content), sha256=sha256)
         self._segments = segments
         return dict(segments)
+
+
+def users_lines(metrics: Path) -> set[bytes]:
+    """Those that no step has written, not even in part before a kill."""
+    with suppress(FileNotFoundError), metrics.open("rb") as lines:
+        return {line for line in lines if not _OF_A_STEP.fullmatch(line)}
+    return set()
 
 
 def _join(destination: Path, segments: Mapping[Path, FileEntry]) -> None:
@@ -93,10 +106,14 @@ def record_event(root: Path, event: EventName, step: int, **facts: object) -> No
 
 def read_events(root: Path, event: EventName) -> Iterator[dict[str, Any]]:
     with suppress(OSError), (root / EVENTS).open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
-                if (facts := json.loads(line))["event"] == event:
-                    yield facts
+        yield from events_in(lines, event)
+
+
+def events_in(lines: Iterable[bytes], event: EventName) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        with suppress(ValueError, LookupError, TypeError):
+            if (facts := json.loads(line))["event"] == event:
+                yield facts
 
 
 def merged_events(*logs: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """What a run writes for its user, beside its checkpoints: making way for it, `probe.json` and `final/`."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from plimsoll.storage.files import write_atomically
 from plimsoll.storage.ownership import Receipt, followed, is_users, movable, replacing_folder, set_aside
 from plimsoll.store.exports import MODEL_SETTINGS, model_files
 from plimsoll.store.layout import (
+    ADAPTERS,
     CHECKPOINTS,
     EVENTS,
     FINAL,
@@ -24,7 +26,7 @@ from plimsoll.store.layout import (
     SUMMARY,
 )
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import has_events
+from plimsoll.store.logs import has_events, users_lines
 
 _UNSEALED_PROBE = (
     "format micro_tokens estimate_bytes limit_bytes headroom batching grad_ckpt loss_chunk longest_sample parts "
@@ -61,13 +63,35 @@ def require_inputs_to_stay(store: LocalStore, given: Settings) -> None:
             )
 
 
+def note_adapter(base: Path, adapter: Path) -> None:
+    """An adapter holds none of its base. If that is a run's `final/`, the run has to know not to replace it."""
+    for final in {Path(os.path.normpath(base.absolute())), followed(base)}:
+        # Where this cannot be written, neither can a new `final/`.
+        with suppress(OSError):
+            if final.name == FINAL and (final.parent / POINTER).exists():
+                with (final.parent / ADAPTERS).open("ab") as file:
+                    file.write(bytes(adapter.absolute()) + b"\n")
+
+
+def require_no_adapter_on_final(root: Path) -> None:
+    if (root / ADAPTERS).exists() and _has_content(root / FINAL):
+        adapters = ", ".join(dict.fromkeys(os.fsdecode((root / ADAPTERS).read_bytes()).splitlines()))
+        raise InputError(
+            f"Training in {root} would replace its {FINAL}/, without which the adapter in {adapters} is of no use.",
+            f"Give another --out, with --resume {root} to go on with this run there. "
+            f"If the adapter is merged or no longer needed, delete {root / ADAPTERS}.",
+        )
+
+
 def make_way(store: LocalStore) -> None:
     """For a new run. What an earlier one has left is set aside, and not deleted."""
     root, stored = store.root, _run_files(store)
     if has_events(root) and not (stored or _has_content(root / FINAL)):
         # A launch that died before its first checkpoint has left nothing worth keeping.
-        for name in (METRICS, *[REPORT] * (not is_users(root / REPORT)), EVENTS):
-            followed(root / name).unlink(missing_ok=True)
+        edited = {METRICS: users_lines(root / METRICS), REPORT: is_users(root / REPORT)}
+        for name in (METRICS, REPORT, EVENTS):
+            if not edited.get(name):
+                followed(root / name).unlink(missing_ok=True)
     # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
     taken = [name for name in (REPORT, EVENTS, METRICS) if _has_content(root / name)]
     taken += [name for name in stored if (root / name).exists()]

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -38,6 +38,7 @@ from plimsoll.store.mirror import HubMirror
 from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
 from plimsoll.store.retention import Retention
+from plimsoll.training.launches import place_of
 from plimsoll.training.recording import TrialRecorder
 from plimsoll.training.spec import RunSpec
 
@@ -50,6 +51,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class Checkpointer:
+    place: dict[str, Any]
+    """Set by `claimed`."""
     _spec: RunSpec
     _n_bytes: int
     _recorder: TrialRecorder
@@ -76,6 +79,8 @@ class Checkpointer:
         """Be the folder's only writer."""
         with ExitStack() as stack:
             self._ranks.on_lead(lambda: stack.enter_context(self.store.claimed()))
+            # Before a download brings the events of other folders.
+            self.place = self._ranks.on_lead(lambda: place_of(self.folder))
             if self.mirror is not None:
                 stack.callback(self.mirror.close)
             yield
@@ -190,6 +195,9 @@ class Checkpointer:
             self.poll(is_healthy=False, wait=True)
             with self.explaining_faults(f"update {POINTER}"):
                 good = (self.mirror or self.store).roll_back(self._spec.run_id, last_good_step)
+                if good is None and (pointer := self.store.pointer()):
+                    # It may be from before the first bad step, and then nothing in it shows that.
+                    record_event(self.folder, "diverge", pointer.step, manifest_sha256=pointer.manifest_sha256)
                 self.newest = good or self.newest
                 return Checkpoint(good, Records.read(good.folder)) if good else None
 
@@ -204,11 +212,13 @@ class Checkpointer:
     def finish_again(self, spec: RunSpec, checkpoint: Checkpoint) -> None:
         """The launch that completed the run may have died before it had uploaded or pruned."""
         self._go_on_from(checkpoint)
-        before, settings = self._ranks.on_lead(lambda: last_launch(self.folder)), storable(spec.settings)
-        if (before.get("settings") or {}).get("hub_repo") != spec.settings.hub_repo:
-            # The next launch inherits the repo from this line.
-            self.record_event("start", checkpoint.records.cursor.step, **before | {"settings": settings})
         self.begin(spec, checkpoint.files.manifest.size, checkpoint)
+        before, repo = self._ranks.on_lead(lambda: last_launch(self.folder)), spec.settings.hub_repo
+        is_elsewhere = repo is not None and before.get("inode") != self.place["inode"]
+        if is_elsewhere or (before.get("settings") or {}).get("hub_repo") != repo:
+            # The next launch inherits the repo from this line.
+            facts = before | self.place | {"settings": storable(spec.settings)}
+            self.record_event("start", checkpoint.records.cursor.step, **facts)
         self._ranks.on_lead(
             lambda: self._upload_and_prune(is_healthy=checkpoint.records.progress.health.trouble is None)
         )

@@ -2,7 +2,7 @@
 
 import logging
 
-from plimsoll.checkpoint.state import Progress, Records, TrainState, Trouble
+from plimsoll.checkpoint.state import Records, TrainState, Trouble
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.steps import Skip
@@ -43,7 +43,7 @@ def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, go
     """
     cursor, trouble = state.cursor, state.progress.health.trouble
     assert trouble is not None
-    error = diverged(state.progress, settings, wider, good_step)
+    error = DivergedError(_cause(trouble, state.progress.health.loss_level, good_step), _fix(trouble, settings, wider))
     if settings.on_divergence == "stop" or good_step is None:
         raise error
     recent = [event for event in cursor.skips if event.step >= good_step]
@@ -54,10 +54,14 @@ def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, go
     return Skip(step=trouble.first_step, start=trouble.skip_from, stop=stop)
 
 
-def diverged(progress: Progress, settings: Settings, wider: str | None, good_step: int | None) -> DivergedError:
-    trouble = progress.health.trouble
-    assert trouble is not None
-    return DivergedError(_cause(trouble, progress.health.loss_level, good_step), _fix(trouble, settings, wider))
+def ruined(stored: Records, good_step: int | None) -> DivergedError:
+    """For a checkpoint from which no step can be taken."""
+    cause = f"The run has diverged: the weights of step {stored.cursor.step:,} give no finite gradient."
+    lower = f"a lower --lr than {stored.settings.settings['lr']:g}"
+    if good_step is None:
+        fix = f"Start over: give the whole command, with {lower}, and with --resume never or another --out."
+        return DivergedError(f"{cause} There is no checkpoint from before that.", fix)
+    return DivergedError(f"{cause} {POINTER} names step {good_step:,}, from before that.", f"Run again with {lower}.")
 
 
 def _cause(trouble: Trouble, loss_level: float | None, good_step: int | None) -> str:

@@ -12,7 +12,7 @@ import transformers
 
 from plimsoll.checkpoint.choice import require_current_final
 from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
-from plimsoll.config.resolve import storable
+from plimsoll.config.resolve import require_usable_paths, storable
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
 from plimsoll.engine.base import Engine
@@ -21,19 +21,21 @@ from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
 from plimsoll.store.layout import PROBE
 from plimsoll.store.local import LocalStore
-from plimsoll.store.outputs import require_inputs_to_stay, write_probe
+from plimsoll.store.logs import last_launch
+from plimsoll.store.outputs import note_adapter, require_inputs_to_stay, require_no_adapter_on_final, write_probe
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
-from plimsoll.training.divergence import diverged, last_good_step, require_sound_end
+from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
+from plimsoll.training.launches import require_whole_command, with_its_repo
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
 from plimsoll.training.overflow import NotFiniteError
 from plimsoll.training.probe.search import probe
 from plimsoll.training.result import TrainResult
-from plimsoll.training.same_run import carried_over, with_its_repo
+from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
 from plimsoll.training.stopping import Deadline
 from plimsoll.training.trainer import Trainer
@@ -48,11 +50,14 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
             raise InputError(
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
+        ranks.each(lambda: require_usable_paths(given))
         given = ranks.on_lead(lambda: with_its_repo(given))
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
         stored = checkpointer.find(ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume))
+        with checkpointer.explaining_faults("prepare the folder"):
+            ranks.on_lead(lambda: require_whole_command(given, stored))
         if stored is None:
             ranks.on_lead(lambda: _require_good_start(checkpointer.store, given))
         announce_origin(checkpointer.folder, stored)
@@ -68,7 +73,7 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         else:
             with (
                 restarting_after_an_oom("loading or saving the model"),
-                _going_back_if_ruined(spec, stored, checkpointer),
+                _going_back_if_ruined(spec, stored, checkpointer, ranks),
             ):
                 _train(spec, stored, checkpointer, ranks, notes)
         # The engine is gone by now, which leaves memory for the export.
@@ -87,18 +92,23 @@ def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
 
 
 @contextmanager
-def _going_back_if_ruined(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer) -> Iterator[None]:
-    """A run that was stopped while it diverged has saved weights on which no step can be taken."""
+def _going_back_if_ruined(
+    spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks
+) -> Iterator[None]:
+    """A run that diverged at its last save, or just after, has saved weights on which no step can be taken."""
     try:
         yield
     except NotFiniteError:
-        if stored is None or stored.is_named or (trouble := stored.records.progress.health.trouble) is None:
+        if stored is None or stored.is_named:
+            raise
+        trouble = stored.records.progress.health.trouble
+        # Sound weights from another precision may overflow fp16.
+        was = ranks.on_lead(lambda: last_launch(checkpointer.folder).get("precision"))
+        if trouble is None and spec.precision == "fp16" and was != "fp16":
             raise
         checkpointer.begin(spec, stored.files.manifest.size, None)
-        good = checkpointer.point_back(last_good_step(trouble))
-        raise diverged(
-            stored.records.progress, spec.settings, None, good.records.cursor.step if good else None
-        ) from None
+        good = checkpointer.point_back(last_good_step(trouble) if trouble else stored.records.cursor.step - 1)
+        raise ruined(stored.records, good.records.cursor.step if good else None) from None
 
 
 def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks, notes: Notes) -> None:
@@ -106,6 +116,7 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
     optimizer = whole_optimizer(settings, spec.blueprint, ranks.device)
     n_bytes = checkpoint_bytes(spec.blueprint, optimizer.state)
     if not settings.probe_only:
+        ranks.on_lead(lambda: require_no_adapter_on_final(checkpointer.folder))
         checkpointer.require_space(spec, n_bytes)
     with ExitStack() as stack:
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
@@ -138,6 +149,8 @@ def _starting_state(
     state = spec.first_state(execution)
     if stored is None:
         checkpointer.start_afresh()
+        if spec.blueprint.lora:
+            engine.ranks.on_lead(lambda: note_adapter(Path(str(spec.blueprint.pretrained)), checkpointer.folder))
     else:
         # The optimizer's state comes after the probe, which therefore sees the same memory as on a first launch.
         state = carried_over(checkpointer.restore(stored, engine, has_weights=True), state.progress)
@@ -147,7 +160,7 @@ def _starting_state(
         "start",
         state.cursor.step,
         settings=storable(spec.settings),
-        folder=str(checkpointer.folder.absolute()),
+        **checkpointer.place,
         total_steps=spec.schedule.total_steps,
         parameters=spec.blueprint.n_params,
         world_size=engine.ranks.world_size,

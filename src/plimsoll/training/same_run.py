@@ -1,7 +1,6 @@
 """What a launch inherits from a checkpoint, and whether it is still the same run."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,16 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.model_files import cached_copy, read_adapter_config, read_model_files
 from plimsoll.checkpoint.state import Checkpoint, Progress, Records, TrainState
-from plimsoll.config.resolve import (
-    Change,
-    another_run,
-    resumed_settings,
-    run_folder,
-    storable,
-    with_defaults,
-    with_folders_repo,
-    without_effect,
-)
+from plimsoll.config.resolve import Change, another_run, resumed_settings, storable, with_defaults, without_effect
 from plimsoll.config.settings import ABOUT, LENGTHS, OnResume, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
@@ -34,9 +24,6 @@ from plimsoll.model.blueprint import Blueprint, stored_config
 from plimsoll.model.lora import base_revision
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
-from plimsoll.store.layout import POINTER
-from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import last_launch
 from plimsoll.training.adapting import add_tokens, resumed_blueprint
 from plimsoll.training.dataset import RunData
 
@@ -48,27 +35,6 @@ _WITHOUT_STEPS = (
     *("data", "data_config", "data_split", "data_revision", "encoding", "tokenizer", *LENGTHS),
     *("keep", "hub_keep", "push_every_steps", "save_every_steps"),
 )
-
-
-def with_its_repo(given: Settings) -> Settings:
-    """Before any checkpoint is read: the newest may be on the Hub, and after --prune none is here."""
-    folder = run_folder(given)
-    if given.resume == "never" or not (folder / POINTER).exists():
-        return given
-    launch = last_launch(folder)
-    settings = with_folders_repo(given, launch.get("settings") or {})
-    if settings.hub_repo != given.hub_repo and _is_a_copy(folder, Path(launch.get("folder", folder))):
-        raise InputError(
-            f"{folder} is a copy of {launch['folder']}, which pushes to {settings.hub_repo}.",
-            f"Give --hub-repo another repo, or `none`. With --hub-repo {settings.hub_repo} the copy takes that over.",
-        )
-    return settings
-
-
-def _is_a_copy(folder: Path, original: Path) -> bool:
-    if not os.path.exists(original / POINTER) or original.samefile(folder):  # noqa: PTH110
-        return False
-    return LocalStore(original).catalogue().run_id() == LocalStore(folder).catalogue().run_id()
 
 
 def settled(given: Settings, stored: Records | None, world_size: int) -> tuple[Settings, list[Change]]:
