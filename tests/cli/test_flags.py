@@ -33,6 +33,7 @@ def test_torchrun_passes_every_flag_through_to_the_script():
         (["train", "--data", "absent.txt"], "absent.txt is not a file"),
         (["train", "--model", "./absent", "--dry-run"], "There is no folder "),
         (["train", "--learning-rate", "-1"], "--lr cannot be"),
+        (["report", "~no-such-user/run"], "in no user's home"),
         (["train", "--keep-best"], "needs data to validate on"),
     ],
 )

@@ -40,6 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except PlimsollError as error:
         return _leave(error.exit_status, f"error: {printable(error)}")
+    except RuntimeError as error:
+        # Any path may be `~data` by mistake, and pathlib has no class for that.
+        if "home directory" not in str(error):
+            raise
+        refusal = InputError("A path that begins with ~ is in no user's home.", "For your own, begin it with ~/.")
+        return _leave(refusal.exit_status, f"error: {refusal}")
     except KeyboardInterrupt:
         return _leave(128 + signal.SIGINT, "Interrupted. The same command continues from the last checkpoint, if any.")
     except BrokenPipeError:
