@@ -77,6 +77,8 @@ class Progress(Record):
     val_loss: float | None = None
     best_val_loss: float | None = None
     best_step: int | None = None
+    expert_shares: list[float] | None = Field(default=None, exclude_if=lambda shares: shares is None)
+    """In a mixture, the share of the last step's tokens that each expert got, as a mean over the layers."""
 
 
 class Scaler(Record):

@@ -334,6 +334,8 @@ class Settings(BaseModel):
         "Stop on a checkpoint within this time of this launch, such as 11.5h.")] = None
 
     optim: Annotated[OptimizerName, About("Optimizer", _FIXED, "", "The optimizer.")] = "adamw"
+    grouping_version: Annotated[Literal[1, 2], About(_NO_FLAG, _FIXED, "",
+        "The rules by which parameters go to Muon, and decay. A run keeps those that it began with.")] = 2
     lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The peak learning rate.")] = 6e-4
     min_lr: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "RATE", "The learning rate at the end.")] = 0.0
     betas: Annotated[Betas, About("Optimizer", _ADJUSTABLE, "B1,B2",
@@ -343,6 +345,9 @@ class Settings(BaseModel):
         "Weight decay. Norms and biases have none.")] = 0.1
     max_grad_norm: Annotated[NonNegative, About("Optimizer", _ADJUSTABLE, "X",
         "Clip the gradient to this norm; 0 turns clipping off.")] = 1.0
+    balance_weight: Annotated[NonNegative | None, About("Optimizer", _ADJUSTABLE, "X",
+        "Of the experts' load-balancing (auxiliary) loss; 0 turns it off. Default: the config's, if the routers train."
+        )] = None
     schedule: Annotated[ScheduleName, About("Optimizer", _ADJUSTABLE, "",
         "The learning-rate schedule. wsd is warmup, stable, decay.")] = "wsd"
     warmup_frac: Annotated[Proportion, About("Optimizer", _ADJUSTABLE, "SHARE",

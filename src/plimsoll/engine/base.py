@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import KernelSet, Network
+from plimsoll.objectives.base import Scored
 
 BuildNetwork = Callable[[torch.dtype], Network]
 """An engine builds its own model, because ZeRO-3 has to shard it while it loads."""
@@ -24,8 +26,8 @@ _SAMPLED_ELEMENTS = 4096
 
 @dataclass(frozen=True)
 class Update:
-    loss: float
-    """Summed over the step's targets on all ranks."""
+    sums: list[float]
+    """The objective's, over the step's micro-batches on all ranks."""
     grad_norm: float
     """Unscaled, and before clipping."""
     applied: bool
@@ -72,8 +74,8 @@ class Engine(ABC):
         self._settings = settings
 
     @abstractmethod
-    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
-        """Put the model on the device, and make its optimizer. Called once, first."""
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe, n_sums: int) -> None:
+        """Put the model on the device, and make its optimizer. Called once, first. `n_sums` is the objective's."""
 
     @abstractmethod
     def use(self, kernels: KernelSet) -> None: ...
@@ -84,7 +86,10 @@ class Engine(ABC):
 
     @abstractmethod
     def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
-        """Add the gradient of `weight` x the batch's summed loss. After a rank's last, its gradients may be sent."""
+        """Add the gradient of `weight` x the batch's summed loss, and its sums unless `weight` is 0.
+
+        After a rank's last, its gradients may be sent.
+        """
 
     @property
     def has_sent_gradients(self) -> bool:
@@ -95,8 +100,8 @@ class Engine(ABC):
         """Send what is not on its way yet, without waiting. Every rank does, even one that has given up."""
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch) -> Tensor:
-        """The batch's summed loss, with no dropout and no gradient."""
+    def evaluate(self, batch: Batch) -> Any:
+        """What the network gives for the batch, with no dropout and no gradient."""
         self.network.eval()
         try:
             return self._forward(batch)
@@ -104,11 +109,11 @@ class Engine(ABC):
             self.network.train()
 
     @abstractmethod
-    def _forward(self, batch: Batch) -> Tensor: ...
+    def _forward(self, batch: Batch) -> Scored: ...
 
     @abstractmethod
     def drop_gradients(self) -> None:
-        """And their loss."""
+        """And the sums."""
 
     @abstractmethod
     def step(self, lr: float) -> Update:

@@ -33,6 +33,7 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.network import Kernel, KernelSet, named_state
 from plimsoll.model.ops.compile import compiled
+from plimsoll.objectives.base import Scored
 
 _MOST_ELEMENTS_SENT = 1 << 24
 # Fused kernels take their fast path only on tensors that start at an aligned address. The norm is summed over rows of
@@ -43,7 +44,7 @@ _ALIGNMENT = 256
 class DdpEngine(Engine):
     accumulates_in_place = True
 
-    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe, n_sums: int) -> None:
         ranks = self.ranks
         self.network = ranks.each(lambda: build(torch.float32)).to(ranks.device).train()
         self._stored_names = list(named_state(self.network.model))
@@ -53,7 +54,7 @@ class DdpEngine(Engine):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
             if ranks.world_size > 1:
                 dist.broadcast(tensor.data, src=0)
-        self._gradients = GradientBuffer(list(self._parameters.values()), self.network.blocks, ranks)
+        self._gradients = GradientBuffer(list(self._parameters.values()), self.network.blocks, n_sums, ranks)
         self._optimizers = recipe.build(self._parameters)
 
     def use(self, kernels: KernelSet) -> None:
@@ -64,11 +65,11 @@ class DdpEngine(Engine):
         try:
             for batch in batches:
                 self._backward(batch, weight)
-            loss, norm = self._gradients.clip(scale=1.0, limit=1.0)
+            sums, norm = self._gradients.clip(scale=1.0, limit=1.0)
             # Undone by the norm that it reports, so a clipping that does not match that norm shows in the samples.
             undone = max(1.0, norm)
             samples = {name: undone * sample_of(p.grad) for name, p in self._parameters.items() if p.grad is not None}
-            return Rehearsal(loss, samples, norm)
+            return Rehearsal(sums[0], samples, norm)
         finally:
             self.drop_gradients()
 
@@ -90,7 +91,7 @@ class DdpEngine(Engine):
         self._gradients.reduce()
         # Every rank now holds the same bits, so all come to the same decision.
         scale = self._loss_scale
-        loss, norm = self._gradients.clip(scale, self._settings.max_grad_norm or math.inf)
+        sums, norm = self._gradients.clip(scale, self._settings.max_grad_norm or math.inf)
         if applied := math.isfinite(norm):
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
@@ -99,7 +100,7 @@ class DdpEngine(Engine):
             self._cast_weights()
         self.scaler = self.scaler and self.scaler.after(applied)
         self.drop_gradients()
-        return Update(loss, norm, applied, scale)
+        return Update(sums, norm, applied, scale)
 
     def prepare_probe(self, unsharded: Footprint) -> Footprint:
         self.meter.release()
@@ -148,14 +149,15 @@ class DdpEngine(Engine):
             torch._foreach_copy_(list(casts.values()), list(casts))
 
     def _backward(self, batch: Batch, factor: float) -> None:
-        loss = self._forward(batch, factor)
-        self._gradients.loss += loss.detach()
+        loss, sums = self._forward(batch, factor)
+        if factor:
+            self._gradients.sums += sums
         (loss * factor).backward()
 
-    def _forward(self, batch: Batch, factor: float | None = None) -> Tensor:
+    def _forward(self, batch: Batch, factor: float | None = None) -> Scored:
         with torch.autocast(self.ranks.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
-            loss: Tensor = self.network(batch, factor)
-        return loss
+            scored: Scored = self.network(batch, factor)
+        return scored
 
     def _owners(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
         owner = {p: each for each in self._optimizers for group in each.param_groups for p in group["params"]}
@@ -170,16 +172,16 @@ class GradientBuffer:
     and sending allocates nothing. So a rank that has run out of memory can still send the rest.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], blocks: Sequence[nn.Module], ranks: Ranks) -> None:
+    def __init__(self, parameters: Sequence[Tensor], blocks: Sequence[nn.Module], n_sums: int, ranks: Ranks) -> None:
         self._blocks, self._ranks = blocks, ranks
         in_blocks: list[list[Tensor]] = [[p for p in block.parameters() if p.requires_grad] for block in blocks]
         placed = set(itertools.chain(*in_blocks))
         groups = [*reversed(in_blocks), [p for p in parameters if p not in placed]]
         sizes = [sum(map(_aligned_size, group)) for group in groups]
-        # The loss rides at the end of the last bucket.
-        sizes[-1] += _ALIGNMENT
+        # The objective's sums ride at the end of the last bucket.
+        sizes[-1] += n_sums
         self._buffer = torch.zeros(sum(sizes), device=ranks.device)
-        self._buckets, self.loss = self._buffer.split(sizes), self._buffer[-1]
+        self._buckets, self.sums = self._buffer.split(sizes), self._buffer[-n_sums:]
         start = 0
         for parameter in itertools.chain(*groups):
             parameter.grad = _alias(self._buffer, start, parameter.shape)
@@ -222,14 +224,14 @@ class GradientBuffer:
         self._sent = 0
         self._buffer.zero_()
 
-    def clip(self, scale: float, limit: float) -> tuple[float, float]:
-        """Unscale and clip. Gives the loss and the norm, which is a step's one read from the device."""
-        rows = self._buffer[:-_ALIGNMENT].view(-1, _ALIGNMENT)
+    def clip(self, scale: float, limit: float) -> tuple[list[float], float]:
+        """Unscale and clip. Gives the sums and the norm, which is a step's one read from the device."""
+        rows = self._buffer[: -len(self.sums)].view(-1, _ALIGNMENT)
         # As a tensor, because a number would be compiled in.
         given = to_device(torch.tensor([scale, limit]), rows.device)
         norm = (self._compiled_clip if self.is_compiled else _clip)(rows, given)
-        loss, norm_on_host = torch.stack([self.loss, norm]).tolist()
-        return loss, norm_on_host
+        *sums, norm_on_host = torch.cat([self.sums, norm[None]]).tolist()
+        return sums, norm_on_host
 
     @cached_property
     def _compiled_clip(self) -> Callable[[Tensor, Tensor], Tensor]:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from plimsoll.engine.muon import Muon
 from plimsoll.engine.precision import has_bf16_hardware
 from plimsoll.errors import PlimsollError, missing_extra
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.matrices import Roles, Split, as_one, roles_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 class OptimizerRecipe:
     settings: Settings
     embedding_names: frozenset[str]
+    roles: Roles | None = None
+    """Without them, each parameter of two dimensions is taken for a linear map."""
+
+    @classmethod
+    def of(cls, settings: Settings, blueprint: Blueprint) -> Self:
+        tables = blueprint.embedding_names
+        return cls(settings, tables, roles_of(blueprint.skeleton, tables) if settings.grouping_version > 1 else None)
 
     def build(self, parameters: Parameters) -> list[Optimizer]:
         """Optimizers that together cover `parameters`."""
@@ -36,13 +45,21 @@ class OptimizerRecipe:
 
     def groups(self, parameters: Parameters) -> list[dict[str, Any]]:
         """Norms and biases, which are the vectors, do not decay."""
+        biases = self.roles.expert_biases if self.roles else ()
         # A parameter that ZeRO-3 has sharded is empty, and keeps its shape in an attribute.
-        is_matrix = {name: len(getattr(p, "ds_shape", p.shape)) >= 2 for name, p in parameters.items()}
+        is_matrix = {
+            name: len(getattr(p, "ds_shape", p.shape)) >= 2 and name not in biases for name, p in parameters.items()
+        }
         groups = [
             {"params": [p for name, p in parameters.items() if is_matrix[name] == decays], "weight_decay": decay}
             for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))
         ]
         return [group for group in groups if group["params"]]
+
+    def linear_maps(self, parameters: Parameters) -> Mapping[str, Split]:
+        if self.roles is not None:
+            return self.roles.linear_maps
+        return {name: as_one for name, p in parameters.items() if p.ndim == 2 and name not in self.embedding_names}
 
 
 def _adamw(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
@@ -62,11 +79,13 @@ def _adamw_8bit(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimiz
 
 
 def _muon(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
-    matrices, rest = _split(parameters, lambda name: parameters[name].ndim == 2 and name not in recipe.embedding_names)
+    maps = recipe.linear_maps(parameters)
+    matrices, rest = _split(parameters, maps.__contains__)
+    splits = {parameter: maps[name] for name, parameter in matrices.items()}
     in_bf16 = has_bf16_hardware(next(iter(parameters.values())).device) and recipe.settings.precision != "fp32"
     dtype = torch.bfloat16 if in_bf16 else torch.float32
     # LoRA has nothing but matrices.
-    muon = [Muon(recipe.groups(matrices), recipe.settings.lr, dtype)] if matrices else []
+    muon = [Muon(recipe.groups(matrices), recipe.settings.lr, dtype, splits)] if matrices else []
     return [*muon, *(_adamw(recipe, rest) if rest else [])]
 
 

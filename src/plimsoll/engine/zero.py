@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import deepspeed
 import torch
@@ -34,6 +34,7 @@ from plimsoll.engine.precision import DTYPES, wider_precisions
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.network import KernelSet, named_state
+from plimsoll.objectives.base import Scored
 
 # DeepSpeed's own sizes are made for clusters: its default reduction bucket alone is 2 GB.
 _BUCKET_ELEMENTS = 1 << 22
@@ -41,7 +42,7 @@ _SUB_GROUP_ELEMENTS = 1 << 26
 
 
 class ZeroEngine(Engine):
-    def load(self, build: BuildNetwork, recipe: OptimizerRecipe) -> None:
+    def load(self, build: BuildNetwork, recipe: OptimizerRecipe, n_sums: int) -> None:
         precision, ranks = self.precision, self.ranks
         if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("DeepSpeed has no fp16 on this CPU.", "Use --precision bf16 or fp32, or --engine ddp.")
@@ -64,7 +65,7 @@ class ZeroEngine(Engine):
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
         self._has_gradients = False
-        self._loss = torch.zeros((), device=ranks.device)
+        self._sums = torch.zeros(n_sums, device=ranks.device)
         self.load_scaler(Scaler())
 
     def use(self, kernels: KernelSet) -> None:
@@ -83,32 +84,33 @@ class ZeroEngine(Engine):
             for name, parameter in self._parameters.items():
                 stack.enter_context(parameter.register_hook(partial(keep, name)))
             for batch in batches:
-                total += self._differentiate(batch, weight).item()
+                total += self._differentiate(batch, weight)[0].item()
         self.drop_gradients()
         return Rehearsal(total, samples)
 
     def backward(self, batch: Batch, weight: float, is_last: bool = False) -> None:
-        loss = self._forward(batch)
+        loss, sums = self._forward(batch)
         # DeepSpeed averages over the ranks, where a sum is wanted.
         self._engine.backward(loss * (weight * self.ranks.world_size), scale_wrt_gas=False)
         self._has_gradients = True
         if weight:
-            self._loss += loss.detach()
+            self._sums += sums
 
     def _differentiate(self, batch: Batch, weight: float) -> Tensor:
+        """Gives the sums."""
         if not self.spec.shards_weights:
             # Past DeepSpeed, which could not go on after a kernel had failed in the middle of its backward.
-            loss: Tensor = self.network(batch)
+            loss, sums = self.network(batch)
             torch.autograd.grad(loss * weight, list(self._parameters.values()), allow_unused=True)
         else:
-            loss = self._forward(batch)
+            loss, sums = self._forward(batch)
             self._engine.backward(loss * (weight / (self.scaler.scale if self.scaler else 1)), scale_wrt_gas=False)
             self._has_gradients = True
-        return loss
+        return cast(Tensor, sums)
 
-    def _forward(self, batch: Batch) -> Tensor:
-        loss: Tensor = self._engine(batch)
-        return loss
+    def _forward(self, batch: Batch) -> Scored:
+        scored: Scored = self._engine(batch)
+        return scored
 
     def drop_gradients(self) -> None:
         if self.spec.recovers_in_place:
@@ -119,7 +121,7 @@ class ZeroEngine(Engine):
             self.backward(filler().to(self.ranks.device), math.nan)
             assert not self._update(lr=0.0).applied
         self._has_gradients = False
-        self._loss.zero_()
+        self._sums.zero_()
 
     def step(self, lr: float) -> Update:
         update = self._update(lr)
@@ -197,10 +199,10 @@ class ZeroEngine(Engine):
         self._engine.step()
         self._has_gradients = False
         applied = self._engine.was_step_applied()
-        dist.all_reduce(self._loss)
+        dist.all_reduce(self._sums)
         norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
-        update = Update(self._loss.item(), norm, applied, self.scaler.scale if self.scaler else 1.0)
-        self._loss.zero_()
+        update = Update(self._sums.tolist(), norm, applied, self.scaler.scale if self.scaler else 1.0)
+        self._sums.zero_()
         return update
 
     def _arrived(self, gathered: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.state import Progress
 from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.batches import Batch, collate
+from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Entry, Sample
 from plimsoll.model.network import Kernel, Network
-from plimsoll.objectives.base import Objective
+from plimsoll.objectives.base import Objective, Scored
 
 _LARGEST_EXPONENT = 700
 
@@ -20,25 +22,33 @@ _LARGEST_EXPONENT = 700
 class CausalLm(Objective):
     """The mean cross-entropy of a step's targets."""
 
+    n_sums = 1
+
     def divisor(self, entries: Sequence[Entry]) -> int:
         return sum(entry.targets for entry in entries)
 
     def collate(self, samples: Sequence[Sample], batching: Batching) -> Batch:
         return collate(samples, batching)
 
+    def begin_step(self, step: Step, progress: Progress) -> None:
+        """It needs nothing."""
+
+    def score(self, network: Network, batch: Batch, factor: float | None) -> Scored:
+        loss = self.loss(network, batch, factor)
+        return Scored(loss, loss.detach()[None])
+
+    def end_step(self, sums: Sequence[float], divisor: int, progress: Progress) -> dict[str, float]:
+        return {"loss": sums[0] / divisor if divisor else math.nan}
+
     def loss(self, network: Network, batch: Batch, factor: float | None) -> Tensor:
+        """The sum over the micro-batch."""
         if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
             fused: Tensor = network.fused_head(
                 network.target_states(batch), batch.target_ids, network.loss_chunk, factor
             )
             return fused
         # From the logits, not from `labels`: not every model shifts those, and each averages them its own way.
-        logits, auxiliary = network.target_logits(batch)
-        loss = functional.cross_entropy(logits.float(), batch.target_ids, reduction="sum")
-        return loss + auxiliary * len(batch.target_ids) if network.training and auxiliary is not None else loss
-
-    def metrics(self, total: float, divisor: int) -> dict[str, float]:
-        return {"loss": total / divisor if divisor else math.nan}
+        return functional.cross_entropy(network.target_logits(batch).float(), batch.target_ids, reduction="sum")
 
 
 @dataclass(frozen=True)

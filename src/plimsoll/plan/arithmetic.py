@@ -9,6 +9,8 @@ from plimsoll.engine.specs import OPTIMIZERS
 TOKENS_PER_PARAMETER = 25
 NF4_BYTES = 0.516
 """Four bits, and their share of the scales, which are quantized too."""
+FLOPS_PER_MULTIPLICATION = 2
+"""Each comes with an addition."""
 GB = 10**9
 SECONDS_PER_HOUR, HOURS_PER_DAY = 3600, 24
 

@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 from plimsoll.report.history import History
 
 _MOST_BUCKETS = 600
-_CHARTED = ("loss", "val_loss", "lr", "grad_norm", "peak_bytes")
+_CHARTED = ("loss", "val_loss", "lr", "grad_norm", "peak_bytes", "balance_loss", "busiest_expert", "idle_experts")
 _SUMMED = ("tokens", "seconds", "oom_retries", "skipped")
 
 # They can be told apart with any kind of colour vision, on a light page and on a dark one.
@@ -140,6 +140,8 @@ class Chart:
     is_wide: bool = False
     may_be_logarithmic: bool = False
     unit: float = 1
+    is_optional: bool = False
+    """Left out unless one of the runs has its series."""
 
 
 CHARTS = (
@@ -148,7 +150,15 @@ CHARTS = (
     Chart("Gradient norm, before clipping", "grad_norm", may_be_logarithmic=True),
     Chart("Real tokens per second", "tokens_per_sec"),
     Chart("Peak memory per rank, GiB", "peak_bytes", unit=_GIB),
+    Chart("Balancing loss, before its weight", "balance_loss", is_optional=True),
+    Chart("The busiest expert's load, in even shares", "busiest_expert", is_optional=True),
+    Chart("Experts with no token, %", "idle_experts", unit=0.01, is_optional=True),
 )
+
+
+def charts_of(runs: Sequence[PlottedRun]) -> list[Chart]:
+    logged = {name for run in runs for name, series in run.metrics.series.items() if series.last is not None}
+    return [chart for chart in CHARTS if not chart.is_optional or chart.series in logged]
 
 
 def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:

@@ -11,7 +11,7 @@ from plimsoll.config.units import format_duration, format_size
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.case import show
 from plimsoll.plan.doctor.diagnosis import remedy
-from plimsoll.report.charts import CHARTS, COLOURS, PlottedRun, draw, summarise
+from plimsoll.report.charts import COLOURS, PlottedRun, charts_of, draw, summarise
 from plimsoll.report.history import History, parse_rows
 from plimsoll.storage.contents import BLANK_SEAL, sealed
 from plimsoll.storage.ownership import is_users, replace_file
@@ -63,7 +63,7 @@ def _render(runs: Sequence[PlottedRun]) -> str:
     return environment.get_template("page.html").render(
         runs=runs,
         summaries=[_summary(run) for run in runs],
-        charts=[(chart, Markup(draw(chart, runs))) for chart in CHARTS],
+        charts=[(chart, Markup(draw(chart, runs))) for chart in charts_of(runs)],
         diagnoses=[None if run.history.start.settings is None else run.history.diagnose() for run in runs],
         settings=_settings(runs),
         remedy=remedy,

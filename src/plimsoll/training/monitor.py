@@ -16,6 +16,7 @@ from plimsoll.config.resolve import storable
 from plimsoll.config.units import format_duration, format_size
 from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
+from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION
 from plimsoll.plan.gpus import find_gpu
 from plimsoll.store.layout import METRICS
 from plimsoll.training.checkpointer import Checkpointer
@@ -24,8 +25,6 @@ from plimsoll.training.trackers import TrackedRun, Tracker, tracking
 
 log = logging.getLogger(__name__)
 
-# A multiply-add is two operations, and backward has two of them for each of forward's.
-_FLOPS_PER_MULTIPLICATION = 6
 _SECONDS_BETWEEN_LINES = 5.0
 _BAR_WIDTH = 20
 
@@ -55,7 +54,7 @@ class Monitor:
         self._append(metrics)
         seconds, rates = metrics["seconds"], {"tokens_per_sec": step.tokens / metrics["seconds"]}
         if self._peak_flops:
-            seconds_at_peak = _FLOPS_PER_MULTIPLICATION * sum(map(self._cost, step.entries)) / self._peak_flops
+            seconds_at_peak = FLOPS_PER_MULTIPLICATION * sum(map(self._cost, step.entries)) / self._peak_flops
             rates["mfu"], self._seconds_at_peak = seconds_at_peak / seconds, self._seconds_at_peak + seconds_at_peak
         for tracker in self._trackers:
             tracker.put(step.number, {**metrics, **rates})

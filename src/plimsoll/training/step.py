@@ -32,8 +32,8 @@ class Totals:
 
     execution: Execution
     """The one that they ended on."""
-    loss: float = 0.0
-    """In validation. In training the engine sums it, on the device."""
+    sums: list[float] = field(default_factory=list)
+    """The objective's, in validation. In training the engine adds them up, on the device."""
     padding: int = 0
     micro_batches: int = 0
     oom_retries: int = 0
@@ -60,18 +60,19 @@ def train_step(
     """Updates the weights and `state`, and gives the step's metrics. All ranks call it together."""
     divisor, lr = spec.objective.divisor(step.entries), spec.schedule.rate(step.number)
     work = _Pass(share, f"step {step.number}", step.number, weight=1 / max(1, divisor))
+    spec.objective.begin_step(step, state.progress)
     totals = _accumulate(spec, engine, work, state.progress.backoff.now)
     # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
     loader.prefetch(step.after, totals.execution.micro_tokens, totals.execution.batching)
     scaler = engine.scaler
-    update = _update(engine, step, lr) if divisor else _skip(engine, step)
+    update = _update(engine, step, lr) if divisor else _skip(spec, engine, step)
     if divisor and not update.applied and scaler and widened_for(engine, share, totals.execution, work.phase):
         engine.load_scaler(scaler)
         totals = _accumulate(spec, engine, work, totals.execution)
         update = _update(engine, step, lr)
     if divisor and not update.applied:
         log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
-    losses = spec.objective.metrics(update.loss, divisor)
+    losses = spec.objective.end_step(update.sums, divisor, state.progress)
     _advance(state, step, totals, update, losses["loss"])
     if divisor:
         state.progress.health = _health_after(state.progress.health, step, losses["loss"], update)
@@ -93,10 +94,10 @@ def train_step(
 
 
 def eval_step(spec: RunSpec, engine: Engine, share: RankShare, execution: Execution) -> Totals:
-    """The summed loss of some held-out samples, over all ranks."""
+    """The objective's sums for some held-out samples, over all ranks."""
     work = _Pass(share, "validation")
     totals = _agree(spec, engine, work, _run_share(spec, engine, work, execution))
-    if not math.isfinite(totals.loss) and widened_for(engine, share, totals.execution, work.phase):
+    if not math.isfinite(totals.sums[0]) and widened_for(engine, share, totals.execution, work.phase):
         return eval_step(spec, engine, share, totals.execution)
     return totals
 
@@ -146,7 +147,7 @@ def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -
     engine.network.configure(execution.grad_ckpt, execution.loss_chunk)
     pieces, batching = work.share.cut(execution.micro_tokens, execution.batching), execution.batching
     rounds = len(pieces) if engine.spec.recovers_in_place else max(engine.ranks.gather(len(pieces)))
-    totals, losses, piece = Totals(execution, micro_batches=len(pieces)), [], [Entry(-1, 2, 1)]
+    totals, sums, piece = Totals(execution, micro_batches=len(pieces)), [], [Entry(-1, 2, 1)]
     try:
         for number in range(rounds):
             if is_real := number < len(pieces):
@@ -158,12 +159,12 @@ def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -
                 batch, piece = filler(), pieces[0] if pieces else piece
             batch = batch.to(engine.ranks.device)
             if work.step is None:
-                losses.append(engine.evaluate(batch))
+                sums.append(engine.evaluate(batch).sums)
             else:
                 _seed_dropout(engine, seed_for(spec.settings.seed, work.step, engine.ranks.rank, number))
                 engine.backward(batch, work.weight if is_real else 0.0, is_last=number == len(pieces) - 1)
-        if real := losses[: len(pieces)]:
-            totals.loss = sum(torch.stack(real).tolist())
+        if real := sums[: len(pieces)]:
+            totals.sums = _added(torch.stack(real).tolist())
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
@@ -180,7 +181,7 @@ def _agree(spec: RunSpec, engine: Engine, work: _Pass, own: Totals) -> Totals:
     executions = [each.execution for each in ranks]
     totals = Totals(
         execution=own.execution if len(set(executions)) == 1 else lowest(executions),
-        loss=sum(each.loss for each in ranks),
+        sums=_added([each.sums for each in ranks if each.sums]),
         padding=sum(each.padding for each in ranks),
         micro_batches=sum(each.micro_batches for each in ranks),
         oom_retries=sum(each.oom_retries for each in ranks),
@@ -190,6 +191,10 @@ def _agree(spec: RunSpec, engine: Engine, work: _Pass, own: Totals) -> Totals:
     read = sum(len(each.digests) for each in ranks)
     assert totals.spoiled or read == len(totals.digests) == work.share.samples_on_all_ranks, "a sample was lost"
     return totals
+
+
+def _added(rows: list[list[float]]) -> list[float]:
+    return [sum(column) for column in zip(*rows, strict=True)]
 
 
 def _seed_dropout(engine: Engine, seed: int) -> None:
@@ -209,10 +214,11 @@ def _update(engine: Engine, step: Step, lr: float) -> Update:
         raise RestartNeededError(f"the optimizer's update of step {step.number}") from None
 
 
-def _skip(engine: Engine, step: Step) -> Update:
+def _skip(spec: RunSpec, engine: Engine, step: Step) -> Update:
     engine.drop_gradients()
     log.warning("Step %d is skipped: its windows hold no target.", step.number)
-    return Update(math.nan, math.nan, applied=False, loss_scale=engine.scaler.scale if engine.scaler else 1.0)
+    scale = engine.scaler.scale if engine.scaler else 1.0
+    return Update([math.nan] * spec.objective.n_sums, math.nan, applied=False, loss_scale=scale)
 
 
 def _advance(state: TrainState, step: Step, totals: Totals, update: Update, loss: float) -> None:

@@ -49,7 +49,7 @@ class Validator:
         for entries in corpus.slabs():
             totals = eval_step(self._spec, self._engine, self._loader.share(corpus, entries), execution)
             execution, retries = totals.execution, retries + totals.oom_retries
-            loss, targets = loss + totals.loss, targets + self._spec.objective.divisor(entries)
+            loss, targets = loss + totals.sums[0], targets + self._spec.objective.divisor(entries)
         return TextScore(loss, targets, self._text_bytes), retries
 
     @cached_property
