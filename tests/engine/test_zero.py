@@ -41,6 +41,8 @@ WHOLE = LORA | {"lora_also": "embeddings"}
 WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank": 8, "kv_heads": None}
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
+# Many experts get no token, and the ranks' shares are unequal.
+EXPERTS = RUN | {"model": "experts", "balance_weight": 1, "batch_size": 3, "max_steps": 3}
 OVERFLOW = RUN | {"layers": 1}
 BEYOND_FP16 = {
     "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
@@ -107,7 +109,10 @@ case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", 
 case("zero1-compiled", without_code_generation, engine="zero1", torch_compile=True, **RUN)
 case("zero2-compiled", without_code_generation, engine="zero2", torch_compile=True, grad_ckpt=True, **RUN)
 case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compile=True, **LORA)
-case("zero3-own-forward", engine="zero3", **RUN | {"model": "mixtral"})
+case("zero3-own-forward", engine="zero3", **RUN | {"model": "olmoe", "balance_weight": 1})
+for stage in ("zero2", "zero3"):
+    case(f"{stage}-experts", engine=stage, grad_ckpt=True, **EXPERTS)
+case("ddp-experts", partial(injected, "backward", 2, on_rank=1), **EXPERTS | {"micro_tokens": 200})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
 case("zero3-lora-whole", engine="zero3", **WHOLE)
 case("zero3-warm", engine="zero3", **WARM)
@@ -124,10 +129,11 @@ def folder(tmp_path_factory):
     write_jsonl(folder / "same.jsonl", id_rows([8]) * 128)
     save_model(folder / "grown", vocab_size=256, eos_token_id=255)
     save_model(folder / "base")
-    save_model(folder / "mixtral", "mixtral")
     save_overflowing(folder / "gemma", "residual")
     save_with_a_rare_overflow(folder / "rare")
     rare_file(folder / "rare.jsonl", 3)
+    save_model(folder / "olmoe", "olmoe")
+    save_model(folder / "experts", "qwen3_moe", num_experts=64)
     outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
@@ -198,7 +204,16 @@ def test_zero3_does_not_grow_with_its_saves():
 
 
 def test_a_model_on_its_own_forward_under_zero3():
-    assert_matches(metrics("zero3-own-forward"), reference("moe", model="mixtral"))
+    assert_matches(metrics("zero3-own-forward"), reference("moe", model="olmoe", balance_weight=1))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+def test_ranks_balance_their_experts_as_one_process_does(engine):
+    rows, expected = metrics(f"{engine}-experts"), reference("one-experts", **EXPERTS)
+    assert_matches(rows, expected)
+    for name in ("balance_loss", "busiest_expert", "idle_experts"):
+        assert column(rows, name) == pytest.approx(column(expected, name), rel=1e-5)
+    assert min(column(rows, "idle_experts")) > 0
 
 
 @pytest.mark.parametrize("name", BEYOND_FP16)

@@ -89,7 +89,7 @@ def test_no_gradient_crosses_from_one_document_to_another(family, batching):
     network, (batch,) = network_and_batches(family, batching, [12, 9], 128)
     embedded = []
     network.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2]))
-    outputs = network.target_states(batch) if network.family else network.target_logits(batch)[0]
+    outputs = network.target_states(batch) if network.family else network.target_logits(batch)
     (gradient,) = torch.autograd.grad(outputs[11:, 0].sum(), embedded[0])
     sizes = gradient.flatten(0, 1).abs().amax(dim=1)
     assert len(outputs) == 11 + 8 and sizes[:12].max() == 0 < sizes[12:20].min()

@@ -60,6 +60,7 @@ _TRAINERS_NAMES = {
     "fp16": "precision",
     "deepspeed": "engine",
     "lora_r": "lora_rank",
+    "router_aux_loss_coef": "balance_weight",
     "hub_model_id": "hub_repo",
 }
 

@@ -58,6 +58,7 @@ _ALTERNATIVES = (
 _AS_BEFORE_THEY_EXISTED = {
     "encoding": None,
     "split_version": 1,
+    "grouping_version": 1,
     "cross_document": True,
     "cuts_rows": True,
     "chat_template": "none",

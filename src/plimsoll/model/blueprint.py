@@ -33,6 +33,7 @@ from plimsoll.model import quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
 from plimsoll.model.families import caps_attention, is_wrapper, other_towers
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
+from plimsoll.model.matrices import matmuls_with, multiplications_per_token
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
 from plimsoll.model.token_rows import TOKEN_ROWS
@@ -199,9 +200,13 @@ class Blueprint:
 
     @property
     def cost(self) -> Cost:
-        width = self.skeleton.get_input_embeddings().weight.shape[1]
+        """Forward and backward. Attention has no weights, so it always takes three matmuls for one."""
+        model = self.skeleton
+        embeddings = model.get_input_embeddings()
+        width, head = embeddings.weight.shape[1], (model.get_output_embeddings() or embeddings).weight
         layers = getattr(self.config.get_text_config(), "num_hidden_layers", 1)
-        return Cost(self.n_params - self.n_embedding_params, self.embedding_rows * width, 2 * layers * width)
+        per_token = multiplications_per_token(model, self.embedding_names)
+        return Cost(per_token, matmuls_with(head) * self.embedding_rows * width, 3 * 2 * layers * width)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

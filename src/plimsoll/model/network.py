@@ -23,12 +23,14 @@ from plimsoll.model.families import (
     text_tower,
     unusual_attention,
 )
+from plimsoll.model.ops import experts
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
-from plimsoll.model.ops.layers import Accumulators, FusedHead, fused_forward
+from plimsoll.model.ops.layers import AccumulatingLinear, Accumulators, FusedHead, fused_forward
 from plimsoll.model.ops.mixers import Mixers, missing_packages
 from plimsoll.model.ops.shared_keys import release_shared_keys
 from plimsoll.model.ops.widening import Fp32Parts
+from plimsoll.model.routing import Routers, mixtures_of
 
 
 class Kernel(Enum):
@@ -41,6 +43,8 @@ class Kernel(Enum):
     FUSED_LAYERS = "the fused norms and activations"
     ACCUMULATION = "accumulating gradients in place"
     FP32_OUTPUT = "16-bit matmuls that add into fp32"
+    SORTED_EXPERTS = "experts on sorted tokens"
+    GROUPED_MATMULS = "grouped matmuls"
     COMPILED_BLOCKS = "compiled blocks"
     COMPILED_LOSS = "the compiled loss"
     COMPILED_CLIPPING = "compiled clipping"
@@ -51,6 +55,7 @@ _NEEDS = {
     Kernel.VARLEN_KERNEL: Kernel.FLAT_ATTENTION,
     Kernel.MIXER_KERNELS: Kernel.FLAT_ATTENTION,
     Kernel.FP32_OUTPUT: Kernel.ACCUMULATION,
+    Kernel.GROUPED_MATMULS: Kernel.SORTED_EXPERTS,
     Kernel.COMPILED_BLOCKS: Kernel.FLAT_ATTENTION,
     Kernel.COMPILED_LOSS: Kernel.FUSED_LOSS,
 }
@@ -59,7 +64,7 @@ _NEEDS = {
 def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
     """What a model of a known family must go without on any machine, and why."""
     found = {}
-    if type(model.get_output_embeddings()) is not nn.Linear:
+    if type(model.get_output_embeddings()) not in (nn.Linear, AccumulatingLinear):
         found[Kernel.FUSED_LOSS] = "its head is not a plain linear layer"
     if reason := unusual_attention(model.config):
         found[Kernel.FLAT_ATTENTION] = reason
@@ -98,6 +103,8 @@ class KernelSet:
             Kernel.FUSED_LAYERS: family is not None,
             Kernel.ACCUMULATION: accumulates,
             Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
+            Kernel.SORTED_EXPERTS: bool(mixtures_of(model)),
+            Kernel.GROUPED_MATMULS: experts.has_grouped_matmul(device, dtype),
             Kernel.COMPILED_CLIPPING: compiled and accumulates,
         }
         is_possible |= dict.fromkeys(obstacles(model), False)
@@ -122,16 +129,17 @@ class KernelSet:
     def __str__(self) -> str:
         loss = "fused loss" if Kernel.FUSED_LOSS in self else "its own forward"
         attention = "variable-length" if Kernel.VARLEN_KERNEL in self else self.attention
-        return f"{loss}, {attention} attention" + f", compiled ({self.compiled})" * bool(self.compiled)
+        grouped = ", grouped matmuls" * (Kernel.GROUPED_MATMULS in self)
+        return f"{loss}, {attention} attention{grouped}" + f", compiled ({self.compiled})" * bool(self.compiled)
 
 
 class Network(nn.Module):
-    """A micro-batch goes in, and its summed loss comes out.
+    """A micro-batch goes in, and what the objective makes of it comes out.
 
-    The objective's `loss` runs inside `forward`, because that is what an engine wraps in autocast or in ZeRO's hooks.
+    The objective runs inside `forward`, because that is what an engine wraps in autocast or in ZeRO's hooks.
     """
 
-    def __init__(self, model: PreTrainedModel, loss: Callable[["Network", Batch, float | None], Tensor]) -> None:
+    def __init__(self, model: PreTrainedModel, loss: Callable[["Network", Batch, float | None], Any]) -> None:
         """Starts on the model's own forward, with the attention that it was built with."""
         super().__init__()
         self.model, self.family, self._loss = model, family_of(model), loss
@@ -149,6 +157,8 @@ class Network(nn.Module):
         self.checkpointing = False
         self.accumulators: Accumulators | None = None
         self.fp32_parts = Fp32Parts(model)
+        self.routers = Routers(model)
+        self._own_experts = model.config.get_text_config()._experts_implementation
         self._replaced: list[nn.Module] = []
 
     def use(self, kernels: KernelSet, dtype: torch.dtype = torch.float32) -> None:
@@ -160,6 +170,7 @@ class Network(nn.Module):
         text_tower(self.model).set_attn_implementation(attention)
         self._replace_forwards()
         self._attach_accumulators(dtype)
+        self._choose_experts()
         if self.fused_head is not None:
             self.fused_head.is_compiled = Kernel.COMPILED_LOSS in kernels
         self.checkpoint_activations(checkpointing)
@@ -181,7 +192,7 @@ class Network(nn.Module):
             getattr(self.model, f"{prefix}_checkpointing_disable")()
         self.checkpointing = enabled
 
-    def forward(self, batch: Batch, factor: float | None = None) -> Tensor:
+    def forward(self, batch: Batch, factor: float | None = None) -> Any:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""
         if self.cut_rules.scales_by_length:
             _forget_earlier_lengths(self.model, batch.input_ids)
@@ -191,19 +202,14 @@ class Network(nn.Module):
         """The last hidden states that predict a target. Only a model of a known family can give them."""
         return self._hidden_states(batch).flatten(0, 1).index_select(0, batch.target_positions)
 
-    def target_logits(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """By the model's own forward, and with its auxiliary loss, weighted as its config says, if it has one."""
+    def target_logits(self, batch: Batch) -> Tensor:
         if self.family and Kernel.FLAT_ATTENTION in self.kernels:
             projection = self.model.get_output_embeddings()(self.target_states(batch))
-            return self.family.head(self.model.config)(projection), None
+            return self.family.head(self.model.config)(projection)
         assert _has_a_row_for_each_sample(batch)
         outputs = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
-        logits = outputs.logits.flatten(0, 1).index_select(0, batch.target_positions)
-        if not isinstance(auxiliary := getattr(outputs, "aux_loss", None), Tensor):
-            return logits, None
-        config = self.model.config.get_text_config()
-        weight: float = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 1.0))
-        return logits, weight * auxiliary.float()
+        logits: Tensor = outputs.logits.flatten(0, 1).index_select(0, batch.target_positions)
+        return logits
 
     @cached_property
     def _compiled_blocks(self) -> CompiledBlocks:
@@ -241,6 +247,13 @@ class Network(nn.Module):
             self.accumulators = Accumulators(self.model, dtype, Kernel.FP32_OUTPUT in self.kernels)
         if self.fused_head is not None:
             self.fused_head.accumulator = getattr(self.model.get_output_embeddings(), "accumulator", None)
+
+    def _choose_experts(self) -> None:
+        if mixtures := self.routers.mixtures:
+            ours = experts.GROUPED if Kernel.GROUPED_MATMULS in self.kernels else experts.LOOPED
+            is_ours = Kernel.SORTED_EXPERTS in self.kernels
+            text_tower(self.model).set_experts_implementation(ours if is_ours else self._own_experts)
+            experts.give_accumulators(mixtures, self.accumulators if is_ours else None)
 
     def _hidden_states(self, batch: Batch) -> Tensor:
         ids, positions = batch.input_ids, batch.position_ids

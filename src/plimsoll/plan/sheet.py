@@ -10,6 +10,7 @@ from plimsoll.errors import InputError
 from plimsoll.plan.arithmetic import (
     CHECKPOINT_BYTES_PER_PARAMETER,
     CHECKPOINTED_SHARE,
+    FLOPS_PER_MULTIPLICATION,
     GB,
     HOURS_PER_DAY,
     TOKENS_PER_PARAMETER,
@@ -46,6 +47,13 @@ class Sizing:
     checkpoint_bytes: int | None = None
     largest_batch: int | None = None
     rows: Sequence[SheetRow] = ()
+    multiplications: int | None = None
+    """For a token, forward and backward. Only the real thing tells which parameters are idle or frozen."""
+
+    def flops(self, tokens: float) -> float:
+        if self.multiplications is None:
+            return train_flops(self.n_params or 0, tokens)
+        return FLOPS_PER_MULTIPLICATION * self.multiplications * tokens
 
 
 def count_row(key: str, value: float, how: str = "") -> SheetRow:
@@ -92,8 +100,10 @@ class Sheet:
         if length.tokens:
             yield count_row("tokens", round(length.tokens), length.tokens_how)
         if length.tokens and n_params:
-            flops = float(train_flops(n_params, length.tokens))
-            yield SheetRow("flops", flops, f"{flops:.3g}", "6 x parameters x tokens")
+            flops = float(self._sizing.flops(length.tokens))
+            is_plain = flops == train_flops(n_params, length.tokens)
+            how = "6 x parameters x tokens" if is_plain else "6 x active parameters x tokens, or 4 x for frozen ones"
+            yield SheetRow("flops", flops, f"{flops:.3g}", how)
         if length.steps:
             yield count_row("steps", length.steps, length.steps_how)
 
@@ -111,7 +121,7 @@ class Sheet:
 
     def _time(self) -> Iterator[SheetRow]:
         question, n_params, tokens = self._question, self._sizing.n_params, self._length.tokens
-        at_peak = question.gpu.peak_flops / train_flops(n_params, 1) if question.gpu and n_params else None
+        at_peak = question.gpu.peak_flops / self._sizing.flops(1) if question.gpu and n_params else None
         speed = question.tokens_per_sec or (at_peak and at_peak * question.mfu)
         segments: Sequence[tuple[float, int]] = question.segments
         if speed:

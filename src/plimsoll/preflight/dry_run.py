@@ -14,7 +14,8 @@ from plimsoll.engine.precision import choose_precision
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.plan.arithmetic import n_steps, train_flops
+from plimsoll.objectives.balancing import with_balance_weight
+from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION, n_steps
 from plimsoll.plan.schedule import RunLength, Schedule
 from plimsoll.training.banner import advise, announce_model, announce_optimizer
 from plimsoll.training.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
@@ -30,12 +31,13 @@ def dry_run(given: Settings) -> TrainResult:
     settings = with_defaults(shaped_by_earlier_model(given), world_size)
     ENGINES[settings.engine].check(settings)
     settings, blueprint, assumption = outline(settings)
+    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=False)
     if assumption:
         announce("Tokenizer", assumption)
     announce_model(settings, blueprint)
     embeddings = blueprint.n_embedding_params
     announce("", f"{embeddings:,} in the embeddings and the head, {blueprint.n_params - embeddings:,} in the rest")
-    total_steps = _announce_steps(settings, blueprint.n_params, world_size)
+    total_steps = _announce_steps(settings, blueprint, world_size)
     announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
     _announce_memory(settings, blueprint, world_size)
     advise(settings)
@@ -56,19 +58,20 @@ def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
     return *describe_model(settings, vocabulary, tokenizer=None), assumption
 
 
-def _announce_steps(settings: Settings, n_params: int, world_size: int) -> int | None:
+def _announce_steps(settings: Settings, blueprint: Blueprint, world_size: int) -> int | None:
     samples = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
     step_tokens = samples * settings.seq_len
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
     if not settings.cuts_rows and settings.data and not settings.streaming:
         announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
-    length = RunLength.of(settings, n_params)
+    length = RunLength.of(settings, blueprint.n_params)
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")
         return None
     tokens = steps * step_tokens
     announce("Length", f"{'at most ' if settings.epochs else ''}{counted(steps, 'step')}, if every sample is full")
-    announce("", f"{tokens:,} tokens, {tokens / n_params:.1f} per parameter, {train_flops(n_params, tokens):.2e} FLOPs")
+    flops = FLOPS_PER_MULTIPLICATION * blueprint.cost.of_a_target * tokens
+    announce("", f"{tokens:,} tokens, {tokens / blueprint.n_params:.1f} per parameter, {flops:.2e} FLOPs")
     return steps
 
 

@@ -56,7 +56,8 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     rows = [*sizer.rows(way, parts), _size_row("checkpoint", stored)]
     if assumptions:
         rows.append(SheetRow("assumptions", assumptions, "", "; ".join(assumptions)))
-    return settings, Sizing(blueprint.n_params, stored, way.samples if sizer.fits(way, parts) else None, rows)
+    largest = way.samples if sizer.fits(way, parts) else None
+    return settings, Sizing(blueprint.n_params, stored, largest, rows, blueprint.cost.of_a_target)
 
 
 def _size_row(name: str, n_bytes: int, how: str = "") -> SheetRow:

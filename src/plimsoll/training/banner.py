@@ -55,6 +55,8 @@ def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
     clipping = f"clipping at {settings.max_grad_norm:g}" if settings.max_grad_norm else "no clipping"
     betas = f"betas {settings.betas[0]:g},{settings.betas[1]:g}"
     announce("Optimizer", f"{settings.optim}, {betas}, weight decay {settings.weight_decay:g}, {clipping}")
+    if settings.balance_weight:
+        announce("", f"the experts' balancing loss, at a weight of {settings.balance_weight:g}")
     announce("Schedule", schedule or f"{settings.schedule} with peak {settings.lr:g}")
 
 

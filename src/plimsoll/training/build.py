@@ -33,9 +33,8 @@ def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter
     configure_cuda(ranks.device, spec.precision)
     is_overwritten = stored is not None or blueprint.pretrained is None
     engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(settings, spec.precision, ranks, meter)
-    engine.load(
-        partial(_network, spec, ranks.device, is_overwritten), OptimizerRecipe(settings, blueprint.embedding_names)
-    )
+    recipe = OptimizerRecipe.of(settings, blueprint)
+    engine.load(partial(_network, spec, ranks.device, is_overwritten), recipe, spec.objective.n_sums)
     with closing(engine):
         if stored is not None:
             engine.load_weights(stored)
@@ -63,4 +62,4 @@ def _network(spec: RunSpec, device: torch.device, is_overwritten: bool, dtype: t
     if spec.fp8:
         layers = convert_to_fp8(model, emulate=device.type != "cuda")
         announce("FP8", f"the matmuls of {counted(layers, 'linear layer')}")
-    return Network(model, spec.objective.loss)
+    return Network(model, spec.objective.score)

@@ -45,7 +45,7 @@ class MemoryUse(Frozen):
 
 def whole_optimizer(settings: Settings, blueprint: Blueprint, device: torch.device) -> Footprint:
     shapes = {name: p.shape for name, p in blueprint.skeleton.named_parameters() if p.requires_grad}
-    return measure_footprint(OptimizerRecipe(settings, blueprint.embedding_names), shapes, device)
+    return measure_footprint(OptimizerRecipe.of(settings, blueprint), shapes, device)
 
 
 def checkpoint_bytes(blueprint: Blueprint, optimizer_bytes: int) -> int:

@@ -59,7 +59,8 @@ class TrialRecorder:
         # In place of the loss, so that it runs inside the engine's autocast and ZeRO's hooks.
         network.forward = partial(_logits, network)  # type: ignore[method-assign]
         try:
-            return engine.evaluate(batch.to(engine.ranks.device)).cpu()
+            logits: Tensor = engine.evaluate(batch.to(engine.ranks.device))
+            return logits.cpu()
         except (RuntimeError, MemoryError) as error:
             # Where weights are sharded, the other ranks are waiting in a collective.
             if not is_oom(error) or engine.spec.shards_weights:
@@ -77,4 +78,4 @@ class TrialRecorder:
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
-    return network.target_logits(batch)[0]
+    return network.target_logits(batch)

@@ -24,6 +24,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
+from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.plan.schedule import Schedule
@@ -104,6 +105,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
         blueprint = fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks)
     else:
         same_run.require_same_run(records, settings, sha, start)
+    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
+    objective = balanced(CausalLm(), blueprint.skeleton, settings.balance_weight)
     schedule = Schedule.of(
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
     )
@@ -113,7 +116,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     files = _model_files(tokenizer, blueprint, data.prompts, own.folder if own else blueprint.pretrained)
     cursor = records.cursor if records else None
     return RunSpec(
-        run_id, settings, tokenizer, sha, blueprint, data, CausalLm(), schedule, precision, fp8, files, cursor
+        run_id, settings, tokenizer, sha, blueprint, data, objective, schedule, precision, fp8, files, cursor
     )
 
 

@@ -94,11 +94,16 @@ def filler() -> Batch:
 
 @dataclass(frozen=True)
 class Cost:
-    """The multiplications that a sample takes."""
+    """The multiplications that a sample takes, forward and backward."""
 
     per_token: int
     per_target: int
     per_pair_of_tokens: int
+
+    @property
+    def of_a_target(self) -> int:
+        """Less attention."""
+        return self.per_token + self.per_target
 
     def __call__(self, entry: Entry) -> int:
         attention = self.per_pair_of_tokens * entry.length**2 // 2

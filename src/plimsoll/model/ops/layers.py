@@ -146,19 +146,23 @@ class Accumulators:
         self._layers = {layer: type(layer) for layer in layers if layer.weight.grad is not None}
         self.casts: dict[Tensor, Tensor] = {}
         """The 16-bit copy of each weight. Whoever changes a weight renews its copy."""
+        self._dtype, self._fp32_output = dtype, fp32_output
         for layer, kind in self._layers.items():
             # The compiler shares a graph between layers of one class, but not if each has a `forward` of its own.
             layer.__class__ = _stand_in(kind)
             if not issubclass(kind, nn.Embedding):
-                layer.accumulator = Accumulator(self._cast(layer.weight, dtype), layer.weight.grad, fp32_output)
+                layer.accumulator = self.of(layer.weight)
 
     def remove(self) -> None:
         for layer, kind in self._layers.items():
             layer.__class__ = kind
             vars(layer).pop("accumulator", None)
 
-    def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return weight.detach() if weight.dtype == dtype else self.casts.setdefault(weight, weight.detach().to(dtype))
+    def of(self, weight: Tensor) -> Accumulator:
+        assert weight.grad is not None
+        cast = weight.detach().to(self._dtype)
+        cast = cast if weight.dtype == self._dtype else self.casts.setdefault(weight, cast)
+        return Accumulator(cast, weight.grad, self._fp32_output)
 
 
 class AccumulatingLinear(nn.Linear):

@@ -17,6 +17,7 @@ from plimsoll.engine.base import Engine, Rehearsal
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel, KernelSet
 from plimsoll.training.overflow import not_finite, widen_at_start
+from plimsoll.training.probe.routes import following_routes, noting_routes
 from plimsoll.training.spec import RunSpec
 
 # The samples of the two micro-batches. On a GPU, one is longer than a tile of its attention kernels.
@@ -79,6 +80,7 @@ class Comparison:
         can_recompute = bool(blueprint.skeleton.supports_gradient_checkpointing)
         self._cases = [_Case(first, repeats, can_recompute), _Case(second, 1, recomputes=False)]
         self._has_dropout = False
+        self._own = own
         self._engine.use(own)
         widen_at_start(spec, engine, [*first, *second])
         try:
@@ -92,11 +94,16 @@ class Comparison:
     def difference(self, kernels: KernelSet) -> str | None:
         """All is run before any is judged, because under ZeRO-3 a rank that stopped early would hang the others."""
         self._engine.use(kernels)
-        pairs = [
-            (self._run(case, each.loss_scale), each) for case, each in zip(self._cases, self._references, strict=True)
-        ]
+        references = self._references
+        with noting_routes(self._engine.network) as routes:
+            results = [self._run(case, each.loss_scale) for case, each in zip(self._cases, references, strict=True)]
         if self._has_dropout:
             self._run(self._cases[-1], 1.0, with_dropout=True)
+        if routes:
+            self._engine.use(self._own)
+            with following_routes(self._engine.network, routes):
+                references = [self._reference(case) for case in self._cases]
+        pairs = zip(results, references, strict=True)
         return next((each for pair in pairs for each in _differences(*pair, self._rounding)), None)
 
     def _reference(self, case: _Case) -> _Reference:
