@@ -1,25 +1,30 @@
-"""What a checkpoint and an export hold beside the tensors: the config, the tokenizer, and the versions."""
+"""What a checkpoint and an export hold beside what trains: configs, the tokenizer, the processor, the versions."""
 
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.carried import Carried
 from plimsoll.checkpoint.state import RECORD_FILES
+from plimsoll.data.encoding.tokenizer import PROCESSOR_TEMPLATE, optional_file
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.errors import InputError
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.families import is_wrapper
 from plimsoll.model.lora import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import GENERATION_CONFIG, TRIAL
+from plimsoll.store.layout import GENERATION_CONFIG, PROCESSOR_CONFIGS, TRIAL
 from plimsoll.version import __version__
 
 _VERSIONS = "versions.json"
@@ -33,6 +38,13 @@ class ModelFiles:
     tokenizer: PreTrainedTokenizerBase
     adapter_config: dict[str, Any] | None
     prompts: PromptFormat
+    processor: Mapping[str, bytes]
+    carried: Callable[[], Carried]
+    """It opens them at its first call, since that may download the base's weights."""
+
+    def open(self) -> None:
+        """From then on, the base and the checkpoint that the run resumes from may go."""
+        self.carried()
 
     def write(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
@@ -41,8 +53,24 @@ class ModelFiles:
         # Not `save_pretrained`, which refuses combinations that published models do have.
         self.generation_config.to_json_file(folder / GENERATION_CONFIG)
         self.tokenizer.save_pretrained(folder)
+        for name, content in self.processor.items():
+            (folder / name).write_bytes(content)
+        self.carried().write(folder)
         (folder / PromptFormat.FILE).write_bytes(self.prompts.to_bytes())
         (folder / _VERSIONS).write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
+
+
+def processor_files(blueprint: Blueprint, source: str, chat_template: object = None) -> dict[str, bytes]:
+    """Those in `source`. A processor would prefer its own template to the tokenizer's, so that goes if they differ."""
+    names = (*PROCESSOR_CONFIGS, PROCESSOR_TEMPLATE) if is_wrapper(blueprint.config) else ()
+    files = {name: path.read_bytes() for name in names if (path := optional_file(source, name, blueprint.revision))}
+    # Without a network, transformers reports a file as absent. The cache remembers which ones really are.
+    is_unknown = names and not files and not Path(source).is_dir()
+    if is_unknown and try_to_load_from_cache(source, names[0], revision=blueprint.revision) is None:
+        raise InputError(f"The processor files of {source} cannot be fetched.", f"With a network: hf download {source}")
+    if PROCESSOR_TEMPLATE in files and json.loads(files[PROCESSOR_TEMPLATE]).get("chat_template") != chat_template:
+        del files[PROCESSOR_TEMPLATE]
+    return files
 
 
 def _versions() -> dict[str, object]:

@@ -1,7 +1,6 @@
 """A model in fp32 that is never whole in memory: each tensor is made from mapped files when it is needed."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -9,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from plimsoll.checkpoint.naming import Layout, Renamer
 from plimsoll.errors import InputError
 from plimsoll.model.network import named_state
 from plimsoll.model.token_rows import TOKEN_ROWS
@@ -72,38 +72,39 @@ def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return narrow
 
 
-def save_pieces(skeleton: PreTrainedModel, pieces: LazyTensors, to: Path) -> None:
-    """In the skeleton's dtypes. transformers writes each shard, since it stores some families under other names."""
-
-    def piece(name: str) -> Tensor:
-        return narrowed(name, pieces[name](), skeleton.get_parameter_or_buffer(name).dtype)
-
-    shards, files = list(_shards(skeleton, pieces)), dict[str, str]()
+def save_pieces(
+    skeleton: PreTrainedModel, pieces: LazyTensors, carried: Mapping[str, Tensor], layout: Layout, to: Path
+) -> None:
+    """In the dtypes of the whole model's skeleton and the `layout` of its base. What is `carried` stays as it is."""
+    renamer = Renamer(skeleton, layout)
+    untouched = {renamer.in_the_model(key) for key in carried}
+    forms = {name: skeleton.get_parameter_or_buffer(name) for name in pieces if name not in untouched}
+    forms = {name: form.float() if renamer.is_kept_in_fp32(name) else form for name, form in forms.items()}
+    # The configs, and any code of the model's own.
+    skeleton.save_pretrained(to, state_dict={})
+    shards, files = list(_shards(forms | dict(carried))), dict[str, str]()
     for number, names in enumerate(shards, start=1):
         file = SAFE_WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        # It would delete the shards before, as those of an older model.
-        with tempfile.TemporaryDirectory(dir=to) as aside:
-            skeleton.save_pretrained(aside, state_dict={name: piece(name) for name in names}, max_shard_size=2**62)
-            for path in list(Path(aside).iterdir()):
-                path.replace(to / (file if path.name == SAFE_WEIGHTS_NAME else path.name))
-        with safe_open(to / file, framework="pt") as written:
-            files |= dict.fromkeys(written.keys(), file)
+        shard = renamer.as_stored({n: narrowed(n, pieces[n](), forms[n].dtype) for n in names if n in forms})
+        shard |= {key: carried[key] for key in names if key not in forms}
+        save_file(shard, to / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(shard, file)
+        del shard
     if len(shards) > 1:
-        size = sum(skeleton.get_parameter_or_buffer(name).nbytes for name in pieces)
+        size = sum(tensor.nbytes for tensor in (*forms.values(), *carried.values()))
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (to / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _shards(skeleton: PreTrainedModel, pieces: LazyTensors) -> Iterator[list[str]]:
+def _shards(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
-    for name in pieces:
-        n_bytes = skeleton.get_parameter_or_buffer(name).nbytes
-        if names and size + n_bytes > SHARD_BYTES:
+    for name, tensor in tensors.items():
+        if names and size + tensor.nbytes > SHARD_BYTES:
             yield names
             names, size = [], 0
         names.append(name)
-        size += n_bytes
+        size += tensor.nbytes
     yield names
 
 

@@ -3,18 +3,28 @@
 It imports nothing of Plimsoll, so that the clean room of `publish` can run it too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils import find_adapter_config_file
 
 UNLIKELIEST = -100.0
 """Log-probabilities end here, since a model may rule a token out altogether."""
+_IN_A_CAUSAL_LM = "base_model.model.model.layers."
 
 
 def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision: str | None = None) -> dict[str, Any]:
@@ -29,12 +39,25 @@ def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision
     if find_adapter_config_file(where, revision=revision):
         model = _load_adapter(where, len(tokenizer), **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(where, **options)
+        config = AutoConfig.from_pretrained(where, revision=revision, trust_remote_code=trust_remote_code)
+        model = auto_class_of(config).from_pretrained(where, **options)
     rounding = max(trial["rounding"], torch.finfo(model.dtype).eps)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         # Some versions of transformers choose sdpa for such a model, which leaves the cap out.
         model.set_attn_implementation("eager")
     return {"tokens": tokenizer(trial["text"], verbose=False).input_ids} | run(_widened(model), trial, rounding)
+
+
+def auto_class_of(config: PreTrainedConfig, adapted: Collection[str] = ()) -> Any:
+    """The one that loads it whole, unless the names of an adapter's tensors are those of the text tower alone."""
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    is_multimodal = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not has_own_code
+    is_text_alone = any(name.startswith(_IN_A_CAUSAL_LM) for name in adapted)
+    return (
+        AutoModelForImageTextToText
+        if is_multimodal and config.sub_configs and not is_text_alone
+        else AutoModelForCausalLM
+    )
 
 
 def _load_adapter(where: str, tokens: int, revision: str | None, **options: Any) -> Any:
@@ -43,12 +66,17 @@ def _load_adapter(where: str, tokens: int, revision: str | None, **options: Any)
     adapter: Any = peft.PeftConfig.from_pretrained(where, revision=revision)
     name, is_trusted = adapter.base_model_name_or_path, options["trust_remote_code"]
     base = AutoConfig.from_pretrained(name, revision=adapter.revision, trust_remote_code=is_trusted)
+    auto = auto_class_of(base, peft.load_peft_weights(where, "cpu", revision=revision) if base.sub_configs else ())
     if tokens > base.get_text_config().vocab_size:
-        # Only peft grows the base's embeddings.
-        return peft.AutoPeftModelForCausalLM.from_pretrained(where, revision=revision, **options).get_base_model()
+        if auto is AutoModelForCausalLM:
+            # Only peft grows the base's embeddings.
+            return peft.AutoPeftModelForCausalLM.from_pretrained(where, revision=revision, **options).get_base_model()
+        model = auto.from_pretrained(name, revision=adapter.revision, **options)
+        model.resize_token_embeddings(tokens)
+        return peft.PeftModel.from_pretrained(model, where, revision=revision).get_base_model()
     # transformers looks for a plain `revision` in the repos of both.
     options |= {"adapter_kwargs": {"revision": revision}} if revision else {"revision": adapter.revision}
-    return AutoModelForCausalLM.from_pretrained(where, **options)
+    return auto.from_pretrained(where, **options)
 
 
 class _InFp32(nn.Module):

@@ -18,7 +18,9 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import ADAPTER_WEIGHTS_NAME
 
 from plimsoll.checkpoint.adapter import StoredAdapter
+from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.choice import RunSteps
+from plimsoll.checkpoint.model_files import processor_files
 from plimsoll.checkpoint.piecewise import LazyTensors, filled, narrowed, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
@@ -56,6 +58,8 @@ _WEIGHTS = (".safetensors", ".bin", ".index.json")
 
 _FIX = "Give a run's folder, a checkpoint, a folder that transformers loads, or a Hub repo as OWNER/NAME."
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
+# Mistral publishes its weights twice.
+_NOT_LOADED = ["*/*", "consolidated*"]
 
 
 @dataclass(frozen=True)
@@ -179,6 +183,12 @@ class SavedModel:
     def adapter(self) -> StoredAdapter:
         return StoredAdapter(self.folder, self.weights(), bool(self.settings), self.trust_remote_code)
 
+    @cached_property
+    def carried(self) -> Carried:
+        if self.manifest is None or self.is_adapter:
+            return Carried.of(self._base)
+        return Carried.read(self.folder / CARRIED) if CARRIED in self.manifest.files else Carried()
+
     @property
     def _base(self) -> Blueprint:
         return self.adapter.base if self.is_adapter else self.blueprint
@@ -188,20 +198,24 @@ class SavedModel:
         return self.is_adapter and bool(self.settings.get("load_in_4bit"))
 
     def _export_whole(self, to: Path, dtype: torch.dtype) -> None:
-        needed, free = self.blueprint.n_params * dtype.itemsize, shutil.disk_usage(to).free
+        needed, free = self.blueprint.n_params * dtype.itemsize + self.blueprint.tower_bytes, shutil.disk_usage(to).free
         if needed > free:
             raise InputError(
                 f"The model takes {format_size(needed)}, and the disk of {to} has {format_size(free)} free.",
                 "Free some space, or use a larger disk: for `export` by --out, and for `publish` by $TMPDIR.",
             )
-        skeleton = self._ready(self.blueprint.skeleton_in(dtype))
+        skeleton = self._ready(self.blueprint.whole_skeleton(dtype))
         if stops := skeleton.generation_config.eos_token_id:
             # Some loaders read only config.json. Some kinds of config take only one id.
             with suppress(StrictDataclassError):
                 skeleton.config.get_text_config().eos_token_id = stops
         # transformers refuses to save combinations that published models do have, so that file is copied instead.
         skeleton.generation_config = GenerationConfig.from_model_config(skeleton.config)
-        save_pieces(skeleton, self.pieces(), to)
+        save_pieces(skeleton, self.pieces(), self.carried.tensors, self.carried.layout, to)
+        if self.is_adapter:
+            # For one from elsewhere. Those in its own folder replace them.
+            for name, content in processor_files(self._base, str(self._base.pretrained)).items():
+                (to / name).write_bytes(content)
 
     def _stored_base(self, rounded: bool) -> PreTrainedModel:
         """In 4 bits, or in the precision of its files, from which it then stays mapped."""
@@ -286,7 +300,7 @@ def _manifest_in(folder: Path) -> Manifest | None:
 
 def _top_level_of_repo(name: str) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns=_NOT_LOADED))
     except HFValidationError:
         raise InputError(f"{name} is neither a folder nor the name of a Hub repo.", _FIX) from None
     except Exception as error:  # The library's errors have no common base.

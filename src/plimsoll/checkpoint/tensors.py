@@ -5,7 +5,7 @@ shape says which engine, or how many ranks, the tensor came from.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -25,8 +25,13 @@ def state_name(parameter: str, key: str) -> str:
     return f"{parameter}{_SEPARATOR}{key}"
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_bytes: int) -> dict[str, str]:
-    """Returns the file of each tensor. Weights come first, and never share a file with the optimizer's state."""
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_bytes: int, buffers: Collection[str]
+) -> dict[str, str]:
+    """Returns the file of each tensor. Weights come first, and never share a file with the optimizer's state.
+
+    They have to be finite, but one of the `buffers` may be a bound that starts at infinity.
+    """
     file_bytes = max(_SMALLEST_FILE_BYTES, expected_bytes // FILES_PER_CHECKPOINT)
     index: dict[str, str] = {}
     written: Counter[str] = Counter()
@@ -45,7 +50,9 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_
         if pending and (pending_bytes + tensor.nbytes > file_bytes or _kind(name) != _kind(next(iter(pending)))):
             flush()
             pending_bytes = 0
-        on_host = _finite(name, tensor.cpu().contiguous())
+        on_host = tensor.cpu().contiguous()
+        if name not in buffers or on_host.isnan().any():
+            _require_finite(name, on_host)
         # safetensors refuses aliases, such as the one quantisation table in every state of an 8-bit optimizer.
         is_alias = any(other.data_ptr() == on_host.data_ptr() for other in pending.values())
         pending[name] = on_host.clone() if is_alias else on_host
@@ -100,11 +107,10 @@ def _kind(name: str) -> str:
     return "optimizer" if _SEPARATOR in name else "model"
 
 
-def _finite(name: str, tensor: Tensor) -> Tensor:
+def _require_finite(name: str, tensor: Tensor) -> None:
     # A sum allocates nothing, where `isfinite` would take a mask of the tensor's size.
     if _kind(name) == "model" and tensor.is_floating_point() and torch.isnan(tensor.sum() * 0):
         raise DivergedError(
             f"The weights are no longer finite ({name}), so they are not saved.",
             "Run again with a lower --lr. Any earlier checkpoint is intact.",
         )
-    return tensor

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.plain_loading import log_probabilities
+from plimsoll.model.blueprint import position_limit
+from plimsoll.model.towers import placeholder_ids
 from plimsoll.storage.files import Frozen, Record
 from plimsoll.store.layout import TRIAL
 
@@ -49,9 +51,11 @@ class TrialInput:
     limit: int | None
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, limit: int | None, added: Collection[str] = ()) -> Self:
-        """For a model of `limit` positions. Of many markers, those come first that the run may have trained."""
-        template, vocabulary = str(tokenizer.chat_template), tokenizer.get_added_vocab()
+    def of(cls, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, added: Collection[str] = ()) -> Self:
+        """Of many markers, those come first that the run may have trained."""
+        # A wrapper puts something else in a placeholder's place before its text tower sees it.
+        template, limit, placeholders = str(tokenizer.chat_template), position_limit(config), placeholder_ids(config)
+        vocabulary = {token: index for token, index in tokenizer.get_added_vocab().items() if index not in placeholders}
         ranked = sorted(
             vocabulary, key=lambda each: (each != tokenizer.eos_token, each not in template, each not in added)
         )

@@ -2,14 +2,17 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+import transformers
+from packaging.version import InvalidVersion, Version
 from torch import Tensor
 from transformers import (
     CONFIG_MAPPING,
@@ -31,18 +34,20 @@ from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
 from plimsoll.model import quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
-from plimsoll.model.families import caps_attention, is_wrapper, other_towers
+from plimsoll.model.families import caps_attention, is_wrapper
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
 from plimsoll.model.matrices import matmuls_with, multiplications_per_token
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
 from plimsoll.model.token_rows import TOKEN_ROWS
+from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside
 from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
 
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _TIES = "tie_word_embeddings"
+_PER_LAYER_ROWS = "vocab_size_per_layer_input"
 
 
 def new_config(
@@ -71,9 +76,15 @@ def load_config(source: str | Path, trust_remote_code: bool, revision: str | Non
         if values.get("model_type") == ALIBI:
             # The code that such an export brings along is a copy of Plimsoll's own.
             return LowRankAlibiConfig.from_dict({name: each for name, each in values.items() if name != "auto_map"})
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
+        if values.get("model_type") == "gemma3n" and find_spec("timm") is None:
+            raise InputError(f"transformers needs timm for the vision tower of {source}.", "Run: pip install timm")
+        with _naming_the_version(values, source):
+            config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         raise _unloadable(source, error) from None
+    # Some wrappers name it only for their text tower.
+    config.dtype = config.dtype or config.get_text_config().dtype
+    return config
 
 
 def stored_config(folder: Path, origin: str | None, trust_remote_code: bool) -> PreTrainedConfig:
@@ -99,14 +110,29 @@ def _require_within_limits(values: Mapping[str, Any], source: str | Path) -> Non
             )
 
 
+@contextmanager
+def _naming_the_version(values: Mapping[str, Any], source: str | Path) -> Iterator[None]:
+    """Where transformers fails because the model, or its text tower, is newer than it."""
+    try:
+        yield
+    except (ValueError, KeyError):
+        kinds = [part.get("model_type") for part in (values, values.get("text_config") or {})]
+        if "auto_map" in values or not (new := [kind for kind in kinds if kind and kind not in CONFIG_MAPPING]):
+            raise
+        installed, saved_by = Version(transformers.__version__), Version("0")
+        with suppress(InvalidVersion):
+            saved_by = Version(Version(str(values.get("transformers_version"))).base_version)
+        # A model that came out before transformers had it names a version that is too old.
+        wanted = f">={saved_by}" if saved_by > installed else f">{installed}"
+        raise InputError(
+            f"{source} is of the model type {new[0]}, which transformers {installed} does not know.",
+            f"Run: pip install -U 'transformers{wanted}'",
+        ) from None
+
+
 def auto_class(config: PreTrainedConfig) -> Any:
     """The one that loads it whole. As a causal LM, a wrapper would lose its other towers, or not load at all."""
     return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
-
-
-def _freeze_other_towers(model: PreTrainedModel) -> None:
-    for name in other_towers(model):
-        model.get_submodule(name).requires_grad_(False)
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -124,6 +150,8 @@ class Blueprint:
     lora: Lora | None = None
     revision: str | None = None
     """Of the weights that an adapter is for."""
+    whole: bool = False
+    """A wrapper's other towers are built too, since what is stored of the model differs from its base in them."""
 
     @classmethod
     def of_base(cls, source: str, vocabulary: int, trust_remote_code: bool, revision: str | None = None) -> Self:
@@ -136,9 +164,20 @@ class Blueprint:
         return self.untied() if is_tied(self.skeleton) and self.stored_tables.are_two else self
 
     def holding(self, names: Collection[str]) -> Self:
-        """Untied, if the tensors of a checkpoint have a head that its config does not."""
+        """Untied, if the tensors of a checkpoint have a head that its config does not. Whole, if they have towers."""
         has_head = is_tied(self.skeleton) and {f"{table}.weight" for table in Tables.of(self.skeleton)} <= {*names}
-        return self.untied() if has_head else self
+        fitted = self.untied() if has_head else self
+        return replace(fitted, whole=True) if in_other_towers(self.skeleton, {*names} - self.shapes.keys()) else fitted
+
+    def adapted_by(self, names: Collection[str]) -> Self:
+        """The model that an adapter with these tensors was made on."""
+        if names_text_alone(self.skeleton, names):
+            config = copy.deepcopy(self.config.get_text_config())
+            config.dtype = self.config.dtype
+            if quantized.is_stored_quantized(self.config):
+                config.quantization_config = self.config.quantization_config
+            return replace(self, config=config)
+        return replace(self, whole=True) if in_other_towers(self.skeleton, names) else self
 
     def untied(self) -> Self:
         config = copy.deepcopy(self.config)
@@ -162,6 +201,10 @@ class Blueprint:
             buffer.data = buffer.data.float()
         return model
 
+    def whole_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
+        """As it is published: with all its towers, and no adapter."""
+        return replace(self, lora=None, whole=True).skeleton_in(dtype)
+
     @property
     def base_dtype(self) -> torch.dtype:
         """What the pretrained weights were stored in. A run's own config says fp32, and has this beside it."""
@@ -170,6 +213,12 @@ class Blueprint:
     @property
     def n_params(self) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @property
+    def tower_bytes(self) -> int:
+        """What a wrapper's other towers take in its files."""
+        parameters = dict(self.whole_skeleton(self.base_dtype).named_parameters()) if is_wrapper(self.config) else {}
+        return sum(parameters[name].nbytes for name in in_other_towers(self.skeleton, parameters))
 
     @property
     def n_stored(self) -> int:
@@ -211,6 +260,10 @@ class Blueprint:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in named_state(self.skeleton).items()}
+
+    @property
+    def buffer_names(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.skeleton.named_buffers())
 
     @property
     def adapter_config(self) -> dict[str, Any] | None:
@@ -286,7 +339,10 @@ class Blueprint:
     def build_empty(self, dtype: torch.dtype, attention: str | None) -> PreTrainedModel:
         """The model with whatever was in memory as its weights, for the engine to overwrite."""
         config = copy.deepcopy(self.config)
-        config.get_text_config().vocab_size = self.embedding_rows
+        text = config.get_text_config()
+        grows, text.vocab_size = text.vocab_size < self.embedding_rows, self.embedding_rows
+        if grows and hasattr(text, _PER_LAYER_ROWS):
+            setattr(text, _PER_LAYER_ROWS, self.embedding_rows)
         if self.base_dtype != dtype:
             config.base_dtype = str(self.base_dtype).removeprefix("torch.")
         else:
@@ -298,8 +354,13 @@ class Blueprint:
                 model = auto_class(config).from_config(config, **self._options(dtype, attention))
         except (ValueError, ImportError) as error:
             raise _unloadable(self.pretrained or config.model_type, error) from None
+        if grows and gives_new_ids_away(model):
+            raise InputError(
+                f"{self.pretrained} takes every id past its own for a piece of sound, so it can have no more tokens.",
+                "Use its own tokenizer and chat template, and in place of --add-tokens one of its unused tokens.",
+            )
         model.tie_weights()
-        _freeze_other_towers(model)
+        set_aside(model, self.whole)
         if self.lora is not None:
             self.lora.attach(model, dtype)
         return model
@@ -320,8 +381,8 @@ class Blueprint:
             )
         except (OSError, ValueError, ImportError) as error:
             raise _unloadable(self.pretrained, error) from None
-        _freeze_other_towers(model)
-        return model, sorted(report["missing_keys"])
+        set_aside(model, self.whole)
+        return model, sorted(model.state_dict().keys() & report["missing_keys"])
 
     def _options(self, dtype: torch.dtype, attention: str | None) -> dict[str, Any]:
         trusted = self.trust_remote_code and self.config.model_type != ALIBI

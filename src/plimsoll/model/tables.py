@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -71,6 +71,11 @@ class StoredTables:
             return False
         embeddings, head = map(self._read, tables)
         return embeddings is not None and head is not None and not torch.equal(embeddings, head)
+
+    def everything(self) -> Iterator[tuple[str, Tensor]]:
+        """All tensors of all its files, under their names there."""
+        for file in sorted({*self._files.values()}):
+            yield from read_tensors(self._path(file)).items()
 
     def _read(self, module: str) -> Tensor | None:
         if (key := self._key(module)) is None:

@@ -16,7 +16,6 @@ from plimsoll.checkpoint.trial import FP32_ROUNDING, TextTrial, TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
-from plimsoll.model.blueprint import position_limit
 from plimsoll.model.quantized import QLORA
 from plimsoll.release import llama_cpp
 from plimsoll.release.loading import tokenizer_of, trial_tokens, using
@@ -84,7 +83,7 @@ def trial_of(saved: SavedModel) -> TextTrial:
         return trial
     log.info("It has no %s from its training, so the export is compared with the model as Plimsoll loads it.", TRIAL)
     model = running_on(saved.pieces(), saved.empty())
-    given = TrialInput.of(tokenizer_of(saved), position_limit(model.config))
+    given = TrialInput.of(tokenizer_of(saved), model.config)
     quantization = QLORA if saved.rounds_base else None
     with torch.no_grad():
         trial = TextTrial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization)

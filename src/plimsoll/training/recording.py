@@ -13,7 +13,6 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
-from plimsoll.model.blueprint import position_limit
 from plimsoll.model.network import Network
 from plimsoll.model.quantized import QLORA
 from plimsoll.training.spec import RunSpec
@@ -49,7 +48,7 @@ class TrialRecorder:
     @cached_property
     def _input(self) -> TrialInput:
         spec = self._spec
-        return TrialInput.of(spec.tokenizer, position_limit(spec.blueprint.config), spec.settings.add_tokens or ())
+        return TrialInput.of(spec.tokenizer, spec.blueprint.config, spec.settings.add_tokens or ())
 
     def _try(self, engine: Engine) -> Tensor | None:
         """`None` after an OOM, which must not cost the checkpoint."""

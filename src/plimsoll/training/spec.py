@@ -2,13 +2,18 @@
 
 import copy
 import logging
+import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from plimsoll.checkpoint.model_files import ModelFiles
+from plimsoll.checkpoint.carried import CARRIED, Carried
+from plimsoll.checkpoint.model_files import ModelFiles, processor_files
+from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
@@ -18,16 +23,19 @@ from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.steps import Cursor
+from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
+from plimsoll.model.towers import placeholder_ids
 from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.plan.schedule import Schedule
+from plimsoll.storage.files import aside
 from plimsoll.training import same_run
 from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
 from plimsoll.training.dataset import DataOpener, RunData
@@ -93,6 +101,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     )
     fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
     opener = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch)
+    # A run from before that was checked goes on with the rows that it had.
+    opener = replace(opener, placeholders=placeholder_ids(blueprint.config)) if settings.split_version > 1 else opener
     settings, blueprint, data = _open_data(opener, training, validation, blueprint)
     if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):
         records = retokenized(records, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
@@ -113,7 +123,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     if records is not None:
         same_run.require_effect(changes, records, schedule, data)
     run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
-    files = _model_files(tokenizer, blueprint, data.prompts, own.folder if own else blueprint.pretrained)
+    source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, stored))
+    files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
     return RunSpec(
         run_id, settings, tokenizer, sha, blueprint, data, objective, schedule, precision, fp8, files, cursor
@@ -182,14 +193,34 @@ def _open_data(
 
 
 def _model_files(
-    tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, prompts: PromptFormat, source: str | Path | None
+    tokenizer: PreTrainedTokenizerBase,
+    blueprint: Blueprint,
+    prompts: PromptFormat,
+    source: str | Path | None,
+    carried: Callable[[], Carried],
 ) -> ModelFiles:
     eos, *other_stops = Encoder(tokenizer).stop_ids(prompts)
     generation = blueprint.generation_config(eos, source)
     stops = [generation.eos_token_id] if isinstance(generation.eos_token_id, int) else generation.eos_token_id
     if missing := [token for token in other_stops if token not in stops]:
         generation.eos_token_id = stops + missing
-    return ModelFiles(blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts)
+    processor = processor_files(blueprint, str(source), tokenizer.chat_template)
+    return ModelFiles(
+        blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts, processor, carried
+    )
+
+
+def _carried(settings: Settings, blueprint: Blueprint, stored: Checkpoint | None) -> Carried:
+    if blueprint.lora is not None or (stored and CARRIED not in stored.files.manifest.files):
+        return Carried()
+    if stored:
+        # Mapped from a copy with no name: some network disks could not prune a checkpoint that has a mapped file.
+        with aside(cache_folder(settings.cache_dir)) as nameless:
+            return Carried.read(shutil.copyfile(stored.files.folder / CARRIED, nameless))
+    carried = Carried.of(blueprint)
+    if carried.tensors and settings.warmstart_from is not None:
+        return carried.updated_by(open_model(settings.warmstart_from, settings.trust_remote_code).carried)
+    return carried
 
 
 def _fitted_to_rows(

@@ -25,6 +25,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.families import is_wrapper, text_tower
 from plimsoll.model.lora import Lora, beyond_plain_lora, require_peft
 from plimsoll.model.tables import Tables, is_tied
 from plimsoll.model.token_rows import TOKEN_ROWS
@@ -88,8 +89,8 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
         if blueprint.lora is not None:
             earlier.update(_whole_adapter(saved, settings, blueprint))
         else:
-            _warn_of_other_workings(saved.blueprint.config, blueprint.config)
-            earlier.update(_whole_model(saved))
+            _warn_of_other_workings(saved.blueprint.config.get_text_config(), blueprint.config.get_text_config())
+            earlier.update(_named_as_in(blueprint, saved.blueprint, _whole_model(saved)))
         return {name: tuple(tensor.shape) for name, tensor in earlier.items()}
 
     shapes = ranks.on_lead(read)
@@ -142,6 +143,19 @@ def _whole_model(earlier: SavedModel) -> dict[str, Tensor]:
     if earlier.is_adapter or earlier.is_quantized:
         return dict(earlier.load(torch.float32).state_dict())
     return earlier.weights() if earlier.manifest is not None else earlier.blueprint.held_tensors()
+
+
+def _named_as_in(new: Blueprint, earlier: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A text tower has longer names in its wrapper than alone."""
+    if is_wrapper(new.config) == is_wrapper(earlier.config):
+        return tensors
+    ours, theirs = _text_prefix(new), _text_prefix(earlier)
+    return {re.sub(f"^{re.escape(theirs)}", ours, name): tensor for name, tensor in tensors.items()}
+
+
+def _text_prefix(blueprint: Blueprint) -> str:
+    tower = text_tower(blueprint.skeleton)
+    return next(f"{name}." for name, module in blueprint.skeleton.named_modules() if module is tower)
 
 
 def _whole_adapter(earlier: SavedModel, settings: Settings, blueprint: Blueprint) -> dict[str, Tensor]:

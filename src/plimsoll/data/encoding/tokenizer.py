@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.utils import CHAT_TEMPLATE_FILE, cached_file
 
 from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.data.encoding.preambles import bare
 from plimsoll.errors import InputError, first_line
 
+PROCESSOR_TEMPLATE = "chat_template.json"
 _END_OF_TEXT = "<|endoftext|>"
 _NAME_ANOTHER = "Give --tokenizer a Hub id, a folder with tokenizer files, or `bytes`."
 # It needs no new token, and ends a reply with the EOS that the model already stops at.
@@ -31,6 +34,7 @@ def load_tokenizer(
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=trust_remote_code, local_files_only=not download
         )
+        _follow_processor(tokenizer, name, download)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from {name}: {first_line(error)}", fix_if_missing) from None
     # Given a model's folder with no tokenizer in it, transformers makes up one that knows only special tokens.
@@ -44,6 +48,21 @@ def load_tokenizer(
             )
         tokenizer.eos_token = tokenizer.sep_token
     return tokenizer
+
+
+def _follow_processor(tokenizer: PreTrainedTokenizerBase, name: str, download: bool) -> None:
+    """A multimodal model may keep its template where only its processor looks, and give its tokenizer another."""
+    own = tokenizer._processor_class and optional_file(name, PROCESSOR_TEMPLATE, download=download)
+    if own and not optional_file(name, CHAT_TEMPLATE_FILE, download=download):
+        tokenizer.chat_template = json.loads(own.read_bytes()).get("chat_template", tokenizer.chat_template)
+
+
+def optional_file(model: str, name: str, revision: str | None = None, download: bool = True) -> Path | None:
+    """Of a folder, or of a repo on the Hub."""
+    path = cached_file(
+        model, name, revision=revision, local_files_only=not download, _raise_exceptions_for_missing_entries=False
+    )
+    return Path(path) if path else None
 
 
 def default_template(tokenizer: PreTrainedTokenizerBase) -> str:
