@@ -1,7 +1,7 @@
 """From examples to token ids and labels. Labels are masked by position, never by token id."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -54,7 +54,11 @@ class EncodedRow(NamedTuple):
 class Encoder:
     """The one way from rows to tokens."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions | None = None, placeholders: Collection[int] = ()
+    ) -> None:
+        """A row is refused if it has one of the `placeholders`, which stand for an image, a sound or a video."""
+        self.placeholders = sorted(placeholders)
         self._tokenizer, self._own_template, options = tokenizer, tokenizer.chat_template, options or ChatOptions()
         self.options = options if self._own_template else options.model_copy(update={"raw_pairs": True})
         self._eos: int = tokenizer.eos_token_id
@@ -79,9 +83,20 @@ class Encoder:
         trained = [self.as_trained(example) for example in examples]
         outcomes = (each for _, run in groupby(trained, type) for each in self._encode_alike(list(run)))
         return [
-            each if isinstance(each, RowError) else EncodedRow(example, each or [_sample([], [])])
+            each if isinstance(each, RowError) else self._row(example, each or [_sample([], [])])
             for example, each in zip(trained, outcomes, strict=True)
         ]
+
+    def media_in(self, tokens: np.ndarray) -> RowError | None:
+        if not (self.placeholders and len(found := tokens[np.isin(tokens, self.placeholders)])):
+            return None
+        token = self._tokenizer.convert_ids_to_tokens(int(found[0])) or f"the token {found[0]}"
+        return RowError(
+            f"this row has {token}, which stands for an image, a sound or a video, and only text can be trained on"
+        )
+
+    def _row(self, example: Example, samples: list[Sample]) -> EncodedRow | RowError:
+        return next(filter(None, (self.media_in(each.tokens) for each in samples)), EncodedRow(example, samples))
 
     def as_trained(self, example: Example) -> Example:
         """On a chat model a pair is a chat, unless it has been through the template already."""

@@ -4,9 +4,10 @@ import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from plimsoll.data.reading.media import MEDIA, media_in, require_text_only
 from plimsoll.data.reading.messages import (
     BESIDE_MESSAGES,
     REASONING_FIELDS,
@@ -25,6 +26,7 @@ from plimsoll.data.reading.rows import (
     Example,
     Exchange,
     FieldNames,
+    IgnoringMedia,
     PlainText,
     RawRow,
     RowError,
@@ -100,7 +102,24 @@ def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[RowSchema]:
     keys = {key(name) for name in names}
     # A lone message has a `content` too, and is no document.
     keys -= {"content"} if "role" in keys and not chosen.are_given else set()
-    return (schema for schema in _candidates(chosen) if keys.issuperset(schema.needs))
+    fitting = (schema for schema in _candidates(chosen) if keys.issuperset(schema.needs))
+    return fitting if isinstance(chosen, IgnoringMedia) else (_refusing_media(each, chosen) for each in fitting)
+
+
+def _refusing_media(schema: RowSchema, chosen: FieldNames) -> RowSchema:
+    return replace(schema, reader=partial(_read_without_media, schema, chosen), may_use=(*schema.may_use, *MEDIA))
+
+
+def _read_without_media(schema: RowSchema, chosen: FieldNames, row: RawRow) -> Example:
+    """Without its image, a reply would teach the model to make things up. A text that is named stands on its own."""
+    example = schema.reader(row)
+    is_text = isinstance(example, PlainText)
+    if not (is_text and chosen.text) and (name := media_in(row, apart_from=schema.needs)):
+        way_out = f" (for its text alone, give --text-field {schema.needs[0]})" * is_text
+        raise RowError(f"this row has `{name}`, and only text can be trained on{way_out}")
+    for name in schema.needs if isinstance(example, Chat) else ():
+        require_text_only(structure(row[name]))
+    return example
 
 
 def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> InputError:
