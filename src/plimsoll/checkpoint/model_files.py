@@ -62,10 +62,12 @@ class ModelFiles:
 
 def processor_files(blueprint: Blueprint, source: str, chat_template: object = None) -> dict[str, bytes]:
     """Those in `source`. A processor would prefer its own template to the tokenizer's, so that goes if they differ."""
-    names = (*PROCESSOR_CONFIGS, PROCESSOR_TEMPLATE) if is_wrapper(blueprint.config) else ()
+    if not is_wrapper(blueprint.config):
+        return {}
+    names = (*PROCESSOR_CONFIGS, PROCESSOR_TEMPLATE)
     files = {name: path.read_bytes() for name in names if (path := optional_file(source, name, blueprint.revision))}
     # Without a network, transformers reports a file as absent. The cache remembers which ones really are.
-    is_unknown = names and not files and not Path(source).is_dir()
+    is_unknown = not files and not Path(source).is_dir()
     if is_unknown and try_to_load_from_cache(source, names[0], revision=blueprint.revision) is None:
         raise InputError(f"The processor files of {source} cannot be fetched.", f"With a network: hf download {source}")
     if PROCESSOR_TEMPLATE in files and json.loads(files[PROCESSOR_TEMPLATE]).get("chat_template") != chat_template:
