@@ -39,7 +39,7 @@ class StoredAdapter:
         """The base as its config has it, which takes no download of weights."""
         name = self.config["base_model_name_or_path"]
         revision = self.config.get("revision") and base_revision(name, self.config["revision"])
-        return Blueprint.of_base(name, 0, self.trust_remote_code, revision)
+        return Blueprint.of_base(name, 0, self.trust_remote_code, revision).adapted_by(self.stored)
 
     @cached_property
     def base(self) -> Blueprint:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from plimsoll.data.sampling.batches import CutRules
 
@@ -164,8 +165,10 @@ SCAN_CHUNK = 64
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
-    """A multimodal model, whose language model is one tower among several."""
-    return config.get_text_config() is not config
+    """A multimodal model of transformers' own, whose language model is one tower among several."""
+    is_known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    return is_known and not has_own_code and config.get_text_config() is not config
 
 
 def text_tower(model: PreTrainedModel) -> PreTrainedModel:

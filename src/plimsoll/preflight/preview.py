@@ -23,6 +23,7 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.blueprint import position_limit
+from plimsoll.model.towers import placeholder_ids
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.sources import FoundData, find_data
 from plimsoll.training.spec import load_model_files
@@ -82,7 +83,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     is_cut = settings.cuts_rows or packed or settings.streaming
     limit = (settings.model and position_limit(blueprint.config)) or MAX_SAMPLE_TOKENS
     seq_len = settings.seq_len if is_cut else limit
-    encoder, fitter = Encoder(tokenizer, ChatOptions.of(settings)), Fitter(seq_len, packed, settings.skip_broken_rows)
+    encoder = Encoder(tokenizer, ChatOptions.of(settings), placeholder_ids(blueprint.config))
+    fitter = Fitter(seq_len, packed, settings.skip_broken_rows)
     survey = _survey(
         _rows(found, encoder, packed, fitter), fitter, most_rows, samples, partial(_shown, tokenizer, seq_len)
     )

@@ -12,6 +12,8 @@ from plimsoll.config.units import format_duration
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.hub.markdown import as_code, as_text
+from plimsoll.model.blueprint import auto_class
+from plimsoll.model.families import is_wrapper
 from plimsoll.release.evaluation.results import EvalResult, as_table
 from plimsoll.release.identity import Release
 from plimsoll.store.layout import SUMMARY
@@ -102,15 +104,29 @@ class ModelCard:
         )
 
     def _loading(self, source: str) -> str:
-        library, loader = ("peft", "AutoPeftModel") if self.outgrows_base else ("transformers", "AutoModel")
+        library, loader = (
+            ("peft", "AutoPeftModelForCausalLM")
+            if self.outgrows_base
+            else ("transformers", auto_class(self.config).__name__)
+        )
         names, options = "AutoTokenizer", ""
         if self.quantization is not None:
             arguments = ", ".join(f"{name}={value!r}" for name, value in self.quantization.items())
             names, options = f"{names}, BitsAndBytesConfig", f", quantization_config=BitsAndBytesConfig({arguments})"
+        if self.outgrows_base and is_wrapper(self.config):
+            # AutoPeftModel would load its base as a causal LM.
+            return (
+                "from peft import PeftConfig, PeftModel\n"
+                f"from transformers import AutoModelForImageTextToText, {names}\n\n"
+                f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+                f"base = PeftConfig.from_pretrained({source}).base_model_name_or_path\n"
+                f"model = AutoModelForImageTextToText.from_pretrained(base{options})\n"
+                f"model.resize_token_embeddings(len(tokenizer))\nmodel = PeftModel.from_pretrained(model, {source})"
+            )
         return (
-            f"from {library} import {loader}ForCausalLM\nfrom transformers import {names}\n\n"
+            f"from {library} import {loader}\nfrom transformers import {names}\n\n"
             f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-            f"model = {loader}ForCausalLM.from_pretrained({source}{options})"
+            f"model = {loader}.from_pretrained({source}{options})"
         )
 
     def _model(self) -> dict[str, object]:

@@ -13,12 +13,21 @@ from plimsoll.config.settings import REPEATABLE, repo_name
 from plimsoll.storage.files import DamageError
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.catalogue import Manifest
-from plimsoll.store.layout import CURSOR, GENERATION_CONFIG, MANIFEST, MODEL_CONFIG, PROGRESS, SUMMARY, TRIAL
+from plimsoll.store.layout import (
+    CURSOR,
+    GENERATION_CONFIG,
+    MANIFEST,
+    MODEL_CONFIG,
+    PROCESSOR_CONFIGS,
+    PROGRESS,
+    SUMMARY,
+    TRIAL,
+)
 
 IsRepo = Callable[[str], bool]
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
-_CONFIGS = (MODEL_CONFIG, GENERATION_CONFIG, "adapter_config.json", TOKENIZER_CONFIG)
+_CONFIGS = (MODEL_CONFIG, GENERATION_CONFIG, "adapter_config.json", TOKENIZER_CONFIG, *PROCESSOR_CONFIGS)
 _RECORDS = (SUMMARY, CURSOR, TRIAL, "prompt_format.json", "versions.json")
 _WEIGHTS = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 _TOKENIZER = (

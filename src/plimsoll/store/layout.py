@@ -28,6 +28,12 @@ PROGRESS = "progress.json"
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TRIAL = "trial.json"
+PROCESSOR_CONFIGS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 # A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
 FILES_PER_CHECKPOINT = 48

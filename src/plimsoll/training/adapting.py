@@ -42,6 +42,7 @@ def resumed_blueprint(
     _require_trainable(settings, base)
     if adapter_config is None:
         return base.holding(tensors)
+    base = base.adapted_by(tensors)
     return replace(base, lora=Lora.of_adapter(adapter_config, Tables.of(base.skeleton)).under(settings, base.config))
 
 

@@ -114,7 +114,7 @@ class Checkpointer:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
         settings, total = spec.settings, spec.schedule.total_steps
         milestones = total // settings.milestone_steps if settings.milestone_steps else 0
-        final_bytes = FP32_BYTES * spec.blueprint.n_stored
+        final_bytes = FP32_BYTES * spec.blueprint.n_stored + (0 if settings.lora_rank else spec.blueprint.tower_bytes)
 
         def at_once(others: int) -> int:
             return min(others + settings.keep_best, total) + 1
@@ -328,7 +328,7 @@ class Checkpointer:
         """Perhaps on the thread, so it runs no collective."""
 
         def write(folder: Path) -> Manifest:
-            index = write_tensors(folder, tensors, self._n_bytes)
+            index = write_tensors(folder, tensors, self._n_bytes, self._spec.blueprint.buffer_names)
             records.write(folder)
             if trial is not None:
                 (folder / TRIAL).write_bytes(trial.to_bytes())

@@ -80,6 +80,8 @@ class DataOpener:
     """Whether the batch size is a default, which little data lowers."""
     options: ChatOptions | None = None
     """In place of the flags'."""
+    placeholders: frozenset[int] = frozenset()
+    """The model's tokens for what is not text."""
 
     def load(self, training: FoundData, validation: FoundData | None) -> RunData:
         data = self._open(training, validation)
@@ -158,7 +160,15 @@ class DataOpener:
     def _suited(self, mix: Mix, name: str) -> Mix:
         mix.require_tokenizer(equivalent_shas(self.tokenizer), str(self.settings.tokenizer))
         require_embeddings(name, mix.manifest.highest_id, self.embedding_rows)
+        if self.stored is None and any(each <= mix.manifest.highest_id for each in self.placeholders):
+            self.ranks.on_lead(lambda: self._require_text_only(mix, name))
         return mix
+
+    def _require_text_only(self, mix: Mix, name: str) -> None:
+        encoder = Encoder(self.tokenizer, placeholders=self.placeholders)
+        for number, row in enumerate(mix.training(MAX_SAMPLE_TOKENS, pack=False).scan(), start=1):
+            if error := encoder.media_in(row.tokens):
+                raise InputError(f"{name}, row {number}: {error}.", "Build the mix again without such rows.")
 
     def _fixed(self, training: _Opened, validation: _Opened | None, by_row: bool) -> RunData:
         settings, corpus = self.settings, training.corpus
@@ -222,7 +232,7 @@ class DataOpener:
     def _tokenized(self, listing: Listing, packed: bool, name: str) -> _Opened:
         seq_len, cache = self._cut(packed), cache_folder(self.settings.cache_dir)
         folder = self.ranks.once_per_node(
-            lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache, self._chats)
+            lambda: tokenized(listing, self.tokenizer, seq_len, packed, cache, self._chats, self.placeholders)
         )
         corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)
@@ -258,4 +268,4 @@ class DataOpener:
     def _pools(self, listing: Listing, spec: PoolSpec) -> Pools:
         # A copy, since a tokenizer cannot be used by two threads at once.
         tokenizer = copy.deepcopy(self.tokenizer) if self.ranks.is_lead else self.tokenizer
-        return Pools(listing, Encoder(tokenizer, self._chats), spec, self.embedding_rows)
+        return Pools(listing, Encoder(tokenizer, self._chats, self.placeholders), spec, self.embedding_rows)

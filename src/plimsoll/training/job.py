@@ -115,6 +115,7 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
     settings = spec.settings
     optimizer = whole_optimizer(settings, spec.blueprint, ranks.device)
     n_bytes = checkpoint_bytes(spec.blueprint, optimizer.state)
+    n_bytes += 0 if settings.lora_rank else spec.blueprint.tower_bytes
     if not settings.probe_only:
         ranks.on_lead(lambda: require_no_adapter_on_final(checkpointer.folder))
         checkpointer.require_space(spec, n_bytes)
@@ -133,6 +134,8 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
         announce("Probe", result)
         if settings.probe_only:
             return
+        with checkpointer.explaining_faults("open the tensors that do not train"):
+            ranks.on_lead(spec.model_files.open)
         stack.callback(checkpointer.stop_saving)
         state = _starting_state(spec, stored, engine, execution, checkpointer)
         checkpointer.begin(spec, n_bytes, stored)

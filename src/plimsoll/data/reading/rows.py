@@ -136,6 +136,11 @@ class EveryField(FieldNames):
     """A row of any schema is read as one text, of all its strings. That is for comparing, not for training."""
 
 
+@dataclass(frozen=True)
+class IgnoringMedia(FieldNames):
+    """As a run with `split_version` 1 reads its rows: without the images, sounds and videos in their other fields."""
+
+
 class RowLocation(NamedTuple):
     file: str
     line: int

@@ -16,7 +16,7 @@ from plimsoll.config.settings import UTF8, Settings
 from plimsoll.data.reading import folders, selection_v1
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.reader import Reader
-from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, RowError, RowLocation
+from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, IgnoringMedia, RowError, RowLocation
 from plimsoll.data.reading.selection import FileChoice, names_a_held_out_split
 from plimsoll.data.reading.splits import ALL, CARD, TRAIN
 from plimsoll.errors import InputError
@@ -54,7 +54,8 @@ class Source:
 
     @classmethod
     def of(cls, name: str, settings: Settings) -> Self:
-        fields = FieldNames(settings.text_field, settings.prompt_field, settings.response_field)
+        choice = FieldNames if settings.split_version > 1 else IgnoringMedia
+        fields = choice(settings.text_field, settings.prompt_field, settings.response_field)
         where = (name, settings.data_config, settings.data_split, settings.data_revision)
         manner = cls(*where, fields, settings.skip_broken_rows, encoding=settings.encoding)
         return replace(manner, patience=settings.hub_patience, split_version=settings.split_version)

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -63,11 +64,12 @@ def tokenized(
     packed: bool,
     cache: Path,
     chats: ChatOptions | None = None,
+    placeholders: Collection[int] = (),
 ) -> Path:
     """The folder of a source's shards and `FINDINGS`, which are built unless intact ones exist."""
-    encoder = Encoder(tokenizer, chats)
+    encoder = Encoder(tokenizer, chats, placeholders)
     try:
-        home = cache / _key(listing, tokenizer, encoder.options, seq_len, packed)
+        home = cache / _key(listing, tokenizer, encoder, seq_len, packed)
         home.mkdir(parents=True, exist_ok=True)
         folder = home / "shards"
         with locked(home / "lock"):
@@ -98,11 +100,12 @@ def open_tokenized(folder: Path, listing: Listing, name: str, seq_len: int) -> t
     return open_corpus(shards, seq_len), report
 
 
-def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, chats: ChatOptions, seq_len: int, packed: bool) -> str:
+def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, seq_len: int, packed: bool) -> str:
     # The whole serialisation, not just its effect: a needless rebuild is cheap, and a stale cache is not.
     backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
     # Packed rows are stored whole, so they serve every --seq-len.
-    settings = [listing.source.skip_broken, None if packed else seq_len, tokenizer.chat_template, chats.model_dump()]
+    settings = [listing.source.skip_broken, None if packed else seq_len, tokenizer.chat_template]
+    settings += [encoder.options.model_dump(), encoder.placeholders, listing.source.split_version]
     parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
