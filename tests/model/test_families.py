@@ -23,9 +23,10 @@ IDS = torch.tensor([ROWS[-2]["input_ids"]])
 CPU = torch.device("cpu")
 
 
-def two_steps(family, **settings):
+def two_steps(**settings):
     run = {"data": write_jsonl("rows.jsonl", ROWS), "seq_len": 80, "max_steps": 2, "schedule": "constant"}
-    return train("run", model="model", weight_decay=0.1, **run | settings)
+    # Plain transformers has no balancing loss unless it is asked.
+    return train("run", model="model", weight_decay=0.1, balance_weight=0, **run | settings)
 
 
 def assert_is_plain_training(family, rows):
@@ -41,7 +42,7 @@ def assert_is_plain_training(family, rows):
 
 def train_both(family, **settings):
     save_model("model", family)
-    assert_is_plain_training(family, two_steps(family, **settings))
+    assert_is_plain_training(family, two_steps(**settings))
 
 
 def test_every_listed_family_is_tested():
@@ -52,9 +53,9 @@ def test_every_listed_family_is_tested():
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_a_run_that_resumes_under_another_cut_equals_plain_transformers(family, capsys):
     save_model("model", family)
-    (first,) = two_steps(family, stop_after_steps=1)
+    (first,) = two_steps(stop_after_steps=1)
     assert first["padding"] == 0
-    rows = two_steps(family, batching="pad", micro_tokens=160, grad_ckpt=True)
+    rows = two_steps(batching="pad", micro_tokens=160, grad_ckpt=True)
     assert rows[1]["micro_batches"] > 1 and rows[1]["padding"] > 0
     assert_is_plain_training(family, rows)
     printed = capsys.readouterr()
@@ -64,7 +65,7 @@ def test_a_run_that_resumes_under_another_cut_equals_plain_transformers(family, 
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_an_adapter_loads_on_the_published_class_and_gives_the_logits_of_its_merge(family, capsys):
     save_model("model", family)
-    rows = two_steps(family, lora_rank=2, lr=1e-2, max_steps=3, schedule="constant")
+    rows = two_steps(lora_rank=2, lr=1e-2, max_steps=3, schedule="constant")
     assert "Going on without" not in capsys.readouterr().err
     base = tiny_model(family).eval()
     assert rows[0]["loss"] == pytest.approx(loss_per_target(base, ROWS).item(), rel=1e-5)
@@ -113,7 +114,7 @@ def test_other_families_take_their_own_forward_and_say_so(family, capsys):
 
 def test_an_adapter_on_the_head_costs_the_fused_loss_alone(capsys):
     save_model("model", "gemma2", tie_word_embeddings=False)
-    rows = two_steps("gemma2", lora_rank=2, lora_targets="q_proj,lm_head")
+    rows = two_steps(lora_rank=2, lora_targets="q_proj,lm_head")
     assert rows[0]["loss"] == pytest.approx(
         loss_per_target(tiny_model("gemma2", tie_word_embeddings=False), ROWS).item()
     )
@@ -123,7 +124,7 @@ def test_an_adapter_on_the_head_costs_the_fused_loss_alone(capsys):
 
 def test_unusual_attention_costs_flat_batches_alone(capsys):
     save_model("model", "gpt2", reorder_and_upcast_attn=True)
-    assert_is_plain_training("gpt2", two_steps("gpt2"))
+    assert_is_plain_training("gpt2", two_steps())
     assert "GPT-2: the fused loss" in (out := capsys.readouterr().out) and "without flat batches: it sets" in out
 
 

@@ -15,6 +15,7 @@ from plimsoll.errors import CheckpointError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, base_revision, require_peft
 from plimsoll.model.network import named_state
+from plimsoll.model.quantized import FourBit
 from plimsoll.model.tables import Tables, is_tied
 from plimsoll.model.token_rows import TOKEN_ROWS
 
@@ -81,7 +82,7 @@ class StoredAdapter:
         if not self.is_own:
             self._wrap(base)
             return
-        replace(self.lora, four_bit=True).attach(base, dtype=None)
+        replace(self.lora, four_bit=FourBit.LINEAR).attach(base, dtype=None)
         for name, parameter in named_state(base).items():
             if name not in self.stored or self.stored[name].shape != parameter.shape:
                 cause = f"The adapter in {self.folder} does not fit its {ADAPTER_CONFIG}, at {name}."

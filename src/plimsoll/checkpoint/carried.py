@@ -104,7 +104,7 @@ def _is_part_of_its_files(base: Blueprint) -> bool:
 
 def _widened(base: Blueprint) -> dict[str, Tensor]:
     """The other towers of a base that has them quantized."""
-    model = replace(base, lora=None, whole=True).build_frozen(base.base_dtype, None, torch.device("cpu"), False)
+    model = replace(base, lora=None, whole=True).build_frozen(base.base_dtype, None, torch.device("cpu"), None)
     pieces = pieces_of(model if is_stored_in_4bit(base.config) else dequantized(model, str(base.pretrained)))
     return {name: pieces[name]().to(base.base_dtype) for name in sorted(in_other_towers(model, pieces))}
 

@@ -17,6 +17,7 @@ from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.model.packed import is_packed
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.layout import TRIAL
@@ -49,7 +50,7 @@ def export_with_trial(
 
 def check_export(saved: SavedModel, folder: Path, trial: TextTrial) -> Deviation:
     """In this process. The model runs on the CPU, from mapped files."""
-    _require_room(saved, folder)
+    _require_room(saved, folder, trial)
     # Plimsoll has the ALiBi model's code itself.
     is_trusted = saved.trust_remote_code and saved.blueprint.config.model_type != ALIBI
     try:
@@ -97,11 +98,12 @@ def refusing_a_mismatch(saved: SavedModel, name: object) -> Iterator[None]:
         ) from None
 
 
-def _require_room(saved: SavedModel, folder: Path) -> None:
+def _require_room(saved: SavedModel, folder: Path, trial: TextTrial) -> None:
     """transformers stacks a layer's experts as it loads them, so those do not stay mapped."""
     experts = sum(parameter.numel() for parameter in saved.blueprint.skeleton.parameters() if parameter.ndim > 2)
     if (folder / ADAPTER_CONFIG).exists():
-        needed = experts * saved.base_dtype.itemsize
+        is_rewritten = is_packed(saved.blueprint.config) or "rounded" in (trial.quantization or {})
+        needed = (saved.blueprint.n_params if is_rewritten else experts) * saved.base_dtype.itemsize
     else:
         needed = sum(file.stat().st_size for file in folder.glob("*.safetensors")) * experts // saved.blueprint.n_params
     if needed and needed > (room := host.available_bytes()):

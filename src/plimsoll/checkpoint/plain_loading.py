@@ -3,6 +3,7 @@
 It imports nothing of Plimsoll, so that the clean room of `publish` can run it too.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import find_adapter_config_file
 
 UNLIKELIEST = -100.0
@@ -33,7 +35,8 @@ def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision
     tokenizer = AutoTokenizer.from_pretrained(where, **options)
     # In the precision of its files it stays mapped from them, and may be larger than the memory.
     options |= {"dtype": "auto", "use_kernels": False}
-    if quantization := trial["quantization"]:
+    quantization = trial["quantization"] or {}
+    if quantization.get("load_in_4bit"):
         device = "cuda" if torch.cuda.is_available() else "cpu"
         options |= {"quantization_config": BitsAndBytesConfig(**quantization), "device_map": device}
     if find_adapter_config_file(where, revision=revision):
@@ -41,6 +44,7 @@ def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision
     else:
         config = AutoConfig.from_pretrained(where, revision=revision, trust_remote_code=trust_remote_code)
         model = auto_class_of(config).from_pretrained(where, **options)
+    _round_by_hand(model, quantization.get("rounded", ()))
     rounding = max(trial["rounding"], torch.finfo(model.dtype).eps)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         # Some versions of transformers choose sdpa for such a model, which leaves the cap out.
@@ -67,6 +71,8 @@ def _load_adapter(where: str, tokens: int, revision: str | None, **options: Any)
     name, is_trusted = adapter.base_model_name_or_path, options["trust_remote_code"]
     base = AutoConfig.from_pretrained(name, revision=adapter.revision, trust_remote_code=is_trusted)
     auto = auto_class_of(base, peft.load_peft_weights(where, "cpu", revision=revision) if base.sub_configs else ())
+    if (packing := getattr(base, "quantization_config", None) or {}).get("quant_method") in ("mxfp4", "fp8"):
+        options["quantization_config"] = AutoQuantizationConfig.from_dict(packing | {"dequantize": True})
     if tokens > base.get_text_config().vocab_size:
         if auto is AutoModelForCausalLM:
             # Only peft grows the base's embeddings.
@@ -77,6 +83,16 @@ def _load_adapter(where: str, tokens: int, revision: str | None, **options: Any)
     # transformers looks for a plain `revision` in the repos of both.
     options |= {"adapter_kwargs": {"revision": revision}} if revision else {"revision": adapter.revision}
     return auto.from_pretrained(where, **options)
+
+
+def _round_by_hand(model: nn.Module, patterns: Collection[str]) -> None:
+    """transformers rounds no experts to 4 bits, and no base that it has had to decode."""
+    for name, parameter in model.named_parameters():
+        if re.sub(r"\.\d+\.", ".*.", name.replace(".base_layer", "")) in patterns:
+            from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+            packed, state = quantize_4bit(parameter.data.contiguous(), compress_statistics=True, quant_type="nf4")
+            parameter.data = dequantize_4bit(packed, state)
 
 
 class _InFp32(nn.Module):

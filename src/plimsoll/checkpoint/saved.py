@@ -32,7 +32,8 @@ from plimsoll.memory import host
 from plimsoll.model import alibi, lora
 from plimsoll.model.blueprint import Blueprint, load_config, stored_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from plimsoll.model.quantized import dequantized, is_stored_in_4bit, is_stored_quantized
+from plimsoll.model.packed import is_packed
+from plimsoll.model.quantized import FourBit, asked_of, dequantized, is_stored_in_4bit, is_stored_quantized
 from plimsoll.model.tables import Tables, is_tied, read_tensors, untie
 from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, move_into_place, write_atomically
 from plimsoll.storage.ownership import Receipt
@@ -93,7 +94,7 @@ class SavedModel:
     @property
     def has_4bit_base(self) -> bool:
         """Its adapter was trained on a base in 4 bits, so that base is part of the model."""
-        return self.is_adapter and (self.rounds_base or is_stored_in_4bit(self.adapter.declared.config))
+        return self.is_adapter and (bool(self.rounds_base) or is_stored_in_4bit(self.adapter.declared.config))
 
     @property
     def is_quantized(self) -> bool:
@@ -194,8 +195,8 @@ class SavedModel:
         return self.adapter.base if self.is_adapter else self.blueprint
 
     @property
-    def rounds_base(self) -> bool:
-        return self.is_adapter and bool(self.settings.get("load_in_4bit"))
+    def rounds_base(self) -> FourBit | None:
+        return asked_of(self.settings) if self.is_adapter else None
 
     def _export_whole(self, to: Path, dtype: torch.dtype) -> None:
         needed, free = self.blueprint.n_params * dtype.itemsize + self.blueprint.tower_bytes, shutil.disk_usage(to).free
@@ -217,27 +218,23 @@ class SavedModel:
             for name, content in processor_files(self._base, str(self._base.pretrained)).items():
                 (to / name).write_bytes(content)
 
-    def _stored_base(self, rounded: bool) -> PreTrainedModel:
+    def _stored_base(self, rounded: FourBit | None) -> PreTrainedModel:
         """In 4 bits, or in the precision of its files, from which it then stays mapped."""
         base, cpu = self._base, torch.device("cpu")
         if rounded or is_stored_in_4bit(base.config):
             return base.build_frozen(torch.float32, None, cpu, rounded)
         if is_stored_quantized(base.config):
-            return dequantized(base.build_frozen(torch.float32, None, cpu, False), str(base.pretrained))
+            return dequantized(base.build_frozen(torch.float32, None, cpu, None), str(base.pretrained))
+        if is_packed(base.config):
+            _require_room(f"Decoding {base.pretrained}", base.n_params * base.base_dtype.itemsize)
         # A config may be wrong about that precision.
         table = base.stored_tables.get(Tables.of(base.skeleton).embeddings)
-        return base.build_frozen(base.base_dtype if table is None else table.dtype, None, None, False)
+        return base.build_frozen(base.base_dtype if table is None else table.dtype, None, None, None)
 
     def _merged_by_peft(self, dtype: torch.dtype) -> PreTrainedModel:
         lora.require_peft("A LoRA adapter")
-        needed, room = self.blueprint.n_params * dtype.itemsize, host.available_bytes()
-        if needed > room:
-            raise DoesNotFitError(
-                f"Merging {self.folder} into its base takes {format_size(needed)} of host memory, "
-                f"and {format_size(room)} is available.",
-                "Use a machine with more memory.",
-            )
-        base = filled(self._base.build_empty(dtype, attention=None), pieces_of(self._stored_base(rounded=False)))
+        _require_room(f"Merging {self.folder} into its base", self.blueprint.n_params * dtype.itemsize)
+        base = filled(self._base.build_empty(dtype, attention=None), pieces_of(self._stored_base(rounded=None)))
         return self.adapter.merge_by_peft(base)
 
     def _ready(self, model: PreTrainedModel) -> PreTrainedModel:
@@ -289,6 +286,14 @@ def model_of_run(run: RunSteps, trust_remote_code: bool, step: int | None = None
         return SavedModel(folder, manifest, trust_remote_code, ", ".join(roles))
 
     return first_intact(kept, obtain, run.store.name)
+
+
+def _require_room(what: str, needed: int) -> None:
+    if needed > (room := host.available_bytes()):
+        raise DoesNotFitError(
+            f"{what} takes {format_size(needed)} of host memory, and {format_size(room)} is available.",
+            "Use a machine with more memory.",
+        )
 
 
 def _manifest_in(folder: Path) -> Manifest | None:

@@ -86,7 +86,7 @@ class TextTrial(Record):
     rounding: float = Field(default=FP32_ROUNDING, gt=0, lt=1)
     """Relative, and of the coarsest precision so far: that of training, or of an export."""
     quantization: dict[str, Any] | None = None
-    """The `BitsAndBytesConfig` with which training loaded an adapter's base."""
+    """How training rounded an adapter's base: a `BitsAndBytesConfig`, or the parameters that were `rounded`."""
     has_router: bool = False
     """A rounding may send a token to another expert, which moves that position by far more than the rounding."""
 

@@ -61,6 +61,7 @@ _AS_BEFORE_THEY_EXISTED = {
     "grouping_version": 1,
     "cross_document": True,
     "cuts_rows": True,
+    "rounds_experts": False,
     "chat_template": "none",
 }
 _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}

@@ -291,11 +291,14 @@ class Settings(BaseModel):
         "Freeze --model, and train adapters of this rank.")] = None
     lora_alpha: Annotated[Positive | None, About("LoRA", _FIXED, "X", "LoRA's alpha. Default: twice the rank.")] = None
     lora_targets: Annotated[Names, About("LoRA", _FIXED, "NAME,...",
-        "The target modules, such as q_proj,v_proj. Default: every linear layer but the head.")] = ()
+        "The target modules, such as q_proj,v_proj or all-linear,-experts. Default: the text tower's linear layers "
+        "and experts, but not the head or a router.")] = ()
     lora_also: Annotated[WholeParts, About("LoRA", _FIXED, "embeddings,head",
         "Train these whole, beside the adapters.")] = ()
     lora_dropout: Annotated[BelowOne, About("LoRA", _ADJUSTABLE, "SHARE", "Dropout on the adapters' inputs.")] = 0.0
     load_in_4bit: Annotated[bool, About("LoRA", _FIXED, "", "Keep the frozen model in 4 bits (QLoRA).")] = False
+    rounds_experts: Annotated[bool, About(_NO_FLAG, _FIXED, "",
+        "--load-in-4bit takes in the experts, and leaves out routers and other towers.")] = True
 
     auto_grow: Annotated[bool, About("Growth", _FIXED, "",
         "Lengthen the windows of packed text as the run goes on.")] = False

@@ -32,7 +32,7 @@ from plimsoll.config.settings import MOST_LAYERS
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError, first_line
-from plimsoll.model import quantized
+from plimsoll.model import packed, quantized
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
 from plimsoll.model.families import caps_attention, is_wrapper
 from plimsoll.model.lora import ADAPTER_CONFIG, Lora, initial_adapter
@@ -208,7 +208,7 @@ class Blueprint:
     @property
     def base_dtype(self) -> torch.dtype:
         """What the pretrained weights were stored in. A run's own config says fp32, and has this beside it."""
-        return getattr(torch, getattr(self.config, "base_dtype", ""), None) or self.config.dtype or torch.float32
+        return getattr(torch, getattr(self.config, "base_dtype", ""), None) or packed.stored_dtype(self.config)
 
     @property
     def n_params(self) -> int:
@@ -225,11 +225,9 @@ class Blueprint:
         """The parameters that a checkpoint holds: all, or under LoRA the adapters'."""
         return sum(p.numel() for name, p in self.skeleton.named_parameters() if name in self.shapes)
 
-    @property
-    def n_in_4bit(self) -> int:
-        """The parameters that QLoRA rounds: all that are frozen, but for the embeddings and the head."""
-        others = self.embedding_names.union(self.shapes if self.lora else ())
-        return sum(p.numel() for name, p in self.skeleton.named_parameters() if name not in others)
+    def n_in_4bit(self, asked: quantized.FourBit | None) -> int:
+        names = quantized.in_4bit(self.skeleton, self.config, asked)
+        return sum(self.skeleton.get_parameter(name).numel() for name in names)
 
     @property
     def embedding_rows(self) -> int:
@@ -309,13 +307,14 @@ class Blueprint:
         return model
 
     def build_frozen(
-        self, dtype: torch.dtype, attention: str | None, device: torch.device | None, four_bit: bool
+        self, dtype: torch.dtype, attention: str | None, device: torch.device | None, four_bit: quantized.FourBit | None
     ) -> PreTrainedModel:
         """An adapter's base, which is the same at every load."""
-        rounds = four_bit and not quantized.is_stored_quantized(self.config)
-        options = quantized.rounding_options(self.base_dtype, dtype) if rounds else {"dtype": dtype}
+        asked = None if quantized.is_stored_quantized(self.config) else four_bit
+        options = quantized.rounding_options(self.base_dtype, dtype, asked) if asked else {"dtype": dtype}
         model = self.build_pretrained(attention=attention, seed=0, device_map=device, **options)
-        if options["dtype"] != dtype:
+        if asked:
+            quantized.unmap(model)
             quantized.narrow(model, options["dtype"], dtype)
         quantized.compute_in(model, dtype)
         return model
@@ -369,9 +368,14 @@ class Blueprint:
         """With the names of the tensors that its files lack."""
         assert self.pretrained is not None
         untied = {_TIES: False} if getattr(self.config, _TIES, None) is False else {}
+        loader, is_packed = auto_class(self.config), packed.is_packed(self.config)
         try:
-            model, report = auto_class(self.config).from_pretrained(
-                self.pretrained,
+            if is_packed:
+                config = type(self.config).from_pretrained(self.pretrained, revision=self.revision, **untied)
+                options = options | packed.unpacked(config, self.pretrained, self.revision)
+                loader, untied = type(self.skeleton), {}
+            model, report = loader.from_pretrained(
+                None if is_packed else self.pretrained,
                 revision=self.revision,
                 output_loading_info=True,
                 # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume, and

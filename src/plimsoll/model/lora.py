@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,15 +19,17 @@ from transformers.utils import cached_file
 
 from plimsoll.config.settings import Settings
 from plimsoll.errors import InputError, first_line, missing_extra
+from plimsoll.model.lora_targets import ALL_LINEAR, called, peft_targets, targets_fix
 from plimsoll.model.network import seed_for
-from plimsoll.model.quantized import is_stored_in_4bit
+from plimsoll.model.ops.frozen_experts import take_over_experts
+from plimsoll.model.parts import unfuse_mamba
+from plimsoll.model.quantized import FourBit, asked_of, held_as, showing_shapes
 from plimsoll.model.tables import Tables, is_tied
 from plimsoll.model.token_rows import TOKEN_ROWS, add_token_rows
 from plimsoll.storage.files import sha256_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_ALL_LINEAR = "all-linear"
 _FOLDER_REVISION = "sha256-"
 _PEFTS_ROWS = "token_adapter.trainable_tokens_delta"
 
@@ -53,7 +55,7 @@ class Lora:
     """The modules whose own weights train."""
     rows: Mapping[str, list[int]] = field(default_factory=dict)
     """For the embeddings and the head, the tokens whose rows train. A tied head shares those of the embeddings."""
-    four_bit: bool = False
+    four_bit: FourBit | None = None
 
     @classmethod
     def of(cls, settings: Settings, skeleton: PreTrainedModel) -> Self:
@@ -62,37 +64,29 @@ class Lora:
         lora = cls(
             {"r": settings.lora_rank, "lora_alpha": alpha}, tuple(getattr(tables, p) for p in settings.lora_also)
         )
-        return lora.under(settings, skeleton.config).targeting(settings.lora_targets or (_ALL_LINEAR,), skeleton)
+        return lora.under(settings, skeleton.config).targeting(settings.lora_targets, skeleton)
 
     @classmethod
     def of_adapter(cls, config: Mapping[str, Any], tables: Tables) -> Self:
         """From what peft keeps in adapter_config.json."""
         tokens = config.get("trainable_token_indices") or {}
         tokens = tokens if isinstance(tokens, dict) else {tables.embeddings: tokens}
-        rows = {table: ids for name, ids in tokens.items() for table in _called(name, tables)}
+        rows = {table: ids for name, ids in tokens.items() for table in called(name, tables)}
         layers = {name: config[name] for name in _OF_THE_LAYERS if name in config}
         return cls(layers, tuple(config.get("modules_to_save") or ()), rows)
 
     def under(self, settings: Settings, base: PreTrainedConfig) -> Self:
         """With what the run decides, and not the adapter."""
         require_peft("--lora-rank")
-        four_bit = settings.load_in_4bit or is_stored_in_4bit(base)
+        four_bit = held_as(base, asked_of(vars(settings)))
         if four_bit and find_spec("bitsandbytes") is None:
             raise missing_extra("--load-in-4bit" if settings.load_in_4bit else "A 4-bit base", "bitsandbytes", "qlora")
         return replace(self, layers={**self.layers, "lora_dropout": settings.lora_dropout}, four_bit=four_bit)
 
     def targeting(self, targets: Collection[str], skeleton: PreTrainedModel) -> Self:
-        """These layers and no others."""
-        named, modules = [each for each in targets if each != _ALL_LINEAR], dict(skeleton.named_modules())
-        # peft is content if any one of them matches, and takes `all-linear` in a list for a layer's name.
-        for target in named:
-            if not _called(target, modules):
-                raise InputError(
-                    f"The model has no layer called {target!r}, so there is nothing to train.", _targets_fix(skeleton)
-                )
+        """These layers and no others. With none, the usual ones."""
         layers = {name: value for name, value in self.layers.items() if name not in _TARGETING}
-        lora = replace(self, layers=layers | {"target_modules": _ALL_LINEAR if _ALL_LINEAR in targets else named})
-        return lora._also_targeting(named, skeleton) if named and _ALL_LINEAR in targets else lora
+        return replace(self, layers=layers | peft_targets(targets, skeleton))
 
     def training_tokens(self, ids: Collection[int], skeleton: PreTrainedModel) -> Self:
         """So that both the embeddings and the head can learn them. peft allows no rows in a table with an adapter."""
@@ -117,6 +111,8 @@ class Lora:
         """Freeze `model`, and add what trains, in `dtype`. The values are for the engine to set."""
         tables, tied, whole = Tables.of(model), is_tied(model), self._whole_modules(model)
         self._inject(model)
+        take_over_experts(model)
+        unfuse_mamba(model)
         for name in whole:
             _unfreeze(model, name)
         for name, ids in self.rows.items():
@@ -128,11 +124,14 @@ class Lora:
         for module in model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 # peft would widen every input to the adapter's fp32, only for autocast to narrow it again.
-                module.cast_input_dtype_enabled = self.four_bit
+                module.cast_input_dtype_enabled = self.four_bit is not None
 
     def adapter_config(self, adapted: PreTrainedModel, base: str, revision: str | None) -> dict[str, Any]:
         """What peft keeps in adapter_config.json."""
-        return _config_of(adapted) | {
+        config = self._spelled_out(adapted)
+        return config | {
+            # peft loads no adapter that has both.
+            "lora_dropout": 0.0 if config["target_parameters"] else config["lora_dropout"],
             "modules_to_save": self._whole_modules(adapted) or None,
             "trainable_token_indices": dict(self.rows) or None,
             "base_model_name_or_path": str(Path(base).resolve()) if Path(base).is_dir() else base,
@@ -145,29 +144,35 @@ class Lora:
         """Those whose rows train."""
         return min(self.rows.values(), key=len, default=[])
 
-    def described(self, tensors: Iterable[str]) -> str:
-        """By the names of the `tensors` that train."""
-        layers = {re.sub(r"(\.base_layer)*\.lora_.*", "", name) for name in tensors if ".lora_" in name}
-        adapted, whole = (", ".join(sorted({n.rpartition(".")[2] for n in names})) for names in (layers, self.whole))
+    def described(self, adapted: PreTrainedModel) -> str:
+        layers = {_short_name(name, layer) for name, layer in _adapters(adapted).items()}
+        whole = ", ".join(sorted({name.rpartition(".")[2] for name in self.whole}))
         scale = f"alpha {self.layers['lora_alpha']:g}" + " (rsLoRA)" * bool(self.layers.get("use_rslora"))
-        return f"rank {self.layers['r']}, {scale}, on {adapted}" + f", and all of {whole}" * bool(whole)
+        return f"rank {self.layers['r']}, {scale}, on {', '.join(sorted(layers))}" + f", and all of {whole}" * bool(
+            whole
+        )
 
     def _inject(self, model: PreTrainedModel) -> None:
         import peft
 
         is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
-        config = peft.LoraConfig(**copy.deepcopy(self.layers), fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
+        layers = copy.deepcopy(dict(self.layers))
+        # peft's own forward has no dropout for experts, so it would refuse any.
+        dropout = layers.pop("lora_dropout", 0.0)
+        config = peft.LoraConfig(**layers, fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), showing_shapes(model):
                 # A merge unties them.
                 warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
                 peft.inject_adapter_in_model(config, model)
         except ValueError as error:
-            raise InputError(f"LoRA cannot adapt this model: {first_line(error)}", _targets_fix(model)) from None
+            raise InputError(f"LoRA cannot adapt this model: {first_line(error)}", targets_fix(model)) from None
+        for layer in _adapters(model).values() if dropout else ():
+            layer.lora_dropout["default"] = nn.Dropout(dropout)
 
     def _whole_modules(self, model: PreTrainedModel) -> list[str]:
         modules, tables = dict(model.named_modules()), Tables.of(model)
-        names = {name for each in self.whole for name in _called(each, modules)}
+        names = {name for each in self.whole for name in called(each, modules)}
         return sorted(names.union(tables) if is_tied(model) and names.intersection(tables) else names)
 
     def _tried_on(self, skeleton: PreTrainedModel) -> PreTrainedModel:
@@ -176,8 +181,14 @@ class Lora:
             self.attach(adapted, dtype=None)
         return adapted
 
+    def _spelled_out(self, adapted: PreTrainedModel) -> dict[str, Any]:
+        """peft's whole config. Its own list of targets may be shortened to names that would take in the experts."""
+        values = adapted.peft_config["default"].to_dict()
+        config = {name: sorted(value) if isinstance(value, set) else value for name, value in values.items()}
+        return config | {name: value for name, value in self.layers.items() if value and value != ALL_LINEAR}
+
     def _also_targeting(self, names: Collection[str], skeleton: PreTrainedModel) -> Self:
-        config = _config_of(self._tried_on(skeleton))
+        config = self._spelled_out(self._tried_on(skeleton))
         if isinstance(targets := config["target_modules"] or [], str):
             config["target_modules"] = "|".join([f"(?:{targets})", *map(re.escape, names)])
         else:
@@ -196,18 +207,19 @@ def beyond_plain_lora(config: Mapping[str, Any]) -> list[str]:
     return [f"{name}={value}" for name, value in others.items() if value and value != usual.get(name)]
 
 
-def _called(end: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if f".{name}".endswith(f".{end}")]
+def _adapters(adapted: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in adapted.named_modules() if hasattr(layer, "lora_dropout")}
+
+
+def _short_name(name: str, adapter: Any) -> str:
+    module, parameter = name.replace(".base_layer", "").split("."), getattr(adapter, "parameter_name", "weight")
+    own = ".".join(module[-2:] if module[-1].isdigit() else module[-1:])
+    return own if parameter == "weight" else f"{own}.{parameter}"
 
 
 def _trains(table: nn.Module) -> bool:
     """Whole, or through an adapter."""
     return any(parameter.requires_grad for name, parameter in table.named_parameters() if name != TOKEN_ROWS)
-
-
-def _config_of(adapted: PreTrainedModel) -> dict[str, Any]:
-    values = adapted.peft_config["default"].to_dict()
-    return {name: sorted(value) if isinstance(value, set) else value for name, value in values.items()}
 
 
 def _unfreeze(model: PreTrainedModel, name: str) -> None:
@@ -228,15 +240,6 @@ def _add_rows(tables: list[Any], ids: list[int]) -> None:
     rows = nn.Parameter(torch.zeros(len(ids), width, device=tables[0].weight.device))
     for table in tables:
         add_token_rows(table, ids, rows)
-
-
-def _targets_fix(model: PreTrainedModel) -> str:
-    layers = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D")
-    }
-    return f"Give --lora-targets some of {', '.join(sorted(layers))}; or leave it out, for all but the head."
 
 
 def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:

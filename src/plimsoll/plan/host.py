@@ -21,6 +21,8 @@ class ModelSize:
     """The elements of the largest tensor."""
     stored_in: Precision | None
     """Of pretrained weights. Loaded in that same precision, they stay mapped from their files and cost nothing."""
+    is_packed: bool = False
+    """They are in MXFP4 or FP8, and are decoded as they load."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Host:
         largest, state = FP32_BYTES * model.largest, OPTIMIZER_STATE_BYTES[settings.optim]
         on_each = max(
             largest,
-            _pretrained_bytes(settings, model, precision, resumes),
+            _pretrained_bytes(settings, model, precision, resumes, self.ranks),
             self._flattening_bytes(settings, model, precision),
         )
         # The lead alone reads an earlier model.
@@ -93,14 +95,17 @@ def _width(precision: Precision) -> int:
     return FP32_BYTES if precision == "fp32" else FP32_BYTES // 2
 
 
-def _pretrained_bytes(settings: Settings, model: ModelSize, precision: Precision, resumes: bool) -> int:
+def _pretrained_bytes(settings: Settings, model: ModelSize, precision: Precision, resumes: bool, ranks: int) -> int:
     """On each rank. A new model, or one from a checkpoint, is filled in on the GPU, a tensor at a time."""
     is_adapted, engine = settings.lora_rank is not None, ENGINES[settings.engine]
     goes_straight_to_the_gpu = engine.shards_weights or (is_adapted and not engine.shards_optimizer)
     loaded_in: Precision = precision if engine.shards_optimizer else "fp32"
-    if settings.model is None or (resumes and not is_adapted) or goes_straight_to_the_gpu:
+    if settings.model is None or (resumes and not is_adapted):
         return 0
-    return 0 if model.stored_in == loaded_in else _width(loaded_in) * model.n_params
+    if goes_straight_to_the_gpu:
+        # Under ZeRO-3 the first rank decodes it whole.
+        return _width("bf16") * model.n_params // ranks if model.is_packed and engine.shards_weights else 0
+    return 0 if model.stored_in == loaded_in and not model.is_packed else _width(loaded_in) * model.n_params
 
 
 def _offloaded_bytes(settings: Settings, model: ModelSize, precision: Precision) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -14,7 +14,10 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import ENGINES, EngineSpec
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
 from plimsoll.model.ops.layers import default_chunk
+from plimsoll.model.parts import expert_stacks
+from plimsoll.model.quantized import FourBit
 from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
@@ -149,7 +152,18 @@ class _Sizer:
         )
         # ZeRO-3 gathers the weights that are in use, and the largest of them is a table or a head.
         gathered = self._size.largest * DTYPES[machine.precision].itemsize if way.engine.shards_weights else 0
-        return self._parts(way, self._activations(plan) + gathered)
+        return self._parts(way, self._activations(plan) + gathered + self._widened_experts)
+
+    @cached_property
+    def _widened_experts(self) -> int:
+        """4-bit experts are widened a few at a time, and on a CPU one by one."""
+        lora, skeleton, machine = self._blueprint.lora, self._blueprint.skeleton, self._machine
+        if lora is None or lora.four_bit is not FourBit.TEXT:
+            return 0
+        at_once = WIDENED_AT_ONCE if machine.device.type == "cuda" else 0
+        stacks = map(skeleton.get_parameter, expert_stacks(skeleton))
+        most = max((max(each[0].numel(), min(at_once, each.numel())) for each in stacks), default=0)
+        return most * DTYPES[machine.precision].itemsize
 
     def _parts(self, way: _Way, activations: int) -> MemoryUse:
         machine, offload = self._machine, way.offload and self._machine.device.type == "cuda"

@@ -16,7 +16,7 @@ from plimsoll.checkpoint.trial import FP32_ROUNDING, TextTrial, TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
-from plimsoll.model.quantized import QLORA
+from plimsoll.model.quantized import recipe
 from plimsoll.release import llama_cpp
 from plimsoll.release.loading import tokenizer_of, trial_tokens, using
 from plimsoll.release.options import FOUR_BIT_TYPES, Dtype, ExportOptions, GgufType
@@ -84,7 +84,7 @@ def trial_of(saved: SavedModel) -> TextTrial:
     log.info("It has no %s from its training, so the export is compared with the model as Plimsoll loads it.", TRIAL)
     model = running_on(saved.pieces(), saved.empty())
     given = TrialInput.of(tokenizer_of(saved), model.config)
-    quantization = QLORA if saved.rounds_base else None
+    quantization = recipe(saved.blueprint.skeleton, saved.blueprint.config, saved.rounds_base)
     with torch.no_grad():
         trial = TextTrial.of(given, model(torch.tensor([given.tokens])).logits[0], FP32_ROUNDING, quantization)
     if trial is None:

@@ -27,6 +27,7 @@ from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
+from plimsoll.model.packed import is_packed
 from plimsoll.model.quantized import is_stored_in_4bit
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.identity import Release
@@ -65,11 +66,11 @@ class Compute:
         """Before the download and the loading. On the host, Linux would kill the process, with no word of why."""
         blueprint, on_gpu = saved.blueprint, self.device.type == "cuda"
         in_4bit = saved.has_4bit_base or is_stored_in_4bit(blueprint.config)
-        rounded = blueprint.n_in_4bit if in_4bit else 0
+        rounded = blueprint.n_in_4bit(saved.rounds_base)
         needed = (blueprint.n_params - rounded) * self.dtype.itemsize + rounded * NF4_BYTES
         rooms = {"the GPU": torch.cuda.mem_get_info(self.device)[0]} if on_gpu else {}
         stays_mapped = saved.manifest is None and not saved.is_adapter and blueprint.config.dtype == self.dtype
-        if not (stays_mapped or (on_gpu and in_4bit)):
+        if not ((stays_mapped and not is_packed(blueprint.config)) or (on_gpu and in_4bit)):
             rooms["the host"] = host.available_bytes()
         for place, room in rooms.items():
             if needed > room:

@@ -47,8 +47,9 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
         name += f", ALiBi at rank {settings.head_rank}"
     announce("Model", f"{name}: {blueprint.n_params:,} parameters")
     if lora := blueprint.lora:
-        trained = f"{lora.described(blueprint.shapes)}: {blueprint.n_stored:,} train"
-        announce("LoRA", trained + ", and the rest are in 4 bits" * lora.four_bit)
+        trained = f"{lora.described(blueprint.skeleton)}: {blueprint.n_stored:,} train"
+        rounded = blueprint.n_in_4bit(lora.four_bit)
+        announce("LoRA", trained + f", and {rounded:,} are in 4 bits" * bool(rounded))
 
 
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:

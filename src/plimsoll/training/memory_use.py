@@ -14,6 +14,8 @@ from plimsoll.engine.specs import ENGINES, MOST_SHARDED, EngineSpec, ModelState
 from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.packed import is_packed
+from plimsoll.model.parts import expert_stacks
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.storage.files import Frozen
@@ -58,7 +60,7 @@ def state_per_rank(
     """A frozen base has no master copy, no gradient and no optimizer state."""
     state = engine.model_state(blueprint.n_stored, optimizer_bytes, precision, world_size, offload)
     frozen = blueprint.n_params - blueprint.n_stored
-    quantized = blueprint.n_in_4bit if blueprint.lora and blueprint.lora.four_bit else 0
+    quantized = blueprint.n_in_4bit(blueprint.lora.four_bit) if blueprint.lora else 0
     base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * NF4_BYTES)
     if engine.shards_weights:
         base = 0 if offload else base // world_size
@@ -68,7 +70,7 @@ def state_per_rank(
 def size_of(blueprint: Blueprint) -> ModelSize:
     largest = max(parameter.numel() for parameter in blueprint.skeleton.parameters())
     stored_in = next((name for name, dtype in DTYPES.items() if dtype == blueprint.config.dtype), None)
-    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in)
+    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in, is_packed(blueprint.config))
 
 
 def require_room_for_model(
@@ -86,6 +88,8 @@ def require_room_for_model(
             advice.append("--optim adafactor")
         if settings.model is not None and not (spec.blueprint.lora and spec.blueprint.lora.four_bit):
             advice.append("--load-in-4bit" if settings.lora_rank else "--lora-rank 16")
+        if settings.lora_rank and not settings.lora_targets and expert_stacks(spec.blueprint.skeleton):
+            advice.append("--lora-targets all-linear,-experts")
         raise refusal("The model does not fit in memory, before any activations.", parts, meter.limit, settings, advice)
     if on_gpu:
         _host(ranks, meter).require_room(settings, size_of(spec.blueprint), spec.precision, resumes)

@@ -14,7 +14,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Network
-from plimsoll.model.quantized import QLORA
+from plimsoll.model.quantized import recipe
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class TrialRecorder:
         if not engine.ranks.is_lead:
             return None
         rounding = _FP8_ROUNDING if self._spec.fp8 else rounding_of(DTYPES[self._spec.precision])
-        trial = None if logits is None else TextTrial.of(self._input, logits, rounding, self._quantization(engine))
+        trial = None if logits is None else TextTrial.of(self._input, logits, rounding, self._quantization)
         if trial is None:
             cause = "it ran out of memory" if logits is None else "its logits are not finite"
             log.warning("This checkpoint has no trial to check an export against: %s.", cause)
@@ -68,12 +68,10 @@ class TrialRecorder:
         finally:
             del network.forward
 
-    def _quantization(self, engine: Engine) -> dict[str, Any] | None:
-        """Unless the base is stored so."""
-        config = getattr(engine.network.model.config, "quantization_config", None)
-        if config is None or hasattr(self._spec.blueprint.config, "quantization_config"):
-            return None
-        return {name: getattr(config, name) for name in QLORA}
+    @cached_property
+    def _quantization(self) -> dict[str, Any] | None:
+        blueprint = self._spec.blueprint
+        return recipe(blueprint.skeleton, blueprint.config, blueprint.lora.four_bit) if blueprint.lora else None
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:

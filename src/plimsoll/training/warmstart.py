@@ -136,6 +136,7 @@ def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
             raise _cannot_continue(given, f"has --{setting.replace('_', '-')} {own:g}", "Give that value")
     values |= {"lora_alpha": config["lora_alpha"], "lora_dropout": config.get("lora_dropout", 0.0)}
     values["load_in_4bit"] = bool(earlier.settings.get("load_in_4bit"))
+    values["rounds_experts"] = bool(earlier.settings.get("rounds_experts")) or not values["load_in_4bit"]
     return Settings.model_validate(values | given.given())
 
 

@@ -6,7 +6,7 @@ No tensor's size depends on the routing, so the probe's memory holds however ske
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,9 @@ LOOPED, GROUPED = "plimsoll_looped", "plimsoll_grouped"
 """Their names in transformers' experts interface."""
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
+Product = Callable[[Any, str, Tensor, Tensor, bool], Tensor]
+"""From the stack, the name of its matrices, the sorted rows, where each expert's end, and whether to group matmuls."""
+
 
 def has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -35,13 +38,15 @@ def give_accumulators(mixtures: Sequence[Mixture], accumulators: Accumulators | 
         mixture.stack.accumulators = {name: accumulators.of(each) for name, each in trained.items() if accumulators}
 
 
-def _forward(stack: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, *, is_grouped: bool) -> Tensor:
+def run_experts(
+    stack: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, *, product: Product, is_grouped: bool
+) -> Tensor:
     device = hidden.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
     experts, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(experts, torch.arange(stack.num_experts, device=device), right=True, out_int32=True)
     # The loop's one wait for the device, which serves its backward too.
-    project = partial(_project, stack, experts, ends if is_grouped else ends.cpu(), is_grouped)
+    project = partial(_project, product, stack, experts, ends if is_grouped else ends.cpu(), is_grouped)
     rows = hidden.to(dtype).index_select(0, order // chosen.shape[1])
     inner = (
         stack._apply_gate(project("gate_up_proj", rows)) if stack.has_gate else stack.act_fn(project("up_proj", rows))
@@ -53,21 +58,33 @@ def _forward(stack: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, *, is_
     return (by_token * weights.to(dtype)[..., None]).sum(dim=1).to(hidden.dtype)
 
 
-ALL_EXPERTS_FUNCTIONS.register(LOOPED, partial(_forward, is_grouped=False))
-ALL_EXPERTS_FUNCTIONS.register(GROUPED, partial(_forward, is_grouped=True))
-
-
-def _project(stack: Any, experts: Tensor, ends: Tensor, is_grouped: bool, name: str, rows: Tensor) -> Tensor:
-    weight, accumulator = getattr(stack, name), stack.accumulators.get(name)
-    cast, total, fp32_output = accumulator or (None, None, False)
-    if cast is None or cast.dtype != rows.dtype:
-        weight, cast = weight.to(rows.dtype), None
-    output: Tensor = _ByExpert.apply(rows, weight, ends, cast, total, fp32_output, stack.is_transposed, is_grouped)
+def _project(
+    product: Product, stack: Any, experts: Tensor, ends: Tensor, is_grouped: bool, name: str, rows: Tensor
+) -> Tensor:
+    output = product(stack, name, rows, ends, is_grouped)
     if not stack.has_bias:
         return output
     bias: Tensor = getattr(stack, f"{name}_bias")
     # Picked in fp32, since its gradient is summed row by row.
     return output + bias.float().index_select(0, experts).to(output.dtype)
+
+
+def _accumulating(stack: Any, name: str, rows: Tensor, ends: Tensor, is_grouped: bool) -> Tensor:
+    weight, accumulator = getattr(stack, name), stack.accumulators.get(name)
+    cast, total, fp32_output = accumulator or (None, None, False)
+    if cast is None or cast.dtype != rows.dtype:
+        weight, cast = weight.to(rows.dtype), None
+    output: Tensor = _ByExpert.apply(rows, weight, ends, cast, total, fp32_output, stack.is_transposed, is_grouped)
+    return output
+
+
+ALL_EXPERTS_FUNCTIONS.register(LOOPED, partial(run_experts, product=_accumulating, is_grouped=False))
+ALL_EXPERTS_FUNCTIONS.register(GROUPED, partial(run_experts, product=_accumulating, is_grouped=True))
+
+
+def by_expert(rows: Tensor, matrices: Tensor, ends: Tensor, is_transposed: bool, is_grouped: bool) -> Tensor:
+    output: Tensor = _ByExpert.apply(rows, matrices.to(rows.dtype), ends, None, None, False, is_transposed, is_grouped)
+    return output
 
 
 class _ByExpert(torch.autograd.Function):
