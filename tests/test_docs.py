@@ -105,6 +105,11 @@ def test_the_settings_page_is_current():
     assert rendered == (ROOT / "docs" / "settings.md").read_text(), "run `python docs/generate_settings.py`"
 
 
+def test_the_table_of_families_is_that_of_the_records():
+    rendered = runpy.run_path(str(ROOT / "docs" / "generate_families.py"))["render"]()
+    assert rendered == (ROOT / "docs" / "models.md").read_text(), "run `python docs/generate_families.py`"
+
+
 @pytest.mark.parametrize(
     "recipe", sorted(p for p in (ROOT / "config").rglob("*.*") if ".py" not in p.suffix), ids=name_of
 )

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from plimsoll.cli.main import main
 from plimsoll.data.sampling.batches import collate, synthetic_samples
-from plimsoll.model.families import FAMILIES, Family, compilable_blocks
+from plimsoll.model.families import FAMILIES, Family, compilable_blocks, family_of
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.model.ops import attention
 from plimsoll.objectives.causal_lm import CausalLm
@@ -47,6 +47,8 @@ def train_both(family, **settings):
 
 def test_every_listed_family_is_tested():
     assert FAST.keys() == FAMILIES.keys()
+    for model in map(tiny_model, PUBLISHED):
+        assert bool(compilable_blocks(model)) == family_of(model).compiles
     assert {each for family in FAMILIES.values() for each in family.wrappers} == {*WRAPPERS, "gemma3n"}
 
 
@@ -76,7 +78,7 @@ def test_an_adapter_loads_on_the_published_class_and_gives_the_logits_of_its_mer
     assert (adapted - before).abs().max() > 0.02
 
 
-@pytest.mark.parametrize("family", [each for each in PUBLISHED if compilable_blocks(tiny_model(each))])
+@pytest.mark.parametrize("family", [each for each in PUBLISHED if FAMILIES[WRAPPERS.get(each, [each])[0]].compiles])
 def test_blocks_compile_whole_and_once_for_any_lengths(family):
     def gradient(lengths):
         network.zero_grad()

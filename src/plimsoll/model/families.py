@@ -86,6 +86,7 @@ FAMILIES = {
         "Falcon-H1",
         head=lambda config: LogitTransform(scale=config.lm_head_multiplier),
         norm="FalconH1RMSNorm",
+        compiles=False,
         mixer=Mixer("FalconH1Mixer", _MAMBA),
     ),
     "gemma": Family("Gemma", centred_norm="GemmaRMSNorm", mlp="GemmaMLP"),

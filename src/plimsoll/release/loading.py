@@ -111,7 +111,7 @@ def tokenizer_of(saved: SavedModel) -> PreTrainedTokenizerBase:
 
 
 def trial_tokens(saved: SavedModel) -> list[int]:
-    return TrialInput.of(tokenizer_of(saved), position_limit(saved.blueprint.config)).tokens
+    return TrialInput.of(tokenizer_of(saved), saved.blueprint.config).tokens
 
 
 def prompts_of(saved: SavedModel, tokenizer: PreTrainedTokenizerBase) -> PromptFormat:

@@ -101,7 +101,7 @@ def remedies(spec: RunSpec, ranks: Ranks, meter: Meter) -> list[str]:
     settings, on_gpu = spec.settings, ranks.device.type == "cuda"
     advice = ["--grad-ckpt"] if settings.grad_ckpt is False else []
     if settings.attn == "eager":
-        advice.append("--attn sdpa")
+        advice.append("--attn auto")
     if on_gpu and settings.precision == "fp32":
         advice.append("--precision auto")
     if ranks.world_size > 1 and not ENGINES[settings.engine].shards_weights:

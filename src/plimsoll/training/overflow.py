@@ -14,7 +14,6 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import position_limit
 from plimsoll.model.ops.widening import in_words
 from plimsoll.training.spec import RunSpec
 
@@ -44,7 +43,7 @@ def widen_at_start(spec: RunSpec, engine: Engine, others: Iterable[Sample] = ())
     """
     if spec.precision != "fp16":
         return
-    text = TrialInput.of(spec.tokenizer, position_limit(spec.blueprint.config), spec.settings.add_tokens or ()).tokens
+    text = TrialInput.of(spec.tokenizer, spec.blueprint.config, spec.settings.add_tokens or ()).tokens
     # No longer than the run's own samples, so it fits wherever they do.
     tokens = np.array(text[: max(2, spec.data.steps.longest)], dtype=np.int32)
     engine.network.fp32_parts.keep(())

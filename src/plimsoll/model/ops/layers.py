@@ -185,7 +185,7 @@ _STAND_INS = {nn.Linear: AccumulatingLinear, Conv1D: AccumulatingConv1D, nn.Embe
 
 
 @cache
-def _stand_in(kind: type) -> type | None:
+def _stand_in(kind: Any) -> type | None:
     """A subclass, such as an FP8 layer, computes something else. A scaled embedding finds ours as its `super()`."""
     if issubclass(kind, nn.Embedding) and kind is not nn.Embedding:
         return type(kind.__name__, (kind, AccumulatingEmbedding), {})
