@@ -40,6 +40,13 @@ UNUSUAL_ATTENTION = {
     "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "vocab_size_per_layer_input": SMALL.shape.vocabulary},
     "glm4_moe_lite": {"qk_rope_head_dim": 16},
 }
+# In the card's own precision, which the mixers' kernels and grouped matmuls need.
+OTHER_LAYERS = {
+    "qwen3_5_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "granitemoehybrid": {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_chunk_size": 64},
+    "lfm2": {},
+    "qwen3_moe": {},
+}
 
 
 def write_inputs(folder: Path) -> None:
@@ -48,7 +55,7 @@ def write_inputs(folder: Path) -> None:
     write_model(
         MistralConfig(**config.to_diff_dict() | {"model_type": "mistral"}, sliding_window=24), folder / "window"
     )
-    for family, sizes in UNUSUAL_ATTENTION.items():
+    for family, sizes in (UNUSUAL_ATTENTION | OTHER_LAYERS).items():
         save_model(folder / family, family, vocab_size=config.vocab_size, **sizes)
     save_overflowing(folder / "overflowing", "residual", vocab_size=config.vocab_size)
     write_jsonl(folder / "rows.jsonl", make_rows(SMALL, STEPS))
@@ -155,6 +162,9 @@ def features() -> Iterator[tuple[str, Callable[[str], str], str | None]]:
         # Their weights are large, and a router's choice or a further step would amplify rounding.
         shared = {"model": family, "max_steps": 1}
         yield f"the attention of {family}", partial(as_plain, shared=shared, precision="fp32"), None
+    for family in OTHER_LAYERS:
+        shared = {"model": family, "max_steps": 1}
+        yield f"the mixers or experts of {family}", partial(as_plain, shared=shared, tolerance=0.1), None
     yield "an OOM and a resume", oom_and_resume, None
     yield "compiled, with an OOM and a resume", partial(oom_and_resume, torch_compile=True), None
     yield "waits for the device in a step", waits_in_a_step, None if DEVICE == "cuda" else "a GPU"

@@ -171,6 +171,21 @@ def test_lora(python):
     assert any("lora_B" in name and tensor.any() for name, tensor in tensors("run/final").items())
 
 
+@on_kaggle
+def test_todays_families_on_kaggles_image(upgraded_image):
+    """In one launch: a hybrid in a wrapper, shared keys, sinks with experts, and Mamba."""
+    runs = {
+        f"{family}-{len(more)}": RUN | {"model": str(save_model(family, family)), "max_steps": 2} | more
+        for family in ("qwen3_5", "gemma4", "gpt_oss", "falcon_h1")
+        for more in ({}, {"lora_rank": 4})
+    }
+    calls = "".join(f"plimsoll.train(**{settings_for(out, **settings)})\n" for out, settings in runs.items())
+    output = succeed(upgraded_image, "-c", f"import plimsoll\n{calls}")
+    assert output.count("the fused loss, flat batches") == len(runs) and "Going on without" not in output, output
+    for out, settings in runs.items():
+        assert_matches(metrics(out), train(f"reference-{out}", **settings), tolerance=5e-3)
+
+
 def test_the_compiled_path_runs_whole(python):
     output = succeed(*training(python, "run", torch_compile=True))
     warnings = [line for line in output.lower().splitlines() if line.startswith("warning:")]
