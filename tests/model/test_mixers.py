@@ -1,17 +1,27 @@
 """The route that a GPU takes where a mixer's kernels are installed, with stand-ins that keep their contracts."""
 
+import inspect
 import itertools
 import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
 import torch
+from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 
 from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.preflight.activations import MicroBatchPlan, estimate_activations
+from plimsoll.release.export import export_folder
+from plimsoll.release.options import ExportOptions
 from plimsoll.training import banner
+from plimsoll.training.probe.trials import BatchShape
 from support.models import save_model, tiny_model
 from support.runs import assert_matches, ragged_file, train
 
@@ -91,3 +101,23 @@ def test_missing_packages_are_named_where_they_would_help(device, is_said):
         find.return_value = None
         banner._announce_family(Network(tiny_model("qwen3_5"), CausalLm().loss), torch.device(device))
     assert [call.args[1] for call in warning.mock_calls] == ["causal-conv1d flash-linear-attention"] * is_said
+
+
+def test_kernels_that_need_a_gpu_are_passed_by_on_the_cpu(monkeypatch):
+    """transformers 5.16 calls them on any device, as later versions do with a package that they do not know."""
+
+    def on_a_gpu_only(*_, **__):
+        raise RuntimeError("Expected x.is_cuda() to be true")
+
+    train("run", model=save_model("base", "lfm2"), data=ragged_file(), max_steps=1)
+    package, code = ModuleType("causal_conv1d"), sys.modules[type(tiny_model("lfm2")).__module__]
+    package.causal_conv1d_fn, package.__spec__ = on_a_gpu_only, ModuleSpec("causal_conv1d", None)
+    for name in ("causal_conv1d", "on_any_device"):
+        monkeypatch.setitem(sys.modules, name, package)
+    with_kernel = use_kernel_func_from_hub_with_fallback("causal_conv1d_fn", "on_any_device")
+    monkeypatch.setattr(code, "causal_conv1d_fn", with_kernel(inspect.unwrap(code.causal_conv1d_fn)))
+    with pytest.raises(RuntimeError, match="is_cuda"):
+        tiny_model("lfm2")(torch.arange(8)[None], use_cache=False)
+    export_folder("run", Path("model"), ExportOptions(dtype="fp16"))
+    plan = MicroBatchPlan(BatchShape(1, 32), "fp16", autocast=True, grad_ckpt=True, eager=False, loss_chunk=32)
+    assert estimate_activations(Blueprint.of_base("model", 0, False), plan) > 0

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from plimsoll.checkpoint.naming import Layout, Renamer
+from plimsoll.checkpoint.plain_loading import without_gpu_kernels
 from plimsoll.errors import InputError
 from plimsoll.model.network import named_state
 from plimsoll.model.token_rows import TOKEN_ROWS
@@ -127,4 +128,5 @@ def running_on(pieces: LazyTensors, empty: PreTrainedModel) -> PreTrainedModel:
         owner, _, role = name.rpartition(".")
         made = _Made(pieces.get(name) or pieces[first_names[id(parameter)]])
         parametrize.register_parametrization(empty.get_submodule(owner), role, made, unsafe=True)
+    empty.forward = without_gpu_kernels()(empty.forward)
     return empty.eval()

@@ -4,6 +4,7 @@ It imports nothing of Plimsoll, so that the clean room of `publish` can run it t
 """
 
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -27,6 +28,7 @@ from transformers.utils import find_adapter_config_file
 UNLIKELIEST = -100.0
 """Log-probabilities end here, since a model may rule a token out altogether."""
 _IN_A_CAUSAL_LM = "base_model.model.model.layers."
+_GPU_KERNELS = ("causal_conv1d", "fla", "mamba_ssm")
 
 
 def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision: str | None = None) -> dict[str, Any]:
@@ -124,7 +126,19 @@ def _widen_while_it_runs(module: nn.Module, parameter: Tensor) -> None:
     module.register_forward_hook(lambda *_: setattr(parameter, "data", narrow))
 
 
+@contextmanager
+def without_gpu_kernels() -> Iterator[None]:
+    """Once a hybrid's kernels are installed, transformers 5.16 calls them even on a CPU, unless torch is exporting."""
+    before = torch.compiler.is_exporting()
+    torch.compiler._is_exporting_flag = before or any(package in sys.modules for package in _GPU_KERNELS)
+    try:
+        yield
+    finally:
+        torch.compiler._is_exporting_flag = before
+
+
 @torch.no_grad()
+@without_gpu_kernels()
 def run(model: PreTrainedModel, trial: dict[str, Any], rounding: float) -> dict[str, Any]:
     """The candidates' log-probabilities: as they are, and with every layer's output off by one `rounding`."""
     tokens = torch.tensor([[position["token"] for position in trial["positions"]]], device=model.device)

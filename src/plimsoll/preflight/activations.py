@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from plimsoll.checkpoint.plain_loading import without_gpu_kernels
 from plimsoll.config.settings import Precision
 from plimsoll.data.sampling.batches import Batch, collate, synthetic_samples
 from plimsoll.engine.precision import DTYPES
@@ -44,7 +45,7 @@ def estimate_activations(blueprint: Blueprint, plan: MicroBatchPlan) -> int:
         model = blueprint.build_empty(dtype, "eager" if plan.eager else None)
     batch = collate(synthetic_samples([plan.shape.length] * plan.shape.samples, blueprint.embedding_rows), "pad")
     try:
-        with fake_tensors():
+        with fake_tensors(), without_gpu_kernels():
             _fill_with_fakes(model)
             return _peak(_network(model, plan), _faked(batch), plan)
     except PlimsollError:
