@@ -57,7 +57,7 @@ def test_a_merged_adapter_comes_back_as_published(cli, texts, family):
     save_published("base", family)
     tune("run", texts, lora_rank=2, lora_targets="q_proj")
     assert "Checked" in cli("export", "run/final", "--merge", "--out", "merged", "--dtype", "fp32").out
-    assert_as_published("merged", "base", torch.float32)
+    assert_as_published("merged", "base", torch.float32, frozen=["A_log"])
     assert PROCESSOR.keys() <= {*model_files(Path("base"))}
 
 

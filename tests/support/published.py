@@ -82,13 +82,13 @@ def save_published(folder, family, dtype=torch.bfloat16):
     return folder
 
 
-def assert_as_published(export, base, dtype=None):
-    """With no `dtype`, each tensor has the base's."""
+def assert_as_published(export, base, dtype=None, frozen=()):
+    """With no `dtype`, each tensor has the base's. Those with a `frozen` ending have its values."""
     ours, theirs = tensors(export), tensors(base)
     assert {name: each.shape for name, each in ours.items()} == {name: each.shape for name, each in theirs.items()}
     for name, tensor in theirs.items():
         is_untouched = re.search(_UNTRAINED, name.replace("language_model.", "text."))
-        if is_untouched or name.endswith(("e_score_correction_bias", "layer_scalar")):
+        if is_untouched or name.endswith(("e_score_correction_bias", "layer_scalar", *frozen)):
             assert torch.equal(ours[name].double(), tensor.double()), name
         if is_untouched or (dtype is None and name.endswith(_IN_FP32)):
             assert ours[name].dtype == tensor.dtype, name

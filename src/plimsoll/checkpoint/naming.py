@@ -5,7 +5,7 @@ other programs read only the published one, so an export follows the files of it
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,15 @@ class Renamer:
         prefix = self._model.base_model_prefix if is_wrapper(self._model.config) else None
         name, pattern = rename_source_key(key, self._renamings, converters, prefix, self._state)
         return (key, None) if name not in self._state and key in self._state else (name, pattern)
+
+
+def restore_fp32_tensors(model: PreTrainedModel, stored: Iterable[tuple[str, Tensor]]) -> None:
+    """transformers loads in one precision, and so rounds the few that files of 16 bits keep in fp32."""
+    renamer, state = Renamer(model), model.state_dict(keep_vars=True)
+    for key, tensor in stored:
+        own = state.get(renamer.in_the_model(key)) if tensor.dtype == torch.float32 else None
+        if own is not None and own.dtype != tensor.dtype and own.shape == tensor.shape:
+            own.data = tensor
 
 
 def _is_turned(shape: torch.Size, form: StoredForm) -> bool:

@@ -21,6 +21,7 @@ from plimsoll.checkpoint.adapter import StoredAdapter
 from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.model_files import processor_files
+from plimsoll.checkpoint.naming import restore_fp32_tensors
 from plimsoll.checkpoint.piecewise import LazyTensors, filled, narrowed, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
@@ -229,7 +230,9 @@ class SavedModel:
             _require_room(f"Decoding {base.pretrained}", base.n_params * base.base_dtype.itemsize)
         # A config may be wrong about that precision.
         table = base.stored_tables.get(Tables.of(base.skeleton).embeddings)
-        return base.build_frozen(base.base_dtype if table is None else table.dtype, None, None, None)
+        model = base.build_frozen(base.base_dtype if table is None else table.dtype, None, None, None)
+        restore_fp32_tensors(model, base.stored_tables.everything())
+        return model
 
     def _merged_by_peft(self, dtype: torch.dtype) -> PreTrainedModel:
         lora.require_peft("A LoRA adapter")
