@@ -1,5 +1,6 @@
 """A model comes back as it was published: its class, its tensors' names, its other towers, and its processor."""
 
+import copy
 import json
 import re
 import shutil
@@ -14,13 +15,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import plimsoll
-from plimsoll.checkpoint import piecewise
+from plimsoll.checkpoint import piecewise, plain_loading
 from plimsoll.checkpoint.tensors import write_tensors
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.errors import DivergedError, InputError
+from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.exports import model_files
-from support.models import edit_config, save_in_4bit, save_model
+from support.models import edit_config, save_in_4bit, save_model, tiny_model
 from support.published import LAYOUTS, PROCESSOR, assert_as_published, save_published
 from support.runs import column, metrics, pointed, read_json, tensors, train, write_jsonl
 
@@ -89,6 +91,14 @@ def test_new_tokens_get_rows_in_the_table_of_each_layer_too(cli, lora):
     tune("run", texts)
     assert "Checked" in cli("export", "run", "--out", "model", *["--merge"] * bool(lora)).out
     assert len(tensors("model")["model.language_model.embed_tokens_per_layer.weight"]) == 258
+
+
+def test_gemmas_largest_table_is_not_widened_whole_for_a_check():
+    model = tiny_model("gemma4", vocab_size_per_layer_input=100_000).bfloat16()
+    table, exact = model.model.language_model.embed_tokens_per_layer.weight, copy.deepcopy(model).float()(IDS).logits
+    with AllocationTracker() as tracker, torch.no_grad():
+        torch.testing.assert_close(plain_loading._widened(model)(IDS).logits, exact)
+    assert tracker.peak < table.nbytes
 
 
 def test_a_placeholder_is_no_part_of_the_trial_and_is_refused_in_a_row(cli, texts):

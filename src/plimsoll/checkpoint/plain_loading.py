@@ -105,6 +105,10 @@ class _InFp32(nn.Module):
 def _widened(model: PreTrainedModel) -> PreTrainedModel:
     """It computes in fp32, and widens each weight only while it uses it."""
     modules: list[Any] = list(model.modules())
+    # Half of a small Gemma is one such table, 9 GB in fp32, so only the rows that are looked up are widened.
+    tables = [module for name, module in model.named_modules() if name.endswith("embed_tokens_per_layer")]
+    for table in tables:
+        table.register_forward_hook(lambda _table, _ids, rows: rows.float())
     # peft puts a parametrization of its own on an adapted expert, and cannot take it off again beside another.
     experts = {module.get_param(): module for module in modules if hasattr(module, "parameter_name")}
     for parameter, wrapper in experts.items():
@@ -115,7 +119,7 @@ def _widened(model: PreTrainedModel) -> PreTrainedModel:
             module.compute_dtype, module.support_avx512bf16_for_cpu = torch.float32, False
         for name, parameter in list(module.named_parameters(recurse=False)):
             is_narrow = parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state")
-            if is_narrow and parameter not in experts:
+            if is_narrow and parameter not in experts and module not in tables:
                 parametrize.register_parametrization(module, name, _InFp32(), unsafe=True)
     return model
 

@@ -109,7 +109,8 @@ def narrow(model: PreTrainedModel, loaded_in: torch.dtype, dtype: torch.dtype) -
 def unmap(model: PreTrainedModel) -> None:
     """One tensor that stays mapped from a file keeps all that was read of it resident."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_cpu and not hasattr(tensor, "quant_state"):
+        is_mapped = tensor.is_cpu and not tensor.untyped_storage().resizable()
+        if is_mapped and not hasattr(tensor, "quant_state"):
             tensor.data = tensor.data.clone()
 
 
