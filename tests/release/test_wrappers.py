@@ -16,9 +16,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import plimsoll
 from plimsoll.checkpoint import piecewise, plain_loading
+from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.tensors import write_tensors
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.errors import DivergedError, InputError
+from plimsoll.errors import CheckpointError, DivergedError, InputError
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.exports import model_files
@@ -61,6 +62,16 @@ def test_a_merged_adapter_comes_back_as_published(cli, texts, family):
     assert "Checked" in cli("export", "run/final", "--merge", "--out", "merged", "--dtype", "fp32").out
     assert_as_published("merged", "base", torch.float32, frozen=["A_log"])
     assert PROCESSOR.keys() <= {*model_files(Path("base"))}
+
+
+def test_the_carried_file_has_a_format_and_keeps_its_bytes():
+    Carried.of(Blueprint.of_base(str(save_published("base", "gemma3")), 0, False)).write(Path())
+    written = Path(CARRIED).read_bytes()
+    Carried.read(Path(CARRIED)).write(Path("base"))
+    assert Path("base", CARRIED).read_bytes() == written
+    Path("newer").write_bytes(written.replace(b'\\"format\\":1', b'\\"format\\":2'))
+    with pytest.raises(CheckpointError, match="Upgrade Plimsoll"):
+        Carried.read(Path("newer"))
 
 
 def test_only_the_text_tower_is_built_and_counted():

@@ -4,7 +4,6 @@ Those tensors are a wrapper's other towers, and what transformers does not load 
 that predicts several tokens at once. A full fine-tune needs no base to resume, so its checkpoints carry them along.
 """
 
-import json
 import logging
 import re
 from collections.abc import Mapping
@@ -25,11 +24,18 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import is_wrapper
 from plimsoll.model.quantized import dequantized, is_stored_in_4bit
 from plimsoll.model.towers import in_other_towers
+from plimsoll.storage.files import Record
 
 log = logging.getLogger(__name__)
 
 CARRIED = "carried.safetensors"
 _PLAIN = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool)
+
+
+class _Header(Record):
+    """The one entry of the file's metadata. Several would be written in any order."""
+
+    layout: dict[str, StoredForm]
 
 
 @dataclass(frozen=True)
@@ -66,13 +72,14 @@ class Carried:
     @classmethod
     def read(cls, path: Path) -> Self:
         with safe_open(path, framework="pt") as file:
-            layout = json.loads(file.metadata()["layout"])
-        return cls(load_file(path), {key: StoredForm(*form) for key, form in layout.items()})
+            header = _Header.parse(file.metadata()["plimsoll"].encode(), CARRIED)
+        return cls(load_file(path), header.layout)
 
     def write(self, folder: Path) -> None:
         """The same bytes each time, which the Hub then stores once."""
         if self.tensors or self.layout:
-            save_file(dict(self.tensors), folder / CARRIED, {"layout": json.dumps(self.layout, sort_keys=True)})
+            header = _Header(layout=dict(sorted(self.layout.items())))
+            save_file(dict(self.tensors), folder / CARRIED, {"plimsoll": header.model_dump_json()})
 
     def updated_by(self, other: Self) -> Self:
         """With those of its tensors that fit."""
