@@ -43,6 +43,11 @@ ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_e
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
 # Many experts get no token, and the ranks' shares are unequal.
 EXPERTS = RUN | {"model": "experts", "balance_weight": 1, "batch_size": 3, "max_steps": 3}
+LEAVES = {
+    "hybrid": RUN | {"model": "hybrid", "max_steps": 1, "val_frac": None, "val_every": None},
+    # Nothing before its first mixture has a gradient.
+    "adapted": EXPERTS | {"lora_rank": 2, "lora_targets": "experts", "balance_weight": None, "max_steps": 1},
+}
 OVERFLOW = RUN | {"layers": 1}
 BEYOND_FP16 = {
     "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
@@ -112,6 +117,8 @@ case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compi
 case("zero3-own-forward", engine="zero3", **RUN | {"model": "olmoe", "balance_weight": 1})
 for stage in ("zero2", "zero3"):
     case(f"{stage}-experts", engine=stage, grad_ckpt=True, **EXPERTS)
+for name, settings in LEAVES.items():
+    case(f"zero3-{name}", engine="zero3", **settings)
 case("ddp-experts", partial(injected, "backward", 2, on_rank=1), **EXPERTS | {"micro_tokens": 200})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
 case("zero3-lora-whole", engine="zero3", **WHOLE)
@@ -134,6 +141,7 @@ def folder(tmp_path_factory):
     rare_file(folder / "rare.jsonl", 3)
     save_model(folder / "olmoe", "olmoe")
     save_model(folder / "experts", "qwen3_moe", num_experts=64)
+    save_model(folder / "hybrid", "lfm2")
     outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
@@ -214,6 +222,11 @@ def test_ranks_balance_their_experts_as_one_process_does(engine):
     for name in ("balance_loss", "busiest_expert", "idle_experts"):
         assert column(rows, name) == pytest.approx(column(expected, name), rel=1e-5)
     assert min(column(rows, "idle_experts")) > 0
+
+
+@pytest.mark.parametrize("name", LEAVES)
+def test_a_module_that_zero_3_gathers_whole_gets_its_gradients(name):
+    assert_matches(metrics(f"zero3-{name}"), reference(f"one-{name}", **LEAVES[name]))
 
 
 @pytest.mark.parametrize("name", BEYOND_FP16)

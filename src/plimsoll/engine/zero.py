@@ -12,8 +12,8 @@ from typing import Any, cast
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_modules
-from torch import Tensor
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_modules, z3_leaf_module
+from torch import Tensor, nn
 from transformers.integrations import HfDeepSpeedConfig
 
 from plimsoll.checkpoint.state import Scaler
@@ -64,6 +64,8 @@ class ZeroEngine(Engine):
             set_z3_leaf_modules(self.network, [type(layer) for layer in self.network.mixers.layers])
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
+        for leaf in filter(z3_leaf_module, self.network.modules()) if self.spec.shards_weights else ():
+            leaf.register_forward_pre_hook(_with_a_tracked_input, with_kwargs=True, prepend=True)
         self._has_gradients = False
         self._sums = torch.zeros(n_sums, device=ranks.device)
         self.load_scaler(Scaler())
@@ -218,6 +220,15 @@ class ZeroEngine(Engine):
         """For these optimizers, a state of zeros at step zero is the same as none."""
         for value in self._flat_state():
             value.zero_()
+
+
+def _with_a_tracked_input(
+    _leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """ZeRO-3 sends a leaf's gradients once its positional input has one. With no such, it does so before they exist."""
+    hidden, *rest = args or (kwargs.pop("hidden_states"),)
+    is_tracked = hidden.requires_grad or not torch.is_grad_enabled()
+    return (hidden if is_tracked else hidden.detach().requires_grad_(), *rest), kwargs
 
 
 def zero_config(settings: Settings, precision: Precision, world_size: int) -> dict[str, Any]:
