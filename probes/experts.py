@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.torch_private import AllocationTracker
+from plimsoll.model.mixtures import mixtures_of
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.layers import Accumulators
-from plimsoll.model.routing import mixtures_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts": 64, "num_experts_per_tok": 4}

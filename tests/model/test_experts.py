@@ -15,10 +15,10 @@ from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.matrices import roles_of
+from plimsoll.model.mixtures import mixtures_of
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.layers import Accumulators
-from plimsoll.model.routing import mixtures_of
 from plimsoll.objectives.balancing import balanced
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.adapting import pretrained_blueprint

@@ -178,21 +178,6 @@ def text_tower(model: PreTrainedModel) -> PreTrainedModel:
     return tower
 
 
-def other_towers(model: PreTrainedModel) -> list[str]:
-    """The names of a wrapper's modules that text does not pass through, each as far up as it goes."""
-    used = {text_tower(model), model.get_output_embeddings()}
-
-    def unused(prefix: str, parent: nn.Module) -> list[str]:
-        children = [(prefix + name, child) for name, child in parent.named_children() if child not in used]
-        return [
-            each
-            for name, child in children
-            for each in ([name] if used.isdisjoint(child.modules()) else unused(f"{name}.", child))
-        ]
-
-    return unused("", model) if is_wrapper(model.config) else []
-
-
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
     """In the order in which they run."""
     return [layer for layer in text_tower(model).modules() if isinstance(layer, GradientCheckpointingLayer)]

@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 
 from plimsoll.errors import InputError
 from plimsoll.model import parts
+from plimsoll.model.mixtures import expert_stacks, router_names
 from plimsoll.model.tables import Tables
+from plimsoll.model.towers import text_modules, text_prefix
 
 ALL_LINEAR = "all-linear"
 _WITHOUT = "-"
@@ -36,12 +38,12 @@ def peft_targets(targets: Collection[str], skeleton: PreTrainedModel) -> dict[st
     """For peft's `LoraConfig`."""
     places = _places(skeleton)
     chosen = _chosen(targets, places, skeleton)
-    prefix, head = parts.text_prefix(skeleton), Tables.of(skeleton).head
+    prefix, head = text_prefix(skeleton), Tables.of(skeleton).head
     modules = [place.name for place in chosen if not place.is_parameter]
     parameters = [place.name for place in chosen if place.is_parameter]
     # In some families peft takes a bare `gate_proj` or `down_proj` to mean the experts too, at twice the rank.
     stacks = [name for place in places if place.is_parameter for name in (place.name, *place.aliases)]
-    all_modules = [name for name, _ in skeleton.named_modules() if name.startswith(prefix)]
+    all_modules = [name for name, _ in text_modules(skeleton)]
     return {
         "target_modules": _shortest(modules, [*all_modules, *stacks]),
         "target_parameters": _shortest(parameters, [*all_modules, *dict(skeleton.named_parameters())], 2) or None,
@@ -52,7 +54,7 @@ def peft_targets(targets: Collection[str], skeleton: PreTrainedModel) -> dict[st
 def targets_fix(model: PreTrainedModel) -> str:
     usual = {*parts.ordinary_layers(model)} - {*parts.in_mambas_kernel(model)}
     names = {name.rpartition(".")[2] for name in usual}
-    names |= {"experts"} if parts.expert_stacks(model) else set()
+    names |= {"experts"} if expert_stacks(model) else set()
     return f"Give --lora-targets some of {', '.join(sorted(names))}; or leave it out, for all of them."
 
 
@@ -73,21 +75,19 @@ def _why_not(target: str, skeleton: PreTrainedModel) -> str:
     names = called(target, dict(skeleton.named_modules()))
     if not names:
         return f"The model has no layer called {target!r}, so there is nothing to train."
-    if not any(name.startswith(parts.text_prefix(skeleton)) for name in names):
+    if not any(name.startswith(text_prefix(skeleton)) for name in names):
         return f"{target} is not in the model's text tower, and no other tower trains."
     return f"LoRA cannot adapt {target}: it is no linear layer, or the model reads its weight and skips adapters."
 
 
 def _places(model: PreTrainedModel) -> list[_Place]:
-    prefix, fused = parts.text_prefix(model), set(parts.in_mambas_kernel(model))
-    tables = [
-        name for name, each in model.named_modules() if isinstance(each, nn.Embedding) and name.startswith(prefix)
-    ]
+    fused = set(parts.in_mambas_kernel(model))
+    tables = [name for name, each in text_modules(model) if isinstance(each, nn.Embedding)]
     return [
         *(_Place(name, is_default=name not in fused) for name in parts.ordinary_layers(model)),
         *(_Place(name) for name in (*tables, Tables.of(model).head)),
-        *map(_stack, parts.expert_stacks(model)),
-        *(place for name in parts.routers(model) for place in _router(name, model.get_submodule(name))),
+        *map(_stack, expert_stacks(model)),
+        *(place for name in router_names(model) for place in _router(name, model.get_submodule(name))),
     ]
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from plimsoll.model.families import text_tower
-from plimsoll.model.routing import Mixture, mixtures_of
+from plimsoll.model.mixtures import Mixture, mixtures_of
 
 Split = Callable[[Tensor], Iterable[Tensor]]
 """From a parameter, or a tensor of its shape, to views of it: each is a matrix, or has a matrix for each expert."""
@@ -70,7 +70,7 @@ def multiplications_per_token(model: PreTrainedModel, tables: Collection[str]) -
     """Forward and backward, between the embeddings and the head. Of the experts, only those that a token is sent to."""
     used = dict.fromkeys(text_tower(model).parameters(), 1.0)
     for mixture in mixtures_of(model):
-        used |= dict.fromkeys(mixture.experts.parameters(), _experts_per_token(mixture) / mixture.size)
+        used |= dict.fromkeys(mixture.experts.parameters(), mixture.experts_per_token / mixture.size)
     inner = (parameter for name, parameter in model.named_parameters() if name not in tables)
     return round(sum(matmuls_with(each) * each.numel() * used.get(each, 0) for each in inner))
 
@@ -78,10 +78,3 @@ def multiplications_per_token(model: PreTrainedModel, tables: Collection[str]) -
 def matmuls_with(weight: Tensor) -> int:
     """One forward, one for the input's gradient, and one for its own, unless it is frozen."""
     return 2 + weight.requires_grad
-
-
-def _experts_per_token(mixture: Mixture) -> int:
-    holders = (*mixture.router.modules(), mixture.stack.config)
-    names = ("top_k", "num_experts_per_tok", "top_k_experts")
-    values = (getattr(holder, name, None) for holder in holders for name in names)
-    return next((value for value in values if isinstance(value, int)), mixture.size)

@@ -23,6 +23,7 @@ from plimsoll.model.families import (
     text_tower,
     unusual_attention,
 )
+from plimsoll.model.mixtures import mixtures_of
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks
@@ -30,7 +31,7 @@ from plimsoll.model.ops.layers import AccumulatingLinear, Accumulators, FusedHea
 from plimsoll.model.ops.mixers import Mixers, missing_packages
 from plimsoll.model.ops.shared_keys import release_shared_keys
 from plimsoll.model.ops.widening import Fp32Parts
-from plimsoll.model.routing import Routers, mixtures_of
+from plimsoll.model.routing import Routers
 
 
 class Kernel(Enum):

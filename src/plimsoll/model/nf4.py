@@ -13,6 +13,7 @@ from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
 from plimsoll.model import parts
+from plimsoll.model.mixtures import expert_stacks
 
 _METHOD = "plimsoll_nf4"
 _BLOCK, _SCALES_BLOCK = 64, 256
@@ -30,7 +31,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, device_map: Any, **kwargs: Any) -> None:
         layers = {name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
         self.quantization_config.llm_int8_skip_modules = sorted(layers - {*parts.ordinary_layers(model)})
-        self.stacks = frozenset(parts.expert_stacks(model))
+        self.stacks = frozenset(expert_stacks(model))
         super()._process_model_before_weight_loading(model, device_map, **kwargs)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:

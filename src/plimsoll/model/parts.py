@@ -1,23 +1,15 @@
-"""The parts of a model that adapters and 4 bits must not treat as plain linear layers. Any model type may have them."""
-
-from typing import Any
+"""Which linear layers of a model of any type can have an adapter, or be in 4 bits."""
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from plimsoll.model.families import is_wrapper, text_tower
+from plimsoll.model.mixtures import router_names
+from plimsoll.model.towers import text_prefix
 
-_ROUTERS = ("gate", "router")
 _IN_MAMBAS_KERNEL = ("out_proj", "x_proj")
 _ALWAYS_READ_DIRECTLY = ("dt_proj", "correction_coefs", "prediction_coefs")
 """In the first Mamba, and in Gemma 3n's AltUp."""
-
-
-def text_prefix(model: PreTrainedModel) -> str:
-    """How the names in a wrapper's text tower begin. Empty for any other model."""
-    tower = text_tower(model) if is_wrapper(model.config) else None
-    return next((f"{name}." for name, module in model.named_modules() if module is tower), "")
 
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
@@ -33,34 +25,16 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
 
 def ordinary_layers(model: PreTrainedModel) -> list[str]:
     """The linear layers that text passes through, but for routers and those whose weight the model reads itself."""
-    prefix, in_routers = text_prefix(model), tuple(f"{name}." for name in routers(model))
+    prefix, in_routers = text_prefix(model), tuple(f"{name}." for name in router_names(model))
     return [
         name
         for name in linear_layers(model)
-        if name.startswith(prefix) and not f"{name}.".startswith(in_routers) and not is_read_directly(name)
+        if name.startswith(prefix) and not f"{name}.".startswith(in_routers) and not _is_read_directly(name)
     ]
 
 
-def is_read_directly(name: str) -> bool:
+def _is_read_directly(name: str) -> bool:
     return name.removesuffix(".base_layer").rpartition(".")[2] in _ALWAYS_READ_DIRECTLY
-
-
-def stacks_of(layer: Any) -> tuple[str, ...]:
-    """If it holds experts in transformers' usual way: its two parameters with a matrix for each, in order of use."""
-    if "has_gate" not in vars(layer) or getattr(layer, "has_post_expert_norm", False):
-        return ()
-    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
-
-
-def expert_stacks(model: nn.Module) -> list[str]:
-    return [f"{name}.{stack}" for name, layer in model.named_modules() for stack in stacks_of(layer)]
-
-
-def routers(model: nn.Module) -> list[str]:
-    mixtures = {name: dict(layer.named_children()) for name, layer in model.named_modules()}
-    return [
-        f"{name}.{each}" for name, parts in mixtures.items() if "experts" in parts for each in parts if each in _ROUTERS
-    ]
 
 
 def in_mambas_kernel(model: nn.Module) -> list[str]:

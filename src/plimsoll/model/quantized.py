@@ -7,14 +7,15 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from plimsoll.errors import InputError
 from plimsoll.model import parts
+from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import take_over_experts
 from plimsoll.model.packed import is_packed
+from plimsoll.model.towers import text_prefix
 
 QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 """What of a `BitsAndBytesConfig` decides the weights, as --load-in-4bit sets it."""
@@ -61,7 +62,7 @@ def in_4bit(skeleton: PreTrainedModel, config: PreTrainedConfig, asked: FourBit 
     skipped = [*(stored.get("llm_int8_skip_modules") or ()), *(skeleton._keep_in_fp32_modules or ())]
     layers = parts.ordinary_layers(skeleton) if held is FourBit.TEXT else parts.linear_layers(skeleton)
     weights = [f"{name}.weight" for name in layers if should_convert_module(_unadapted(name), skipped)]
-    return weights + parts.expert_stacks(skeleton) if held is FourBit.TEXT else weights
+    return weights + expert_stacks(skeleton) if held is FourBit.TEXT else weights
 
 
 def recipe(skeleton: PreTrainedModel, config: PreTrainedConfig, asked: FourBit | None) -> dict[str, Any] | None:
@@ -71,7 +72,7 @@ def recipe(skeleton: PreTrainedModel, config: PreTrainedConfig, asked: FourBit |
     """
     if asked is None or is_stored_quantized(config):
         return None
-    prefix = parts.text_prefix(skeleton)
+    prefix = text_prefix(skeleton)
     ours, usual = (
         {_unadapted(name) for name in in_4bit(skeleton, config, each) if name.startswith(prefix)}
         for each in (asked, FourBit.LINEAR)
@@ -136,9 +137,9 @@ def compute_in(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 @contextmanager
-def showing_shapes(model: nn.Module) -> Iterator[None]:
+def showing_shapes(model: PreTrainedModel) -> Iterator[None]:
     """4-bit experts are a column of bytes. Meanwhile they have their true shape, and no values."""
-    stacks: list[Any] = [model.get_parameter(name) for name in parts.expert_stacks(model)]
+    stacks: list[Any] = [model.get_parameter(name) for name in expert_stacks(model)]
     packed = [(stack, stack.data) for stack in stacks if hasattr(stack, "quant_state")]
     for stack, data in packed:
         stack.data = data.new_zeros(()).expand(stack.quant_state.shape)

@@ -1,9 +1,7 @@
-"""The mixtures of experts in a model of any type, and where their routers send each token."""
+"""Where a model's routers send each token."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,43 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from plimsoll.data.sampling.batches import Batch
-from plimsoll.model.families import text_tower
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """A router and its experts, as their block calls them. Either may be wrapped in adapters."""
-
-    router: nn.Module
-    experts: nn.Module
-    stack: Any
-    """The module that holds the experts' matrices, and follows transformers' experts interface."""
-
-    @property
-    def size(self) -> int:
-        return int(self.stack.num_experts)
-
-
-def mixtures_of(model: PreTrainedModel) -> list[Mixture]:
-    found = []
-    for parent in text_tower(model).modules():
-        children = dict(parent.named_children())
-        router, experts = children.get("router", children.get("gate")), children.get("experts")
-        if router is not None and experts is not None:
-            found += [Mixture(router, experts, each) for each in experts.modules() if _is_a_stack(each)]
-    return found
-
-
-def _is_a_stack(module: nn.Module) -> bool:
-    # Not `hasattr`, since peft's wrappers may pass the question on.
-    return "is_transposed" in vars(module)
-
-
-def balance_coefficient(model: PreTrainedModel) -> float | None:
-    """`None` if the family defines no balancing loss. A config may carry a coefficient all the same."""
-    if not hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func"):
-        return None
-    return getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+from plimsoll.model.mixtures import mixtures_of
 
 
 class Routes(NamedTuple):

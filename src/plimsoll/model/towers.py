@@ -5,9 +5,35 @@ from collections.abc import Collection, Iterable
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from plimsoll.model.families import family_of, is_wrapper, other_towers
+from plimsoll.model.families import family_of, is_wrapper, text_tower
 
 _PLACEHOLDERS = [f"{kind}_token_id" for kind in ("image", "video", "audio", "boi", "eoi", "boa", "eoa")]
+
+
+def text_prefix(model: PreTrainedModel) -> str:
+    """How the names in a wrapper's text tower begin. Empty for any other model."""
+    tower = text_tower(model) if is_wrapper(model.config) else None
+    return next((f"{name}." for name, module in model.named_modules() if module is tower), "")
+
+
+def text_modules(model: PreTrainedModel) -> list[tuple[str, nn.Module]]:
+    prefix = text_prefix(model)
+    return [(name, module) for name, module in model.named_modules() if name.startswith(prefix)]
+
+
+def other_towers(model: PreTrainedModel) -> list[str]:
+    """The names of a wrapper's modules that text does not pass through, each as far up as it goes."""
+    used = {text_tower(model), model.get_output_embeddings()}
+
+    def unused(prefix: str, parent: nn.Module) -> list[str]:
+        children = [(prefix + name, child) for name, child in parent.named_children() if child not in used]
+        return [
+            each
+            for name, child in children
+            for each in ([name] if used.isdisjoint(child.modules()) else unused(f"{name}.", child))
+        ]
+
+    return unused("", model) if is_wrapper(model.config) else []
 
 
 def set_aside(model: PreTrainedModel, keeps_all: bool) -> None:

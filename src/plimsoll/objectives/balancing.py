@@ -21,8 +21,9 @@ from plimsoll.data.sampling.batches import Batch, to_device
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Entry, Sample
 from plimsoll.errors import InputError
+from plimsoll.model.mixtures import balance_coefficient, has_experts, mixtures_of
 from plimsoll.model.network import Network
-from plimsoll.model.routing import Routes, balance_coefficient, mixtures_of
+from plimsoll.model.routing import Routes
 from plimsoll.objectives.base import Objective, Scored
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,7 @@ log = logging.getLogger(__name__)
 def with_balance_weight(settings: Settings, given: Settings, model: PreTrainedModel, is_resumed: bool) -> Settings:
     """A mixture's run stores its weight. One that was stored with none balanced only if its config said so."""
     coefficient, mixtures = balance_coefficient(model), mixtures_of(model)
-    has_experts = any("Experts" in type(module).__name__ for module in model.modules())
-    if not has_experts:
+    if not has_experts(model):
         lack = "The model has no experts"
     elif coefficient is None:
         lack = f"{model.config.model_type} defines no balancing loss"

@@ -14,9 +14,9 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import ENGINES, EngineSpec
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
 from plimsoll.model.ops.layers import default_chunk
-from plimsoll.model.parts import expert_stacks
 from plimsoll.model.quantized import FourBit
 from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question

@@ -13,6 +13,7 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
+from plimsoll.model.mixtures import has_experts
 from plimsoll.model.network import Network
 from plimsoll.model.quantized import recipe
 from plimsoll.training.spec import RunSpec
@@ -42,8 +43,7 @@ class TrialRecorder:
             cause = "it ran out of memory" if logits is None else "its logits are not finite"
             log.warning("This checkpoint has no trial to check an export against: %s.", cause)
             return None
-        has_router = any("expert" in name for name, _ in self._spec.blueprint.skeleton.named_parameters())
-        return trial.model_copy(update={"has_router": has_router})
+        return trial.model_copy(update={"has_router": has_experts(self._spec.blueprint.skeleton)})
 
     @cached_property
     def _input(self) -> TrialInput:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from plimsoll.model.mixtures import Mixture
 from plimsoll.model.ops.layers import Accumulators, accumulate
-from plimsoll.model.routing import Mixture
 
 LOOPED, GROUPED = "plimsoll_looped", "plimsoll_grouped"
 """Their names in transformers' experts interface."""

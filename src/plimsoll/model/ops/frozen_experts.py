@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plimsoll.model.mixtures import stacks_of
 from plimsoll.model.ops.experts import GROUPED, by_expert, run_experts
-from plimsoll.model.parts import stacks_of
 
 WIDENED_AT_ONCE = 2**27
 """Parameters, unless one expert has more."""
