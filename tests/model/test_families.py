@@ -9,9 +9,10 @@ from torch._dynamo.utils import counters
 
 from plimsoll.cli.main import main
 from plimsoll.data.sampling.batches import collate, synthetic_samples
-from plimsoll.model.families import FAMILIES, Family, compilable_blocks, family_of
+from plimsoll.model.families import FAMILIES, Family, family_of
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.model.ops import attention
+from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.objectives.causal_lm import CausalLm
 from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, PUBLISHED, WRAPPERS, auto_class, save_model, tiny_model

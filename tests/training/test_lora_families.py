@@ -23,6 +23,7 @@ from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora import Lora, as_peft_stores_them, initial_adapter
 from plimsoll.model.network import named_state
+from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
 from plimsoll.training.memory_use import state_per_rank
@@ -175,6 +176,11 @@ def test_qlora_on_experts_is_pefts_training_on_the_rounded_weights_and_so_is_eve
         open_model("run").load_on_4bit_base(torch.float32, CPU),
     ):
         assert_close(each(IDS).logits, model(IDS).logits, 1e-3)
+
+
+def test_only_the_blocks_with_4_bit_experts_are_left_uncompiled():
+    base = save_model("base", "lfm2_moe", layer_types=["full_attention"] * 2)
+    assert [len(compilable_blocks(adapted(base, load_in_4bit=each)[1])) for each in (False, True)] == [2, 1]
 
 
 def test_experts_have_dropout_and_resume_exactly_and_peft_loads_them():

@@ -191,14 +191,6 @@ def family_of(model: PreTrainedModel) -> Family | None:
     return family if is_listed and type(model).__module__.startswith(("transformers.models.", "plimsoll.")) else None
 
 
-def compilable_blocks(model: PreTrainedModel) -> list[nn.Module]:
-    """A mixer looks at the samples' lengths, so no one graph serves a block that has one."""
-    if (family := family_of(model)) is None or not family.compiles:
-        return []
-    mixer = family.mixer and family.mixer.layer
-    return [block for block in blocks_of(model) if all(type(layer).__name__ != mixer for layer in block.modules())]
-
-
 def attention_of(config: PreTrainedConfig) -> str:
     """transformers' name for the attention that the model was built with, but its sdpa would leave a cap out."""
     built_with: str = config.get_text_config()._attn_implementation

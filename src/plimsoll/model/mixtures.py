@@ -60,6 +60,10 @@ def stacks_of(layer: Any) -> tuple[str, ...]:
     return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
 
 
+def has_4bit_experts(layer: nn.Module) -> bool:
+    return any(hasattr(getattr(layer, stack), "quant_state") for stack in stacks_of(layer))
+
+
 def has_experts(model: nn.Module) -> bool:
     """Of any kind."""
     return any("expert" in f"{name} {type(layer).__name__}".lower() for name, layer in model.named_modules())

@@ -17,7 +17,6 @@ from plimsoll.model.families import (
     attention_of,
     blocks_of,
     caps_attention,
-    compilable_blocks,
     cut_rules,
     family_of,
     text_tower,
@@ -26,7 +25,7 @@ from plimsoll.model.families import (
 from plimsoll.model.mixtures import mixtures_of
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
-from plimsoll.model.ops.compile import CompiledBlocks
+from plimsoll.model.ops.compile import CompiledBlocks, compilable_blocks
 from plimsoll.model.ops.layers import AccumulatingLinear, Accumulators, FusedHead, fused_forward
 from plimsoll.model.ops.mixers import Mixers, missing_packages
 from plimsoll.model.ops.shared_keys import release_shared_keys

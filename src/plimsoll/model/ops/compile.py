@@ -13,7 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
+from plimsoll.model.families import blocks_of, family_of
+from plimsoll.model.mixtures import has_4bit_experts
 from plimsoll.model.ops.attention import Boundaries
 from plimsoll.model.ops.shared_keys import shared_tensors, with_keys_as_now
 
@@ -72,6 +75,17 @@ def root_cause(error: BaseException) -> BaseException:
 def may_vary(tensor: Tensor, dimension: int) -> Tensor:
     torch._dynamo.mark_dynamic(tensor, dimension)
     return tensor
+
+
+def compilable_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """A mixer looks at the samples' lengths, and 4-bit experts at their loads, so no one graph serves their blocks."""
+    if (family := family_of(model)) is None or not family.compiles:
+        return []
+
+    def varies(layer: nn.Module) -> bool:
+        return type(layer).__name__ == (family.mixer and family.mixer.layer) or has_4bit_experts(layer)
+
+    return [block for block in blocks_of(model) if not any(map(varies, block.modules()))]
 
 
 class CompiledBlocks:

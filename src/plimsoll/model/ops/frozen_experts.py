@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plimsoll.model.mixtures import stacks_of
+from plimsoll.model.mixtures import has_4bit_experts, stacks_of
 from plimsoll.model.ops.experts import GROUPED, by_expert, run_experts
 
 WIDENED_AT_ONCE = 2**27
@@ -29,7 +29,7 @@ def take_over_experts(model: nn.Module) -> None:
         wrapper.lora_A["default"].__class__, wrapper.lora_B["default"].__class__ = _ToRank, _FromRank
     for experts in filter(stacks_of, modules):
         adapters = {each.parameter_name: each for each in wrappers if each.get_base_layer() is experts}
-        if adapters or hasattr(experts.down_proj, "quant_state"):
+        if adapters or has_4bit_experts(experts):
             experts.forward = partial(_forward, experts, adapters)
 
 

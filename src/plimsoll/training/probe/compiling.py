@@ -12,7 +12,7 @@ import torch
 from plimsoll.config.units import format_duration
 from plimsoll.console import announce
 from plimsoll.engine.base import Engine
-from plimsoll.model.families import compilable_blocks
+from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.training.spec import RunSpec
 
 # Assumptions: neither has been measured on a GPU.
