@@ -31,7 +31,8 @@ from plimsoll.data.shards.cache import cache_folder
 from plimsoll.errors import CheckpointError, DoesNotFitError, InputError, first_line
 from plimsoll.memory import host
 from plimsoll.model import alibi, lora
-from plimsoll.model.blueprint import Blueprint, load_config, stored_config
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.configs import load_config, stored_config
 from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from plimsoll.model.packed import is_packed
 from plimsoll.model.quantized import FourBit, asked_of, dequantized, is_stored_in_4bit, is_stored_quantized

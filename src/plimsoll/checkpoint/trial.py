@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.plain_loading import log_probabilities
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.storage.files import Frozen, Record
 from plimsoll.store.layout import TRIAL

@@ -22,7 +22,7 @@ from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, 
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.sources import FoundData, find_data

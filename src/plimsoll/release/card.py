@@ -12,7 +12,7 @@ from plimsoll.config.units import format_duration
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.hub.markdown import as_code, as_text
-from plimsoll.model.blueprint import auto_class
+from plimsoll.model.configs import auto_class
 from plimsoll.model.families import is_wrapper
 from plimsoll.release.evaluation.results import EvalResult, as_table
 from plimsoll.release.identity import Release

@@ -20,7 +20,7 @@ from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.release.loading import Compute, last_position, muting, prompts_of, stop_ids, tokenizer_of, using
 from plimsoll.release.options import COLDEST, GenerationOptions
 

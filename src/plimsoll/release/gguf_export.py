@@ -15,7 +15,7 @@ from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.reading.rows import PromptFormat, RowError
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.model.families import is_wrapper
 from plimsoll.release.gguf_layout import GgufLayout
 from plimsoll.release.gguf_tower import Metadata

@@ -25,7 +25,7 @@ from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, fir
 from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.model.packed import is_packed
 from plimsoll.model.quantized import is_stored_in_4bit

@@ -20,7 +20,8 @@ from plimsoll.data.sampling.steps import Cursor, Feed
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import Blueprint, stored_config
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.configs import stored_config
 from plimsoll.model.lora import base_revision
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule

@@ -29,7 +29,8 @@ from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import Blueprint, load_config, new_config, position_limit
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.configs import load_config, new_config, position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective

@@ -23,7 +23,7 @@ from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.data.shards.packing import by_document
 from plimsoll.errors import InputError
-from plimsoll.model.blueprint import position_limit
+from plimsoll.model.configs import position_limit
 from plimsoll.model.network import Kernel, Network
 from plimsoll.objectives.causal_lm import CausalLm, TextScore, target_bytes
 from plimsoll.release.evaluation.results import Score
