@@ -14,11 +14,11 @@ from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.matrices import roles_of
 from plimsoll.model.mixtures import mixtures_of
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.layers import Accumulators
+from plimsoll.model.roles import roles_of
 from plimsoll.objectives.balancing import balanced
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.adapting import pretrained_blueprint

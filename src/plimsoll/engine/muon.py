@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plimsoll.model.matrices import Split, as_one
+from plimsoll.model.roles import Split, as_one
 
 _MOMENTUM = 0.95
 # The quintic of Jordan et al. (2024), which pushes every singular value to about 1 in five rounds.

@@ -16,7 +16,7 @@ from plimsoll.engine.precision import has_bf16_hardware
 from plimsoll.errors import PlimsollError, missing_extra
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.matrices import Roles, Split, as_one, roles_of
+from plimsoll.model.roles import Roles, Split, as_one, roles_of
 
 log = logging.getLogger(__name__)
 

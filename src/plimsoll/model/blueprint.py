@@ -26,8 +26,8 @@ from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import auto_class, load_config, unloadable
 from plimsoll.model.families import caps_attention, is_wrapper
 from plimsoll.model.lora import Lora, initial_adapter
-from plimsoll.model.matrices import matmuls_with, multiplications_per_token
 from plimsoll.model.network import named_state, seed_for
+from plimsoll.model.roles import matmuls_with, multiplications_per_token
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
 from plimsoll.model.token_rows import TOKEN_ROWS
 from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside

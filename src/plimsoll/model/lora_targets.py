@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from plimsoll.errors import InputError
-from plimsoll.model import parts
+from plimsoll.model.linear_layers import in_mambas_kernel, ordinary_layers
 from plimsoll.model.mixtures import expert_stacks, router_names
 from plimsoll.model.tables import Tables
 from plimsoll.model.towers import text_modules, text_prefix
@@ -52,7 +52,7 @@ def peft_targets(targets: Collection[str], skeleton: PreTrainedModel) -> dict[st
 
 
 def targets_fix(model: PreTrainedModel) -> str:
-    usual = {*parts.ordinary_layers(model)} - {*parts.in_mambas_kernel(model)}
+    usual = {*ordinary_layers(model)} - {*in_mambas_kernel(model)}
     names = {name.rpartition(".")[2] for name in usual}
     names |= {"experts"} if expert_stacks(model) else set()
     return f"Give --lora-targets some of {', '.join(sorted(names))}; or leave it out, for all of them."
@@ -81,10 +81,10 @@ def _why_not(target: str, skeleton: PreTrainedModel) -> str:
 
 
 def _places(model: PreTrainedModel) -> list[_Place]:
-    fused = set(parts.in_mambas_kernel(model))
+    fused = set(in_mambas_kernel(model))
     tables = [name for name, each in text_modules(model) if isinstance(each, nn.Embedding)]
     return [
-        *(_Place(name, is_default=name not in fused) for name in parts.ordinary_layers(model)),
+        *(_Place(name, is_default=name not in fused) for name in ordinary_layers(model)),
         *(_Place(name) for name in (*tables, Tables.of(model).head)),
         *map(_stack, expert_stacks(model)),
         *(place for name in router_names(model) for place in _router(name, model.get_submodule(name))),

@@ -12,7 +12,7 @@ from transformers.integrations.bitsandbytes import Bnb4bitQuantize
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
-from plimsoll.model import parts
+from plimsoll.model.linear_layers import ordinary_layers
 from plimsoll.model.mixtures import expert_stacks
 
 _METHOD = "plimsoll_nf4"
@@ -30,7 +30,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, device_map: Any, **kwargs: Any) -> None:
         layers = {name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
-        self.quantization_config.llm_int8_skip_modules = sorted(layers - {*parts.ordinary_layers(model)})
+        self.quantization_config.llm_int8_skip_modules = sorted(layers - {*ordinary_layers(model)})
         self.stacks = frozenset(expert_stacks(model))
         super()._process_model_before_weight_loading(model, device_map, **kwargs)
 

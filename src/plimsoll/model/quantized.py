@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from plimsoll.errors import InputError
-from plimsoll.model import parts
+from plimsoll.model.linear_layers import linear_layers, ordinary_layers, unfuse_mamba
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import take_over_experts
 from plimsoll.model.packed import is_packed
@@ -60,7 +60,7 @@ def in_4bit(skeleton: PreTrainedModel, config: PreTrainedConfig, asked: FourBit 
         return []
     stored = config.to_dict()["quantization_config"] if is_stored_in_4bit(config) else {}
     skipped = [*(stored.get("llm_int8_skip_modules") or ()), *(skeleton._keep_in_fp32_modules or ())]
-    layers = parts.ordinary_layers(skeleton) if held is FourBit.TEXT else parts.linear_layers(skeleton)
+    layers = ordinary_layers(skeleton) if held is FourBit.TEXT else linear_layers(skeleton)
     weights = [f"{name}.weight" for name in layers if should_convert_module(_unadapted(name), skipped)]
     return weights + expert_stacks(skeleton) if held is FourBit.TEXT else weights
 
@@ -133,7 +133,7 @@ def compute_in(model: PreTrainedModel, dtype: torch.dtype) -> None:
             # That kernel computes in bf16 whatever the precision, and has no backward.
             layer.support_avx512bf16_for_cpu = False
     take_over_experts(model)
-    parts.unfuse_mamba(model)
+    unfuse_mamba(model)
 
 
 @contextmanager
