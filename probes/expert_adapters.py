@@ -25,7 +25,7 @@ from measuring import print_table, run
 from plimsoll.config.settings import Settings
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.lora import Lora
+from plimsoll.model.lora.adapters import Lora
 
 SHAPE = {"num_hidden_layers": 16, "hidden_size": 256, "moe_intermediate_size": 128, "vocab_size": 512}
 SHAPE |= {"num_experts": 128, "num_experts_per_tok": 8, "num_attention_heads": 4, "num_key_value_heads": 2}

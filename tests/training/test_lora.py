@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
-from plimsoll.model.lora import base_revision, initial_adapter
+from plimsoll.model.lora.adapters import base_revision, initial_adapter
 from support.models import save_model
 from support.reference import train_plainly
 from support.runs import (

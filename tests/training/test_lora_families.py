@@ -21,7 +21,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.engine.specs import ENGINES
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.lora import Lora, as_peft_stores_them, initial_adapter
+from plimsoll.model.lora.adapters import Lora, as_peft_stores_them, initial_adapter
 from plimsoll.model.network import named_state
 from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.release.export import export_folder

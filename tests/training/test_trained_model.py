@@ -12,7 +12,7 @@ from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.cli.main import main
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.model.lora import initial_adapter
+from plimsoll.model.lora.adapters import initial_adapter
 from plimsoll.model.tables import never_trained
 from plimsoll.release.loading import Compute
 from support.models import edit_config, save_in_4bit, save_model, tiny_model

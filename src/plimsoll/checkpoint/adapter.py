@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 
 from plimsoll.errors import CheckpointError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.lora import ADAPTER_CONFIG, Lora, base_revision, require_peft
+from plimsoll.model.lora.adapters import ADAPTER_CONFIG, Lora, base_revision, require_peft
+from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state
-from plimsoll.model.quantized import FourBit
+from plimsoll.model.quantization.four_bit import FourBit
 from plimsoll.model.tables import Tables, is_tied
-from plimsoll.model.token_rows import TOKEN_ROWS
 
 _AXIS_OF_TOKENS = {"weight": 0, "base_layer.weight": 0, "lora_embedding_A.default": 1, "lora_B.default.weight": 0}
 

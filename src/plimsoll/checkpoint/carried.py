@@ -22,7 +22,7 @@ from plimsoll.checkpoint.piecewise import pieces_of
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import is_wrapper
-from plimsoll.model.quantized import dequantized, is_stored_in_4bit
+from plimsoll.model.quantization.four_bit import dequantized, is_stored_in_4bit
 from plimsoll.model.towers import in_other_towers
 from plimsoll.storage.files import Record
 

@@ -16,8 +16,8 @@ from plimsoll.errors import CheckpointError, DoesNotFitError, first_line
 from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.lora import ADAPTER_CONFIG
-from plimsoll.model.packed import is_packed
+from plimsoll.model.lora.adapters import ADAPTER_CONFIG
+from plimsoll.model.quantization.packed import is_packed
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.layout import TRIAL

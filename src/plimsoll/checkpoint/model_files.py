@@ -20,7 +20,7 @@ from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import is_wrapper
-from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.model.lora.adapters import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.catalogue import Verified

@@ -17,8 +17,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from plimsoll.checkpoint.naming import Layout, Renamer
 from plimsoll.checkpoint.plain_loading import without_gpu_kernels
 from plimsoll.errors import InputError
+from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state
-from plimsoll.model.token_rows import TOKEN_ROWS
 
 LazyTensors = Mapping[str, Callable[[], Tensor]]
 """What makes each of a model's stored tensors. A tied one has only its first name."""

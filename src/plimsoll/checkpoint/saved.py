@@ -30,12 +30,18 @@ from plimsoll.config.units import format_size
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.errors import CheckpointError, DoesNotFitError, InputError, first_line
 from plimsoll.memory import host
-from plimsoll.model import alibi, lora
+from plimsoll.model import alibi
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import load_config, stored_config
-from plimsoll.model.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from plimsoll.model.packed import is_packed
-from plimsoll.model.quantized import FourBit, asked_of, dequantized, is_stored_in_4bit, is_stored_quantized
+from plimsoll.model.lora.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    as_peft_stores_them,
+    as_the_model_names_them,
+    require_peft,
+)
+from plimsoll.model.quantization.four_bit import FourBit, asked_of, dequantized, is_stored_in_4bit, is_stored_quantized
+from plimsoll.model.quantization.packed import is_packed
 from plimsoll.model.tables import Tables, is_tied, read_tensors, untie
 from plimsoll.storage.files import DamageError, FileEntry, aside, files_under, move_into_place, write_atomically
 from plimsoll.storage.ownership import Receipt
@@ -152,7 +158,7 @@ class SavedModel:
             weights = {
                 name: narrowed(name, each, dtype or each.dtype) for name, each in self.adapter.for_peft().items()
             }
-            save_file(lora.as_peft_stores_them(weights), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+            save_file(as_peft_stores_them(weights), to / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         else:
             self._export_whole(to, dtype or torch.float32)
         # Beside an adapter, a config would tell transformers that the base's weights are here too.
@@ -236,7 +242,7 @@ class SavedModel:
         return model
 
     def _merged_by_peft(self, dtype: torch.dtype) -> PreTrainedModel:
-        lora.require_peft("A LoRA adapter")
+        require_peft("A LoRA adapter")
         _require_room(f"Merging {self.folder} into its base", self.blueprint.n_params * dtype.itemsize)
         base = filled(self._base.build_empty(dtype, attention=None), pieces_of(self._stored_base(rounded=None)))
         return self.adapter.merge_by_peft(base)
@@ -250,7 +256,7 @@ class SavedModel:
         """Of a checkpoint or an adapter. They are mapped from its files, so this needs no GPU and no engine."""
         if self.manifest is None:
             files = [self.folder / name for name in (ADAPTER_WEIGHTS, ADAPTER_WEIGHTS_NAME)]
-            return lora.as_the_model_names_them(read_tensors(next(filter(Path.exists, files), files[0])))
+            return as_the_model_names_them(read_tensors(next(filter(Path.exists, files), files[0])))
         return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
 
     def _copy(self, names: Iterable[str], to: Path) -> None:

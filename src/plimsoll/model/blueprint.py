@@ -21,15 +21,15 @@ from transformers.initialization import no_init_weights
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError
-from plimsoll.model import packed, quantized
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import auto_class, load_config, unloadable
 from plimsoll.model.families import caps_attention, is_wrapper
-from plimsoll.model.lora import Lora, initial_adapter
+from plimsoll.model.lora.adapters import Lora, initial_adapter
+from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
+from plimsoll.model.quantization import four_bit, packed
 from plimsoll.model.roles import matmuls_with, multiplications_per_token
 from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
-from plimsoll.model.token_rows import TOKEN_ROWS
 from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Blueprint:
         if names_text_alone(self.skeleton, names):
             config = copy.deepcopy(self.config.get_text_config())
             config.dtype = self.config.dtype
-            if quantized.is_stored_quantized(self.config):
+            if four_bit.is_stored_quantized(self.config):
                 config.quantization_config = self.config.quantization_config
             return replace(self, config=config)
         return replace(self, whole=True) if in_other_towers(self.skeleton, names) else self
@@ -123,8 +123,8 @@ class Blueprint:
         """The parameters that a checkpoint holds: all, or under LoRA the adapters'."""
         return sum(p.numel() for name, p in self.skeleton.named_parameters() if name in self.shapes)
 
-    def n_in_4bit(self, asked: quantized.FourBit | None) -> int:
-        names = quantized.in_4bit(self.skeleton, self.config, asked)
+    def n_in_4bit(self, asked: four_bit.FourBit | None) -> int:
+        names = four_bit.in_4bit(self.skeleton, self.config, asked)
         return sum(self.skeleton.get_parameter(name).numel() for name in names)
 
     @property
@@ -205,16 +205,16 @@ class Blueprint:
         return model
 
     def build_frozen(
-        self, dtype: torch.dtype, attention: str | None, device: torch.device | None, four_bit: quantized.FourBit | None
+        self, dtype: torch.dtype, attention: str | None, device: torch.device | None, wanted: four_bit.FourBit | None
     ) -> PreTrainedModel:
         """An adapter's base, which is the same at every load."""
-        asked = None if quantized.is_stored_quantized(self.config) else four_bit
-        options = quantized.rounding_options(self.base_dtype, dtype, asked) if asked else {"dtype": dtype}
+        asked = None if four_bit.is_stored_quantized(self.config) else wanted
+        options = four_bit.rounding_options(self.base_dtype, dtype, asked) if asked else {"dtype": dtype}
         model = self.build_pretrained(attention=attention, seed=0, device_map=device, **options)
         if asked:
-            quantized.unmap(model)
-            quantized.narrow(model, options["dtype"], dtype)
-        quantized.compute_in(model, dtype)
+            four_bit.unmap(model)
+            four_bit.narrow(model, options["dtype"], dtype)
+        four_bit.compute_in(model, dtype)
         return model
 
     def build_pretrained(self, dtype: torch.dtype, attention: str | None, seed: int, **options: Any) -> PreTrainedModel:

@@ -23,7 +23,7 @@ from plimsoll.config.settings import MOST_LAYERS
 from plimsoll.errors import InputError, first_line
 from plimsoll.model.alibi import ALIBI, LowRankAlibiConfig
 from plimsoll.model.families import is_wrapper
-from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.model.lora.adapters import ADAPTER_CONFIG
 from plimsoll.store.layout import POINTER
 
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")

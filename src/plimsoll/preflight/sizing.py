@@ -17,7 +17,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
 from plimsoll.model.ops.layers import default_chunk
-from plimsoll.model.quantized import FourBit
+from plimsoll.model.quantization.four_bit import FourBit
 from plimsoll.plan.host import HostState
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row

@@ -16,7 +16,7 @@ from plimsoll.checkpoint.trial import FP32_ROUNDING, TextTrial, TrialInput
 from plimsoll.config.units import format_size
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import DivergedError, InputError, first_line, missing_extra
-from plimsoll.model.quantized import recipe
+from plimsoll.model.quantization.four_bit import recipe
 from plimsoll.release import llama_cpp
 from plimsoll.release.loading import tokenizer_of, trial_tokens, using
 from plimsoll.release.options import FOUR_BIT_TYPES, Dtype, ExportOptions, GgufType

@@ -27,8 +27,8 @@ from plimsoll.memory.meter import is_oom
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
-from plimsoll.model.packed import is_packed
-from plimsoll.model.quantized import is_stored_in_4bit
+from plimsoll.model.quantization.four_bit import is_stored_in_4bit
+from plimsoll.model.quantization.packed import is_packed
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.release.identity import Release
 from plimsoll.release.overflow import widen_where_needed

@@ -21,7 +21,7 @@ from plimsoll.hub.ownership import CARD, own_card, sealed_card
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.lora import ADAPTER_CONFIG
+from plimsoll.model.lora.adapters import ADAPTER_CONFIG
 from plimsoll.release.card import ModelCard, names_in
 from plimsoll.release.clean_room import verify_published
 from plimsoll.release.evaluation.results import EvalResult, ResultStore

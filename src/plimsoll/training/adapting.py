@@ -14,8 +14,8 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import ENGINES
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.lora import Lora
-from plimsoll.model.quantized import is_stored_quantized
+from plimsoll.model.lora.adapters import Lora
+from plimsoll.model.quantization.four_bit import is_stored_quantized
 from plimsoll.model.tables import Tables, is_tied, never_trained
 from plimsoll.training.warmstart import continuing_earlier_adapter, working_as_earlier_model
 

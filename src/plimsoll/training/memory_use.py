@@ -15,7 +15,7 @@ from plimsoll.errors import DoesNotFitError
 from plimsoll.memory.meter import Meter
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.mixtures import expert_stacks
-from plimsoll.model.packed import is_packed
+from plimsoll.model.quantization.packed import is_packed
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.plan.host import Host, ModelSize
 from plimsoll.storage.files import Frozen

@@ -15,7 +15,7 @@ from plimsoll.engine.precision import DTYPES
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.mixtures import has_experts
 from plimsoll.model.network import Network
-from plimsoll.model.quantized import recipe
+from plimsoll.model.quantization.four_bit import recipe
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import stored_config
-from plimsoll.model.lora import base_revision
+from plimsoll.model.lora.adapters import base_revision
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
 from plimsoll.training.adapting import add_tokens, resumed_blueprint

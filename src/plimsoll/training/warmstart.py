@@ -26,9 +26,9 @@ from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import is_wrapper, text_tower
-from plimsoll.model.lora import Lora, beyond_plain_lora, require_peft
+from plimsoll.model.lora.adapters import Lora, beyond_plain_lora, require_peft
+from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.tables import Tables, is_tied
-from plimsoll.model.token_rows import TOKEN_ROWS
 from plimsoll.store.exports import TOKENIZER_CONFIG
 
 log = logging.getLogger(__name__)

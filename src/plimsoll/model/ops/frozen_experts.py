@@ -83,7 +83,7 @@ class _In4Bits(torch.autograd.Function):
 
 
 def _widening(rows: Tensor, stack: Any, ends: Tensor, is_transposed: bool, is_grouped: bool) -> Tensor:
-    from plimsoll.model.nf4 import Widener
+    from plimsoll.model.quantization.nf4_experts import Widener
 
     count, height, width = stack.quant_state.shape
     # Several at once save a GPU's launches. In generation most have no token, and are left as they are.

@@ -14,7 +14,7 @@ from plimsoll.errors import InputError
 from plimsoll.model.linear_layers import linear_layers, ordinary_layers, unfuse_mamba
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import take_over_experts
-from plimsoll.model.packed import is_packed
+from plimsoll.model.quantization.packed import is_packed
 from plimsoll.model.towers import text_prefix
 
 QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -92,7 +92,7 @@ def rounding_options(stored: torch.dtype, dtype: torch.dtype, asked: FourBit) ->
     keeps_digits = dtype == torch.float32 or stored == torch.bfloat16
     config = BitsAndBytesConfig(**QLORA)
     if asked is FourBit.TEXT:
-        from plimsoll.model.nf4 import with_experts
+        from plimsoll.model.quantization.nf4_experts import with_experts
 
         config = with_experts(config)
     return {"quantization_config": config, "dtype": dtype if keeps_digits else stored}

@@ -20,12 +20,12 @@ from transformers.utils import cached_file
 from plimsoll.config.settings import Settings
 from plimsoll.errors import InputError, first_line, missing_extra
 from plimsoll.model.linear_layers import unfuse_mamba
-from plimsoll.model.lora_targets import ALL_LINEAR, called, peft_targets, targets_fix
+from plimsoll.model.lora.targets import ALL_LINEAR, called, peft_targets, targets_fix
+from plimsoll.model.lora.token_rows import TOKEN_ROWS, add_token_rows
 from plimsoll.model.network import seed_for
 from plimsoll.model.ops.frozen_experts import take_over_experts
-from plimsoll.model.quantized import FourBit, asked_of, held_as, showing_shapes
+from plimsoll.model.quantization.four_bit import FourBit, asked_of, held_as, showing_shapes
 from plimsoll.model.tables import Tables, is_tied
-from plimsoll.model.token_rows import TOKEN_ROWS, add_token_rows
 from plimsoll.storage.files import sha256_of
 
 ADAPTER_CONFIG = "adapter_config.json"
