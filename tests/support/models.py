@@ -131,7 +131,11 @@ WRAPPERS = {
         "gemma4_unified_text",
         {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}},
     ),
-    "mistral3": ("ministral3", {"vision_config": _VISION | {"head_dim": 8, "image_size": 8, "patch_size": 2}}),
+    "mistral3": (
+        "ministral3",
+        # Its usual image token is a byte here, and a row with a line break would be refused.
+        {"vision_config": _VISION | {"head_dim": 8, "image_size": 8, "patch_size": 2}, "image_token_index": 1000},
+    ),
     "muse_glimmer": (
         "muse_glimmer_text",
         {

@@ -142,8 +142,8 @@ class Accumulators:
     """For the trainable weights of a model whose gradients exist, and are never replaced."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, fp32_output: bool) -> None:
-        layers: list[Any] = [layer for layer in model.modules() if _stand_in(type(layer))]
-        self._layers = {layer: type(layer) for layer in layers if layer.weight.grad is not None}
+        kinds: dict[Any, Any] = {layer: type(layer) for layer in model.modules()}
+        self._layers = {each: kind for each, kind in kinds.items() if _stand_in(kind) and each.weight.grad is not None}
         self.casts: dict[Tensor, Tensor] = {}
         """The 16-bit copy of each weight. Whoever changes a weight renews its copy."""
         self._dtype, self._fp32_output = dtype, fp32_output
