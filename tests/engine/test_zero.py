@@ -43,11 +43,8 @@ ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_e
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
 # Many experts get no token, and the ranks' shares are unequal.
 EXPERTS = RUN | {"model": "experts", "balance_weight": 1, "batch_size": 3, "max_steps": 3}
-LEAVES = {
-    "hybrid": RUN | {"model": "hybrid", "max_steps": 1, "val_frac": None, "val_every": None},
-    # Nothing before its first mixture has a gradient.
-    "adapted": EXPERTS | {"lora_rank": 2, "lora_targets": "experts", "balance_weight": None, "max_steps": 1},
-}
+HYBRID = {"model": "hybrid", "data": "ragged.jsonl", "micro_tokens": 48, "batch_size": 11, "max_steps": 1}
+HYBRIDS = {"hybrid": HYBRID, "hybrid-lora": HYBRID | {"lora_rank": 2}}
 OVERFLOW = RUN | {"layers": 1}
 BEYOND_FP16 = {
     "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
@@ -117,7 +114,7 @@ case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compi
 case("zero3-own-forward", engine="zero3", **RUN | {"model": "olmoe", "balance_weight": 1})
 for stage in ("zero2", "zero3"):
     case(f"{stage}-experts", engine=stage, grad_ckpt=True, **EXPERTS)
-for name, settings in LEAVES.items():
+for name, settings in HYBRIDS.items():
     case(f"zero3-{name}", engine="zero3", **settings)
 case("ddp-experts", partial(injected, "backward", 2, on_rank=1), **EXPERTS | {"micro_tokens": 200})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
@@ -224,9 +221,9 @@ def test_ranks_balance_their_experts_as_one_process_does(engine):
     assert min(column(rows, "idle_experts")) > 0
 
 
-@pytest.mark.parametrize("name", LEAVES)
-def test_a_module_that_zero_3_gathers_whole_gets_its_gradients(name):
-    assert_matches(metrics(f"zero3-{name}"), reference(f"one-{name}", **LEAVES[name]))
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_mixer_that_zero_3_gathers_whole_gets_its_gradients(name):
+    assert_matches(metrics(f"zero3-{name}"), train(f"one-{name}", **HYBRIDS[name]))
 
 
 @pytest.mark.parametrize("name", BEYOND_FP16)

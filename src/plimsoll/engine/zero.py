@@ -12,7 +12,7 @@ from typing import Any, cast
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_modules, z3_leaf_module
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations import HfDeepSpeedConfig
 
@@ -59,13 +59,10 @@ class ZeroEngine(Engine):
         self.network = ranks.each(lambda: build(DTYPES[precision])).train()
         del sharded_loading
         self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
-        if self.network.mixers and self.network.mixers.layers:
-            # ZeRO-3 then gathers a mixer's weights once, and not for each group of rows: ranks have unequal numbers.
-            set_z3_leaf_modules(self.network, [type(layer) for layer in self.network.mixers.layers])
+        if self.network.mixers and self.spec.shards_weights:
+            _gather_whole(self.network.mixers.layers)
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
-        for leaf in filter(z3_leaf_module, self.network.modules()) if self.spec.shards_weights else ():
-            leaf.register_forward_pre_hook(_with_a_tracked_input, with_kwargs=True, prepend=True)
         self._has_gradients = False
         self._sums = torch.zeros(n_sums, device=ranks.device)
         self.load_scaler(Scaler())
@@ -222,13 +219,18 @@ class ZeroEngine(Engine):
             value.zero_()
 
 
-def _with_a_tracked_input(
-    _leaf: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """ZeRO-3 sends a leaf's gradients once its positional input has one. With no such, it does so before they exist."""
-    hidden, *rest = args or (kwargs.pop("hidden_states"),)
-    is_tracked = hidden.requires_grad or not torch.is_grad_enabled()
-    return (hidden if is_tracked else hidden.detach().requires_grad_(), *rest), kwargs
+def _gather_whole(mixers: Sequence[nn.Module]) -> None:
+    """ZeRO-3 then gathers a mixer's weights once, and not for each group of rows: ranks have unequal numbers.
+
+    It sends such a module's gradients once a positional input has one. With none, it does so before they exist.
+    """
+
+    def by_position(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args or (kwargs.pop("hidden_states"),), kwargs
+
+    for mixer in mixers:
+        set_z3_leaf_module(mixer, True)
+        mixer.register_forward_pre_hook(by_position, with_kwargs=True)
 
 
 def zero_config(settings: Settings, precision: Precision, world_size: int) -> dict[str, Any]:
