@@ -49,6 +49,12 @@ def test_each_rank_holds_what_it_converts_while_it_loads(case, gigabytes):
     assert state(**case).loading == gigabytes * GB
 
 
+def test_a_frozen_table_is_loaded_in_16_bits_and_never_saved():
+    gemma = ModelSize(8 * GB, 0, largest=3 * GB, stored_in="bf16", largest_trained=1000)
+    held = state(gemma, lora_rank=8)
+    assert (held.loading, held.saving) == (2 * 6 * GB, 2 * 4000) and KAGGLE.holds(held, headroom=0.15)
+
+
 @pytest.mark.parametrize(
     ("case", "gigabytes"),
     [

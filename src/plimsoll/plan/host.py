@@ -23,6 +23,8 @@ class ModelSize:
     """Of pretrained weights. Loaded in that same precision, they stay mapped from their files and cost nothing."""
     is_packed: bool = False
     """They are in MXFP4 or FP8, and are decoded as they load."""
+    largest_trained: int | None = None
+    """Under LoRA, where no larger tensor is saved, or is ever wider than the run's precision."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,10 @@ class Host:
     """What each rank is yet to take of the limit before the model is there."""
 
     def state(self, settings: Settings, model: ModelSize, precision: Precision, resumes: bool = False) -> HostState:
-        largest, state = FP32_BYTES * model.largest, OPTIMIZER_STATE_BYTES[settings.optim]
+        largest, state = FP32_BYTES * (model.largest_trained or model.largest), OPTIMIZER_STATE_BYTES[settings.optim]
         on_each = max(
             largest,
+            _width(precision) * model.largest,
             _pretrained_bytes(settings, model, precision, resumes, self.ranks),
             self._flattening_bytes(settings, model, precision),
         )

@@ -70,7 +70,8 @@ def state_per_rank(
 def size_of(blueprint: Blueprint) -> ModelSize:
     largest = max(parameter.numel() for parameter in blueprint.skeleton.parameters())
     stored_in = next((name for name, dtype in DTYPES.items() if dtype == blueprint.config.dtype), None)
-    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in, is_packed(blueprint.config))
+    trained = max(map(math.prod, blueprint.shapes.values())) if blueprint.lora else None
+    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in, is_packed(blueprint.config), trained)
 
 
 def require_room_for_model(
