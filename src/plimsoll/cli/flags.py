@@ -10,6 +10,17 @@ from plimsoll.config.settings import ABOUT, FLAGS, REPEATABLE, Compiling, Settin
 from plimsoll.errors import InputError
 
 _TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at launch."
+_CHOOSING_ROWS = ("data_config", "data_split", "text_field", "prompt_field", "response_field")
+
+
+class _Once(argparse.Action):
+    """For a flag that may be repeated in the hope of both. Letting the last count would drop the first in silence."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: object, name: str | None = None) -> None:
+        if (first := vars(namespace).setdefault(self.dest, values)) != values:
+            raise InputError(
+                f"{name} is given twice, as {first} and as {values}, and takes one.", "Keep one of the two."
+            )
 
 
 def parse_flags(argv: Sequence[str]) -> Settings:
@@ -24,7 +35,8 @@ def settings_from(
     if unknown:
         if unknown[0].startswith("-"):
             canonical_name(unknown[0].partition("=")[0].replace("--no-", "--"))
-        raise InputError(f"{unknown[0]!r} is not a flag, nor the value of one.", "Flags look like `--data FILE`.")
+        fix = "Flags look like `--data FILE`. For several files, repeat --data, or put a glob in quotes."
+        raise InputError(f"{unknown[0]!r} is not a flag, nor the value of one.", fix)
     values = vars(parsed)
     return {name: values.pop(name) for name in own}, load_settings(values.pop("config", None), values)
 
@@ -35,7 +47,9 @@ def build_parser(
     """All flags are accepted, and --help lists those of the groups that are `shown`."""
     usage = "%(prog)s [--config FILE] [flags]"
     parser = Parser(prog=command, usage=usage, description=description, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them.")
+    parser.add_argument(
+        "--config", action=_Once, metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them."
+    )
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in FLAGS.values())}
     for name, about in FLAGS.items():
         spellings = [
@@ -50,7 +64,7 @@ def build_parser(
         elif is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
-            action = "append" if name in REPEATABLE else "store"
+            action: str | type[_Once] = "append" if name in REPEATABLE else _Once if name in _CHOOSING_ROWS else "store"
             groups[about.group].add_argument(*spellings, action=action, metavar=metavar(name), help=text, dest=name)
         for alias, meaning in ALIASES["train"].items():
             if meaning.name == name and meaning.value is not None:
