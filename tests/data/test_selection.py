@@ -60,6 +60,7 @@ def found(data, val_data=None, **settings):
         ("abstract.jsonl citation.jsonl notice.csv", "CITATION NOTICE.txt"),
         ("train.jsonl", "held_out.jsonl hold-out.csv testb.json devtest.jsonl metadata.json LICENSE-DATA log"),
         ("license_plates.csv", "a.jsonl:Zone.Identifier"),
+        ("a.jsonl ship_log.txt", "log.txt train_log.txt slurm-7.err"),
         ("eval_2024/train.jsonl", "eval_2024/test.jsonl"),
         ("data/part-00000-of-00002.jsonl data/part-00001-of-00002.jsonl", ""),
         ("Train.csv", "Test.csv Valid.csv"),
@@ -266,3 +267,12 @@ def test_the_training_files_are_never_taken_for_a_missing_validation_split():
     lay_out("val.jsonl")
     assert found("d/train.jsonl", "d") == ["train.jsonl", "val.jsonl"]
     assert found("d/train.jsonl", "d", split_version=1) == ["train.jsonl", "train.jsonl"]
+
+
+def test_a_folder_to_validate_on_is_not_trained_on_in_part(caplog):
+    lay_out("a.jsonl held/val.jsonl held/more.jsonl fr/train/a.jsonl fr/val/a.jsonl")
+    assert found("d", "d/fr", data_split="train") == ["fr/train/a.jsonl", "fr/val/a.jsonl"]
+    shutil.rmtree("d/fr")
+    with caplog.at_level("INFO", "plimsoll"):
+        assert found("d", "d/held") == ["a.jsonl", "held/val.jsonl"]
+    assert "d/held: leaving out 1 file of other splits, such as more.jsonl" in caplog.text

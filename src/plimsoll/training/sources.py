@@ -92,8 +92,19 @@ def _find_both(
     if mix and [_place(each.name) for each in others] == [_place(sources[0].name)]:
         return mix, mix
     validation = _mix_among(others, cache) or _joined(others, [_validation_files(each, sources) for each in others])
-    held = {file.identity for file in validation.files} if isinstance(validation, Listing) else set()
+    held = _held_out(validation, others, sources) if isinstance(validation, Listing) and not mix else set()
     return mix or _without(_joined(sources, [Listing.of(source, held) for source in sources]), held), validation
+
+
+def _held_out(validation: Listing, others: Sequence[Source], training: Sequence[Source]) -> set[Hashable]:
+    """A folder within the training data is held out whole, unless it has files that are named for training."""
+    held = {file.identity for file in validation.files}
+    for source in others:
+        place = _place(source.name)
+        if place.is_dir() and any(_place(each.name) in place.parents for each in training):
+            files = {file.identity for file in Listing.of(source).files}
+            held |= files if files & held else set()
+    return held
 
 
 def _mix_among(sources: Sequence[Source], cache: Path) -> Path | None:

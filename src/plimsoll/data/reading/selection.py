@@ -15,7 +15,8 @@ from plimsoll.errors import InputError
 log = logging.getLogger(__name__)
 
 _ABOUT_THE_DATA = re.compile(
-    r"(\.|~\$).*|.*(~|:zone\.identifier)|log|makefile|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
+    r"(\.|~\$).*|.*(~|:zone\.identifier)|makefile|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
+    r"|(train(ing)?[_-])?log(\.txt)?"
     r"|([^.]+[_-])?(readme|licen[cs]e)([_-][^.]+)?"
     r"|(readme|licen[cs]e|copying|notice|citation|changelog|contributing)(\.(md|txt|rst))?"
     r"|(config|state|probe|meta|metadata|info|stats|dataset[_-](info|infos|dict|metadata))\.json"
@@ -24,7 +25,7 @@ _ABOUT_THE_DATA = re.compile(
 )
 _WITHOUT_ROWS = re.compile(
     r"\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|mov|webm|safetensors"
-    r"|py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|bib|cff|log|out|lock|bak|tmp|md5|sha\d+)"
+    r"|py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|bib|cff|log|out|err|lock|bak|tmp|md5|sha\d+)"
 )
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -59,6 +60,8 @@ class FileChoice:
             return []
         if has_configs(card, self.name) or self.config not in (None, "default") or self.split not in (None, TRAIN, ALL):
             chosen = files_of_split(self.name, candidates, card, self.config, self.split or TRAIN)
+            if not self.is_trained_on and (others := set(candidates) - set(chosen)):
+                self._tell_left_out(sorted(others))
         else:
             chosen = candidates if whatever_the_split or self.split == ALL else self._training_files(candidates)
         self._require_known_formats(chosen)
@@ -103,9 +106,11 @@ class FileChoice:
                 "Choose a split with --data-split, or read every file with --data-split all.",
             )
         if left_out := [*held, *(others if train else [])]:
-            count = counted(len(left_out), "file")
-            log.info("%s: leaving out %s of other splits, such as %s.", self.name, count, left_out[0])
+            self._tell_left_out(left_out)
         return chosen
+
+    def _tell_left_out(self, paths: Sequence[str]) -> None:
+        log.info("%s: leaving out %s of other splits, such as %s.", self.name, counted(len(paths), "file"), paths[0])
 
     def _refuse_doubts(self, train: list[str], held: list[str], others: list[str]) -> None:
         counterparts = set(map(_without_split, train + others))
