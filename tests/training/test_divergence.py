@@ -56,10 +56,30 @@ def test_a_short_run_that_ends_with_steps_that_are_not_finite_has_diverged(preci
     assert not Path("run/final").exists()
 
 
-def test_a_diverging_run_is_no_success_when_it_is_shortened():
-    train("run", data="ragged.jsonl", max_steps=50, stop_after_steps=4, lr=1e25)
-    with pytest.raises(DivergedError, match="cannot end at step 4"):
-        train("run", data="ragged.jsonl", max_steps=4, lr=1e25)
+@pytest.mark.parametrize(("lr", "precision"), [(1e25, "fp32"), (1e10, "fp32"), (1e3, "fp32"), (1e25, "fp16")])
+def test_a_run_that_its_very_last_update_ruins_has_diverged(lr, precision):
+    run = {"data": "ragged.jsonl", "precision": precision}
+    with pytest.raises(DivergedError, match=r"step 1 are ruined. No checkpoint.*\n.*lower --lr"):
+        train("run", max_steps=1, lr=lr, **run)
+    assert not Path("run/final").exists()
+    train("run", max_steps=2, **run)
+    with pytest.raises(DivergedError, match=r"step 3 are ruined.*names step 2"):
+        train("run", max_steps=3, lr=lr, **run)
+    assert open_model("run").step == open_model("run/final").step == 2
+
+
+def test_a_rollback_undoes_the_last_update_too():
+    with poisoned_sample(4 * 8, factor=1e9):
+        rows = train("run", **RUN | {"max_steps": 4, "on_divergence": "rollback"})
+    assert read_json("run/final/cursor.json")["events"] == [{"kind": "skip", "step": 5, "start": 24, "stop": 32}]
+    assert column(rows, "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_diverging_run_is_no_success_when_it_is_shortened(steps):
+    train("run", data="ragged.jsonl", max_steps=50, stop_after_steps=steps, lr=1e25)
+    with pytest.raises(DivergedError, match=f"cannot end at step {steps}"):
+        train("run", data="ragged.jsonl", max_steps=steps, lr=1e25)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -72,7 +92,7 @@ def test_a_run_that_was_stopped_on_ruined_weights_goes_back_at_its_next_launch(s
     assert not any(column(train("run", **run), "skipped"))
 
 
-@pytest.mark.parametrize("saving", [{"save_every_steps": 1}, {"stop_after_steps": 3}])
+@pytest.mark.parametrize("saving", [{"save_every_steps": 1}, {"stop_after_steps": 3}, {"stop_after_steps": 1}])
 def test_a_run_whose_only_checkpoint_is_ruined_says_so_and_is_not_exported(saving):
     run = {"data": "ragged.jsonl", "max_steps": 8}
     with nullcontext() if "stop_after_steps" in saving else pytest.raises(DivergedError):

@@ -1,6 +1,7 @@
 """What a launch has to know of earlier ones, where no checkpoint tells it."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 
 import plimsoll
 from plimsoll import DivergedError, InputError
+from plimsoll.cli.main import main
 from support.runs import assert_same_tensors, metrics, ragged_file, read_json, train
 from support.stores import REPO, hub_pointer
 
@@ -71,8 +73,12 @@ def test_the_base_of_an_adapter_is_not_replaced():
     assert len(train("longer", resume="base", max_steps=2, **RUN)) == 2
     assert plimsoll.train(out="base").step == 1
     assert_same_tensors("base/final", "before")
-    Path("base/.adapters").unlink()
+    assert len(train(shutil.copytree("base", "copy"), max_steps=2, **RUN)) == 2
+    Path("adapter").rename("moved")
     assert len(train("base", max_steps=2, **RUN)) == 2
+    assert len(train("base", max_steps=3, **RUN)) == 3
+    (refuge,) = Path("base").glob("replaced-*")
+    assert_same_tensors(refuge / "final", "before")
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
@@ -96,3 +102,82 @@ def test_a_path_that_cannot_be_looked_for_is_refused(name):
     for path, message in (("~no-such-user/x", "no user's home"), ("x" * 300, "name too long")):
         with pytest.raises(InputError, match=message):
             train(**{"out": "run"} | RUN | {name: path})
+
+
+def test_a_folder_that_is_restored_to_its_place_goes_on_from_the_hub(hub):
+    train("run", hub_repo=REPO, stop_after_steps=1, **RUN)
+    Path("run").rename("snapshot")
+    for step in (2, 3):
+        shutil.copytree("snapshot", "run")
+        assert plimsoll.train(out="run", stop_after_steps=1).step == hub_pointer(hub)["step"] == step
+        Path("run").rename(f"gone-{step}")
+
+
+@pytest.mark.parametrize("loses_its_disk", [False, True])
+def test_a_job_that_repeats_its_resume_from_another_folder_goes_on(hub, loses_its_disk):
+    train("input", stop_after_steps=1, **RUN)
+    job = {"out": "run", "resume": "input", "stop_after_steps": 1, "hub_repo": REPO if loses_its_disk else None}
+    for step in (2, 3):
+        assert plimsoll.train(data=ragged_file(f"job-{step}.jsonl"), **job).step == step
+        if loses_its_disk:
+            shutil.rmtree("run")
+    assert [plimsoll.train(lr=5e-4, **job).step for _ in range(2)] == [2, 3]
+    if not loses_its_disk:
+        for weights in Path("run").rglob("model-*.safetensors"):
+            weights.write_bytes(b"")
+        assert plimsoll.train(lr=5e-4, **job).step == 2
+
+
+def test_a_run_that_is_only_named_does_not_go_on_in_the_demos_folder(hub):
+    train("mine", hub_repo=REPO, stop_after_steps=1, **RUN)
+    assert plimsoll.train(resume="mine", stop_after_steps=1).out == Path("runs/mine")
+    assert plimsoll.train(hub_repo=REPO, stop_after_steps=1).out == Path("runs/run")
+
+
+def test_a_dry_run_describes_the_stored_run_and_changes_nothing(hub, capsys):
+    def dry(**given):
+        capsys.readouterr()
+        return plimsoll.train(dry_run=True, **given).total_steps, capsys.readouterr().out
+
+    train("base", max_steps=1, **RUN)
+    train("run", model="base/final", max_steps=None, epochs=1, stop_after_steps=2, **RUN)
+    train("pruned", hub_repo=REPO, prune=True, stop_after_steps=2, **RUN)
+    parameters = f"{read_json('base/final/run_summary.json')['parameters']:,} parameters"
+    shutil.rmtree("base")
+    before = set(Path().rglob("*")), hub.count("commit")
+    for given, steps in (
+        ({"out": "run"}, 5),
+        ({"out": "run", "max_steps": 9}, 9),
+        ({"out": "new", "resume": "run/checkpoints/step-00000002"}, 5),
+        ({"out": "pruned"}, 6),
+        ({"hub_repo": REPO}, 6),
+    ):
+        total, printed = dry(**given)
+        assert (total, "resuming at step 2" in printed, parameters in printed) == (steps, True, True)
+    for given, message in (({"seed": 1}, "another run"), ({"resume": "never"}, "would train the demo")):
+        with pytest.raises(InputError, match=message):
+            dry(out="run", **given)
+    assert (set(Path().rglob("*")), hub.count("commit")) == before
+
+
+def test_a_model_is_no_place_for_a_run_and_a_checkpoint_is_no_model():
+    train("run", max_steps=1, **RUN)
+    for out in (shutil.copytree("run/final", "model"), "run/final", "run/checkpoints/step-00000001"):
+        with pytest.raises(InputError, match="holds a model"):
+            train(out, model="model", **RUN)
+    with pytest.raises(InputError, match=r"is a checkpoint.*\n.*plimsoll export"):
+        train("tuned", model="run/checkpoints/step-00000001", **RUN)
+
+
+def test_a_preview_of_a_stored_run_shows_its_data(capsys):
+    train("run", stop_after_steps=1, **RUN)
+    capsys.readouterr()
+    assert main(["preview", "--out", "run"]) == 0
+    assert "ragged.jsonl: 40 rows" in capsys.readouterr().out
+
+
+def test_a_copy_by_hard_links_keeps_its_launches_to_itself():
+    train("run", stop_after_steps=1, **RUN)
+    before = Path("run/events.jsonl").read_bytes()
+    plimsoll.train(out=shutil.copytree("run", "copy", copy_function=os.link))
+    assert (Path("run/events.jsonl").read_bytes(), len(metrics("run"))) == (before, 1)

@@ -25,13 +25,14 @@ def run(argv: Sequence[str]) -> int:
         parser.error("--samples cannot be negative, and --rows has to be 1 or more")
     # Imported here, so that --help and mistakes in flags do not wait for transformers.
     from plimsoll.console import announce, printable, printing_notes
+    from plimsoll.preflight.dry_run import in_place_of_the_demo
     from plimsoll.preflight.preview import preview
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     with printing_notes():
-        seen = preview(settings, values["samples"], values["rows"])
+        seen = preview(in_place_of_the_demo(settings), values["samples"], values["rows"])
         for topic, text in seen.facts:
             announce(topic, text)
     is_coloured = console.color_system is not None and not console.no_color

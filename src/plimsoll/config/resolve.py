@@ -70,6 +70,10 @@ _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
 def run_folder(given: Settings) -> Path:
     if given.out is not None:
         return Path(given.out).expanduser()
+    origin = given.hub_repo if given.resume in ("auto", "never") else given.resume
+    if origin and is_demo(given):
+        # The rest is the stored run's, which the demo must not find in its own folder.
+        return Path("runs", Path(origin).expanduser().resolve().name)
     if given.model is not None:
         model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:

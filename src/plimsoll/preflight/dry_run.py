@@ -1,25 +1,36 @@
 """`--dry-run`: what can be said of a run with no weights, no data, no tokenizer download and no GPU."""
 
 import os
+from pathlib import Path
 
 import torch
 
 from plimsoll.config.presets import DEFAULT_VOCABULARY, VOCABULARIES
-from plimsoll.config.resolve import run_folder, with_defaults
-from plimsoll.config.settings import Settings
+from plimsoll.config.resolve import is_demo, run_folder, with_defaults
+from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.engine.precision import choose_precision
 from plimsoll.engine.specs import ENGINES
-from plimsoll.errors import InputError
+from plimsoll.errors import CheckpointError, InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.objectives.balancing import with_balance_weight
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION, n_steps
 from plimsoll.plan.schedule import RunLength, Schedule
+from plimsoll.store.layout import POINTER
 from plimsoll.training.banner import advise, announce_model, announce_optimizer
+from plimsoll.training.launches import (
+    Glimpse,
+    has_gone_on_from_named,
+    named_glimpse,
+    newest_glimpse,
+    require_no_run_in_the_demos_way,
+    with_its_repo,
+)
 from plimsoll.training.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
 from plimsoll.training.result import TrainResult
+from plimsoll.training.same_run import inherited
 from plimsoll.training.spec import describe_model
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
@@ -28,20 +39,57 @@ from plimsoll.training.warmstart import shaped_by_earlier_model
 def dry_run(given: Settings) -> TrainResult:
     """The result has the run's steps, if they do not depend on the data."""
     world_size = int(os.environ.get("WORLD_SIZE") or given.nproc or torch.cuda.device_count() or 1)
-    settings = with_defaults(shaped_by_earlier_model(given), world_size)
+    if stored := _origin(given := with_its_repo(given), world_size):
+        announce("Run", f"{run_folder(given)}, resuming at step {stored.manifest.step:,} from {stored.where}")
+        settings = inherited(given, stored.settings, world_size)[0]
+    else:
+        require_no_run_in_the_demos_way(given)
+        settings = with_defaults(shaped_by_earlier_model(given), world_size)
     ENGINES[settings.engine].check(settings)
-    settings, blueprint, assumption = outline(settings)
-    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=False)
+    if stored and Path(stored.where).is_dir() and not settings.trust_remote_code:
+        # As on a resume, the model's own folder may be gone, unless its code is needed.
+        own = {"tokenizer": stored.where, "model": settings.model and stored.where}
+        _, blueprint, assumption = outline(settings.model_copy(update=own))
+    else:
+        settings, blueprint, assumption = outline(settings)
+    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=stored is not None)
     if assumption:
         announce("Tokenizer", assumption)
     announce_model(settings, blueprint)
     embeddings = blueprint.n_embedding_params
     announce("", f"{embeddings:,} in the embeddings and the head, {blueprint.n_params - embeddings:,} in the rest")
-    total_steps = _announce_steps(settings, blueprint, world_size)
+    _announce_step(settings, world_size)
+    if not (stored or settings.cuts_rows or settings.streaming) and settings.data:
+        announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
+    if stored and all(stored.settings.get(name) == getattr(settings, name) for name in LENGTHS):
+        total_steps: int | None = stored.progress.total_steps
+        announce("Length", counted(stored.progress.total_steps, "step"))
+    else:
+        total_steps = _announce_length(settings, blueprint.n_params)
     announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
     _announce_memory(settings, blueprint, world_size)
     advise(settings)
     return TrainResult(out=run_folder(given), total_steps=total_steps)
+
+
+def in_place_of_the_demo(given: Settings) -> Settings:
+    """The settings of the stored run, if `given` does no more than name one."""
+    stored = _origin(given := with_its_repo(given), 1) if is_demo(given) else None
+    return inherited(given, stored.settings, 1)[0] if stored and stored.settings["data"] else given
+
+
+def _origin(given: Settings, world_size: int) -> Glimpse | None:
+    if given.resume == "never":
+        return None
+    # A whole command for a new folder needs no network.
+    asks_hub = is_demo(given) or (run_folder(given) / POINTER).exists()
+    if given.resume == "auto" or (asks_hub and has_gone_on_from_named(given, world_size)):
+        return newest_glimpse(given, asks_hub)
+    if (named := named_glimpse(given)) is None:
+        raise CheckpointError(
+            f"There is no checkpoint at {given.resume}.", "Give --resume a checkpoint or a run's folder."
+        )
+    return named
 
 
 def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
@@ -58,13 +106,18 @@ def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
     return *describe_model(settings, vocabulary, tokenizer=None), assumption
 
 
-def _announce_steps(settings: Settings, blueprint: Blueprint, world_size: int) -> int | None:
-    samples = settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
+def _samples_in_a_step(settings: Settings) -> int:
+    return settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
+
+
+def _announce_step(settings: Settings, world_size: int) -> None:
+    samples = _samples_in_a_step(settings)
     step_tokens = samples * settings.seq_len
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
-    if not settings.cuts_rows and settings.data and not settings.streaming:
-        announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
-    length = RunLength.of(settings, blueprint.n_params)
+
+
+def _announce_length(settings: Settings, n_params: int) -> int | None:
+    length, step_tokens = RunLength.of(settings, n_params), _samples_in_a_step(settings) * settings.seq_len
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")
         return None

@@ -203,6 +203,10 @@ class Catalogue:
         return [Candidate(self.where, reference, generations[path]) for path, reference in references.items()]
 
 
+class NoneIntactError(CheckpointError):
+    """There is a run, and each of its checkpoints is damaged or gone."""
+
+
 def first_intact(candidates: Iterable[Candidate], obtain: Callable[[Candidate], T], where: str) -> T:
     """What `obtain` gives for the first candidate in which it finds no damage."""
     damage = []
@@ -213,7 +217,7 @@ def first_intact(candidates: Iterable[Candidate], obtain: Callable[[Candidate], 
             name = f"{candidate.where}/{candidate.reference.path}"
             damage.append(f"\n  {name}: {error}")
             log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", name, error)
-    raise CheckpointError(
+    raise NoneIntactError(
         f"{where} holds a run, but no checkpoint of it is intact.{''.join(damage)}",
         "Restore a copy of a checkpoint and give it to --resume, or start a new run elsewhere. "
         "If the run was kept on the Hub, give its --hub-repo.",

@@ -37,6 +37,7 @@ from plimsoll.store.deletion import delete_checkpoint, delete_segments
 from plimsoll.store.layout import (
     CHECKPOINT_PATH,
     CHECKPOINTS,
+    EVENTS,
     MANIFEST,
     METRICS,
     POINTER,
@@ -85,6 +86,10 @@ class LocalStore(Store[Verified]):
                         "Mount or create that, or remove the link.",
                     )
                 sweep(folder)
+            events = (self.root / EVENTS).resolve()
+            # After `cp -al`, a line would be appended in the other folder too.
+            if events.is_file() and events.stat().st_nlink > 1:
+                write_atomically(events, events.read_bytes())
             yield
 
     def catalogue(self) -> Catalogue:
@@ -136,7 +141,8 @@ class LocalStore(Store[Verified]):
             raise CheckpointError(f"The checkpoint {path} is damaged: {error}.", "Give --resume another.") from None
         if checkpoint is None:
             raise CheckpointError(
-                f"There is no checkpoint at {path}.", "Give --resume a checkpoint, a run's folder, `auto` or `never`."
+                f"There is no checkpoint at {path}.",
+                "Give --resume a checkpoint, a run's folder, `auto` or `never`. A run on the Hub goes to --hub-repo.",
             )
         here = self.catalogue()
         if here.run_id() not in (None, checkpoint.manifest.run_id):

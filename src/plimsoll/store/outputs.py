@@ -63,24 +63,41 @@ def require_inputs_to_stay(store: LocalStore, given: Settings) -> None:
             )
 
 
+def require_no_model_in(root: Path) -> None:
+    """Or one name would mean the old model to transformers, and the new one to Plimsoll."""
+    if (root / MODEL_CONFIG).exists() and any((*root.glob("*.safetensors"), *root.glob("pytorch_model*.bin"))):
+        raise InputError(
+            f"{root} holds a model. A run there would not replace it, so whoever loaded {root} would get the old one.",
+            f"Give an --out of the run's own. The trained model will be in its {FINAL}/.",
+        )
+
+
 def note_adapter(base: Path, adapter: Path) -> None:
     """An adapter holds none of its base. If that is a run's `final/`, the run has to know not to replace it."""
     for final in {Path(os.path.normpath(base.absolute())), followed(base)}:
         # Where this cannot be written, neither can a new `final/`.
         with suppress(OSError):
             if final.name == FINAL and (final.parent / POINTER).exists():
-                with (final.parent / ADAPTERS).open("ab") as file:
-                    file.write(bytes(adapter.absolute()) + b"\n")
+                with (final.parent / ADAPTERS).open("a") as file:
+                    file.write(json.dumps({"adapter": str(adapter.absolute()), "base": str(final.parent)}) + "\n")
 
 
 def require_no_adapter_on_final(root: Path) -> None:
-    if (root / ADAPTERS).exists() and _has_content(root / FINAL):
-        adapters = ", ".join(dict.fromkeys(os.fsdecode((root / ADAPTERS).read_bytes()).splitlines()))
+    if _has_content(root / FINAL) and (adapters := ", ".join(dict.fromkeys(_adapters_on(root)))):
         raise InputError(
             f"Training in {root} would replace its {FINAL}/, without which the adapter in {adapters} is of no use.",
             f"Give another --out, with --resume {root} to go on with this run there. "
             f"If the adapter is merged or no longer needed, delete {root / ADAPTERS}.",
         )
+
+
+def _adapters_on(root: Path) -> Iterator[str]:
+    """Those that are still there, and load their base from this very folder, not from one that it is a copy of."""
+    for line in (root / ADAPTERS).read_bytes().splitlines() if (root / ADAPTERS).exists() else ():
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            note = json.loads(line)
+            if Path(note["adapter"]).exists() and root.samefile(note["base"]):
+                yield note["adapter"]
 
 
 def make_way(store: LocalStore) -> None:
@@ -102,8 +119,10 @@ def make_way(store: LocalStore) -> None:
 def replacing_final(store: LocalStore, run_id: str) -> Iterator[Path]:
     """Gives the folder to export to."""
     final = store.root / FINAL
-    if final.is_dir() and run_id_in(store.read(f"{FINAL}/{SUMMARY}")) not in (None, run_id):
-        set_aside(store.root, _earlier_export(store.root))
+    # An adapter that is no longer where it was may only have moved, and still need its base.
+    notes = [ADAPTERS] * (store.root / ADAPTERS).exists()
+    if notes or (final.is_dir() and run_id_in(store.read(f"{FINAL}/{SUMMARY}")) not in (None, run_id)):
+        set_aside(store.root, [*_earlier_export(store.root), *notes])
     with replacing_folder(final, model_files(final), last=(MODEL_CONFIG, SUMMARY)) as partial:
         yield partial
 

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -30,7 +30,7 @@ from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError, PlimsollError
 from plimsoll.storage.files import DamageError
-from plimsoll.store.catalogue import Manifest, Verified
+from plimsoll.store.catalogue import Manifest, NoneIntactError, Verified
 from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER, TRIAL
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog, last_launch, record_event
@@ -53,9 +53,9 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 class Checkpointer:
     place: dict[str, Any]
     """Set by `claimed`."""
+    recorder: TrialRecorder
     _spec: RunSpec
     _n_bytes: int
-    _recorder: TrialRecorder
     """All are set by `begin`: the spec depends on what `find` finds."""
 
     def __init__(self, given: Settings, ranks: Ranks) -> None:
@@ -85,9 +85,17 @@ class Checkpointer:
                 stack.callback(self.mirror.close)
             yield
 
-    def find(self, resume: str) -> Checkpoint | None:
+    def find(self, resume: str, prefers_own: bool = False) -> Checkpoint | None:
         """The one to go on from, by --resume. `None` means a confirmed absence, and never damage."""
-        return self._ranks.on_lead(lambda: self._find(resume))
+
+        def on_lead() -> Checkpoint | None:
+            # Where its own are all damaged, the one that is named is the way out.
+            with suppress(NoneIntactError):
+                if prefers_own:
+                    return self._find("auto")
+            return self._find(resume)
+
+        return self._ranks.on_lead(on_lead)
 
     def restore(self, checkpoint: Checkpoint, engine: Engine, has_weights: bool = False) -> TrainState:
         """Put the engine and metrics.jsonl back to a checkpoint, for a resume or a rollback.
@@ -140,7 +148,7 @@ class Checkpointer:
     def begin(self, spec: RunSpec, n_bytes: int, stored: Checkpoint | None) -> None:
         """Before the first save, of about `n_bytes`."""
         self._spec, self._n_bytes, settings = spec, n_bytes, spec.settings
-        self._recorder = TrialRecorder(spec)
+        self.recorder = TrialRecorder(spec)
 
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
@@ -293,7 +301,7 @@ class Checkpointer:
             _require_free(self.folder, final_bytes, for_final)
 
     def _gather_and_write(self, engine: Engine, records: Records, val_loss: float | None, in_background: bool) -> None:
-        started, trial, tensors = time.monotonic(), self._recorder.record(engine), _tensors_of(engine)
+        started, trial, tensors = time.monotonic(), self.recorder.record(engine), _tensors_of(engine)
         try:
             if self._ranks.is_lead:
                 draft = self._draft(records, val_loss)

@@ -2,7 +2,7 @@
 
 import logging
 
-from plimsoll.checkpoint.state import Records, TrainState, Trouble
+from plimsoll.checkpoint.state import Health, Records, TrainState, Trouble
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.steps import Skip
@@ -21,6 +21,14 @@ def has_diverged(trouble: Trouble, patience: int, step: int, total_steps: int) -
         return True
     was_not_finite = trouble.skipped > trouble.overflowed
     return step == total_steps and (was_not_finite or trouble.spiked >= min(_SPIKES_AT_THE_END, total_steps))
+
+
+def after_ruin(health: Health, step: int) -> Health:
+    """The launch ends on weights that are beyond use. That counts as the next step would have: as not finite."""
+    trouble = health.trouble or Trouble(first_step=step + 1, skip_from=health.last_step_start)
+    if trouble.skipped == trouble.overflowed:
+        trouble = trouble.model_copy(update={"skipped": trouble.skipped + 1})
+    return health.model_copy(update={"trouble": trouble})
 
 
 def require_sound_end(stored: Records, settings: Settings, total_steps: int) -> None:
@@ -43,7 +51,7 @@ def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, go
     """
     cursor, trouble = state.cursor, state.progress.health.trouble
     assert trouble is not None
-    error = DivergedError(_cause(trouble, state.progress.health.loss_level, good_step), _fix(trouble, settings, wider))
+    error = DivergedError(_cause(state, trouble, good_step), _fix(trouble, settings, wider))
     if settings.on_divergence == "stop" or good_step is None:
         raise error
     recent = [event for event in cursor.skips if event.step >= good_step]
@@ -64,13 +72,17 @@ def ruined(stored: Records, good_step: int | None) -> DivergedError:
     return DivergedError(f"{cause} {POINTER} names step {good_step:,}, from before that.", f"Run again with {lower}.")
 
 
-def _cause(trouble: Trouble, loss_level: float | None, good_step: int | None) -> str:
-    symptoms = [f"{trouble.skipped} had a gradient that was not finite"] if trouble.skipped else []
-    if trouble.spiked:
-        symptoms.append(f"{trouble.spiked} had a loss far above its earlier level of {loss_level:.3g}")
+def _cause(state: TrainState, trouble: Trouble, good_step: int | None) -> str:
+    step, loss_level = state.cursor.step, state.progress.health.loss_level
     saved = "No checkpoint is known to be from before that."
     if good_step is not None:
         saved = f"{POINTER} names step {good_step:,}, from before that."
+    if trouble.first_step + trouble.skipped + trouble.spiked > step + 1:
+        # The count takes in a step that is yet to come, so it is from `after_ruin`.
+        return f"The run has diverged: the weights of step {step:,} are ruined. {saved}"
+    symptoms = [f"{trouble.skipped} had a gradient that was not finite"] if trouble.skipped else []
+    if trouble.spiked:
+        symptoms.append(f"{trouble.spiked} had a loss far above its earlier level of {loss_level:.3g}")
     return f"The run has diverged. Of the steps from {trouble.first_step:,} on, {' and '.join(symptoms)}. {saved}"
 
 

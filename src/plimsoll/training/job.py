@@ -19,16 +19,22 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import open_meter
-from plimsoll.store.layout import PROBE
+from plimsoll.store.layout import PROBE, PROGRESS
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import last_launch
-from plimsoll.store.outputs import note_adapter, require_inputs_to_stay, require_no_adapter_on_final, write_probe
+from plimsoll.store.outputs import (
+    note_adapter,
+    require_inputs_to_stay,
+    require_no_adapter_on_final,
+    require_no_model_in,
+    write_probe,
+)
 from plimsoll.training.banner import announce_execution, announce_origin, announce_run
 from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
-from plimsoll.training.launches import require_whole_command, with_its_repo
+from plimsoll.training.launches import has_gone_on_from_named, require_whole_command, with_its_repo
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
@@ -55,7 +61,8 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
         # Once a launch has made the folder its own, its restarts continue whatever is there.
-        stored = checkpointer.find(ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume))
+        resume = ranks.on_lead(lambda: "auto" if notes.get("began") else given.resume)
+        stored = checkpointer.find(resume, ranks.on_lead(lambda: has_gone_on_from_named(given, ranks.world_size)))
         with checkpointer.explaining_faults("prepare the folder"):
             ranks.on_lead(lambda: require_whole_command(given, stored))
         if stored is None:
@@ -82,6 +89,10 @@ def run_training(given: Settings, notes: Notes) -> TrainResult:
 
 def _require_good_start(store: LocalStore, given: Settings) -> None:
     require_inputs_to_stay(store, given)
+    require_no_model_in(store.root)
+    if given.model and (Path(given.model).expanduser() / PROGRESS).exists():
+        fix = f"Give what `plimsoll export {given.model} --out DIR` makes. To go on with its run, give it to --resume."
+        raise InputError(f"{given.model} is a checkpoint, not a model.", fix)
     for model in filter(None, (given.model, given.warmstart_from)):
         require_current_final(Path(model).expanduser(), None, takes_step=False)
 

@@ -3,18 +3,83 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plimsoll.checkpoint.state import Checkpoint
-from plimsoll.config.resolve import is_demo, run_folder, with_folders_repo
-from plimsoll.config.settings import Settings
+from plimsoll.checkpoint.state import Checkpoint, Progress, StoredSettings
+from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable, with_folders_repo
+from plimsoll.config.settings import ABOUT, OnResume, Settings
 from plimsoll.errors import InputError
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.storage.files import DamageError
-from plimsoll.store.layout import EVENTS, NOT_THE_DEMO, POINTER
+from plimsoll.store.base import Store
+from plimsoll.store.catalogue import Manifest
+from plimsoll.store.layout import EVENTS, MANIFEST, NOT_THE_DEMO, POINTER, PROGRESS, SETTINGS
+from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import events_in, last_launch, read_events
 from plimsoll.store.remote import HubStore
+
+_PLACES = {"data", "val_data", "tokenizer"}
+"""They may differ from job to job, and what lies there is compared by its content."""
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """What a checkpoint says of itself, with no tensor read or hashed."""
+
+    where: str
+    manifest: Manifest
+    settings: dict[str, Any]
+    progress: Progress
+
+
+def newest_glimpse(given: Settings, asks_hub: bool = True) -> Glimpse | None:
+    """Of the checkpoint that --resume auto would try first."""
+    stores: list[Store[Any]] = [LocalStore(run_folder(given))]
+    if given.hub_repo and asks_hub:
+        stores.append(HubStore(given.hub_repo, given.hub_patience))
+    return _newest_in(stores)
+
+
+def named_glimpse(given: Settings) -> Glimpse | None:
+    path = Path(given.resume).expanduser()
+    return (
+        _glimpse(LocalStore(path.parent), path.name) if (path / MANIFEST).exists() else _newest_in([LocalStore(path)])
+    )
+
+
+def _newest_in(stores: Iterable[Store[Any]]) -> Glimpse | None:
+    found = []
+    for store in stores:
+        with suppress(RepoMissingError):
+            found += [(each, store) for each in store.catalogue().candidates()]
+    found.sort(key=lambda pair: -pair[0].generation)
+    return next(filter(None, (_glimpse(store, each.reference.path) for each, store in found)), None)
+
+
+def _glimpse(store: Store[Any], path: str) -> Glimpse | None:
+    with suppress(DamageError):
+        manifest, settings, progress = (store.read(f"{path}/{name}") or b"" for name in (MANIFEST, SETTINGS, PROGRESS))
+        stored = StoredSettings.parse(settings, SETTINGS).settings
+        return Glimpse(
+            f"{store.name}/{path}", Manifest.parse(manifest, MANIFEST), stored, Progress.parse(progress, PROGRESS)
+        )
+    return None
+
+
+def has_gone_on_from_named(given: Settings, world_size: int) -> bool:
+    """A job that is queued again repeats its --resume PATH. Going back there would only redo what it has done."""
+    is_inside = Path(given.resume).expanduser().resolve().is_relative_to(run_folder(given).resolve())
+    if given.resume in ("auto", "never") or given.probe_only or is_inside:
+        return False
+    if not (named := named_glimpse(given)) or not (own := newest_glimpse(given)):
+        return False
+    if own.manifest.run_id != named.manifest.run_id or own.manifest.step <= named.manifest.step:
+        return False
+    wanted = storable(resumed_settings(given, named.settings, world_size)[0])
+    changed = {name for name, value in wanted.items() if value != own.settings.get(name)} - _PLACES
+    return all(ABOUT[name].on_resume is not OnResume.ADJUSTABLE for name in changed)
 
 
 def place_of(folder: Path) -> dict[str, Any]:
@@ -39,14 +104,15 @@ def with_its_repo(given: Settings) -> Settings:
     if (repo := settings.hub_repo) == given.hub_repo:
         return settings
     apart = "To go on apart from that, give --hub-repo another repo, or `none`."
-    # Some file systems number their inodes anew whenever they are mounted.
-    if place["is_copy"] and place["path_sha"] != launch.get("path_sha"):
+    # A folder that is restored or mounted again has another inode, but the same path.
+    own = list(read_events(folder, "start"))
+    if place["is_copy"] and all(start.get("path_sha") != place["path_sha"] for start in own):
         raise InputError(
             f"{folder} is a copy of the folder that pushes to {repo}, or has moved from another disk.",
             f"To take that repo over, give --hub-repo {repo}. {apart}",
         )
-    own = list(read_events(folder, "start"))
-    if any(start.get("is_copy") and start not in own for start in _starts_on_hub(settings)):
+    unknown = (start for start in _starts_on_hub(settings) if start not in own)
+    if any(start.get("is_copy") and start.get("path_sha") != place["path_sha"] for start in unknown):
         raise InputError(
             f"Since the last launch in {folder}, a copy of it has taken {repo} over.",
             f"To go on from whichever of the two is further, give --hub-repo {repo}. {apart}",
@@ -56,10 +122,14 @@ def with_its_repo(given: Settings) -> Settings:
 
 def require_whole_command(given: Settings, stored: Checkpoint | None) -> None:
     """With no checkpoint to inherit from, `--out` alone would put the demo in the place of the user's run."""
-    folder = run_folder(given)
     if not is_demo(given) or (stored and stored.records.settings.settings["data"]):
-        (folder / NOT_THE_DEMO).touch()
-    elif stored is None and (place := _place_of_a_users_run(given, folder)):
+        (run_folder(given) / NOT_THE_DEMO).touch()
+    elif stored is None:
+        require_no_run_in_the_demos_way(given)
+
+
+def require_no_run_in_the_demos_way(given: Settings) -> None:
+    if is_demo(given) and (place := _place_of_a_users_run(given, run_folder(given))):
         why = "--resume never takes no settings from it" if given.resume == "never" else "it has no checkpoint yet"
         raise InputError(
             f"A run was begun in {place}, but {why}, so this command would train the demo there.",

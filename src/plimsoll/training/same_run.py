@@ -1,7 +1,7 @@
 """What a launch inherits from a checkpoint, and whether it is still the same run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -39,9 +39,11 @@ _WITHOUT_STEPS = (
 
 
 def settled(given: Settings, stored: Records | None, world_size: int) -> tuple[Settings, list[Change]]:
-    if stored is None:
-        return with_defaults(given, world_size), []
-    settings, changes = resumed_settings(given, stored.settings.settings, world_size)
+    return inherited(given, stored.settings.settings, world_size) if stored else (with_defaults(given, world_size), [])
+
+
+def inherited(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
+    settings, changes = resumed_settings(given, stored, world_size)
     for change in changes:
         announce("Changed", change)
     return settings, changes
