@@ -39,7 +39,7 @@ CUTS = [(budget, batching) for budget in (1, 60, "auto") for batching in ("flat"
 OOMS = [(phase, step) for phase in ("forward", "backward", "validation") for step in (1, 5)]
 UNEVEN = {name: {"data": f"{name}.jsonl", "batch_size": 4, "epochs": 2} for name in ("five", "one")}
 DEEP = RUN | {"layers": 3}
-DROPOUT = RUN | {"model": "dropout", "micro_tokens": 60}
+DROPOUT = RUN | {"model": "with-dropout", "micro_tokens": 60}
 LARGE = {"data": "long.jsonl", "val_data": "long.jsonl", "seq_len": 128, "ffn": 2048, "batch_size": 32, "max_steps": 2}
 LARGE |= {"memory_limit": "8GiB", "micro_tokens": 2048}
 
@@ -155,7 +155,7 @@ def folder(tmp_path_factory):
     write_jsonl(folder / "long.jsonl", id_rows([128] * 32))
     write_jsonl(folder / "prompts.jsonl", [{"prompt": "p" * 11, "completion": "repl"}] * 6)
     (folder / "broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
-    save_model(folder / "dropout", attention_dropout=0.2)
+    save_model(folder / "with-dropout", attention_dropout=0.2)
     train(folder / "from-one", stop_after_steps=3, **RUN | {"data": folder / "ragged.jsonl"})
     return folder
 

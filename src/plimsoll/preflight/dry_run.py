@@ -65,7 +65,7 @@ def dry_run(given: Settings) -> TrainResult:
         total_steps: int | None = stored.progress.total_steps
         announce("Length", counted(stored.progress.total_steps, "step"))
     else:
-        total_steps = _announce_length(settings, blueprint.n_params)
+        total_steps = _announce_length(settings, blueprint)
     announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
     _announce_memory(settings, blueprint, world_size)
     advise(settings)
@@ -116,8 +116,8 @@ def _announce_step(settings: Settings, world_size: int) -> None:
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
 
 
-def _announce_length(settings: Settings, n_params: int) -> int | None:
-    length, step_tokens = RunLength.of(settings, n_params), _samples_in_a_step(settings) * settings.seq_len
+def _announce_length(settings: Settings, blueprint: Blueprint) -> int | None:
+    length, step_tokens = RunLength.of(settings, blueprint.n_params), _samples_in_a_step(settings) * settings.seq_len
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")
         return None

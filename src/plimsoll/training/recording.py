@@ -21,6 +21,8 @@ from plimsoll.training.spec import RunSpec
 log = logging.getLogger(__name__)
 
 _FP8_ROUNDING = 2.0**-4
+_ABSURD_LEAD = 1e4
+"""Of the best logit over the median. In a working model it is some tens."""
 
 
 class TrialRecorder:
@@ -44,6 +46,19 @@ class TrialRecorder:
             log.warning("This checkpoint has no trial to check an export against: %s.", cause)
             return None
         return trial.model_copy(update={"has_router": has_experts(self._spec.blueprint.skeleton)})
+
+    def finds_ruin(self, engine: Engine) -> bool:
+        """Whether the weights are beyond use, where no next step will tell. All ranks call it together."""
+
+        def looks_ruined() -> bool:
+            logits = self._try(engine)
+            return any(engine.ranks.gather(logits is not None and _is_nonsense(logits)))
+
+        if (is_ruined := looks_ruined()) and engine.precision == "fp16":
+            # It may be an overflow that only this text brings out.
+            engine.network.fp32_parts.widen_for(partial(self._try, engine), engine.ranks.gather)
+            return looks_ruined()
+        return is_ruined
 
     @cached_property
     def _input(self) -> TrialInput:
@@ -72,6 +87,12 @@ class TrialRecorder:
     def _quantization(self) -> dict[str, Any] | None:
         blueprint = self._spec.blueprint
         return recipe(blueprint.skeleton, blueprint.config, blueprint.lora.four_bit) if blueprint.lora else None
+
+
+def _is_nonsense(logits: Tensor) -> bool:
+    """Not finite, absurdly far apart, or all alike, as they are after a norm whose squares have overflowed."""
+    scores = logits.float()
+    return not 0 < (scores.amax(-1) - scores.median(-1).values).max() < _ABSURD_LEAD
 
 
 def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:

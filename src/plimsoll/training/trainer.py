@@ -16,7 +16,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import PlimsollError
 from plimsoll.training.checkpointer import Checkpointer
-from plimsoll.training.divergence import has_diverged, last_good_step, samples_to_skip
+from plimsoll.training.divergence import after_ruin, has_diverged, last_good_step, samples_to_skip
 from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import SampleTooLongError, with_halved_windows
 from plimsoll.training.overflow import widen_at_start
@@ -75,6 +75,8 @@ class Trainer:
                     metrics = self._validate(step, metrics, step_seconds)
                 readings = self._record(step, metrics, step_seconds)
                 stop_reason = readings.stop_reason
+                if (self._is_complete or stop_reason) and self.checkpointer.recorder.finds_ruin(self.engine):
+                    self.state.progress.health = after_ruin(self.state.progress.health, step.number)
                 if self._has_diverged():
                     self._roll_back()
                 elif not (self._is_complete or stop_reason):
