@@ -206,7 +206,7 @@ def test_a_model_that_transformers_builds_eager_gets_the_kernel_that_is_right_fo
 
 def test_a_window_that_only_the_mask_knows_is_kept(capsys):
     train_a_step("smollm3", {"use_sliding_window": False})
-    assert "use_sliding_window" in capsys.readouterr().err
+    assert "use_sliding_window" in capsys.readouterr().out
 
 
 def test_a_plan_counts_the_blocks_of_scores_and_no_square(ask):

@@ -41,7 +41,7 @@ def keys_without_a_gradient():
 
 
 def wrong_activation():
-    return mock.patch.object(layers._SwiGlu, "backward", lambda _, upstream: (upstream, upstream))
+    return mock.patch.object(layers._Gated, "backward", lambda _, upstream: (upstream, upstream, None))
 
 
 def no_accumulation():
@@ -119,7 +119,7 @@ def test_a_part_that_ends_the_process_is_left_out_by_the_restarts(capsys):
     write_inputs()
     notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
     notes.put("started", time.monotonic())
-    with mock.patch.object(layers._SwiGlu, "forward", side_effect=SystemExit):
+    with mock.patch.object(layers._Gated, "forward", side_effect=SystemExit):
         # The first start dies on all kernels at once, and the second on the one that is to blame.
         for _ in range(2):
             with pytest.raises(SystemExit):
@@ -134,7 +134,7 @@ def test_a_part_that_leaves_the_device_of_no_use_has_no_other_blamed(capsys, mon
     notes, settings = Notes(), load_settings(None, settings_for("run", **RUN))
     notes.put("started", time.monotonic())
     monkeypatch.setattr("plimsoll.training.probe.kernels._still_works", lambda _: False)
-    with mock.patch.object(layers._SwiGlu, "forward", side_effect=RuntimeError("an illegal memory access")):
+    with mock.patch.object(layers._Gated, "forward", side_effect=RuntimeError("an illegal memory access")):
         for where in ("all kernels", Kernel.FUSED_LAYERS.value):
             with pytest.raises(RestartNeededError, match=f"lost in the check of {where}: .* illegal memory"):
                 run_training(settings, notes)

@@ -93,7 +93,7 @@ class KernelSet:
 
         `eager` says that the user asked for it. transformers also builds a model so if its sdpa would leave sinks out.
         """
-        family, on_gpu = family_of(model), device.type == "cuda"
+        family, has_experts, on_gpu = family_of(model), bool(mixtures_of(model)), device.type == "cuda"
         attention = attention_of(model.config) if family else model.config.get_text_config()._attn_implementation
         is_possible = dict.fromkeys(_COMPILED, compiled) | {
             Kernel.FUSED_LOSS: family is not None,
@@ -103,8 +103,8 @@ class KernelSet:
             Kernel.FUSED_LAYERS: family is not None,
             Kernel.ACCUMULATION: accumulates,
             Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
-            Kernel.SORTED_EXPERTS: bool(mixtures_of(model)),
-            Kernel.GROUPED_MATMULS: experts.has_grouped_matmul(device, dtype),
+            Kernel.SORTED_EXPERTS: has_experts,
+            Kernel.GROUPED_MATMULS: has_experts and experts.has_grouped_matmul(device, dtype),
             Kernel.COMPILED_CLIPPING: compiled and accumulates,
         }
         is_possible |= dict.fromkeys(obstacles(model), False)
