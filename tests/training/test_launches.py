@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import plimsoll
-from plimsoll import DivergedError, InputError
+from plimsoll import CheckpointError, DivergedError, InputError
 from plimsoll.cli.main import main
 from support.runs import assert_same_tensors, metrics, ragged_file, read_json, train
 from support.stores import REPO, hub_pointer
@@ -126,6 +126,43 @@ def test_a_job_that_repeats_its_resume_from_another_folder_goes_on(hub, loses_it
         for weights in Path("run").rglob("model-*.safetensors"):
             weights.write_bytes(b"")
         assert plimsoll.train(lr=5e-4, **job).step == 2
+
+
+def test_a_job_keeps_its_work_whatever_becomes_of_its_origin():
+    train("input", stop_after_steps=1, **RUN)
+    job = {"out": "run", "resume": "input", "lr": 5e-4, "stop_after_steps": 1}
+    assert plimsoll.train(**job).step == 2
+    assert plimsoll.train(**job | {"resume": shutil.copytree("input", "staged")}).step == 3
+    assert plimsoll.train(keep=3, max_steps=9, **job).step == 4
+    plimsoll.train(out="input")
+    assert plimsoll.train(**job).step == 5
+    shutil.rmtree("input")
+    assert plimsoll.train(**job).step == 6
+    with pytest.raises(CheckpointError, match="no checkpoint at typo"):
+        plimsoll.train(**job | {"resume": "typo"})
+
+
+def test_another_branch_that_is_named_is_taken():
+    train("a", stop_after_steps=1, **RUN)
+    plimsoll.train(out="b", resume="a", lr=5e-4, stop_after_steps=1)
+    assert plimsoll.train(out="run", resume="a", lr=5e-4, stop_after_steps=3).step == 4
+    assert plimsoll.train(out="run", resume="b", lr=5e-4, stop_after_steps=1).step == 3
+
+
+def test_a_warm_start_from_a_namesake_is_another_run():
+    train("a/base", max_steps=1, **RUN)
+    train("run", warmstart_from="a/base", max_steps=1, **RUN)
+    shutil.copytree("a", "b")
+    with pytest.raises(InputError, match="another run"):
+        plimsoll.train(out="run", warmstart_from="b/base")
+    shutil.rmtree("a")
+    assert plimsoll.train(out="run", warmstart_from="b/base").step == 1
+
+
+def test_the_way_to_train_anew_names_the_repo_that_the_run_came_from(hub):
+    train("run", max_steps=1, hub_repo=REPO, **RUN)
+    with pytest.raises(InputError, match="another --out and --hub-repo"):
+        train("other", max_steps=1, hub_repo=REPO, lr=5e-4, **RUN)
 
 
 def test_a_run_that_is_only_named_does_not_go_on_in_the_demos_folder(hub):

@@ -307,19 +307,18 @@ class Change:
 
     @property
     def refused(self) -> bool:
-        if self.name == "model" and self.old and self.new:
-            return not _has_moved(str(self.old), str(self.new))
-        if self.name == "warmstart_from" and self.old and self.new:
-            # A resume does not read it, so it need not be anywhere.
-            return model_name(str(self.old)) != model_name(str(self.new))
+        if self.name in ("model", "warmstart_from") and self.old and self.new:
+            # A resume does not read a warm start's model, so that need not be anywhere.
+            return not _has_moved(str(self.old), str(self.new), must_exist=self.name == "model")
         return ABOUT[self.name].on_resume is OnResume.FIXED
 
 
-def _has_moved(old: str, new: str) -> bool:
+def _has_moved(old: str, new: str, must_exist: bool) -> bool:
     """The weights come from the checkpoint, so a model's folder may move with the machine, but not become another."""
-    if not Path(new).is_dir():
-        return False
-    return Path(old).samefile(new) if Path(old).is_dir() else model_name(old) == model_name(new)
+    was, now = Path(old).expanduser(), Path(new).expanduser()
+    if was.is_dir() and now.is_dir():
+        return was.samefile(now)
+    return (now.is_dir() or not must_exist) and model_name(old) == model_name(new)
 
 
 def storable(settings: Settings) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from plimsoll.training.build import build
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
-from plimsoll.training.launches import has_gone_on_from_named, require_whole_command, with_its_repo
+from plimsoll.training.launches import has_gone_on_from_named, origin_of, require_whole_command, with_its_repo
 from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.oom import restarting_after_an_oom
@@ -175,6 +175,7 @@ def _starting_state(
         state.cursor.step,
         settings=storable(spec.settings),
         **checkpointer.place,
+        origin=origin_of(spec.settings, stored.files.manifest) if stored and stored.is_named else None,
         total_steps=spec.schedule.total_steps,
         parameters=spec.blueprint.n_params,
         world_size=engine.ranks.world_size,

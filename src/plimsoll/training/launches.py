@@ -9,7 +9,7 @@ from typing import Any
 
 from plimsoll.checkpoint.state import Checkpoint, Progress, StoredSettings
 from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable, with_folders_repo
-from plimsoll.config.settings import ABOUT, OnResume, Settings
+from plimsoll.config.settings import ABOUT, LENGTHS, Settings
 from plimsoll.errors import InputError
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.storage.files import DamageError
@@ -20,8 +20,9 @@ from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import events_in, last_launch, read_events
 from plimsoll.store.remote import HubStore
 
-_PLACES = {"data", "val_data", "tokenizer"}
-"""They may differ from job to job, and what lies there is compared by its content."""
+_OF_THE_UPDATE = {name for name, about in ABOUT.items() if about.group in ("Optimizer", "LoRA")}
+_OF_THE_UPDATE -= {"on_divergence", "divergence_patience"}
+"""With the length, these set two branches of a run apart."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,42 @@ def _glimpse(store: Store[Any], path: str) -> Glimpse | None:
 
 
 def has_gone_on_from_named(given: Settings, world_size: int) -> bool:
-    """A job that is queued again repeats its --resume PATH. Going back there would only redo what it has done."""
-    is_inside = Path(given.resume).expanduser().resolve().is_relative_to(run_folder(given).resolve())
-    if given.resume in ("auto", "never") or given.probe_only or is_inside:
+    """A job that is queued again repeats its --resume PATH. Going back there would give up what it has done."""
+    if given.resume in ("auto", "never") or given.probe_only:
         return False
-    if not (named := named_glimpse(given)) or not (own := newest_glimpse(given)):
+    named = named_glimpse(given)
+    if named and Path(given.resume).expanduser().resolve().is_relative_to(run_folder(given).resolve()):
         return False
-    if own.manifest.run_id != named.manifest.run_id or own.manifest.step <= named.manifest.step:
+    if not (own := newest_glimpse(given)) or (named and named.manifest.run_id != own.manifest.run_id):
         return False
-    wanted = storable(resumed_settings(given, named.settings, world_size)[0])
-    changed = {name for name, value in wanted.items() if value != own.settings.get(name)} - _PLACES
-    return all(ABOUT[name].on_resume is not OnResume.ADJUSTABLE for name in changed)
+    is_one_branch = named is not None and _agree(named.settings, own.settings, [*_OF_THE_UPDATE, *LENGTHS])
+    if named and is_one_branch and own.manifest.step <= named.manifest.step:
+        return False
+    if origin := _last_origin(given):
+        # Since then it may have gone on, been pruned, or been staged at another path.
+        is_repeated = bool(origin.items() & origin_of(given, named.manifest if named else None).items())
+    else:
+        is_repeated = is_one_branch
+    if not is_repeated:
+        return False
+    return _agree(storable(resumed_settings(given, own.settings, world_size)[0]), own.settings, _OF_THE_UPDATE)
+
+
+def origin_of(given: Settings, named: Manifest | None) -> dict[str, str]:
+    """For the `start` line of a launch that takes what --resume names."""
+    facts = {"path": bytes(Path(given.resume))} | ({"manifest": named.to_bytes()} if named else {})
+    return {f"{name}_sha": hashlib.sha256(content).hexdigest()[:16] for name, content in facts.items()}
+
+
+def _last_origin(given: Settings) -> dict[str, str] | None:
+    starts = [*read_events(run_folder(given), "start"), *_starts_on_hub(given)]
+    from_named = [start for start in starts if start.get("origin")]
+    return max(from_named, key=lambda start: start["time"])["origin"] if from_named else None
+
+
+def _agree(one: dict[str, Any], other: dict[str, Any], names: Iterable[str]) -> bool:
+    """A checkpoint from an earlier release lacks some settings."""
+    return all(one[name] == other[name] for name in names if name in one and name in other)
 
 
 def place_of(folder: Path) -> dict[str, Any]:

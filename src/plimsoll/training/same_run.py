@@ -109,9 +109,8 @@ def require_effect(changes: Sequence[Change], stored: Records, schedule: Schedul
         is_same = data.validation is not None and data.validation.fingerprint == stored.progress.validation_sha
         harmless = (*_WITHOUT_STEPS, *(["val_data"] if is_same else []))
         if idle := [c for c in changes if ABOUT[c.name].on_resume is OnResume.ADJUSTABLE and c.name not in harmless]:
-            fix = (
-                "Give a longer length too, to train on with them. To train anew, give another --out or --resume never."
-            )
+            anew = "another --out and --hub-repo" if old.hub_repo else "another --out or --resume never"
+            fix = f"Give a longer length too, to train on with them. To train anew, give {anew}."
             raise without_effect(idle, f"on a run that has done all of its {counted(step, 'step')}", fix)
     elif idle := [change for change in changes if change.name in _OF_THE_SCHEDULE]:
         before, left = Schedule.of(old, schedule.total_steps), range(step + 1, schedule.total_steps + 1)
