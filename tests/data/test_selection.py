@@ -60,7 +60,10 @@ def found(data, val_data=None, **settings):
         ("abstract.jsonl citation.jsonl notice.csv", "CITATION NOTICE.txt"),
         ("train.jsonl", "held_out.jsonl hold-out.csv testb.json devtest.jsonl metadata.json LICENSE-DATA log"),
         ("license_plates.csv", "a.jsonl:Zone.Identifier"),
-        ("a.jsonl ship_log.txt", "log.txt train_log.txt slurm-7.err"),
+        ("a.jsonl ship_log.txt", "log.txt train_log.txt slurm-7.err job.o7"),
+        ("train.jsonl", "validate.jsonl train_test.jsonl"),
+        ("training_data.jsonl", "training_data_val.jsonl"),
+        ("dev_chat_train.jsonl", "dev_chat_test.jsonl"),
         ("eval_2024/train.jsonl", "eval_2024/test.jsonl"),
         ("data/part-00000-of-00002.jsonl data/part-00001-of-00002.jsonl", ""),
         ("Train.csv", "Test.csv Valid.csv"),
@@ -87,6 +90,7 @@ def test_a_folder_a_glob_and_a_repo_leave_out_the_same_files(kept, left_out, hub
         ("a.md testing.md", "testing.md may be a test or validation file", "a.md"),
         ("a.md dev/notes.md", "dev/notes.md may be", "a.md"),
         ("a.csv blood-test.csv", "blood-test.csv may be", "a.csv"),
+        ("mytest.csv mytrain.csv", "mytest.csv may be", "mytrain.csv"),
         ("all.jsonl test.jsonl train.jsonl", "all.jsonl belongs to no split", "train.jsonl"),
         ("test.jsonl", "nothing to train on", None),
         ("a.csv a.jsonl", "a.csv and .*a.jsonl may be the same rows", None),
@@ -121,6 +125,19 @@ def test_a_test_file_is_read_where_it_is_named_or_is_not_trained_on():
     lay_out("a.jsonl test.jsonl")
     assert read("d/test.jsonl") == read("d/test*") == read("d", split="test") == "test.jsonl"
     assert read("d/*", is_trained_on=False) == read("d", is_trained_on=False) == "a.jsonl test.jsonl"
+
+
+def test_a_topic_in_a_glob_does_not_let_its_test_files_in():
+    lay_out("dev_chat_train.jsonl dev_chat_test.jsonl eval_a/data.jsonl eval_a/test.jsonl")
+    assert read("d/dev_chat_*") == "dev_chat_train.jsonl"
+    with pytest.raises(InputError, match="may be a test or validation file"):
+        read("d/eval_*/*.jsonl")
+
+
+def test_what_other_commands_write_among_the_data_is_not_data():
+    result = "scores/0123456789abcdef/a-jsonl-0123456789ab.json"
+    lay_out(f"a.jsonl m.gguf m.Modelfile report.html job/job.json job/.plimsoll-files.json {result}")
+    assert read("d") == "a.jsonl"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 from plimsoll.data.reading.data_files import format_of
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.errors import InputError
+from plimsoll.storage.ownership import Receipt
 from plimsoll.store import layout
 from plimsoll.store.logs import has_events
 
@@ -21,9 +22,9 @@ _OF_A_RUN = re.compile(
     "|".join(map(re.escape, (layout.POINTER, layout.METRICS, layout.EVENTS, layout.PROBE, layout.REPORT)))
     + rf"|({layout.CHECKPOINTS}|{layout.SEGMENTS}|{layout.FINAL}|replaced-\w+|tensorboard|wandb)/.*"
 )
-_EVAL_RESULT = re.compile(r"(.*/)?evals/[0-9a-f]{16}/.*")
-# Of a mix, a mix that is being built, a saved model, and tokenized data in a cache.
-_SIGNS = ("mix-manifest.json", ".building", PromptFormat.FILE, "shards/shards.json")
+_EVAL_RESULT = re.compile(r"(.*/)?(evals/[0-9a-f]{16}/.*|[0-9a-f]{16}/.*-[0-9a-f]{12}\.json)")
+# Of a mix, a mix that is being built, a saved model, a Kaggle job, and tokenized data in a cache.
+_SIGNS = ("mix-manifest.json", ".building", PromptFormat.FILE, Receipt.FILE, "shards/shards.json")
 
 
 def root_and_pattern(path: Path) -> tuple[Path, tuple[str, ...]]:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _ABOUT_THE_DATA = re.compile(
     r"(\.|~\$).*|.*(~|:zone\.identifier)|makefile|requirements\.txt|thumbs\.db|(md5|sha\d+)sums(\.txt)?"
-    r"|(train(ing)?[_-])?log(\.txt)?"
+    r"|(train(ing)?[_-])?log(\.txt)?|report\.html"
     r"|([^.]+[_-])?(readme|licen[cs]e)([_-][^.]+)?"
     r"|(readme|licen[cs]e|copying|notice|citation|changelog|contributing)(\.(md|txt|rst))?"
     r"|(config|state|probe|meta|metadata|info|stats|dataset[_-](info|infos|dict|metadata))\.json"
@@ -24,16 +24,17 @@ _ABOUT_THE_DATA = re.compile(
     re.IGNORECASE,
 )
 _WITHOUT_ROWS = re.compile(
-    r"\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|mov|webm|safetensors"
-    r"|py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|bib|cff|log|out|err|lock|bak|tmp|md5|sha\d+)"
+    r"\.(png|jpe?g|gif|webp|svg|bmp|tiff?|ico|wav|mp3|flac|ogg|mp4|mov|webm|safetensors|gguf|modelfile"
+    r"|py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|bib|cff|log|out|err|[oe]\d+|lock|bak|tmp|md5|sha\d+)"
 )
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = frozenset({"data", "dataset", "set", "split", "part", "of"})
 _TRAINING = re.compile(r"train(ing)?(set|data)?")
 _HELD_OUT = re.compile(
-    r"(test[sab]?|testing|val|valid|validation|dev|devtest|evals?|evaluation|holdout|heldout)(set|data)?"
+    r"(test[sab]?|testing|val|valid|validat(e|ion)|dev|devtest|evals?|evaluat(e|ion)|holdout|heldout)(set|data)?"
 )
+_ENDS_HELD_OUT = re.compile(f"(.+?){_HELD_OUT.pattern}")
 _NO_TOPIC = re.compile(r"(test|val|valid|validation|holdout|heldout)(set|data)?")
 """Those that a folder of notes does not use in their everyday sense, as it may `dev` or `testing`."""
 _SHARD = re.compile(r"data/(?!train|part|shard|chunk|data)\w+-\d{5}-of-\d{5}.*")
@@ -90,8 +91,10 @@ class FileChoice:
         # Folders that all of them lie in, such as `eval_2024/`, cannot tell one from another.
         shared = set.intersection(*(set(PurePosixPath(path).parent.parts) for path in paths))
         shared = {part for part in shared if has_train_file and _side_of(part) == "held out"}
+        stems = {stem_of(path).lower() for path in paths}
         for path in paths:
-            sides[_side_of("/".join(part for part in path.split("/") if part not in shared))].append(path)
+            side = _side_of("/".join(part for part in path.split("/") if part not in shared))
+            sides["held out" if _has_training_twin(path, stems) else side].append(path)
         train, held, others = sides.values()
         if not (train or self.is_trained_on) or not (held or self.split):
             return paths
@@ -151,9 +154,20 @@ class FileChoice:
 
 
 def names_a_held_out_split(pattern: Sequence[str], matches: Iterable[str]) -> bool:
-    """In the files' name, or in that of a folder which has no training files."""
-    has_train_file = any(_side_of(PurePosixPath(path).name) == "train" for path in matches)
-    return any(_HELD_OUT.fullmatch(word) for part in pattern[-1 if has_train_file else 0 :] for word in _words(part))
+    """In the files' name, or in that of a folder whose files are not divided again. `dev_chat_*` may be a topic."""
+    names = [PurePosixPath(path).name for path in matches]
+    if any(_TRAINING.fullmatch(word) for name in names for word in _words(name)):
+        return False
+    is_divided = len(set(map(_side_of, names))) > 1
+    return any(_HELD_OUT.fullmatch(word) for part in pattern[-1 if is_divided else 0 :] for word in _words(part))
+
+
+def _has_training_twin(path: str, stems: Collection[str]) -> bool:
+    """As `mytest` has in `mytrain`, and `train_val` in `train`. Their own words do not tell."""
+    if not (match := _ENDS_HELD_OUT.fullmatch(stem_of(path).lower())):
+        return False
+    rest = match[1].rstrip("_-. ")
+    return f"{match[1]}train" in stems or (rest in stems and _side_of(rest) == "train")
 
 
 def _side_of(path: str) -> Side:
