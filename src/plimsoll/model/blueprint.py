@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -29,7 +31,7 @@ from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.quantization import four_bit, packed
 from plimsoll.model.roles import matmuls_with, multiplications_per_token
-from plimsoll.model.tables import StoredTables, Tables, is_tied, rows_of
+from plimsoll.model.tables import StoredTables, Tables, damaged_weights, is_tied, rows_of
 from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside
 
 log = logging.getLogger(__name__)
@@ -283,6 +285,8 @@ class Blueprint:
             )
         except (OSError, ValueError, ImportError) as error:
             raise unloadable(self.pretrained, error) from None
+        except (SafetensorError, UnpicklingError) as error:
+            raise damaged_weights(self.pretrained, error) from None
         set_aside(model, self.whole)
         return model, sorted(model.state_dict().keys() & report["missing_keys"])
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import NamedTuple, Self
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -21,6 +23,8 @@ from transformers.utils import (
     WEIGHTS_NAME,
     cached_file,
 )
+
+from plimsoll.errors import CheckpointError, first_line
 
 _ROWS_AT_ONCE = 4096
 # As shares of an ordinary row's length, and of its distance from the mean. In SmolLM2-135M the chat markers are within
@@ -110,7 +114,16 @@ class StoredTables:
 
 
 def read_tensors(file: str | Path) -> dict[str, Tensor]:
-    return (load_file if Path(file).suffix == ".safetensors" else load_state_dict)(str(file))
+    try:
+        return (load_file if Path(file).suffix == ".safetensors" else load_state_dict)(str(file))
+    except (SafetensorError, UnpicklingError) as error:
+        raise damaged_weights(file, error) from None
+
+
+def damaged_weights(where: object, error: Exception) -> CheckpointError:
+    cause = "it is not a file of plain tensors" if isinstance(error, UnpicklingError) else first_line(error)
+    fix = "Export or download it again. A git clone needs `git lfs pull`, and `hf cache rm` drops a copy from the Hub."
+    return CheckpointError(f"{where} is damaged: {cause}.", fix)
 
 
 def rows_of(table: Tensor, ids: Sequence[int]) -> Tensor:
