@@ -11,6 +11,7 @@ _NOISE = {
     "DeepSpeed": "Setting accelerator to CPU",
     "huggingface_hub.hf_api": "No files have been modified",
     "torchao": "Failed to load",
+    "transformers.modeling_utils": "use `mean_resizing=False`",
     "torch.utils._pytree": "is an Enum subclass",
 }
 

@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plimsoll import InputError
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from support.models import save_model, tiny_model
+from plimsoll.memory.torch_private import AllocationTracker
+from plimsoll.model.tables import grow_tables
+from support.models import edit_config, save_model, tiny_model
 from support.runs import column, pointed, ragged_file, tensors, train, write_jsonl
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -48,6 +50,21 @@ def test_embeddings_grow_for_added_tokens_and_never_shrink(added, rows):
     assert len(trained) == rows
     assert torch.equal(initial[:280], before)
     assert not torch.equal(trained[256 + added], initial[256 + added])
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "phi"])
+def test_new_rows_are_the_mean_and_cost_no_wider_copy(family):
+    """Gemma 4 has a second table, and Phi's head a bias."""
+    sizes = {"vocab_size": 60_000} | ({"vocab_size_per_layer_input": 60_000} if family == "gemma4_text" else {})
+    model = tiny_model(family, **sizes).bfloat16()
+    before = {name: table.detach().clone() for name, table in model.named_parameters() if len(table) == 60_000}
+    with AllocationTracker() as tracker:
+        grow_tables(model, 60_002)
+    assert len(before) > 1 and tracker.peak < 2 * sum(table.nbytes for table in before.values())
+    for name, table in before.items():
+        grown = model.get_parameter(name)
+        assert torch.equal(grown[:-2], table)
+        torch.testing.assert_close(grown[-2:], table.float().mean(dim=0).bfloat16().expand_as(grown[-2:]))
 
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16])
@@ -89,6 +106,14 @@ def test_data_that_the_model_cannot_take_is_refused():
     assert max(column(train("run", model="model", data="ragged.jsonl", seq_len=16), "tokens")) <= 8 * 16
     with pytest.raises(InputError, match="has token id 300"):
         train("other", model="model", data=write_jsonl("ids.jsonl", [{"input_ids": [1, 300]}]))
+
+
+@pytest.mark.parametrize(("saved_by", "fix"), [("99.1.0.dev0", "transformers>=99.1.0"), ("4.0.0", "Give --model")])
+def test_a_config_that_only_a_later_transformers_can_build_names_the_version(saved_by, fix):
+    edit_config(save_model("model"), transformers_version=saved_by, rope_parameters={"rope_type": "yet to come"})
+    with pytest.raises(InputError, match="yet to come") as refusal:
+        train("run", model="model", data=ragged_file())
+    assert fix in refusal.value.fix
 
 
 def test_a_model_folder_without_a_tokenizer_is_named_as_that():

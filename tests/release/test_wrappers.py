@@ -133,8 +133,7 @@ def test_a_placeholder_is_no_part_of_the_trial_and_is_refused_in_a_row(cli, text
 def test_the_processor_writes_chats_as_they_were_trained(chosen):
     template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     template += "{{ '[assistant]' if add_generation_prompt }}"
-    config = save_published("base", "gemma3") / "tokenizer_config.json"
-    config.write_text(json.dumps(read_json(config) | {"processor_class": "Gemma3Processor"}))
+    save_published("base", "gemma3")
     Path("base/chat_template.json").write_text(json.dumps({"chat_template": template}))
     chat = [{"role": "user", "content": "How deep?"}, {"role": "assistant", "content": "Six feet."}]
     tune("run", write_jsonl("chats.jsonl", [{"messages": chat}] * 8), chat_template=chosen, max_steps=1)

@@ -24,14 +24,14 @@ from plimsoll.config.units import counted
 from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.configs import auto_class, load_config, unloadable
+from plimsoll.model.configs import auto_class, load_config, unbuildable, unloadable
 from plimsoll.model.families import caps_attention, is_wrapper
 from plimsoll.model.lora.adapters import Lora, initial_adapter
 from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.quantization import four_bit, packed
 from plimsoll.model.roles import matmuls_with, multiplications_per_token
-from plimsoll.model.tables import StoredTables, Tables, damaged_weights, is_tied, rows_of
+from plimsoll.model.tables import StoredTables, Tables, damaged_weights, grow_tables, is_tied, rows_of
 from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside
 
 log = logging.getLogger(__name__)
@@ -227,7 +227,7 @@ class Blueprint:
         if (rows := model.config.get_text_config().vocab_size) < self.embedding_rows:
             log.info("The embeddings grow from %d to %d rows, for the tokenizer.", rows, self.embedding_rows)
             torch.manual_seed(seed)
-            model.resize_token_embeddings(self.embedding_rows)
+            grow_tables(model, self.embedding_rows)
         return model
 
     def held_tensors(self) -> dict[str, Tensor]:
@@ -251,8 +251,8 @@ class Blueprint:
         try:
             with no_init_weights():
                 model = auto_class(config).from_config(config, **self._options(dtype, attention))
-        except (ValueError, ImportError) as error:
-            raise unloadable(self.pretrained or config.model_type, error) from None
+        except (ValueError, KeyError, ImportError) as error:
+            raise unbuildable(config, self.pretrained or config.model_type, error) from None
         if grows and gives_new_ids_away(model):
             raise InputError(
                 f"{self.pretrained} takes every id past its own for a piece of sound, so it can have no more tokens.",

@@ -1,5 +1,6 @@
 """A model's configuration: a new one, one from its files, and why there may be none to load."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -98,15 +99,33 @@ def _naming_the_version(values: Mapping[str, Any], source: str | Path) -> Iterat
         kinds = [part.get("model_type") for part in (values, values.get("text_config") or {})]
         if "auto_map" in values or not (new := [kind for kind in kinds if kind and kind not in CONFIG_MAPPING]):
             raise
-        installed, saved_by = Version(transformers.__version__), Version("0")
-        with suppress(InvalidVersion):
-            saved_by = Version(Version(str(values.get("transformers_version"))).base_version)
+        installed, saved_by = transformers.__version__, _if_newer(values.get("transformers_version"))
         # A model that came out before transformers had it names a version that is too old.
-        wanted = f">={saved_by}" if saved_by > installed else f">{installed}"
+        wanted = f">={saved_by}" if saved_by else f">{installed}"
         raise InputError(
             f"{source} is of the model type {new[0]}, which transformers {installed} does not know.",
             f"Run: pip install -U 'transformers{wanted}'",
         ) from None
+
+
+def _if_newer(saved_by: object) -> Version | None:
+    with suppress(InvalidVersion):
+        if (release := Version(Version(str(saved_by)).base_version)) > Version(transformers.__version__):
+            return release
+    return None
+
+
+def unbuildable(config: PreTrainedConfig, source: str, error: Exception) -> InputError:
+    """A later transformers may write values into a config, such as a kind of rotary embedding, that this one lacks."""
+    saved_by = _if_newer(config.transformers_version)
+    # An attention kernel and a model's own code are the user's to choose.
+    if saved_by is None or isinstance(error, ImportError) or re.search("attention|remote_code", str(error), re.I):
+        return unloadable(source, error)
+    return InputError(
+        f"{source} was saved by transformers {saved_by}, and {transformers.__version__} cannot build it: "
+        f"{first_line(error)}",
+        f"Run: pip install -U 'transformers>={saved_by}'",
+    )
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -135,6 +135,22 @@ def rows_of(table: Tensor, ids: Sequence[int]) -> Tensor:
     return rows
 
 
+@torch.no_grad()
+def grow_tables(model: PreTrainedModel, rows: int) -> None:
+    """New rows are the mean. transformers' own way to that takes two fp32 copies of a table, where the table lies."""
+    before = _shapes(model)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for name, shape in _shapes(model).items():
+        if shape != before.get(name, shape):
+            table, held = model.get_parameter(name), before[name][0]
+            table[held:] = rows_of(table[:held], [held])
+
+
+def _shapes(model: PreTrainedModel) -> dict[str, torch.Size]:
+    """Under ZeRO-3 a parameter is empty, unless it has just been resized."""
+    return {name: getattr(parameter, "ds_shape", parameter.shape) for name, parameter in model.named_parameters()}
+
+
 def never_trained(table: Tensor, ids: Sequence[int], initial_std: float | None) -> set[int]:
     """Those whose rows show that training never saw their token.
 

@@ -52,7 +52,7 @@ def load_tokenizer(
 
 def _follow_processor(tokenizer: PreTrainedTokenizerBase, name: str, download: bool) -> None:
     """A multimodal model may keep its template where only its processor looks, and give its tokenizer another."""
-    own = tokenizer._processor_class and optional_file(name, PROCESSOR_TEMPLATE, download=download)
+    own = optional_file(name, PROCESSOR_TEMPLATE, download=download)
     if own and not optional_file(name, CHAT_TEMPLATE_FILE, download=download):
         tokenizer.chat_template = json.loads(own.read_bytes()).get("chat_template", tokenizer.chat_template)
 
