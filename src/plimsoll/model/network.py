@@ -22,7 +22,7 @@ from plimsoll.model.families import (
     text_tower,
     unusual_attention,
 )
-from plimsoll.model.mixtures import mixtures_of
+from plimsoll.model.mixtures import has_4bit_experts, mixtures_of
 from plimsoll.model.ops import experts
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks, compilable_blocks
@@ -69,7 +69,8 @@ def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
     if reason := unusual_attention(model.config):
         found[Kernel.FLAT_ATTENTION] = reason
     if not compilable_blocks(model):
-        found[Kernel.COMPILED_BLOCKS] = "they do not compile whole"
+        is_rounded = any(map(has_4bit_experts, model.modules()))
+        found[Kernel.COMPILED_BLOCKS] = "its experts are in 4 bits" if is_rounded else "none compiles as one graph"
     return found
 
 

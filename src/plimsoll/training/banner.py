@@ -12,8 +12,10 @@ from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.engine.base import Engine
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.families import family_of
 from plimsoll.model.network import Kernel, Network, obstacles
 from plimsoll.model.ops.mixers import missing_packages
+from plimsoll.model.towers import other_towers
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
 from plimsoll.plan.doctor.symptoms import Symptoms
@@ -29,6 +31,7 @@ _CAPABILITIES = (
     Kernel.FUSED_LAYERS,
     Kernel.COMPILED_BLOCKS,
 )
+_FLAT = (Kernel.FLAT_ATTENTION, Kernel.MIXER_KERNELS)
 
 
 def announce_origin(folder: Path, stored: Checkpoint | None) -> None:
@@ -46,6 +49,9 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
     if settings.head_rank:
         name += f", ALiBi at rank {settings.head_rank}"
     announce("Model", f"{name}: {blueprint.n_params:,} parameters")
+    if towers := [tower.rpartition(".")[2] for tower in other_towers(blueprint.skeleton)]:
+        share = "only its text tower trains" if family_of(blueprint.skeleton) is None else "those are its text tower's"
+        announce("", f"{share}; the rest is exported as it is: {', '.join(towers)}")
     if lora := blueprint.lora:
         trained = f"{lora.described(blueprint.skeleton)}: {blueprint.n_stored:,} train"
         rounded = blueprint.n_in_4bit(lora.four_bit)
@@ -79,12 +85,13 @@ def announce_run(spec: RunSpec) -> None:
     announce_optimizer(settings, schedule)
 
 
-def _announce_family(network: Network, device: torch.device) -> None:
+def _announce_family(network: Network, device: torch.device, pads: bool = False) -> None:
     if (family := network.family) is None:
         kind = network.model.config.model_type
         announce("Family", f"{kind}, not a known one: its own forward, with full logits, on right-padded rows")
         return
-    used = ", ".join(kernel.value for kernel in _CAPABILITIES if kernel in network.kernels) or "its own forward"
+    kernels = [kernel for kernel in _CAPABILITIES if kernel in network.kernels and not (pads and kernel in _FLAT)]
+    used = ", ".join(kernel.value for kernel in kernels) or "its own forward"
     lacking = "".join(f"; without {kernel.value}: {why}" for kernel, why in obstacles(network.model).items())
     announce("Family", f"{family.name}: {used}{lacking}")
     if family.mixer and device.type == "cuda" and (missing := missing_packages(family.mixer)):
@@ -97,7 +104,7 @@ def _announce_family(network: Network, device: torch.device) -> None:
 
 def announce_execution(settings: Settings, engine: Engine) -> None:
     ranks = engine.ranks
-    _announce_family(engine.network, ranks.device)
+    _announce_family(engine.network, ranks.device, pads=settings.batching == "pad")
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
     extras = ", offloaded" * settings.offload
     announce("Execution", f"{settings.engine}, {where}, {engine.precision}, {engine.network.kernels}{extras}")
