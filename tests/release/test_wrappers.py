@@ -25,7 +25,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.exports import model_files
 from support.models import edit_config, save_in_4bit, save_model, tiny_model
 from support.published import LAYOUTS, PROCESSOR, assert_as_published, save_published
-from support.runs import column, metrics, pointed, read_json, tensors, train, write_jsonl
+from support.runs import column, metrics, pointed, ragged_file, read_json, tensors, train, write_jsonl
 
 IDS = torch.tensor([list(b"The ship is deep")])
 
@@ -205,3 +205,14 @@ def test_a_model_type_that_is_too_new_names_the_version_to_install(cli, texts, v
     said = cli("train", "--model", "base", "--data", texts, status=2).err
     assert "qwen9" in said
     assert f"pip install -U 'transformers{wanted}'" in said
+
+
+def test_a_checkpoint_keeps_the_bases_spelling_of_its_other_towers():
+    """transformers 5.27 would write `axial`, which Kaggle's does not know."""
+    base = save_model("base", "gemma4")
+    vision = read_json("base/config.json")["vision_config"]
+    vision["rope_parameters"]["rope_type"] = "default"
+    edit_config(base, vision_config=vision)
+    for _ in range(2):
+        train("run", model=base, data=ragged_file(), max_steps=3, stop_after_steps=1)
+        assert read_json(pointed("run") / "config.json")["vision_config"] == vision

@@ -24,7 +24,7 @@ from plimsoll.model.lora.adapters import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import write_atomically
 from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import GENERATION_CONFIG, PROCESSOR_CONFIGS, TRIAL
+from plimsoll.store.layout import GENERATION_CONFIG, MODEL_CONFIG, PROCESSOR_CONFIGS, TRIAL
 from plimsoll.version import __version__
 
 _VERSIONS = "versions.json"
@@ -39,6 +39,7 @@ class ModelFiles:
     adapter_config: dict[str, Any] | None
     prompts: PromptFormat
     processor: Mapping[str, bytes]
+    tower_configs: Mapping[str, Any]
     carried: Callable[[], Carried]
     """It opens them at its first call, since that may download the base's weights."""
 
@@ -48,6 +49,9 @@ class ModelFiles:
 
     def write(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
+        if self.tower_configs:
+            values = json.loads((folder / MODEL_CONFIG).read_bytes()) | self.tower_configs
+            (folder / MODEL_CONFIG).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
         if self.adapter_config is not None:
             (folder / ADAPTER_CONFIG).write_text(json.dumps(self.adapter_config, indent=2) + "\n")
         # Not `save_pretrained`, which refuses combinations that published models do have.
@@ -58,6 +62,15 @@ class ModelFiles:
         self.carried().write(folder)
         (folder / PromptFormat.FILE).write_bytes(self.prompts.to_bytes())
         (folder / _VERSIONS).write_text(json.dumps({"format": 1, **_versions()}, indent=2) + "\n")
+
+
+def tower_configs(blueprint: Blueprint, source: str) -> dict[str, Any]:
+    """The other towers', as `source` spells them. An earlier transformers may not know this one's spelling."""
+    if not is_wrapper(config := blueprint.config):
+        return {}
+    values, _ = PreTrainedConfig.get_config_dict(source, revision=blueprint.revision)
+    others = [name for name in config.sub_configs if getattr(config, name) is not config.get_text_config()]
+    return {name: values[name] for name in others if values.get(name)}
 
 
 def processor_files(blueprint: Blueprint, source: str, chat_template: object = None) -> dict[str, bytes]:

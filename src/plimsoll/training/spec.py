@@ -12,7 +12,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.carried import CARRIED, Carried
-from plimsoll.checkpoint.model_files import ModelFiles, processor_files
+from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
@@ -206,8 +206,9 @@ def _model_files(
     if missing := [token for token in other_stops if token not in stops]:
         generation.eos_token_id = stops + missing
     processor = processor_files(blueprint, str(source), tokenizer.chat_template)
+    towers = tower_configs(blueprint, str(source))
     return ModelFiles(
-        blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts, processor, carried
+        blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts, processor, towers, carried
     )
 
 
