@@ -1,10 +1,12 @@
 """Plimsoll's Python interface."""
 
+import os
 import time
 from pathlib import Path
 
 from plimsoll.config.parsing import load_settings
 from plimsoll.config.settings import Settings
+from plimsoll.errors import InputError
 from plimsoll.launch.launcher import launch, ranks_to_launch
 from plimsoll.libraries import quieten_libraries
 from plimsoll.memory.malloc import prefer_huge_pages
@@ -18,6 +20,11 @@ def train(config: str | Path | None = None, **settings: object) -> TrainResult:
     The keywords are the flags of `plimsoll train`, with `_` for `-`. They override the file `config`.
     An expected failure raises a `PlimsollError`.
     """
+    if not isinstance(config, str | os.PathLike | None):
+        raise InputError(
+            f"`config` is the path of a file, and not a {type(config).__name__}.",
+            "Give the settings as keywords: plimsoll.train(**settings).",
+        )
     return start(load_settings(config, settings))
 
 

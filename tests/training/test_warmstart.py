@@ -29,7 +29,8 @@ def test_what_matches_is_copied_and_the_rest_is_listed(capsys):
         expected = cold | {name: tensor for name, tensor in earlier.items() if ".mlp." not in name}
         torch.testing.assert_close(tensors(f"warm-{index}/final"), expected, rtol=0, atol=0)
     printed = capsys.readouterr().out
-    assert "14 of 29 tensors" in printed
+    assert "14 of 29 tensors, from earlier, at step 6: its newest intact checkpoint\n" in printed
+    assert "from earlier/final, at step 6\n" in printed
     assert "of another shape: model.layers.*.mlp.up_proj.weight (2)" in printed
     assert "not in it: model.layers.*.self_attn.q_proj.weight\n" in printed
 

@@ -161,6 +161,11 @@ def require_no_run_in_the_demos_way(given: Settings) -> None:
             f"A run was begun in {place}, but {why}, so this command would train the demo there.",
             "Give the run's whole command, with its model and its --data. The demo needs a place of its own.",
         )
+    if is_demo(given) and given.hub_repo and given.resume == "auto" and not (given.out or given.preset):
+        raise InputError(
+            f"{given.hub_repo} holds no run to go on with, so this command would train the demo there.",
+            "Check the repo's name, or give the run's whole command. For the demo, add --preset tiny.",
+        )
 
 
 def _place_of_a_users_run(given: Settings, folder: Path) -> Path | str | None:

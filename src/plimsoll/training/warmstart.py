@@ -84,16 +84,17 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
     """The lead reads the earlier model, and passes its tensors on one by one."""
     ranks, earlier = engine.ranks, dict[str, Tensor]()
 
-    def read() -> dict[str, tuple[int, ...]]:
+    def read() -> tuple[dict[str, tuple[int, ...]], str]:
         saved = open_model(str(settings.warmstart_from), settings.trust_remote_code)
         if blueprint.lora is not None:
             earlier.update(_whole_adapter(saved, settings, blueprint))
         else:
             _warn_of_other_workings(saved.blueprint.config.get_text_config(), blueprint.config.get_text_config())
             earlier.update(_named_as_in(blueprint, saved.blueprint, _whole_model(saved)))
-        return {name: tuple(tensor.shape) for name, tensor in earlier.items()}
+        step = f", at step {saved.step:,}{saved.role and f': {saved.role}'}" if saved.step is not None else ""
+        return {name: tuple(tensor.shape) for name, tensor in earlier.items()}, f"{settings.warmstart_from}{step}"
 
-    shapes = ranks.on_lead(read)
+    shapes, origin = ranks.on_lead(read)
     matching = [name for name, shape in blueprint.shapes.items() if shapes.get(name) == shape]
     if not matching:
         raise InputError(
@@ -105,9 +106,7 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
         # The added layers then pass their input through, so the new model begins where the earlier one ended.
         silent = [name for name in blueprint.shapes if name not in shapes and name.endswith(_WRITE_TO_THE_RESIDUAL)]
         engine.load_weights(lambda name: torch.zeros(blueprint.shapes[name]), silent)
-    announce(
-        "Warm start", f"{len(matching):,} of {counted(len(blueprint.shapes), 'tensor')}, from {settings.warmstart_from}"
-    )
+    announce("Warm start", f"{len(matching):,} of {counted(len(blueprint.shapes), 'tensor')}, from {origin}")
     _list("not in it", blueprint.shapes.keys() - shapes.keys())
     _list("of another shape", (blueprint.shapes.keys() & shapes.keys()) - set(matching))
     _list("with no place here", shapes.keys() - blueprint.skeleton.state_dict().keys())
