@@ -36,6 +36,37 @@ def test_the_demo_never_takes_the_place_of_a_run_that_has_no_checkpoint(hub):
     assert read_json("diverged/final/run_summary.json")["settings"]["lr"] == 1e-3
 
 
+def test_a_mistyped_repo_does_not_get_the_demo(hub):
+    with pytest.raises(InputError, match="owner/typo holds no run to go on with"):
+        plimsoll.train(hub_repo="owner/typo", stop_after_steps=1)
+
+
+def test_settings_in_the_place_of_a_config_are_refused():
+    with pytest.raises(InputError, match=r"not a dict.*\n.*as keywords"):
+        plimsoll.train(RUN)
+
+
+def test_what_prune_has_left_on_the_hub_is_not_called_damaged(hub, capsys):
+    train("run", hub_repo=REPO, prune=True, stop_after_steps=1, **RUN)
+    assert main(["train", "--resume", "run", "--out", "new"]) == main(["checkpoints", "verify", "run"]) == 4
+    printed = capsys.readouterr()
+    assert all("--prune has left it on the Hub only" in text and "damaged" not in text.lower() for text in printed)
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "metrics"])
+def test_a_copy_does_not_prune_what_it_shares_with_the_run_by_a_link(name):
+    Path("disk").mkdir(), Path("run").mkdir()
+    Path("run", name).symlink_to(Path("disk").absolute())
+    train("run", stop_after_steps=1, **RUN)
+    train("run", resume="never", stop_after_steps=2, **RUN)
+    shutil.copytree("run", "copy", symlinks=True)
+    with pytest.raises(InputError, match=r"which the run in \S+/run uses"):
+        train("copy", **RUN)
+    shutil.copytree("run", "whole")
+    Path("run").rename("moved")
+    assert len(train("whole", **RUN)) == len(train("moved", **RUN)) == 6
+
+
 @pytest.mark.parametrize("where_it_was", [False, True])
 def test_a_folder_and_its_copy_do_not_share_a_repo_unasked(hub, where_it_was):
     train("run", hub_repo=REPO, stop_after_steps=1, **RUN)

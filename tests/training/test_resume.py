@@ -15,7 +15,9 @@ from plimsoll.config.settings import flag
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.sampling.batches import RankShare
 from plimsoll.memory.meter import CpuMeter
+from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import read_events
+from plimsoll.store.runs import pull
 from plimsoll.training import trainer
 from support.faults import gradients_times, injected, live_tensor_bytes, out_of_memory, watching
 from support.models import save_model
@@ -338,11 +340,13 @@ def test_checkpoints_may_lie_on_another_disk():
     assert len(train("run", **RUN)) == 6
 
 
-def test_the_best_is_of_the_current_validation_data():
+def test_each_validation_set_keeps_its_best():
     run = RUN | {"val_every": 1, "keep": 1, "keep_best": True, "lr": 1e-2, "max_steps": 12}
     train("run", val_data="ragged.jsonl", stop_after_steps=6, **run)
     rows = train("run", val_data=ragged_file("hard.jsonl", seed=1), **run)
-    assert saved_steps("run") == [min(rows[6:], key=lambda row: row["val_loss"])["step"], 12]
+    bests = [min(part, key=lambda row: row["val_loss"])["step"] for part in (rows[:6], rows[6:])]
+    assert saved_steps("run") == [*bests, 12]
+    assert read_json("run/final/run_summary.json")["best_step"] == bests[1]
 
 
 def test_the_clocks_cadence_survives_a_resume(monkeypatch):
@@ -356,13 +360,16 @@ def test_the_clocks_cadence_survives_a_resume(monkeypatch):
     assert saved_steps("run") == [3, 4, 6, 9, 10]
 
 
-def test_keep_best_keeps_the_lowest_validation_loss_across_a_resume():
+def test_keep_best_keeps_the_lowest_validation_loss_across_a_resume_a_pull_and_a_move():
     run = RUN | {"val_frac": 0.2, "val_every": 1, "keep": 1, "keep_best": True, "lr": 1e-2, "max_steps": 12}
     train("run", stop_after_steps=9, **run)
-    best = min(train("run", **run), key=lambda row: row["val_loss"])["step"]
-    assert best < 9
-    assert saved_steps("run") == [best, 12]
-    assert read_json("run/final/run_summary.json")["best_step"] == best
+    pull(LocalStore(Path("run")), Path("pulled"), None)
+    train("moved", resume="run", stop_after_steps=1, **run)
+    for out in ("run", "pulled", "moved"):
+        best = min(train(out, **run), key=lambda row: row["val_loss"])["step"]
+        assert best < 9
+        assert saved_steps(out) == [best, 12]
+        assert read_json(f"{out}/final/run_summary.json")["best_step"] == best
 
 
 def test_too_little_disk_is_reported_before_step_1(monkeypatch):

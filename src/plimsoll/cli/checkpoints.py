@@ -11,6 +11,7 @@ from plimsoll.console import printable, printing_notes
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
+from plimsoll.store.catalogue import GoneError
 from plimsoll.store.layout import POINTER
 from plimsoll.store.runs import candidates_at, catalogue_of_run, open_store, prune, pull
 
@@ -61,17 +62,18 @@ def _list(store: Store[Any], _: argparse.Namespace) -> None:
 
 def _verify(store: Store[Any], args: argparse.Namespace) -> None:
     """Hash every file of every checkpoint that a resume could use."""
-    candidates, damaged = candidates_at(store, args.step), 0
+    candidates, intact = candidates_at(store, args.step), 0
     for candidate in candidates:
         try:
             files = counted(len(store.verify(candidate.reference).manifest.files), "file")
             print(f"ok       {printable(candidate.reference.path)}: {files} match their SHA-256")
+            intact += 1
         except DamageError as error:
-            damaged += 1
-            print(printable(f"DAMAGED  {candidate.reference.path}: {error}"))
-    if damaged or not candidates or store.catalogue().pointer is None:
+            state = "GONE" if isinstance(error, GoneError) else "DAMAGED"
+            print(printable(f"{state:<9}{candidate.reference.path}: {error}"))
+    if intact < len(candidates) or not candidates or store.catalogue().pointer is None:
         raise CheckpointError(
-            f"{store.name} is damaged: {len(candidates) - damaged} of {counted(len(candidates), 'checkpoint')} intact.",
+            f"{store.name} fails the check: {intact} of {counted(len(candidates), 'checkpoint')} intact.",
             "A resume takes the newest intact one, from the folder or the Hub. After --prune only the Hub has any.",
         )
 

@@ -203,6 +203,10 @@ class Catalogue:
         return [Candidate(self.where, reference, generations[path]) for path, reference in references.items()]
 
 
+class GoneError(DamageError):
+    """The checkpoint's whole folder is not there."""
+
+
 class NoneIntactError(CheckpointError):
     """There is a run, and each of its checkpoints is damaged or gone."""
 
@@ -216,7 +220,8 @@ def first_intact(candidates: Iterable[Candidate], obtain: Callable[[Candidate], 
         except DamageError as error:
             name = f"{candidate.where}/{candidate.reference.path}"
             damage.append(f"\n  {name}: {error}")
-            log.warning("The checkpoint %s is damaged: %s. Trying the one before it.", name, error)
+            state = "gone" if isinstance(error, GoneError) else "damaged"
+            log.warning("The checkpoint %s is %s: %s. Trying the one before it.", name, state, error)
     raise NoneIntactError(
         f"{where} holds a run, but no checkpoint of it is intact.{''.join(damage)}",
         "Restore a copy of a checkpoint and give it to --resume, or start a new run elsewhere. "

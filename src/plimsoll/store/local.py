@@ -23,6 +23,7 @@ from plimsoll.storage.locks import locked
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import (
     Catalogue,
+    GoneError,
     Manifest,
     Pointer,
     Reference,
@@ -40,11 +41,13 @@ from plimsoll.store.layout import (
     EVENTS,
     MANIFEST,
     METRICS,
+    OWNER,
     POINTER,
     SEGMENT_PATH,
     SEGMENTS,
 )
-from plimsoll.store.retention import Retention
+from plimsoll.store.logs import read_events
+from plimsoll.store.retention import Retention, best_by_validation_set
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +88,8 @@ class LocalStore(Store[Verified]):
                         f"{folder} is a link to {folder.readlink()}, which does not exist.",
                         "Mount or create that, or remove the link.",
                     )
+                if folder != self.root and folder.is_symlink():
+                    _claim_linked(folder)
                 sweep(folder)
             events = (self.root / EVENTS).resolve()
             # After `cp -al`, a line would be appended in the other folder too.
@@ -124,6 +129,11 @@ class LocalStore(Store[Verified]):
             yield from lines
 
     def verify(self, reference: Reference) -> Verified:
+        if not (self.root / reference.path).exists():
+            handed_over = (each for each in read_events(self.root, "prune") if each.get("reason") == "handed over")
+            if any(each.get("manifest_sha256") == reference.manifest_sha256 for each in handed_over):
+                raise GoneError("--prune has left it on the Hub only")
+            raise GoneError("its folder is missing")
         return verify(self.root / reference.path, reference.manifest_sha256)
 
     def newest(self) -> Verified | None:
@@ -183,18 +193,19 @@ class LocalStore(Store[Verified]):
 
     def adopt(self, source: Store[Any], reference: Reference, generation: int) -> Verified:
         """Copy a checkpoint from another store, with its metrics, and make it the run's."""
-        manifest = source.stored(reference).manifest
-        with aside(self.root / CHECKPOINTS) as partial:
-            for name, entry in manifest.files.items():
-                source.copy(f"{reference.path}/{name}", entry, partial / name)
-            (partial / MANIFEST).write_bytes(source.read(f"{reference.path}/{MANIFEST}") or b"")
-            for name, entry in manifest.metrics.items():
-                # Lost history is reported when the log is rebuilt. It is no reason to refuse good weights.
-                with suppress(DamageError), aside(self.root / SEGMENTS) as segment:
-                    source.copy(name, entry, segment)
-                    move_into_place(segment, self.root / name)
-            generation = max(generation, self.catalogue().generation + 1)
-            return self._point_to(self._install(partial, manifest.step, reference.manifest_sha256), generation)
+        generation = max(generation, self.catalogue().generation + 1)
+        return self._point_to(self._copy_from(source, reference), generation)
+
+    def bring_best(self, source: Store[Any], of: Manifest) -> None:
+        """Copy the earlier checkpoint that `of` has for its best, if `source` still has it."""
+        earlier = {each.path: each for each in source.catalogue().of_run(of.run_id) if each.manifest.step < of.step}
+        manifests = {path: each.manifest for path, each in earlier.items()} | {"": of}
+        best = earlier.get(best_by_validation_set(manifests).get(of.validation_sha, ""))
+        if best is not None and self.catalogue().find(best.manifest_sha256) is None:
+            try:
+                self._copy_from(source, best.reference)
+            except DamageError as error:
+                log.warning("The best checkpoint, %s/%s, is damaged: %s.", source.name, best.path, error)
 
     def roll_back(self, run_id: str, last_good_step: int) -> Verified | None:
         """Point to the newest intact checkpoint up to that step, if there is one, and give up those after it."""
@@ -242,6 +253,19 @@ class LocalStore(Store[Verified]):
         if names := names - current.metrics.keys():
             delete_segments(self.root, names.difference(*(each.manifest.metrics for each in self._by_name.values())))
 
+    def _copy_from(self, source: Store[Any], reference: Reference) -> Verified:
+        manifest = source.stored(reference).manifest
+        with aside(self.root / CHECKPOINTS) as partial:
+            for name, entry in manifest.files.items():
+                source.copy(f"{reference.path}/{name}", entry, partial / name)
+            (partial / MANIFEST).write_bytes(source.read(f"{reference.path}/{MANIFEST}") or b"")
+            for name, entry in manifest.metrics.items():
+                # Lost history is reported when the log is rebuilt. It is no reason to refuse good weights.
+                with suppress(DamageError), aside(self.root / SEGMENTS) as segment:
+                    source.copy(name, entry, segment)
+                    move_into_place(segment, self.root / name)
+            return self._install(partial, manifest.step, reference.manifest_sha256)
+
     def _install(self, finished: Path, step: int, manifest_sha256: str | None = None) -> Verified:
         path = unused_path(step, lambda path: os.path.lexists(self.root / path))
         move_into_place(finished, self.root / path)
@@ -267,6 +291,23 @@ class LocalStore(Store[Verified]):
 
     def _generation(self) -> int:
         return max(self._generation_here or self.catalogue().generation, self.generation_elsewhere)
+
+
+def _claim_linked(link: Path) -> None:
+    """`cp -r` of a run copies the link, and each of the two would then prune what the other needs."""
+    root, record = link.parent.resolve(), link / OWNER
+    owner = Path(os.fsdecode(read_small(record))) if record.exists() else None
+    if owner is not None and (owner / link.name).resolve() == link.resolve():
+        if owner.exists() and not owner.samefile(root):
+            raise InputError(
+                f"{link} leads to {link.resolve()}, which the run in {owner} uses. Each would prune the other's files.",
+                "Link it to a folder of its own. To copy a run with what its links lead to, use `cp -rL`.",
+            )
+        return
+    try:
+        write_atomically(record, bytes(root))
+    except OSError as error:
+        raise InputError(f"Cannot write to {link}: {error.strerror}.", "Link it to another folder.") from None
 
 
 def _names_in(folder: Path) -> set[str]:

@@ -19,6 +19,7 @@ from plimsoll.store.layout import (
     FINAL,
     METRICS,
     MODEL_CONFIG,
+    OWNER,
     POINTER,
     PROBE,
     REPORT,
@@ -112,7 +113,8 @@ def make_way(store: LocalStore) -> None:
     # The pointer goes last. Until then a kill leaves an error to look into, and not a silent step 0.
     taken = [name for name in (REPORT, EVENTS, METRICS) if _has_content(root / name)]
     taken += [name for name in stored if (root / name).exists()]
-    set_aside(root, [*_earlier_export(root), *(each for name in taken for each in movable(root, name))])
+    moved = [each for name in taken for each in movable(root, name) if Path(each).name != OWNER]
+    set_aside(root, [*_earlier_export(root), *moved])
 
 
 @contextmanager

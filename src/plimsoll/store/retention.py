@@ -25,8 +25,13 @@ class Retention:
         last_of_step = {manifests[key].step: key for key in oldest_first}
         current = [key for key in reversed(oldest_first) if last_of_step[manifests[key].step] == key]
         kept = set(current[: self.keep]) | {key for key in current if manifests[key].milestone}
-        comparable = [key for key in current if manifests[key].validation_sha == manifests[current[0]].validation_sha]
-        losses = {key: loss for key in reversed(comparable) if (loss := manifests[key].val_loss) is not None}
-        if self.keep_best and losses:
-            kept.add(min(losses, key=losses.__getitem__))
+        if self.keep_best:
+            kept.update(best_by_validation_set({key: manifests[key] for key in reversed(current)}).values())
         return kept
+
+
+def best_by_validation_set(manifests: Mapping[Key, Manifest]) -> dict[str | None, Key]:
+    """Losses on other held-out samples cannot be compared, so each set has its own best. Of equals it is the first."""
+    losses = {key: each.val_loss for key, each in manifests.items() if each.val_loss is not None}
+    best_first = sorted(losses, key=losses.__getitem__)
+    return {manifests[key].validation_sha: key for key in reversed(best_first)}

@@ -74,7 +74,10 @@ def pull(source: Store[Any], out: Path, step: int | None) -> Verified:
                     f"{out} is at step {here.pointer.step:,}, beyond the step {candidate.reference.step:,} to pull.",
                     "Give a new --out, so that the later work is not given up.",
                 )
-            return local.adopt(source, candidate.reference, candidate.generation)
+            adopted = local.adopt(source, candidate.reference, candidate.generation)
+            if _own_retention(source, candidate.reference.path).keep_best:
+                local.bring_best(source, adopted.manifest)
+            return adopted
 
         pulled = first_intact(candidates, adopt, source.name)
         MetricsLog(out).rewind(pulled.manifest.step, pulled.manifest.metrics, out)

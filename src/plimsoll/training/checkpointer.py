@@ -153,6 +153,8 @@ class Checkpointer:
         def on_lead() -> None:
             with self.explaining_faults("prepare the folder"):
                 self.store.begin()
+                if stored and stored.is_named and settings.keep_best:
+                    self.store.bring_best(LocalStore(_run_of(stored)), stored.files.manifest)
                 if self.mirror is not None:
                     retention = Retention.of(settings, on_hub=True)
                     pointed = stored.files if stored and not stored.is_named else None
@@ -278,7 +280,7 @@ class Checkpointer:
         return self._ranks.from_lead(lambda: stored.read(name))
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
-        manifest, home = checkpoint.files.manifest, checkpoint.files.folder.absolute().parent.parent
+        manifest, home = checkpoint.files.manifest, _run_of(checkpoint)
         self.newest, self._saved_step = checkpoint.files, manifest.step
         self._save_seconds = self._save_seconds or checkpoint.records.progress.save_seconds
 
@@ -359,6 +361,10 @@ class Checkpointer:
 
     def _prune(self, proof: Verified) -> None:
         self.store.prune(proof, Retention.of(self._spec.settings), spare=self.mirror.pending() if self.mirror else ())
+
+
+def _run_of(checkpoint: Checkpoint) -> Path:
+    return checkpoint.files.folder.absolute().parent.parent
 
 
 def _require_free(folder: Path, needed: int, purpose: str) -> None:
