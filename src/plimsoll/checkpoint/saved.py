@@ -249,7 +249,10 @@ class SavedModel:
 
     def _ready(self, model: PreTrainedModel) -> PreTrainedModel:
         if (self.folder / GENERATION_CONFIG).exists():
-            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+            try:
+                model.generation_config = GenerationConfig.from_pretrained(self.folder)
+            except OSError as error:
+                raise CheckpointError(f"{self.folder} is damaged: {error}", "Export or download it again.") from None
         return model.eval()
 
     def weights(self) -> dict[str, Tensor]:

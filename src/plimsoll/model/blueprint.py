@@ -7,11 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -31,7 +29,7 @@ from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
 from plimsoll.model.quantization import four_bit, packed
 from plimsoll.model.roles import matmuls_with, multiplications_per_token
-from plimsoll.model.tables import StoredTables, Tables, damaged_weights, grow_tables, is_tied, rows_of
+from plimsoll.model.tables import StoredTables, Tables, grow_tables, is_tied, naming_damage, rows_of
 from plimsoll.model.towers import gives_new_ids_away, in_other_towers, names_text_alone, set_aside
 
 log = logging.getLogger(__name__)
@@ -274,19 +272,18 @@ class Blueprint:
                 config = type(self.config).from_pretrained(self.pretrained, revision=self.revision, **untied)
                 options = options | packed.unpacked(config, self.pretrained, self.revision)
                 loader, untied = type(self.skeleton), {}
-            model, report = loader.from_pretrained(
-                None if is_packed else self.pretrained,
-                revision=self.revision,
-                output_loading_info=True,
-                # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume, and
-                # resets the forward of each norm whenever the model goes from training to validation or back.
-                use_kernels=False,
-                **options | untied,
-            )
+            with naming_damage(self.pretrained):
+                model, report = loader.from_pretrained(
+                    None if is_packed else self.pretrained,
+                    revision=self.revision,
+                    output_loading_info=True,
+                    # Or transformers fetches kernels from the Hub and runs them, at a first launch but not in a resume,
+                    # and resets the forward of each norm whenever the model goes from training to validation or back.
+                    use_kernels=False,
+                    **options | untied,
+                )
         except (OSError, ValueError, ImportError) as error:
             raise unloadable(self.pretrained, error) from None
-        except (SafetensorError, UnpicklingError) as error:
-            raise damaged_weights(self.pretrained, error) from None
         set_aside(model, self.whole)
         return model, sorted(model.state_dict().keys() & report["missing_keys"])
 

@@ -1,8 +1,10 @@
 """The embeddings and the head, which have a row for each token: what they are called, and what a model's files hold."""
 
+import errno
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -114,16 +116,24 @@ class StoredTables:
 
 
 def read_tensors(file: str | Path) -> dict[str, Tensor]:
-    try:
+    with naming_damage(file):
         return (load_file if Path(file).suffix == ".safetensors" else load_state_dict)(str(file))
-    except (SafetensorError, UnpicklingError) as error:
-        raise damaged_weights(file, error) from None
 
 
-def damaged_weights(where: object, error: Exception) -> CheckpointError:
-    cause = "it is not a file of plain tensors" if isinstance(error, UnpicklingError) else first_line(error)
+@contextmanager
+def naming_damage(where: object) -> Iterator[None]:
+    """Around the reading of weights."""
     fix = "Export or download it again. A git clone needs `git lfs pull`, and `hf cache rm` drops a copy from the Hub."
-    return CheckpointError(f"{where} is damaged: {cause}.", fix)
+    try:
+        yield
+    except SafetensorError as error:
+        raise CheckpointError(f"{where} is damaged: {first_line(error)}.", fix) from None
+    except (UnpicklingError, EOFError, RuntimeError, OSError) as error:
+        # Which of them torch raises depends on where the file ends.
+        is_archive = "PytorchStreamReader" in str(error) or getattr(error, "errno", None) == errno.EINVAL
+        if isinstance(error, RuntimeError | OSError) and not is_archive:
+            raise
+        raise CheckpointError(f"{where} is damaged: it is cut off, or not a file of plain tensors.", fix) from None
 
 
 def rows_of(table: Tensor, ids: Sequence[int]) -> Tensor:

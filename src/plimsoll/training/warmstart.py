@@ -205,7 +205,10 @@ def _as_the_run_left_it(earlier: SavedModel, source: str) -> str:
 def _settings_of(earlier: SavedModel, name: str) -> dict[str, Any]:
     config = earlier.blueprint.config
     if config.model_type not in ("llama", ALIBI):
-        raise InputError(f"{name} is a {config.model_type}, which cannot be built new.", "Give it to --model instead.")
+        raise InputError(
+            f"{name} is a {config.model_type}, which cannot be built new.",
+            "Give it to --model instead, or of a run its final/.",
+        )
     shape = {setting: getattr(config, key) for setting, key in zip(GEOMETRY, _IN_A_CONFIG, strict=True)}
     rank = {"head_rank": config.head_dim} if config.model_type == ALIBI else {}
     return shape | rank | {"tokenizer": _tokenizer_of(earlier, name)}
