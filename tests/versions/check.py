@@ -179,6 +179,9 @@ def test_todays_families_on_kaggles_image(upgraded_image):
         for family in ("qwen3_5", "gemma4", "gpt_oss", "falcon_h1")
         for more in ({}, {"lora_rank": 4})
     }
+    # As it is published. A later transformers spells it in a way that Kaggle's does not know.
+    config = Path("gemma4", "config.json")
+    config.write_text(config.read_text().replace('"axial"', '"default"'))
     calls = "".join(f"plimsoll.train(**{settings_for(out, **settings)})\n" for out, settings in runs.items())
     output = succeed(upgraded_image, "-c", f"import plimsoll\n{calls}")
     assert output.count("the fused loss, flat batches") == len(runs) and "Going on without" not in output, output
