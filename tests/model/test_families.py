@@ -62,7 +62,8 @@ def test_a_run_that_resumes_under_another_cut_equals_plain_transformers(family, 
     assert rows[1]["micro_batches"] > 1 and rows[1]["padding"] > 0
     assert_is_plain_training(family, rows)
     printed = capsys.readouterr()
-    assert printed.out.count("the fused loss, flat batches") == 2 and "Going on without" not in printed.err
+    assert printed.out.count(": the fused loss") == 2 and "the fused loss, flat batches" in printed.out
+    assert "Going on without" not in printed.err
 
 
 @pytest.mark.parametrize("family", PUBLISHED)

@@ -44,8 +44,8 @@ def test_only_the_first_step_is_collated_on_the_steps_own_thread(feed):
 
     with mock.patch.object(CausalLm, "collate", staticmethod(noting)), on_step("before", forget_the_probe):
         rows = train("run", micro_tokens=64, **FEEDS[feed])
-    # And the text that the checkpoint records the logits of.
-    assert sum(on_main) == rows[0]["micro_batches"] + 1 < len(on_main)
+    # And the text whose logits judge the last update, and are recorded with the checkpoint.
+    assert sum(on_main) == rows[0]["micro_batches"] + 2 < len(on_main)
     with mock.patch.object(StepLoader, "_prepare", side_effect=MemoryError):
         train("without", micro_tokens=64, **FEEDS[feed])
     assert_identical("run", "without")
