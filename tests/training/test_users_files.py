@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from plimsoll import InputError
+from plimsoll.cli.main import main
 from plimsoll.storage.ownership import Receipt
 from support.runs import ragged_file, read_json, train
 
@@ -138,3 +139,13 @@ def test_the_hubs_final_gets_only_the_model_and_keeps_what_its_owner_put_there(h
     assert repo.read("final/model-mine.safetensors") == b"added"
     assert repo.read("final/adapter_model.safetensors") == Path("run/final/adapter_model.safetensors").read_bytes()
     assert {repo.read(path) for path in repo.tree() if path.startswith("replaced-")} == {b"tuned by hand", b"edited"}
+
+
+def test_a_users_latest_json_is_not_taken_for_a_damaged_pointer(capsys):
+    train("run", max_steps=1, data=ragged_file())
+    Path("mine").mkdir()
+    Path("mine/latest.json").write_text('{"release": "mine"}')
+    for command in ("checkpoints pull run", "train --resume run --max-steps 2", "train --preset tiny --max-steps 1"):
+        assert main([*command.split(), "--out", "mine"]) == 2
+        assert "holds no run, but has latest.json" in capsys.readouterr().err
+    assert Path("mine/latest.json").read_text() == '{"release": "mine"}'

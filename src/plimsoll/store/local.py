@@ -91,6 +91,7 @@ class LocalStore(Store[Verified]):
                 if folder != self.root and folder.is_symlink():
                     _claim_linked(folder)
                 sweep(folder)
+            self._require_own_pointer()
             events = (self.root / EVENTS).resolve()
             # After `cp -al`, a line would be appended in the other folder too.
             if events.is_file() and events.stat().st_nlink > 1:
@@ -108,6 +109,14 @@ class LocalStore(Store[Verified]):
         self._by_name = known
         checkpoints = sorted(known.values(), key=lambda each: -each.manifest.generation)
         return Catalogue(self.name, holds_a_run or bool(known), self.pointer(), checkpoints)
+
+    def _require_own_pointer(self) -> None:
+        """A pointer that is only damaged has a run's other files beside it."""
+        has_a_run = any((self.root / name).exists() for name in (CHECKPOINTS, EVENTS))
+        if (self.root / POINTER).exists() and not has_a_run and self.pointer() is None:
+            raise InputError(
+                f"{self.root} holds no run, but has {POINTER}, which a run would overwrite.", "Give another --out."
+            )
 
     def pointer(self) -> Pointer | None:
         try:
