@@ -131,4 +131,4 @@ def test_each_public_type_has_a_name_of_its_own():
     ("setting", "table"), [("engine", ENGINES), ("optim", OPTIMIZERS), ("optim", optimizers._BUILDERS)]
 )
 def test_every_choice_of_a_setting_has_its_entry(setting, table):
-    assert set(get_args(Settings.model_fields[setting].annotation)) == table.keys()
+    assert set(get_args(Settings.model_fields[setting].annotation)) - {"auto"} == table.keys()

@@ -38,6 +38,7 @@ class ModelledMeter(Meter):
     """A machine on which the weights and gradients are resident, and a row of activations takes 3 MiB."""
 
     def __init__(self, limit, quadratic=False):
+        super().__init__()
         self.limit, self.quadratic, self.highest, self._peak, self._loaded = limit, quadratic, 0, 0, False
 
     def on(self, moment):

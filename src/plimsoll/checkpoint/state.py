@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
-from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.steps import Cursor
+from plimsoll.memory.execution import Execution
 from plimsoll.storage.files import Frozen, Record
 from plimsoll.store.catalogue import Verified
 from plimsoll.store.layout import CURSOR, PROGRESS, SCALER, SETTINGS
@@ -15,15 +15,6 @@ from plimsoll.store.layout import CURSOR, PROGRESS, SCALER, SETTINGS
 RECORD_FILES = (SETTINGS, CURSOR, PROGRESS, SCALER)
 """In the order of the fields of `Records`."""
 _SCALE_GROWTH_INTERVAL = 2000
-
-
-class Execution(Frozen):
-    """How steps are executed. It changes the rounding of a gradient, and never its value."""
-
-    micro_tokens: int
-    batching: Batching
-    grad_ckpt: bool
-    loss_chunk: int
 
 
 class Backoff(Frozen):
@@ -38,6 +29,9 @@ class Backoff(Frozen):
     """Steps without an OOM before the next try at a higher one."""
     climbing: bool = False
     """The last move was up, so an OOM now means that it came too soon."""
+    limit_bytes: int | None = None
+    world_size: int | None = None
+    """What `top` was chosen for. Format 1 has neither."""
 
 
 class Trouble(Frozen):
@@ -59,8 +53,11 @@ class Health(Frozen):
 
 
 class Progress(Record):
+    """Format 1 had a switch for activation checkpointing, which a resume now chooses anew."""
+
     model_config = ConfigDict(frozen=False)
 
+    format: Annotated[int, AfterValidator(lambda _: 2)] = 2
     total_steps: int
     tokenizer_sha: str
     validation_sha: str | None

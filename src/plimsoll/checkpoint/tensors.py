@@ -6,6 +6,7 @@ shape says which engine, or how many ranks, the tensor came from.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,6 +20,18 @@ from plimsoll.store.layout import FILES_PER_CHECKPOINT
 
 _SEPARATOR = ":"
 _SMALLEST_FILE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Consecutive elements of a stored tensor, in row-major order."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole."""
+    start: int
+    values: Tensor
+    """Of one dimension, on any device."""
 
 
 def state_name(parameter: str, key: str) -> str:

@@ -188,14 +188,15 @@ JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json)]
 Lengths = Annotated[tuple[Length, ...], BeforeValidator(_split_list)]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], BeforeValidator(_split_list)]
 OptimizerName = Annotated[
-    Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit"], BeforeValidator(_canonical_optimizer)
+    Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit", "adamw_bf16"], BeforeValidator(_canonical_optimizer)
 ]
 ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
-EngineName = Literal["ddp", "zero1", "zero2", "zero3"]
+EngineName = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Batching = Literal["flat", "pad"]
 Compiling = Literal["auto"] | bool
 
+PLAIN_ENGINE: EngineName = "ddp"
 GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
 LENGTHS = ("max_steps", "tokens", "epochs")
 STEP_SIZES = ("batch_size", "batch_tokens")
@@ -323,7 +324,7 @@ class Settings(BaseModel):
         "Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.")] = None
     headroom: Annotated[BelowOne, About("Memory", _MACHINE, "SHARE", "The share of the limit kept free.")] = 0.15
     grad_ckpt: Annotated[bool | None, About("Memory", _MACHINE, "",
-        "Gradient (activation) checkpointing. Default: only if the longest sample needs it.")] = None
+        "Gradient (activation) checkpointing of all blocks, or of none. Default: as much as is needed.")] = None
     probe_only: Annotated[bool, About("Memory", _LAUNCH, "",
         "Find the micro-batch that fits, write probe.json and exit.")] = False
 
@@ -365,10 +366,10 @@ class Settings(BaseModel):
 
     nproc: Annotated[Count | None, About("Execution", _LAUNCH, "N",
         "Processes (ranks) to launch on this machine. Default: one for each visible GPU.")] = None
-    engine: Annotated[EngineName, About("Execution", _MACHINE, "",
-        "Plain data parallelism (DDP), or a ZeRO stage through DeepSpeed.")] = "ddp"
-    offload: Annotated[bool, About("Execution", _MACHINE, "",
-        "Under ZeRO, keep the optimizer (at stage 3 the weights too) in CPU memory.")] = False
+    engine: Annotated[Literal["auto", EngineName], About("Execution", _MACHINE, "",
+        "Plain data parallelism (DDP), a ZeRO stage or FSDP. auto shards only what it must.")] = "auto"
+    offload: Annotated[bool | None, About("Execution", _MACHINE, "",
+        "Keep the optimizer's state in host memory. Default: only if the run needs it.")] = None
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], About("Execution", _MACHINE, "",
         "Mixed precision. auto is bf16 from Ampere on, fp16 on older GPUs, and fp32 on a CPU.")] = "auto"
     fp8_fallback: Annotated[bool, About("Execution", _MACHINE, "",

@@ -1,6 +1,6 @@
 """Counts, sizes and durations, formatted for people."""
 
-FP32_BYTES = 4
+FP32_BYTES, HALF_BYTES = 4, 2
 
 
 def format_size(n_bytes: float) -> str:

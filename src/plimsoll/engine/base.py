@@ -14,7 +14,8 @@ from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
 from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import spec_of
+from plimsoll.memory.execution import Placement
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.objectives.base import Scored
@@ -68,8 +69,11 @@ class Engine(ABC):
     accumulates_in_place = False
     """Whether each parameter's `grad` is its fp32 total, and is never replaced."""
 
-    def __init__(self, settings: Settings, precision: Precision, ranks: Ranks, meter: Meter) -> None:
-        self.spec, self.precision, self.ranks, self.meter = ENGINES[settings.engine], precision, ranks, meter
+    def __init__(
+        self, settings: Settings, placement: Placement, precision: Precision, ranks: Ranks, meter: Meter
+    ) -> None:
+        self.placement, self.spec = placement, spec_of(placement)
+        self.precision, self.ranks, self.meter = precision, ranks, meter
         self.scaler = Scaler() if precision == "fp16" else None
         self._settings = settings
 

@@ -1,45 +1,103 @@
 """What is known of each engine and optimizer without loading torch. Other packages ask here, and test no name."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from plimsoll.config.settings import EngineName, Precision, Settings
-from plimsoll.config.units import FP32_BYTES
+from plimsoll.config.settings import PLAIN_ENGINE, EngineName, Precision, Settings
+from plimsoll.config.units import FP32_BYTES, HALF_BYTES
 from plimsoll.errors import InputError, missing_extra
+from plimsoll.memory.execution import Placement
+from plimsoll.memory.machine import Machine
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
     state_bytes: int
     """For each parameter. It is for estimates: the probe measures the real state."""
-    is_elementwise: bool = False
-    """Its update is the same on a flattened slice of the parameters, which is all that ZeRO gives it."""
+    takes_flat_slices: bool = False
+    """Its update is the same on a flattened slice of fp32 masters, which is all that ZeRO gives it."""
+    takes_shards: bool = False
+    """It can step on the rows of each parameter that FSDP gives a rank."""
+    has_masters: bool = True
+    """If not, it updates 16-bit weights."""
 
 
 OPTIMIZERS = {
-    "adamw": OptimizerSpec(8, is_elementwise=True),
-    "sgd": OptimizerSpec(4, is_elementwise=True),
-    "muon": OptimizerSpec(4),
+    "adamw": OptimizerSpec(8, takes_flat_slices=True, takes_shards=True),
+    "sgd": OptimizerSpec(4, takes_flat_slices=True, takes_shards=True),
+    "muon": OptimizerSpec(4, takes_shards=True),
+    "adamw_bf16": OptimizerSpec(4, takes_shards=True, has_masters=False),
     "adamw_8bit": OptimizerSpec(2),
     "adafactor": OptimizerSpec(0),
 }
 
 
+def width(precision: Precision) -> int:
+    return FP32_BYTES if precision == "fp32" else HALF_BYTES
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """All that an engine's memory depends on, of a model and its optimizer. Counts are of elements."""
+
+    n_params: int
+    n_trained: int
+    largest: int
+    """Of any tensor."""
+    largest_trained: int
+    largest_block: int = 0
+    outside_blocks: int = 0
+    frozen_bytes: int = 0
+    """In the run's precision, or in 4 bits."""
+    optimizer: OptimizerSpec = OPTIMIZERS["adamw"]
+    optimizer_bytes: int = 0
+    optimizer_scratch: int = 0
+    is_loaded: bool = False
+    """This launch reads pretrained weights. A new model, or one from a checkpoint, is filled in a tensor at a time."""
+    stored_in: Precision | None = None
+    """Of those weights. Loaded in that same precision, they stay mapped from their files and cost nothing."""
+    is_packed: bool = False
+    """They are in MXFP4 or FP8, and are decoded as they load."""
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.n_trained < self.n_params
+
+    def converted_bytes(self, precision: Precision) -> int:
+        """What it takes of host memory to load the whole model there."""
+        is_mapped = self.stored_in == precision and not self.is_packed
+        return width(precision) * self.n_params if self.is_loaded and not is_mapped else 0
+
+
 @dataclass(frozen=True)
 class ModelState:
-    """The bytes that one rank holds for the whole run, whatever the batch."""
+    """One rank's bytes, whatever the batch. The first three are on the device for the whole run."""
 
     weights: int
     gradients: int
     optimizer_state: int
+    gathered: int = 0
+    """Whole weights and gradients of the layers at work, beside the activations."""
+    scratch: int = 0
+    """What the reduction and the update need for a moment."""
+    offloaded: int = 0
+    """In host memory."""
+    loading: int = 0
+    """In host memory, until the model is on the device."""
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer_state
 
+    @property
+    def peak(self) -> int:
+        return self.total + max(self.gathered, self.scratch)
+
 
 @dataclass(frozen=True)
-class EngineSpec:
+class EngineSpec(ABC):
     name: EngineName
     implementation: str
     """Its `Engine`, for `pkgutil.resolve_name`."""
@@ -47,8 +105,8 @@ class EngineSpec:
     extra: str | None = None
     """The one that installs `packages`."""
     shards_optimizer: bool = False
-    """The fp32 masters and the optimizer's state are spread over the ranks, and can be offloaded. The model then has
-    weights in the run's precision. Otherwise it has the masters themselves, and runs under autocast."""
+    """The fp32 masters and the optimizer's state are spread over the ranks. The model then computes with weights in
+    the run's precision. Otherwise it has the masters themselves, and runs under autocast."""
     shards_gradients: bool = False
     shards_weights: bool = False
     recovers_in_place: bool = True
@@ -60,59 +118,161 @@ class EngineSpec:
     def zero_stage(self) -> int:
         return self.shards_optimizer + self.shards_gradients + self.shards_weights
 
-    def model_state(
-        self, n_params: int, optimizer_bytes: int, precision: Precision, world_size: int, offload: bool
-    ) -> ModelState:
-        """What it keeps on the device. `optimizer_bytes` is the optimizer's state for the whole model."""
-        full = FP32_BYTES * n_params
-        if not self.shards_optimizer:
-            # In half precision it computes with a resident 16-bit copy of the fp32 masters.
-            return ModelState(full + (0 if precision == "fp32" else full // 2), full, optimizer_bytes)
-        working = full if precision == "fp32" else full // 2
-        shard = 0 if offload else full // world_size
-        if self.shards_weights:
-            working = 0 if offload else working // world_size
-        state = 0 if offload else optimizer_bytes // world_size
-        return ModelState(working + shard, shard if self.shards_gradients else full, state)
+    @abstractmethod
+    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState: ...
 
-    def check(self, settings: Settings) -> None:
+    def takes(self, optimizer: OptimizerSpec) -> bool:
+        return True
+
+    def shards(self, placement: Placement, machine: Machine) -> int:
+        """The ranks over which it spreads what it shards."""
+        return machine.world_size
+
+    def check(self, settings: Settings, is_quantized: bool = False) -> None:
         """Refuse what cannot work with it, before any model loads."""
-        if self.shards_optimizer:
-            self._check_sharding(settings)
-        elif settings.offload:
-            raise InputError("--offload is a feature of ZeRO.", "Add --engine zero2, or drop --offload.")
+        if not self.takes(OPTIMIZERS[settings.optim]):
+            others = " or ".join(name for name, optimizer in OPTIMIZERS.items() if self.takes(optimizer))
+            raise InputError(
+                f"--optim {settings.optim} cannot step on the shards that --engine {self.name} would hand it.",
+                f"Drop --engine, or use --optim {others}.",
+            )
+        if self.shards_optimizer and (settings.load_in_4bit or is_quantized):
+            raise InputError(f"--engine {self.name} cannot cast or shard 4-bit weights.", "Drop --engine.")
         if settings.halve_on_oom and not self.recovers_in_place:
             raise InputError(
                 f"--halve-on-oom retries a step without a restart, which --engine {self.name} cannot.",
-                "Use --engine ddp or zero1, or drop --halve-on-oom.",
+                "Drop --engine, or --halve-on-oom.",
             )
         if settings.torch_compile is True and not self.can_compile:
             raise InputError(
                 f"--torch-compile cannot trace the hooks with which --engine {self.name} gathers its weights.",
-                "Use --engine zero2, or drop --torch-compile.",
+                "Use --engine fsdp, or drop --torch-compile.",
             )
         for package in () if settings.dry_run else self.packages:
             if find_spec(package) is None:
                 raise missing_extra(f"--engine {self.name}", package, str(self.extra))
 
-    def _check_sharding(self, settings: Settings) -> None:
-        if not OPTIMIZERS[settings.optim].is_elementwise:
-            others = " or ".join(name for name, optimizer in OPTIMIZERS.items() if optimizer.is_elementwise)
-            raise InputError(
-                f"--optim {settings.optim} needs whole parameters, and --engine {self.name} hands it flat slices.",
-                f"Use --engine ddp, or --optim {others}.",
-            )
-        if settings.load_in_4bit:
-            raise InputError("ZeRO cannot cast or shard 4-bit weights.", "Use --engine ddp, or drop --load-in-4bit.")
+
+class _DdpSpec(EngineSpec):
+    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+        masters = FP32_BYTES * model.n_trained * model.optimizer.has_masters
+        # In half precision it computes with resident 16-bit copies.
+        copies = 0 if machine.precision == "fp32" else HALF_BYTES * model.n_trained
+        offloaded = model.optimizer_bytes * placement.offload
+        return ModelState(
+            weights=model.frozen_bytes + masters + copies,
+            gradients=(FP32_BYTES if placement.accumulates else HALF_BYTES) * model.n_trained,
+            optimizer_state=model.optimizer_bytes - offloaded,
+            scratch=model.optimizer_scratch,
+            offloaded=offloaded,
+            # A frozen base goes straight to the device.
+            loading=0 if model.is_adapted else model.converted_bytes("fp32"),
+        )
 
 
-_DDP = EngineSpec("ddp", "plimsoll.engine.ddp:DdpEngine")
-_ZERO1 = EngineSpec(
-    "zero1", "plimsoll.engine.zero:ZeroEngine", ("deepspeed", "accelerate"), "zero", shards_optimizer=True
-)
+class _ZeroSpec(EngineSpec):
+    def takes(self, optimizer: OptimizerSpec) -> bool:
+        return optimizer.takes_flat_slices
+
+    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+        ranks, each, stays = machine.world_size, width(machine.precision), not placement.offload
+        working, full = model.frozen_bytes + each * model.n_trained, FP32_BYTES * model.n_trained
+        shard = stays * full // ranks
+        return ModelState(
+            weights=(stays * working // ranks if self.shards_weights else working) + shard,
+            gradients=shard if self.shards_gradients else full,
+            optimizer_state=stays * model.optimizer_bytes // ranks,
+            gathered=each * model.largest * self.shards_weights,
+            # It copies its shard of the gradients for the update.
+            scratch=shard,
+            offloaded=0 if stays else self._offloaded(model, each) // ranks,
+            loading=self._loading(model, machine),
+        )
+
+    def _offloaded(self, model: ModelSize, each: int) -> int:
+        """Over all ranks: the masters, their gradients and the optimizer's state, and DeepSpeed's buffers."""
+        updated = 2 * FP32_BYTES * model.n_trained + model.optimizer_bytes
+        if self.shards_weights:
+            # All the weights, and the gradients as they accumulate.
+            return updated + each * model.n_params + FP32_BYTES * model.n_trained
+        # The new weights on their way back, and a second sum of the gradients, which is made only if it is needed.
+        return updated + 2 * each * model.n_trained
+
+    def _loading(self, model: ModelSize, machine: Machine) -> int:
+        if self.shards_weights:
+            # The first rank decodes a packed model whole.
+            return HALF_BYTES * model.n_params * (model.is_loaded and model.is_packed) // machine.on_node
+        # DeepSpeed joins the weights into one buffer, and does so on the host if the GPU cannot hold them twice.
+        twice = 2 * width(machine.precision) * model.n_trained
+        return max(model.converted_bytes(machine.precision), twice if twice > machine.limit else 0)
+
+
+class _FsdpSpec(EngineSpec):
+    def takes(self, optimizer: OptimizerSpec) -> bool:
+        return optimizer.takes_shards
+
+    def shards(self, placement: Placement, machine: Machine) -> int:
+        return machine.world_size if placement.across_machines else machine.on_node
+
+    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+        ranks, each = self.shards(placement, machine), width(machine.precision)
+        masters = (FP32_BYTES if model.optimizer.has_masters else HALF_BYTES) * model.n_trained
+        full, offloaded = FP32_BYTES * model.n_trained, model.optimizer_bytes * placement.offload
+        whole = model.frozen_bytes + each * model.n_trained if placement.keeps_weights else 0
+        at_work = 0 if placement.keeps_weights else model.outside_blocks + 2 * model.largest_block
+        return ModelState(
+            weights=whole + (model.frozen_bytes + masters) // ranks,
+            gradients=full if placement.keeps_weights else full // ranks,
+            optimizer_state=(model.optimizer_bytes - offloaded) // ranks,
+            gathered=at_work * (each + FP32_BYTES * (not model.is_adapted)),
+            scratch=model.optimizer_scratch // ranks,
+            offloaded=offloaded // ranks,
+        )
+
+
+_DDP = _DdpSpec("ddp", "plimsoll.engine.ddp:DdpEngine")
+
+_ZERO1 = _ZeroSpec("zero1", "plimsoll.engine.zero:ZeroEngine", ("deepspeed", "accelerate"), "zero", True)
 # Later stages reduce inside backward, where a rank that gives up leaves the others waiting.
 _ZERO2 = replace(_ZERO1, name="zero2", shards_gradients=True, recovers_in_place=False)
-MOST_SHARDED = replace(_ZERO2, name="zero3", shards_weights=True, can_compile=False)
+_ZERO3 = replace(_ZERO2, name="zero3", shards_weights=True, can_compile=False)
 
-ENGINES = {engine.name: engine for engine in (_DDP, _ZERO1, _ZERO2, MOST_SHARDED)}
-"""From the simplest on."""
+_FSDP_KEEPING_WEIGHTS = _FsdpSpec("fsdp", "plimsoll.engine.fsdp:FsdpEngine", shards_optimizer=True)
+_FSDP = replace(_FSDP_KEEPING_WEIGHTS, shards_gradients=True, shards_weights=True, recovers_in_place=False)
+
+ENGINES = {engine.name: engine for engine in (_DDP, _ZERO1, _ZERO2, _ZERO3, _FSDP)}
+
+
+def spec_of(placement: Placement) -> EngineSpec:
+    return _FSDP_KEEPING_WEIGHTS if placement.keeps_weights else ENGINES[placement.engine]
+
+
+def first_engine(settings: Settings) -> EngineSpec:
+    """The one that was named, or the one that `auto` begins with."""
+    return ENGINES[PLAIN_ENGINE if settings.engine == "auto" else settings.engine]
+
+
+def placements(settings: Settings, machine: Machine, is_quantized: bool) -> Iterator[Placement]:
+    """Those that can run this, each more sharded than the one before."""
+    offload, on_one_each = bool(settings.offload), machine.on_node == 1 < machine.world_size
+    within = Placement(engine="fsdp", offload=offload, across_machines=on_one_each)
+    across = within.model_copy(update={"across_machines": machine.on_node < machine.world_size})
+    if settings.engine == "fsdp":
+        yield from (within, across)
+        return
+    yield Placement(engine=first_engine(settings).name, offload=offload)
+    if settings.engine != "auto" or machine.world_size == 1:
+        return
+    for ours, deepspeeds in (([within.model_copy(update={"keeps_weights": True})], _ZERO1), ([within, across], _ZERO3)):
+        if _can_run(spec_of(ours[0]), settings, is_quantized):
+            yield from ours
+        elif _can_run(deepspeeds, settings, is_quantized):
+            yield Placement(engine=deepspeeds.name, offload=offload)
+
+
+def _can_run(engine: EngineSpec, settings: Settings, is_quantized: bool) -> bool:
+    try:
+        engine.check(settings, is_quantized)
+    except InputError:
+        return False
+    return True

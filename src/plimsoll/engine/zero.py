@@ -31,8 +31,9 @@ from plimsoll.engine.base import (
 )
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
 from plimsoll.engine.precision import DTYPES, wider_precisions
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import spec_of
 from plimsoll.errors import InputError
+from plimsoll.memory.execution import Placement
 from plimsoll.model.network import KernelSet, named_state
 from plimsoll.objectives.base import Scored
 
@@ -53,7 +54,7 @@ class ZeroEngine(Engine):
         private.skip_shared_memory_kernel()
         deepspeed.init_distributed()
         private.make_world_group(timedelta(seconds=self._settings.collective_timeout))
-        config = zero_config(self._settings, precision, ranks.world_size)
+        config = zero_config(self._settings, self.placement, precision, ranks.world_size)
         # While this object lives, transformers shards each module as it is built, and each tensor as it is loaded.
         sharded_loading = HfDeepSpeedConfig(config)
         self.network = ranks.each(lambda: build(DTYPES[precision])).train()
@@ -233,9 +234,9 @@ def _gather_whole(mixers: Sequence[nn.Module]) -> None:
         mixer.register_forward_pre_hook(by_position, with_kwargs=True)
 
 
-def zero_config(settings: Settings, precision: Precision, world_size: int) -> dict[str, Any]:
+def zero_config(settings: Settings, placement: Placement, precision: Precision, world_size: int) -> dict[str, Any]:
     """Most entries are here to undo a default of DeepSpeed's."""
-    stage = ENGINES[settings.engine].zero_stage
+    stage = spec_of(placement).zero_stage
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": _BUCKET_ELEMENTS,
@@ -244,7 +245,7 @@ def zero_config(settings: Settings, precision: Precision, world_size: int) -> di
     if stage > 1:
         # These stages reduce inside backward in any case. On a stream of its own, that overlaps the blocks before.
         zero["overlap_comm"] = True
-    if settings.offload:
+    if placement.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     if stage == 3:
         zero |= {
@@ -254,7 +255,7 @@ def zero_config(settings: Settings, precision: Precision, world_size: int) -> di
             "stage3_max_reuse_distance": _BUCKET_ELEMENTS,
             "stage3_max_live_parameters": _SUB_GROUP_ELEMENTS,
         }
-        if settings.offload:
+        if placement.offload:
             zero["offload_param"] = {"device": "cpu"}
     return {
         "zero_optimization": zero,

@@ -14,14 +14,14 @@ from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, REPEATABLE, Settings, flag
 from plimsoll.corpus.overlap import refuse_test_split_by_name
 from plimsoll.corpus.recipe import MixRecipe
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import OPTIMIZERS, first_engine, width
 from plimsoll.errors import InputError, first_line
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.bundle import SCRIPTS, Bundle
 from plimsoll.kaggle.job_spec import GPUS, PLIMSOLL, Command, CommandTask, TrainingTask, before_first_step
+from plimsoll.memory.machine import Host, Machine
 from plimsoll.plan.gpus import T4
-from plimsoll.plan.host import Host
 from plimsoll.plan.sessions import require_whole_cadences
 from plimsoll.release.evaluation.task_files import files_of, is_task_file
 from plimsoll.release.options import EvaluationOptions
@@ -194,7 +194,7 @@ def _has_begun(repo: str) -> bool:
 
 def _extras(given: Settings) -> list[str]:
     needs = {
-        ENGINES[given.engine].extra: True,
+        first_engine(given).extra: True,
         "8bit": given.optim == "adamw_8bit",
         "lora": given.lora_rank,
         "qlora": given.load_in_4bit,
@@ -263,8 +263,11 @@ def require_room_in_a_session(given: Settings) -> None:
     # Nothing else takes much, and the count needs torch.
     if not (given.model or given.offload):
         return
-    from plimsoll.preflight.dry_run import outline
+    from plimsoll.engine.optimizers import Footprint
+    from plimsoll.preflight.dry_run import outline, workload_of
     from plimsoll.training.memory_use import size_of
+    from plimsoll.training.order import CostOrder
+    from plimsoll.training.probe.refusal import host_refusal
     from plimsoll.training.warmstart import shaped_by_earlier_model
 
     ranks = given.nproc or GPUS
@@ -273,10 +276,18 @@ def require_room_in_a_session(given: Settings) -> None:
     try:
         settings = with_defaults(shaped_by_earlier_model(given), ranks)
         # Adapters are small, and building them would need peft on this machine.
-        size = size_of(outline(settings.model_copy(update={"lora_rank": None}))[1])
+        blueprint = outline(settings.model_copy(update={"lora_rank": None}))[1]
     except InputError as error:
         log.warning("Only a session can check the run's host memory, since this fails here: %s", error.cause)
         return
-    host = Host("a Kaggle session", GPUS * T4.host_bytes, ranks, ranks, T4.memory_bytes)
     precision = settings.precision if settings.precision == "fp32" else "fp16"
-    host.require_room(settings, replace(size, n_trained=0) if settings.lora_rank else size, precision)
+    host = Host("a Kaggle session", T4.host_bytes(GPUS), ranks)
+    machine = Machine(T4.name, "cuda", precision, T4.usable_bytes, ranks, ranks, host=host)
+    optimizer = Footprint(OPTIMIZERS[settings.optim].state_bytes * blueprint.n_params, scratch=0)
+    size = size_of(settings, blueprint, optimizer, precision)
+    if settings.lora_rank:
+        base = width(precision) * size.n_params
+        size = replace(size, n_trained=0, largest_trained=0, frozen_bytes=base, optimizer_bytes=0)
+    order = CostOrder(settings, blueprint, size, machine, workload_of(settings, ranks))
+    if not order.rungs:
+        raise host_refusal(order)

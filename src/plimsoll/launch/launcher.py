@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from plimsoll.config.settings import Settings
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.training.notes import NOTES_VARIABLE, Notes
 from plimsoll.training.result import TrainResult
@@ -39,7 +39,7 @@ def ranks_to_launch(settings: Settings) -> int | None:
     import torch
 
     # Sharding needs a process group, even of one.
-    return torch.cuda.device_count() or (1 if ENGINES[settings.engine].shards_optimizer else None)
+    return torch.cuda.device_count() or (1 if first_engine(settings).shards_optimizer else None)
 
 
 def die_with_parent() -> None:

@@ -29,6 +29,8 @@ _MESSAGES = (
 
 class Meter(ABC):
     limit: int
+    is_apart_from_host = False
+    """Whether a tensor in host memory is outside the limit."""
 
     def __init__(self) -> None:
         self.host_bytes = host.available_bytes()
@@ -99,6 +101,8 @@ class CpuMeter(Meter):
 
 
 class CudaMeter(Meter):
+    is_apart_from_host = True
+
     def __init__(self, device: torch.device, requested_limit: int | None) -> None:
         super().__init__()
         self._device = device

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 
 @contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Tensors made in here have shapes and devices, and no memory."""
+def fake_tensors(earlier: FakeTensorMode | None = None) -> Iterator[FakeTensorMode]:
+    """Tensors made in here have shapes and devices, and no memory. They can be used with those of an `earlier` one."""
     # The mode logs a traceback for every error that it also raises.
     noisy = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, noisy.disabled = noisy.disabled, True
     try:
-        with FakeTensorMode():
-            yield
+        with earlier or FakeTensorMode() as mode:
+            yield mode
     finally:
         noisy.disabled = was_disabled
 

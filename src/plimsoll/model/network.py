@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import dynamic_rope_update
 
 from plimsoll.data.sampling.batches import Batch
+from plimsoll.memory.execution import Recomputation
 from plimsoll.model.families import (
     attention_of,
     blocks_of,
@@ -72,6 +73,11 @@ def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
         is_rounded = any(map(has_4bit_experts, model.modules()))
         found[Kernel.COMPILED_BLOCKS] = "its experts are in 4 bits" if is_rounded else "none compiles as one graph"
     return found
+
+
+def most_recomputation(model: PreTrainedModel, tile_tokens: int) -> Recomputation:
+    """All that this model, which may be a skeleton, can do."""
+    return Recomputation(blocks=len(blocks_of(model)) if model.supports_gradient_checkpointing else 0)
 
 
 @dataclass(frozen=True)
@@ -156,6 +162,7 @@ class Network(nn.Module):
         self.cut_rules = cut_rules(model.config)
         self.loss_chunk = 256
         self.checkpointing = False
+        self.recomputation = Recomputation()
         self.accumulators: Accumulators | None = None
         self.fp32_parts = Fp32Parts(model)
         self.routers = Routers(model)
@@ -176,9 +183,9 @@ class Network(nn.Module):
             self.fused_head.is_compiled = Kernel.COMPILED_LOSS in kernels
         self.checkpoint_activations(checkpointing)
 
-    def configure(self, grad_ckpt: bool, loss_chunk: int) -> None:
-        self.checkpoint_activations(grad_ckpt)
-        self.loss_chunk = loss_chunk
+    def configure(self, recomputation: Recomputation, loss_chunk: int) -> None:
+        self.checkpoint_activations(recomputation.blocks > 0)
+        self.recomputation, self.loss_chunk = recomputation, loss_chunk
 
     def checkpoint_activations(self, enabled: bool) -> None:
         if enabled == self.checkpointing:

@@ -62,6 +62,6 @@ def split_batch(effective: int, ranks: int, largest: int) -> tuple[int, int] | N
 def textbook_bytes_per_parameter(optimizer: str, zero_stage: int, ranks: int) -> float:
     """Weights 2, gradients 2, master copy 4, and the optimizer's state. Each ZeRO stage shards more of those."""
     state = OPTIMIZER_STATE_BYTES[optimizer]
-    whole = 2 + 2 + FP32_BYTES + state
+    whole = 2 + 2 + FP32_BYTES * OPTIMIZERS[optimizer].has_masters + state
     sharded = (0, state, state + 2, whole)[zero_stage]
     return whole - sharded + sharded / ranks

@@ -1,11 +1,14 @@
 """What the makers' data sheets say of common GPUs."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
 from plimsoll.plan.arithmetic import GB
 
 _TERA = 10**12
+# What CUDA's context and the libraries' workspaces take of a card before the first tensor.
+_CONTEXT_BYTES = 500 << 20
 
 
 @dataclass(frozen=True)
@@ -15,24 +18,29 @@ class Gpu:
     teraflops: float
     """Dense half-precision matmuls, accumulated in fp32."""
     has_bf16: bool = True
-    host_gb: float | None = None
+    gibibytes: float | None = None
+    """What the driver reports, where that is known. It is mostly above what the name says in GB."""
+    host_gb_for_two: float = 0
+    """Kaggle has the same for one."""
 
     @property
     def memory_bytes(self) -> int:
         return round(self.memory_gb * GB)
 
     @property
-    def host_bytes(self) -> int:
-        """The host memory to assume for each card. Few machines have less than their cards do."""
-        return round((self.host_gb or self.memory_gb) * GB)
+    def usable_bytes(self) -> int:
+        return round(self.gibibytes * 2**30 if self.gibibytes else self.memory_bytes) - _CONTEXT_BYTES
+
+    def host_bytes(self, cards: int) -> int:
+        """The host memory to assume. Few machines have less than their cards do."""
+        return round((self.host_gb_for_two * math.ceil(cards / 2) or cards * self.memory_gb) * GB)
 
     @property
     def peak_flops(self) -> float:
         return self.teraflops * _TERA
 
 
-# Kaggle has 29 GB for its two.
-T4 = Gpu("T4", 16, 65, has_bf16=False, host_gb=14.5)
+T4 = Gpu("T4", 16, 65, has_bf16=False, gibibytes=15, host_gb_for_two=29)
 GPUS = (
     Gpu("P100", 16, 18.7, has_bf16=False),
     Gpu("V100", 16, 125, has_bf16=False),
@@ -41,12 +49,12 @@ GPUS = (
     Gpu("A10", 24, 125),
     Gpu("A10G", 24, 70),
     Gpu("A40", 48, 150),
-    Gpu("A100", 80, 312),
+    Gpu("A100", 80, 312, gibibytes=79.6),
     Gpu("L4", 24, 121),
     Gpu("L40", 48, 181),
     Gpu("L40S", 48, 362),
-    Gpu("H100", 80, 989),
-    Gpu("H100 PCIe", 80, 756),
+    Gpu("H100", 80, 989, gibibytes=79.6),
+    Gpu("H100 PCIe", 80, 756, gibibytes=79.6),
     Gpu("H100 NVL", 94, 835),
     Gpu("H200", 141, 989),
     Gpu("B200", 180, 2250),
@@ -66,7 +74,7 @@ def find_gpu(name: str) -> Gpu | None:
         return None
     gpu = max(matches, key=lambda each: len(each.name))
     size = re.search(r"\b(\d+) ?GB\b", name.replace("_", " "), re.IGNORECASE)
-    return replace(gpu, memory_gb=int(size[1])) if size else gpu
+    return replace(gpu, memory_gb=int(size[1]), gibibytes=None) if size and int(size[1]) != gpu.memory_gb else gpu
 
 
 def _words(name: str) -> set[str]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import get_args
 
-from plimsoll.config.settings import EngineName, Settings, flag
+from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted
+from plimsoll.engine.specs import ENGINES, first_engine
 from plimsoll.errors import InputError
 from plimsoll.plan.arithmetic import (
     CHECKPOINT_BYTES_PER_PARAMETER,
@@ -27,7 +27,7 @@ from plimsoll.plan.length import samples_per_step, shortest_length, tokens_per_e
 from plimsoll.plan.question import Question
 from plimsoll.plan.schedule import Schedule
 
-_STAGES = {engine: stage for stage, engine in enumerate(get_args(EngineName))}
+_STAGES = {name: engine.zero_stage for name, engine in ENGINES.items()}
 
 
 @dataclass(frozen=True)
@@ -183,10 +183,10 @@ def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
             "Give the --model in place of --params.",
         )
     ranks, share = ranks_of(question, settings)[1], question.params / question.model_split
-    each = {engine: textbook_bytes_per_parameter(settings.optim, stage, ranks) for engine, stage in _STAGES.items()}
-    own = each.pop(settings.engine)
+    each = {name: textbook_bytes_per_parameter(settings.optim, stage, ranks) for name, stage in _STAGES.items()}
+    own = each.pop(engine := first_engine(settings).name)
     split = f" / {question.model_split}" * (question.model_split > 1)
-    how = f"parameters{split} x {own:.4g} bytes: the textbook's {settings.optim} under {settings.engine}"
+    how = f"parameters{split} x {own:.4g} bytes: the textbook's {settings.optim} under {engine}"
     rows = [size_row("state_per_rank_bytes", share * own, how)]
     if ranks > 1:
         rows += [

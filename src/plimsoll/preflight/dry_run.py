@@ -1,5 +1,6 @@
 """`--dry-run`: what can be said of a run with no weights, no data, no tokenizer download and no GPU."""
 
+import math
 import os
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.engine.precision import choose_precision
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import first_engine
 from plimsoll.errors import CheckpointError, InputError
+from plimsoll.memory.machine import Host, Machine
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.objectives.balancing import with_balance_weight
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION, n_steps
@@ -28,7 +30,8 @@ from plimsoll.training.launches import (
     require_no_run_in_the_demos_way,
     with_its_repo,
 )
-from plimsoll.training.memory_use import checkpoint_bytes, state_per_rank, whole_optimizer
+from plimsoll.training.memory_use import checkpoint_bytes
+from plimsoll.training.order import CostOrder, Workload
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import inherited
 from plimsoll.training.spec import describe_model
@@ -45,7 +48,7 @@ def dry_run(given: Settings) -> TrainResult:
     else:
         require_no_run_in_the_demos_way(given)
         settings = with_defaults(shaped_by_earlier_model(given), world_size)
-    ENGINES[settings.engine].check(settings)
+    first_engine(settings).check(settings)
     if stored and Path(stored.where).is_dir() and not settings.trust_remote_code:
         # As on a resume, the model's own folder may be gone, unless its code is needed.
         own = {"tokenizer": stored.where, "model": settings.model and stored.where}
@@ -106,6 +109,11 @@ def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
     return *describe_model(settings, vocabulary, tokenizer=None), assumption
 
 
+def workload_of(settings: Settings, world_size: int) -> Workload:
+    """With no data to ask, every sample is taken to be full."""
+    return Workload(settings.seq_len, math.ceil(_samples_in_a_step(settings) / world_size) * settings.seq_len)
+
+
 def _samples_in_a_step(settings: Settings) -> int:
     return settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
 
@@ -132,9 +140,13 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     # A precision that is asked for is taken at its word: the plan may be for another machine.
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
     precision = choose_precision(settings.precision, device)
-    optimizer = whole_optimizer(settings, blueprint, torch.device("cpu")).state
-    state = state_per_rank(blueprint, optimizer, ENGINES[settings.engine], precision, world_size, settings.offload)
-    parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(state).items())
-    announce("Memory", f"{format_size(state.total)} per rank under {settings.engine} in {precision}: {parts}")
-    announce("", "activations come on top; `plimsoll plan` estimates them, and --probe-only measures them")
-    announce("Checkpoint", f"{format_size(checkpoint_bytes(blueprint, optimizer))} each, keeping {settings.keep}")
+    machine = Machine("any", device.type, precision, 2**62, world_size, world_size, host=Host("any", 2**62, world_size))
+    order = CostOrder.of(settings, blueprint, machine, workload_of(settings, world_size))
+    placement = order.rungs[0].placement
+    state = order.state(placement)
+    sizes = {"weights": state.weights, "gradients": state.gradients, "optimizer state": state.optimizer_state}
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+    announce("Memory", f"{format_size(state.total)} per rank under {placement.engine} in {precision}: {parts}")
+    announce("", "activations come on top; `plimsoll plan` estimates them and the execution, and --probe-only measures")
+    stored = checkpoint_bytes(blueprint, order.size.optimizer_bytes)
+    announce("Checkpoint", f"{format_size(stored)} each, keeping {settings.keep}")

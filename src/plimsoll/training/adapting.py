@@ -11,7 +11,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora.adapters import Lora
@@ -54,8 +54,7 @@ def _require_trainable(settings: Settings, base: Blueprint) -> None:
             f"{settings.model} is stored quantized, and such weights cannot be trained.",
             "Add --lora-rank 16, or give the model that it was made from.",
         )
-    if ENGINES[settings.engine].shards_optimizer:
-        raise InputError(f"{settings.model} is stored quantized, which ZeRO cannot cast or shard.", "Use --engine ddp.")
+    first_engine(settings).check(settings, is_quantized=True)
 
 
 def fitted_to_weights(

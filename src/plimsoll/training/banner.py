@@ -7,10 +7,11 @@ import torch
 
 from plimsoll.checkpoint.state import Checkpoint
 from plimsoll.config.settings import Settings
-from plimsoll.config.units import counted, format_duration
+from plimsoll.config.units import counted, format_duration, format_size
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.engine.base import Engine
+from plimsoll.memory.execution import Execution
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import family_of
 from plimsoll.model.network import Kernel, Network, obstacles
@@ -20,6 +21,7 @@ from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
 from plimsoll.plan.doctor.symptoms import Symptoms
 from plimsoll.plan.schedule import Schedule
+from plimsoll.training.order import CostOrder
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -106,8 +108,8 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
     ranks = engine.ranks
     _announce_family(engine.network, ranks.device, pads=settings.batching == "pad")
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
-    extras = ", offloaded" * settings.offload
-    announce("Execution", f"{settings.engine}, {where}, {engine.precision}, {engine.network.kernels}{extras}")
+    extras = ", offloaded" * engine.placement.offload
+    announce("Execution", f"{engine.spec.name}, {where}, {engine.precision}, {engine.network.kernels}{extras}")
     cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
     kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best
     announce("Saving", f"every {cadence}{format_duration(settings.save_every_sec)}, {kept}")
@@ -116,6 +118,18 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
         announce("Pushing", f"to {settings.hub_repo} {cadence}, keeping {settings.hub_keep or settings.keep}")
     elif settings.push_every_steps or settings.hub_keep:
         announce("Pushing", "nowhere, because there is no --hub-repo")
+
+
+def announce_measures(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> None:
+    if not (measures := list(order.measures(execution))):
+        return
+    why = "as the flags ask" if order.position(execution) == 0 else "as an earlier OOM or launch found necessary"
+    if cheapest_bytes is not None:
+        why = f"because a sample of {order.workload.longest:,} tokens would need {format_size(cheapest_bytes)}"
+        why += f" or more, and {format_size(order.allowed)} is allowed"
+    announce("Memory", f"saved {why}. The mathematics is the same; the costs are estimates:")
+    for what, cost in measures:
+        announce("", f"{what}: {cost}")
 
 
 def advise(settings: Settings) -> None:

@@ -13,8 +13,8 @@ from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.engine.precision import DTYPES, configure_cuda
 from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.specs import ENGINES
-from plimsoll.errors import InputError
+from plimsoll.engine.specs import spec_of
+from plimsoll.memory.execution import Placement
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network
 from plimsoll.model.ops.fp8 import convert_to_fp8
@@ -25,16 +25,16 @@ from plimsoll.training.warmstart import warm_start
 
 
 @contextmanager
-def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter, notes: Notes) -> Iterator[Engine]:
+def build(
+    spec: RunSpec, placement: Placement, stored: WeightSource | None, ranks: Ranks, meter: Meter, notes: Notes
+) -> Iterator[Engine]:
     """With the `stored` weights, or a new run's, and on the fastest kernels that pass on this machine."""
     settings, blueprint = spec.settings, spec.blueprint
-    if settings.grad_ckpt and not spec.may_checkpoint:
-        raise InputError(f"{blueprint.config.model_type} has no activation checkpointing.", "Drop --grad-ckpt.")
     configure_cuda(ranks.device, spec.precision)
     is_overwritten = stored is not None or blueprint.pretrained is None
-    engine: Engine = resolve_name(ENGINES[settings.engine].implementation)(settings, spec.precision, ranks, meter)
+    engine: Engine = resolve_name(spec_of(placement).implementation)(settings, placement, spec.precision, ranks, meter)
     recipe = OptimizerRecipe.of(settings, blueprint)
-    engine.load(partial(_network, spec, ranks.device, is_overwritten), recipe, spec.objective.n_sums)
+    engine.load(partial(_network, spec, engine, is_overwritten), recipe, spec.objective.n_sums)
     with closing(engine):
         if stored is not None:
             engine.load_weights(stored)
@@ -48,12 +48,12 @@ def build(spec: RunSpec, stored: WeightSource | None, ranks: Ranks, meter: Meter
         yield engine
 
 
-def _network(spec: RunSpec, device: torch.device, is_overwritten: bool, dtype: torch.dtype) -> Network:
-    settings, blueprint = spec.settings, spec.blueprint
+def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.dtype) -> Network:
+    settings, blueprint, device = spec.settings, spec.blueprint, engine.ranks.device
     attention = None if settings.attn == "auto" else settings.attn
     if blueprint.lora is not None:
         # An engine that shards places the model itself.
-        target = None if ENGINES[settings.engine].shards_optimizer else device
+        target = None if engine.spec.shards_optimizer else device
         model = blueprint.build_adapted(DTYPES[spec.precision], dtype, attention, target)
     elif is_overwritten:
         model = blueprint.build_empty(dtype, attention)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from plimsoll.checkpoint.choice import require_current_final
-from plimsoll.checkpoint.state import Checkpoint, Execution, TrainState
+from plimsoll.checkpoint.state import Backoff, Checkpoint, TrainState
 from plimsoll.config.resolve import require_usable_paths, storable
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
@@ -29,17 +29,17 @@ from plimsoll.store.outputs import (
     require_no_model_in,
     write_probe,
 )
-from plimsoll.training.banner import announce_execution, announce_origin, announce_run
-from plimsoll.training.build import build
+from plimsoll.training.banner import announce_execution, announce_measures, announce_origin, announce_run
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.launches import has_gone_on_from_named, origin_of, require_whole_command, with_its_repo
-from plimsoll.training.memory_use import checkpoint_bytes, require_room_for_model, whole_optimizer
+from plimsoll.training.memory_use import checkpoint_bytes, whole_optimizer
 from plimsoll.training.notes import Notes
-from plimsoll.training.oom import restarting_after_an_oom
+from plimsoll.training.oom import OtherPlacementError, restarting_after_an_oom
+from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import NotFiniteError
-from plimsoll.training.probe.search import probe
+from plimsoll.training.probe.fitting import fitted, order_here
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
@@ -51,6 +51,15 @@ from plimsoll.training.trainer import Trainer
 def run_training(given: Settings, notes: Notes) -> TrainResult:
     if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
         transformers.utils.logging.disable_progress_bar()
+    while True:
+        try:
+            return _launch(given, notes)
+        except OtherPlacementError as error:
+            # All ranks are here, so they need no new processes.
+            notes.put(f"execution-{os.environ.get('LOCAL_RANK', 0)}", error.execution.model_dump())
+
+
+def _launch(given: Settings, notes: Notes) -> TrainResult:
     with connect(given.collective_timeout) as ranks, ExitStack() as stack:
         if given.nproc not in (None, ranks.on_node):
             raise InputError(
@@ -133,34 +142,33 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
     with ExitStack() as stack:
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
         stack.callback(meter.release, thoroughly=True)
-        model_state = ranks.each(
-            lambda: require_room_for_model(spec, optimizer.state, ranks, meter, stored is not None)
-        )
+        records = stored.records if stored else None
+        order = order_here(spec, optimizer, records, ranks, meter)
         weights = checkpointer.weights_of(stored, spec.blueprint.shapes) if stored else None
-        engine = stack.enter_context(build(spec, weights, ranks, meter, notes))
+        engine, backoff, result = stack.enter_context(fitted(spec, order, records, weights, ranks, meter, notes))
         announce_execution(settings, engine)
-        execution, result = probe(spec, engine, model_state, optimizer, stored.records if stored else None, notes)
         with checkpointer.explaining_faults(f"write {PROBE}"):
             ranks.on_lead(lambda: write_probe(checkpointer.store, result.to_bytes()))
         announce("Probe", result)
+        announce_measures(order, backoff.top, result.cheapest_bytes)
         if settings.probe_only:
             return
         with checkpointer.explaining_faults("open the tensors that do not train"):
             ranks.on_lead(spec.model_files.open)
         stack.callback(checkpointer.stop_saving)
-        state = _starting_state(spec, stored, engine, execution, checkpointer)
+        state = _starting_state(spec, stored, engine, backoff, checkpointer)
         checkpointer.begin(spec, n_bytes, stored)
         # A named checkpoint becomes the folder's own. A rollback needs somewhere to go back to from the first step on.
         if stored.is_named if stored else settings.on_divergence == "rollback":
             checkpointer.save(engine, state)
         notes.put("began", True)
-        _run_trainer(spec, engine, checkpointer, state, notes)
+        _run_trainer(spec, order, engine, checkpointer, state, notes)
 
 
 def _starting_state(
-    spec: RunSpec, stored: Checkpoint | None, engine: Engine, execution: Execution, checkpointer: Checkpointer
+    spec: RunSpec, stored: Checkpoint | None, engine: Engine, backoff: Backoff, checkpointer: Checkpointer
 ) -> TrainState:
-    state = spec.first_state(execution)
+    state = spec.first_state(backoff)
     if stored is None:
         checkpointer.start_afresh()
         if spec.blueprint.lora:
@@ -180,18 +188,21 @@ def _starting_state(
         parameters=spec.blueprint.n_params,
         world_size=engine.ranks.world_size,
         precision=spec.precision,
+        execution=backoff.top.model_dump(),
         route=[kernel.name.lower() for kernel in engine.network.kernels],
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )
     return state
 
 
-def _run_trainer(spec: RunSpec, engine: Engine, checkpointer: Checkpointer, state: TrainState, notes: Notes) -> None:
+def _run_trainer(
+    spec: RunSpec, order: CostOrder, engine: Engine, checkpointer: Checkpointer, state: TrainState, notes: Notes
+) -> None:
     settings = spec.settings
     # Both limits count from the launch's first attempt, so a restart extends neither.
     last_step = notes.first("first_step", state.cursor.step) + (settings.stop_after_steps or math.inf)
     deadline = Deadline(notes.get("started") + settings.max_time) if settings.max_time else None
-    trainer = Trainer(spec, engine, checkpointer, state, last_step, deadline)
+    trainer = Trainer(spec, order, engine, checkpointer, state, last_step, deadline)
     if reason := trainer.train():
         command = "the same command" + " without --resume" * (settings.resume != "auto")
         announce("Stopped", f"at step {trainer.state.cursor.step:,}, on {reason}; {command} continues the run")

@@ -1,7 +1,7 @@
-"""Where a run's memory goes: what is known before any weight is loaded, and the table and advice if it does not fit."""
+"""Where a run's memory goes, and what is known of that before any weight is loaded."""
 
 import math
-from dataclasses import replace
+from typing import Self
 
 import torch
 
@@ -9,17 +9,12 @@ from plimsoll.config.settings import Precision, Settings
 from plimsoll.config.units import FP32_BYTES, format_size
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, measure_footprint
 from plimsoll.engine.precision import DTYPES
-from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.specs import ENGINES, MOST_SHARDED, EngineSpec, ModelState
-from plimsoll.errors import DoesNotFitError
-from plimsoll.memory.meter import Meter
+from plimsoll.engine.specs import OPTIMIZERS, ModelSize, ModelState, width
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.mixtures import expert_stacks
+from plimsoll.model.families import blocks_of
 from plimsoll.model.quantization.packed import is_packed
 from plimsoll.plan.arithmetic import NF4_BYTES
-from plimsoll.plan.host import Host, ModelSize
 from plimsoll.storage.files import Frozen
-from plimsoll.training.spec import RunSpec
 
 
 class MemoryUse(Frozen):
@@ -31,6 +26,17 @@ class MemoryUse(Frozen):
     activations: int = 0
     optimizer_scratch: int = 0
     reduction_buffers: int = 0
+
+    @classmethod
+    def of(cls, state: ModelState, runtime: int, activations: int = 0) -> Self:
+        return cls(
+            runtime=runtime,
+            weights=state.weights,
+            gradients=state.gradients,
+            optimizer_state=state.optimizer_state,
+            activations=state.gathered + activations,
+            optimizer_scratch=state.scratch,
+        )
 
     @property
     def total(self) -> int:
@@ -54,82 +60,23 @@ def checkpoint_bytes(blueprint: Blueprint, optimizer_bytes: int) -> int:
     return FP32_BYTES * blueprint.n_stored + optimizer_bytes
 
 
-def state_per_rank(
-    blueprint: Blueprint, optimizer_bytes: int, engine: EngineSpec, precision: Precision, world_size: int, offload: bool
-) -> ModelState:
+def size_of(settings: Settings, blueprint: Blueprint, optimizer: Footprint, precision: Precision) -> ModelSize:
     """A frozen base has no master copy, no gradient and no optimizer state."""
-    state = engine.model_state(blueprint.n_stored, optimizer_bytes, precision, world_size, offload)
-    frozen = blueprint.n_params - blueprint.n_stored
+    model, frozen = blueprint.skeleton, blueprint.n_params - blueprint.n_stored
     quantized = blueprint.n_in_4bit(blueprint.lora.four_bit) if blueprint.lora else 0
-    base = round((frozen - quantized) * DTYPES[precision].itemsize + quantized * NF4_BYTES)
-    if engine.shards_weights:
-        base = 0 if offload else base // world_size
-    return replace(state, weights=state.weights + base)
-
-
-def size_of(blueprint: Blueprint) -> ModelSize:
-    largest = max(parameter.numel() for parameter in blueprint.skeleton.parameters())
-    stored_in = next((name for name, dtype in DTYPES.items() if dtype == blueprint.config.dtype), None)
-    trained = max(map(math.prod, blueprint.shapes.values())) if blueprint.lora else None
-    return ModelSize(blueprint.n_params, blueprint.n_stored, largest, stored_in, is_packed(blueprint.config), trained)
-
-
-def require_room_for_model(
-    spec: RunSpec, optimizer_bytes: int, ranks: Ranks, meter: Meter, resumes: bool
-) -> ModelState:
-    """Loading a model that is far too large would get the process killed, with no word of why."""
-    settings, on_gpu = spec.settings, ranks.device.type == "cuda"
-    engine, offload = ENGINES[settings.engine], settings.offload and on_gpu
-    state = state_per_rank(spec.blueprint, optimizer_bytes, engine, spec.precision, ranks.world_size, offload)
-    meter.release()
-    parts = MemoryUse(runtime=meter.used(), **vars(state))
-    if parts.total > meter.limit * (1 - settings.headroom):
-        advice = [flags for flags in remedies(spec, ranks, meter) if flags.startswith("--engine")]
-        if settings.optim != "adafactor" and parts.total - state.optimizer_state < meter.limit:
-            advice.append("--optim adafactor")
-        if settings.model is not None and not (spec.blueprint.lora and spec.blueprint.lora.four_bit):
-            advice.append("--load-in-4bit" if settings.lora_rank else "--lora-rank 16")
-        if settings.lora_rank and not settings.lora_targets and expert_stacks(spec.blueprint.skeleton):
-            advice.append("--lora-targets all-linear,-experts")
-        raise refusal("The model does not fit in memory, before any activations.", parts, meter.limit, settings, advice)
-    if on_gpu:
-        _host(ranks, meter).require_room(settings, size_of(spec.blueprint), spec.precision, resumes)
-    return state
-
-
-def remedies(spec: RunSpec, ranks: Ranks, meter: Meter) -> list[str]:
-    """Ways to need less memory, or to have more, that leave the run the same run."""
-    settings, on_gpu = spec.settings, ranks.device.type == "cuda"
-    advice = ["--grad-ckpt"] if settings.grad_ckpt is False else []
-    if settings.attn == "eager":
-        advice.append("--attn auto")
-    if on_gpu and settings.precision == "fp32":
-        advice.append("--precision auto")
-    if ranks.world_size > 1 and not ENGINES[settings.engine].shards_weights:
-        advice.append(f"--engine {MOST_SHARDED.name}")
-    if (
-        on_gpu
-        and not settings.offload
-        and _host(ranks, meter).can_offload(settings, size_of(spec.blueprint), spec.precision)
-    ):
-        advice.append(f"--engine {MOST_SHARDED.name} --offload")
-    return advice
-
-
-def _host(ranks: Ranks, meter: Meter) -> Host:
-    """The ranks are running, so what is available is already net of their libraries."""
-    return Host("this machine", meter.host_bytes, ranks.on_node, ranks.world_size, meter.limit, runtime=0)
-
-
-def refusal(what: str, parts: MemoryUse, limit: int, settings: Settings, advice: list[str]) -> DoesNotFitError:
-    enough = math.ceil(parts.total / (1 - settings.headroom) * 1.02 / 2**20)
-    if parts.total <= limit * (1 - settings.headroom):
-        what += " A trial ran out of memory below the limit, so something else is using it, or bounds it."
-    elif parts.total < limit * 0.97:
-        advice = [*advice, f"--headroom {math.floor(98 - 100 * parts.total / limit) / 100:g}"]
-    if settings.memory_limit is not None and enough * 2**20 > settings.memory_limit:
-        advice = [*advice, f"--memory-limit {enough}MiB"]
-    return DoesNotFitError(
-        f"{what}\n{parts.table(limit, settings.headroom)}",
-        f"Use {', or '.join(advice)}." if advice else "Use a smaller model, or a machine with more memory.",
+    blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks_of(model)]
+    return ModelSize(
+        n_params=blueprint.n_params,
+        n_trained=blueprint.n_stored,
+        largest=max(parameter.numel() for parameter in model.parameters()),
+        largest_trained=max(map(math.prod, blueprint.shapes.values())),
+        largest_block=max(blocks, default=0),
+        outside_blocks=blueprint.n_params - sum(blocks),
+        frozen_bytes=round((frozen - quantized) * width(precision) + quantized * NF4_BYTES),
+        optimizer=OPTIMIZERS[settings.optim],
+        optimizer_bytes=optimizer.state,
+        optimizer_scratch=optimizer.scratch,
+        is_loaded=blueprint.pretrained is not None,
+        stored_in=next((name for name, dtype in DTYPES.items() if dtype == blueprint.config.dtype), None),
+        is_packed=is_packed(blueprint.config),
     )

@@ -1,16 +1,15 @@
 """After an OOM: what to give up, when to take it back, and the errors where nothing is left to give up in place."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plimsoll.checkpoint.state import Backoff, Execution
+from plimsoll.checkpoint.state import Backoff
 from plimsoll.data.sampling.steps import Cursor, Resize
-from plimsoll.engine.base import Engine
 from plimsoll.errors import DoesNotFitError, PlimsollError
+from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
-from plimsoll.training.memory_use import remedies
-from plimsoll.training.spec import RunSpec
+from plimsoll.training.order import CostOrder
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +20,7 @@ _SHORTEST_WINDOW = 128
 class RestartNeededError(DoesNotFitError):
     """This rank cannot go on, but new workers could, from the last checkpoint. It must leave without a collective."""
 
-    def __init__(self, where: str, smaller: Execution | None = None) -> None:
-        flags = "a larger --headroom"
-        if smaller is not None:
-            flags = f"--micro-tokens {smaller.micro_tokens}" + (" --grad-ckpt" if smaller.grad_ckpt else "")
+    def __init__(self, where: str, smaller: Execution | None = None, flags: str = "a larger --headroom") -> None:
         super().__init__(
             f"Out of memory in {where}, which cannot be retried without a restart. The last checkpoint is intact.",
             f"Resume with {flags}. Started by `plimsoll train --nproc N`, the workers restart by themselves.",
@@ -53,6 +49,13 @@ class SampleTooLongError(DoesNotFitError):
     length: int
 
 
+class OtherPlacementError(Exception):
+    """Raised on all ranks, after an OOM that only another engine can cure. The launch starts over with it."""
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+
+
 @contextmanager
 def restarting_after_an_oom(where: str) -> Iterator[None]:
     try:
@@ -63,15 +66,24 @@ def restarting_after_an_oom(where: str) -> Iterator[None]:
         raise RestartNeededError(where) from None
 
 
-def too_long(spec: RunSpec, engine: Engine, length: int, phase: str) -> DoesNotFitError:
-    cause = f"Out of memory in {phase}, on a single sample of {length:,} tokens"
-    cause += ", even with activation checkpointing." if spec.may_checkpoint else "."
-    advice = " or ".join([*remedies(spec, engine.ranks, engine.meter), "more free memory"])
+def restart_after(order: CostOrder, where: str, smaller: Execution | None, length: int) -> RestartNeededError:
+    """For an engine whose ranks cannot agree after an OOM. With nothing to give up, it is still worth one more try."""
+    if smaller is None:
+        error, final = RestartNeededError(where), too_long(order, length, where.partition(",")[0])
+        error.cause, error.fix = final.cause, final.fix
+        return error
+    flags = [f"--micro-tokens {smaller.micro_tokens}"] + ["--grad-ckpt"] * (smaller.recomputation.blocks > 0)
+    return RestartNeededError(where, smaller, " ".join(flags + ["--offload"] * smaller.placement.offload))
+
+
+def too_long(order: CostOrder, length: int, phase: str) -> SampleTooLongError:
+    lowest = order.in_words(order.rungs[-1])
+    cause = f"Out of memory in {phase}, on a single sample of {length:,} tokens" + f", even with {lowest}" * bool(
+        lowest
+    )
+    advice = " or ".join([*(flags for flags, _ in order.restrictions()), "more free memory"])
     fix = f"Continue the run with {advice}. A new run would need less with --seq-len {max(2, length // 2)}."
-    if not engine.spec.recovers_in_place:
-        # The other ranks know nothing of it, so it must not be the error that the trainer answers with a save.
-        return DoesNotFitError(cause, fix)
-    error = SampleTooLongError(cause, fix)
+    error = SampleTooLongError(f"{cause}.", fix)
     error.length = length
     return error
 
@@ -86,37 +98,22 @@ def with_halved_windows(cursor: Cursor, length: int) -> Cursor | None:
     return cursor.model_copy(update={"events": (*cursor.events, event)})
 
 
-def lower(execution: Execution, positions: int, samples: int, may_checkpoint: bool) -> Execution | None:
-    """What comes after this micro-batch has run out of memory: smaller ones, and then activation checkpointing."""
-    if samples > 1:
-        return execution.model_copy(update={"micro_tokens": max(1, positions // 2)})
-    if may_checkpoint and not execution.grad_ckpt:
-        return execution.model_copy(update={"grad_ckpt": True})
-    return None
-
-
-def lowest(executions: Sequence[Execution]) -> Execution:
-    return executions[0].model_copy(
-        update={
-            "micro_tokens": min(execution.micro_tokens for execution in executions),
-            "grad_ckpt": any(execution.grad_ckpt for execution in executions),
-        }
-    )
-
-
-def next_backoff(backoff: Backoff, ended_on: Execution) -> Backoff:
+def next_backoff(order: CostOrder, backoff: Backoff, ended_on: Execution) -> Backoff:
     """Go up a level after some steps without an OOM. If that ends in one, the next wait is four times as long."""
     if ended_on != backoff.now:
         patience = 4 * backoff.patience if backoff.climbing else max(backoff.patience, FIRST_PATIENCE)
-        return Backoff(top=backoff.top, now=ended_on, patience=patience)
+        return backoff.model_copy(update={"now": ended_on, "quiet_steps": 0, "patience": patience, "climbing": False})
     if backoff.now == backoff.top:
         return backoff
     if backoff.quiet_steps + 1 < backoff.patience:
         return backoff.model_copy(update={"quiet_steps": backoff.quiet_steps + 1})
-    return Backoff(top=backoff.top, now=_climb(backoff.now, backoff.top), patience=backoff.patience, climbing=True)
+    higher = order.higher(backoff.now, backoff.top)
+    return backoff.model_copy(update={"now": higher, "quiet_steps": 0, "climbing": True})
 
 
-def _climb(now: Execution, top: Execution) -> Execution:
-    if now.grad_ckpt and not top.grad_ckpt:
-        return now.model_copy(update={"grad_ckpt": False})
-    return now.model_copy(update={"micro_tokens": min(top.micro_tokens, 2 * now.micro_tokens)})
+def change_in_words(order: CostOrder, before: Execution, after: Execution) -> str:
+    if after.loss_chunk != before.loss_chunk:
+        return f"the loss in chunks of {after.loss_chunk:,} targets"
+    if order.position(after) != order.position(before):
+        return order.in_words(after) or "gradient accumulation"
+    return f"micro-batches of up to {after.micro_tokens:,} tokens" if after != before else "all memory freed"

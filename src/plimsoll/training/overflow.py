@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from plimsoll.checkpoint.state import Execution
 from plimsoll.checkpoint.trial import TrialInput
 from plimsoll.data.sampling.batches import Batch, RankShare, filler
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import InputError
+from plimsoll.memory.execution import Execution
 from plimsoll.model.ops.widening import in_words
 from plimsoll.training.spec import RunSpec
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
-from plimsoll.checkpoint.state import Backoff, Checkpoint, Execution, Progress, TrainState
+from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.choice import choose_template, follow_mix
@@ -27,7 +27,7 @@ from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.precision import choose_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import load_config, new_config, position_limit
@@ -67,18 +67,13 @@ class RunSpec:
     resumed_at: Cursor | None
     """The checkpoint's cursor, in the samples that its rows give today."""
 
-    @property
-    def may_checkpoint(self) -> bool:
-        """Whether activation checkpointing may be turned on."""
-        return bool(self.blueprint.skeleton.supports_gradient_checkpointing) and self.settings.grad_ckpt is not False
-
-    def first_state(self, execution: Execution) -> TrainState:
+    def first_state(self, backoff: Backoff) -> TrainState:
         progress = Progress(
             total_steps=self.schedule.total_steps,
             tokenizer_sha=self.tokenizer_sha,
             validation_sha=self.data.validation.fingerprint if self.data.validation else None,
             base_revision=self.blueprint.revision,
-            backoff=Backoff(top=execution, now=execution),
+            backoff=backoff,
         )
         return TrainState(self.data.steps.start(self.settings.seq_len), progress)
 
@@ -88,7 +83,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     records = stored.records if stored else None
     given = given if stored else ranks.on_lead(lambda: shaped_by_earlier_model(given))
     settings, changes = same_run.settled(given, records, ranks.world_size)
-    ENGINES[settings.engine].check(settings)
+    first_engine(settings).check(settings)
     precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
     fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
     own = OwnFiles.of(stored, settings, ranks) if stored else None

@@ -6,16 +6,25 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from plimsoll.checkpoint.state import Execution, Health, TrainState, Trouble
+from plimsoll.checkpoint.state import Health, TrainState, Trouble
 from plimsoll.config.units import counted
 from plimsoll.console import EVERY_RANK
 from plimsoll.data.sampling.batches import RankShare, StepLoader, filler, positions
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Entry, batch_sha
 from plimsoll.engine.base import Engine, Update
+from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
-from plimsoll.training.oom import RestartNeededError, lower, lowest, next_backoff, too_long
+from plimsoll.training.oom import (
+    OtherPlacementError,
+    RestartNeededError,
+    change_in_words,
+    next_backoff,
+    restart_after,
+    too_long,
+)
+from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import widened_for
 from plimsoll.training.spec import RunSpec
 
@@ -49,17 +58,20 @@ class _Pass:
     """Over a share: forward and backward for a `step`, or without one forward alone."""
 
     share: RankShare
+    order: CostOrder
     phase: str
     step: int | None = None
     weight: float = 0.0
+    is_redone: bool = False
+    """On the execution on which an OOM has already spoiled it."""
 
 
 def train_step(
-    spec: RunSpec, engine: Engine, loader: StepLoader, state: TrainState, step: Step, share: RankShare
+    spec: RunSpec, order: CostOrder, engine: Engine, loader: StepLoader, state: TrainState, step: Step, share: RankShare
 ) -> dict[str, object]:
     """Updates the weights and `state`, and gives the step's metrics. All ranks call it together."""
     divisor, lr = spec.objective.divisor(step.entries), spec.schedule.rate(step.number)
-    work = _Pass(share, f"step {step.number}", step.number, weight=1 / max(1, divisor))
+    work = _Pass(share, order, f"step {step.number}", step.number, weight=1 / max(1, divisor))
     spec.objective.begin_step(step, state.progress)
     totals = _accumulate(spec, engine, work, state.progress.backoff.now)
     # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
@@ -73,7 +85,7 @@ def train_step(
     if divisor and not update.applied:
         log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
     losses = spec.objective.end_step(update.sums, divisor, state.progress)
-    _advance(state, step, totals, update, losses["loss"])
+    _advance(order, state, step, totals, update, losses["loss"])
     if divisor:
         state.progress.health = _health_after(state.progress.health, step, losses["loss"], update)
     return {
@@ -93,12 +105,12 @@ def train_step(
     }
 
 
-def eval_step(spec: RunSpec, engine: Engine, share: RankShare, execution: Execution) -> Totals:
+def eval_step(spec: RunSpec, order: CostOrder, engine: Engine, share: RankShare, execution: Execution) -> Totals:
     """The objective's sums for some held-out samples, over all ranks."""
-    work = _Pass(share, "validation")
-    totals = _agree(spec, engine, work, _run_share(spec, engine, work, execution))
+    work = _Pass(share, order, "validation")
+    totals = _agree(engine, work, _run_share(spec, engine, work, execution))
     if not math.isfinite(totals.sums[0]) and widened_for(engine, share, totals.execution, work.phase):
-        return eval_step(spec, engine, share, totals.execution)
+        return eval_step(spec, order, engine, share, totals.execution)
     return totals
 
 
@@ -109,7 +121,8 @@ def _accumulate(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution
         own = _run_share(spec, engine, work, execution)
         # Before any rank waits for another, each has sent all that it owes, whatever became of its share.
         engine.send_gradients()
-        totals = _agree(spec, engine, work, own)
+        totals = _agree(engine, work, own)
+        work = replace(work, is_redone=own.spoiled and own.execution == execution)
         execution, retries = own.execution, retries + totals.oom_retries
         if not totals.spoiled:
             return replace(totals, oom_retries=retries)
@@ -118,33 +131,33 @@ def _accumulate(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution
 
 def _run_share(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals:
     """On this rank alone, until it fits."""
-    retries = 0
+    retries, has_tried_twice = 0, False
     while not isinstance(outcome := _attempt(spec, engine, work, execution), Totals):
         samples, size = len(outcome), positions(outcome, execution.batching)
-        smaller = lower(execution, size, samples, spec.may_checkpoint)
+        smaller = work.order.lower(execution, size, samples)
         where = f"{work.phase}, on {counted(samples, 'sample')} ({size:,} tokens)"
         if not engine.spec.recovers_in_place:
-            raise RestartNeededError(where, smaller) if smaller else too_long(spec, engine, size, work.phase)
+            raise restart_after(work.order, where, smaller, size)
         spoiled = engine.has_sent_gradients
         if not spoiled:
             # A backward that failed halfway has added to some gradients and not to others, so all of them go.
             engine.drop_gradients()
         engine.meter.release(thoroughly=True)
-        if smaller is None:
+        if smaller is None and (has_tried_twice or work.is_redone):
             return Totals(execution, unfit_length=size)
-        change = (
-            "activation checkpointing" if samples == 1 else f"micro-batches of up to {smaller.micro_tokens:,} tokens"
-        )
+        # With nothing left to give up, the cause may still have been another program's, and be over.
+        smaller, has_tried_twice = smaller or execution, smaller is None
+        change = change_in_words(work.order, execution, smaller)
         log.warning("Out of memory in %s. Retrying with %s.", where, change, extra=EVERY_RANK)
         execution, retries = smaller, retries + 1
-        if spoiled:
-            return Totals(execution, oom_retries=retries, spoiled=True)
+        if spoiled or execution.placement != engine.placement:
+            return Totals(execution, oom_retries=retries, spoiled=spoiled)
     return replace(outcome, oom_retries=retries)
 
 
 def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals | list[Entry]:
     """After an OOM, the micro-batch that had it. Returning is what frees the memory: a traceback holds its tensors."""
-    engine.network.configure(execution.grad_ckpt, execution.loss_chunk)
+    engine.network.configure(execution.recomputation, execution.loss_chunk)
     pieces, batching = work.share.cut(execution.micro_tokens, execution.batching), execution.batching
     rounds = len(pieces) if engine.spec.recovers_in_place else max(engine.ranks.gather(len(pieces)))
     totals, sums, piece = Totals(execution, micro_batches=len(pieces)), [], [Entry(-1, 2, 1)]
@@ -172,15 +185,16 @@ def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -
     return totals
 
 
-def _agree(spec: RunSpec, engine: Engine, work: _Pass, own: Totals) -> Totals:
+def _agree(engine: Engine, work: _Pass, own: Totals) -> Totals:
     ranks = engine.ranks.gather(own)
-    if unfit := [each.unfit_length for each in ranks if each.unfit_length is not None]:
+    executions, unfit = [each.execution for each in ranks], [each.unfit_length for each in ranks if each.unfit_length]
+    lowest = own.execution if len(set(executions)) == 1 else work.order.lowest(executions)
+    if unfit or lowest.placement != engine.placement:
         if engine.has_sent_gradients:
             engine.drop_gradients()
-        raise too_long(spec, engine, max(unfit), work.phase)
-    executions = [each.execution for each in ranks]
+        raise too_long(work.order, max(unfit), work.phase) if unfit else OtherPlacementError(lowest)
     totals = Totals(
-        execution=own.execution if len(set(executions)) == 1 else lowest(executions),
+        execution=lowest,
         sums=_added([each.sums for each in ranks if each.sums]),
         padding=sum(each.padding for each in ranks),
         micro_batches=sum(each.micro_batches for each in ranks),
@@ -221,13 +235,13 @@ def _skip(spec: RunSpec, engine: Engine, step: Step) -> Update:
     return Update([math.nan] * spec.objective.n_sums, math.nan, applied=False, loss_scale=scale)
 
 
-def _advance(state: TrainState, step: Step, totals: Totals, update: Update, loss: float) -> None:
+def _advance(order: CostOrder, state: TrainState, step: Step, totals: Totals, update: Update, loss: float) -> None:
     state.cursor, state.val_loss, progress = step.after, None, state.progress
     progress.skipped_steps += not update.applied
     progress.oom_retries += totals.oom_retries
     progress.loss = loss if math.isfinite(loss) else None
     if totals.execution != progress.backoff.top:
-        progress.backoff = next_backoff(progress.backoff, totals.execution)
+        progress.backoff = next_backoff(order, progress.backoff, totals.execution)
 
 
 def _health_after(health: Health, step: Step, loss: float, update: Update) -> Health:

@@ -18,7 +18,8 @@ from plimsoll.errors import PlimsollError
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import after_ruin, has_diverged, last_good_step, samples_to_skip
 from plimsoll.training.monitor import Monitor
-from plimsoll.training.oom import SampleTooLongError, with_halved_windows
+from plimsoll.training.oom import OtherPlacementError, SampleTooLongError, with_halved_windows
+from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import widen_at_start
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
@@ -44,6 +45,7 @@ class Trainer:
     def __init__(
         self,
         spec: RunSpec,
+        order: CostOrder,
         engine: Engine,
         checkpointer: Checkpointer,
         state: TrainState,
@@ -51,12 +53,12 @@ class Trainer:
         deadline: Deadline | None = None,
     ) -> None:
         self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
-        self._last_step, self._deadline = last_step, deadline
+        self._order, self._last_step, self._deadline = order, last_step, deadline
         ranks, data, rules = engine.ranks, spec.data, engine.network.cut_rules
         self._loader = StepLoader(
             data.steps, spec.objective.collate, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device
         )
-        self._validator = Validator(spec, engine, self._loader, data.validation) if data.validation else None
+        self._validator = Validator(spec, order, engine, self._loader, data.validation) if data.validation else None
         self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None
         self._signals: list[Signals] = []
         self._last_tick = 0.0
@@ -103,11 +105,14 @@ class Trainer:
             step, share = self._load_step()
             self._notify("before", step)
             try:
-                metrics = train_step(self.spec, self.engine, self._loader, self.state, step, share)
+                metrics = train_step(self.spec, self._order, self.engine, self._loader, self.state, step, share)
             except SampleTooLongError as error:
                 if not self._halve_windows(error.length):
                     self._keep_what_is_done()
                     raise
+            except OtherPlacementError:
+                self._keep_what_is_done()
+                raise
             else:
                 self._notify("updated", step)
                 return step, metrics

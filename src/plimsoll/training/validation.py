@@ -12,6 +12,7 @@ from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.engine.base import Engine
 from plimsoll.objectives.causal_lm import TextScore, target_bytes
+from plimsoll.training.order import CostOrder
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import eval_step
 
@@ -19,8 +20,9 @@ _FORWARD_SHARE_OF_A_STEP = 0.5
 
 
 class Validator:
-    def __init__(self, spec: RunSpec, engine: Engine, loader: StepLoader, corpus: Corpus) -> None:
+    def __init__(self, spec: RunSpec, order: CostOrder, engine: Engine, loader: StepLoader, corpus: Corpus) -> None:
         self._spec, self._engine, self._loader, self._corpus = spec, engine, loader, corpus
+        self._order = order
         self._measured_seconds: float | None = None
 
     def expected_seconds(self, step: Step, step_seconds: float) -> float:
@@ -47,7 +49,7 @@ class Validator:
         length = state.cursor.allowed_length(self._corpus.longest)
         corpus = self._corpus if length == self._corpus.longest else CutWindows(self._corpus, length)
         for entries in corpus.slabs():
-            totals = eval_step(self._spec, self._engine, self._loader.share(corpus, entries), execution)
+            totals = eval_step(self._spec, self._order, self._engine, self._loader.share(corpus, entries), execution)
             execution, retries = totals.execution, retries + totals.oom_retries
             loss, targets = loss + totals.sums[0], targets + self._spec.objective.divisor(entries)
         return TextScore(loss, targets, self._text_bytes), retries

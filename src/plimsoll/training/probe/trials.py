@@ -9,42 +9,20 @@ from dataclasses import dataclass
 
 import torch
 
-from plimsoll.checkpoint.state import Execution
-from plimsoll.config.settings import Batching
-from plimsoll.data.sampling.batches import MOST_SAMPLES_PER_LONGEST, synthetic_samples
+from plimsoll.data.sampling.batches import synthetic_samples
 from plimsoll.engine.base import Engine
 from plimsoll.engine.optimizers import Footprint
-from plimsoll.engine.specs import ModelState
-from plimsoll.errors import DoesNotFitError
+from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel
 from plimsoll.training.memory_use import MemoryUse
-from plimsoll.training.oom import RestartNeededError, lower
+from plimsoll.training.oom import restart_after
+from plimsoll.training.order import CostOrder
+from plimsoll.training.probe.shapes import BatchShape, Sweep, budgets_up_to, lengths_up_to
 from plimsoll.training.spec import RunSpec
 
-_FIRST_LENGTH = 32
 # Resident memory moves by whole pages and by what the interpreter allocates, so less than this is not a measurement.
 _NOISE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class BatchShape:
-    samples: int
-    length: int
-
-    @property
-    def tokens(self) -> int:
-        return self.samples * self.length
-
-    def uneven_lengths(self, batching: Batching, is_varlen: bool) -> list[int]:
-        """Uneven samples take more than even ones: a mask for the padding, or a copy that joins their groups."""
-        lengths = [self.length] * self.samples
-        if is_varlen and batching == "flat":
-            # Beside short ones fewer will do: each brings a token, which takes far more than is kept for a sample.
-            return lengths + [1] * min(MOST_SAMPLES_PER_LONGEST - 1, self.length // 16) * self.samples
-        if batching == "flat":
-            return [*lengths[1:], self.length - 1, 1] if self.length > 2 else lengths
-        return [*lengths[1:], self.length - 1] if self.samples > 1 else lengths
 
 
 @dataclass(frozen=True)
@@ -52,26 +30,6 @@ class Trial:
     shape: BatchShape
     activations: int
     """The peak of a forward and a backward, above what is resident between two."""
-
-
-def lengths_up_to(longest: int) -> list[BatchShape]:
-    """Single samples, each twice as long as the one before, ending at the longest."""
-    shapes = [BatchShape(1, longest)]
-    while shapes[0].length > _FIRST_LENGTH:
-        shapes.insert(0, BatchShape(1, -(-shapes[0].length // 2)))
-    return shapes
-
-
-def budgets_up_to(budget: int, longest: int, ragged: bool) -> list[BatchShape]:
-    """The worst micro-batches of two, four, ... samples, ending at the worst that `budget` allows."""
-    most = budget // longest
-    counts = sorted({*(2**power for power in range(1, most.bit_length())), most} - {0, 1})
-    shapes = [BatchShape(count, longest) for count in counts]
-    # Shorter samples can fill what the longest ones leave of the budget.
-    filled = BatchShape(most + 1, budget // (most + 1))
-    if ragged and most and filled.length > 1 and filled.tokens > most * longest:
-        shapes.append(filled)
-    return shapes
 
 
 def upper_bound(trial: Trial, shape: BatchShape) -> int:
@@ -96,27 +54,12 @@ def _slope(first: Trial, second: Trial) -> float:
     return max(0, second.activations - first.activations) / (second.shape.tokens - first.shape.tokens)
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """How far a series of growing micro-batches got."""
-
-    fitting: BatchShape | None
-    """The largest that fits."""
-    parts: MemoryUse
-    """The need of the worst that fits."""
-    wanted: MemoryUse | None = None
-    """The need of the last of the series, if that does not fit: measured if it could be, or else predicted."""
-
-
 class Trials:
-    def __init__(
-        self, spec: RunSpec, engine: Engine, state: ModelState, optimizer: Footprint, limit: int, ragged: bool
-    ) -> None:
-        self._spec, self._engine, self._state, self._ragged = spec, engine, state, ragged
-        self._footprint = engine.prepare_probe(optimizer)
-        self._allowed = limit * (1 - spec.settings.headroom)
+    def __init__(self, spec: RunSpec, engine: Engine, order: CostOrder) -> None:
+        self._spec, self._engine, self._order, self._state = spec, engine, order, order.state(engine.placement)
+        self._footprint = engine.prepare_probe(Footprint(order.size.optimizer_bytes, order.size.optimizer_scratch))
         # A trial may use half of the headroom, which leaves the other half for an error in its prediction.
-        self._safe = (limit + self._allowed) / 2
+        self._safe = (order.machine.limit + order.allowed) / 2
         # On a GPU the optimizer's state is really there during the trials, since it changes how the cache fragments.
         # On a CPU it is only added, and until then is a margin against the kernel's OOM killer.
         self._resident_state = self._footprint.state if self._footprint.state_is_resident else 0
@@ -124,9 +67,16 @@ class Trials:
         self._resident = 0
         self.count = 0
 
-    def sweep(self, shapes: Sequence[BatchShape], required: BatchShape, execution: Execution) -> Sweep:
+    def sweep(self, execution: Execution) -> Sweep:
+        workload = self._order.workload
+        budget, longest = min(execution.micro_tokens, workload.most_tokens), workload.longest
+        shapes = [*lengths_up_to(longest), *budgets_up_to(budget, longest, workload.ragged)]
+        # The last shape may trade length for tokens, and then proves nothing about full-length samples.
+        return self._sweep(shapes, [shape for shape in shapes if shape.length == longest][-1], execution)
+
+    def _sweep(self, shapes: Sequence[BatchShape], required: BatchShape, execution: Execution) -> Sweep:
         """Go through `shapes` while they fit, passing over any but `required` that a later one is sure to cover."""
-        self._engine.network.configure(execution.grad_ckpt, execution.loss_chunk)
+        self._engine.network.configure(execution.recomputation, execution.loss_chunk)
         done: list[Trial] = []
         with self._leaving_no_trace():
             # Unmeasured: the first pass also loads kernels and makes their workspaces, which then stay.
@@ -157,7 +107,7 @@ class Trials:
         return bool(done) and self._fits(upper_bound(done[-1], shape))
 
     def _fits(self, activations: int) -> bool:
-        return self._parts(activations).total <= self._allowed
+        return self._parts(activations).total <= self._order.allowed
 
     def _worst(self, done: list[Trial]) -> MemoryUse:
         return self._parts(max((trial.activations for trial in done), default=0))
@@ -191,7 +141,7 @@ class Trials:
 
     def _forward_and_backward(self, shape: BatchShape, execution: Execution) -> bool:
         lengths = [shape.length] * shape.samples
-        if self._ragged:
+        if self._order.workload.ragged:
             lengths = shape.uneven_lengths(execution.batching, Kernel.VARLEN_KERNEL in self._engine.network.kernels)
         samples = synthetic_samples(lengths, self._spec.blueprint.embedding_rows)
         try:
@@ -204,12 +154,8 @@ class Trials:
                 raise
             if self._engine.spec.recovers_in_place:
                 return False
-            if smaller := lower(execution, shape.tokens, shape.samples, self._spec.may_checkpoint):
-                raise RestartNeededError(f"the probe, on {shape.tokens:,} tokens", smaller) from None
-            raise DoesNotFitError(
-                f"Out of memory in the probe, on a single sample of {shape.length:,} tokens.",
-                f"Use --seq-len {max(2, shape.length // 2)}, more ranks, or --offload.",
-            ) from None
+            smaller = self._order.lower(execution, shape.tokens, shape.samples)
+            raise restart_after(self._order, f"the probe, on {shape.tokens:,} tokens", smaller, shape.length) from None
         return True
 
     @contextmanager

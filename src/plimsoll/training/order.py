@@ -1,0 +1,301 @@
+"""The ways to execute a run, in a fixed order of cost. The probe takes the first that fits, and an OOM moves on.
+
+Nothing is timed, so the same command on the same machine makes the same choice. From the cheapest measure on:
+
+1. a smaller micro-batch, and then a smaller chunk of the loss;
+2. with several ranks, a sharded optimizer;
+3. recomputing the cheap parts of each block, and then whole blocks;
+4. the feed-forward layers in tiles;
+5. the blocks' inputs in host memory;
+6. with several ranks, sharded gradients and weights;
+7. the optimizer's state in host memory.
+
+Each placement (2, 6 and 7) frees memory, so 3 to 5 start over with it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from plimsoll.config.settings import Settings
+from plimsoll.config.units import format_size
+from plimsoll.engine.specs import ModelSize, ModelState, placements, spec_of, width
+from plimsoll.errors import InputError
+from plimsoll.memory.execution import Execution, Placement, Recomputation
+from plimsoll.memory.machine import Machine
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.network import most_recomputation
+from plimsoll.model.ops.layers import default_chunk
+from plimsoll.model.quantization.four_bit import is_stored_quantized
+from plimsoll.plan.host import HostState
+from plimsoll.training.memory_use import MemoryUse, size_of, whole_optimizer
+
+# The budget beyond which a larger one is no faster. It is a constant, not a timing, so that the same command always
+# cuts its steps the same way, and so gives the same bits.
+AMPLE_BUDGET = {"cpu": 2048, "cuda": 32768}
+# Of the limit. A placement that frees less is not worth its cost, as sharding a few adapters would not be.
+_LEAST_GAIN = 0.02
+# The last is too small to keep a GPU busy, so it comes after all else.
+_TILES = (4096, 1024, 256)
+_CHUNK_DIVISOR = 4
+# An OOM tells nothing of how much was lacking, and may cost a restart, so it takes a quarter of the blocks at a time.
+_STRIDES = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the data will ask of a rank."""
+
+    longest: int
+    most_tokens: int
+    ragged: bool = False
+
+
+class Rung(NamedTuple):
+    placement: Placement
+    recomputation: Recomputation
+
+
+@dataclass(frozen=True)
+class CostOrder:
+    """It is the same on every rank."""
+
+    settings: Settings
+    blueprint: Blueprint
+    size: ModelSize
+    machine: Machine
+    workload: Workload
+    resumes: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, blueprint: Blueprint, machine: Machine, workload: Workload) -> Self:
+        """For a new run on a machine that need not be this one."""
+        optimizer = whole_optimizer(settings, blueprint, torch.device("cpu"))
+        return cls(settings, blueprint, size_of(settings, blueprint, optimizer, machine.precision), machine, workload)
+
+    @cached_property
+    def rungs(self) -> list[Rung]:
+        """Those that the flags allow and the host can hold. The device may hold none of them."""
+        held = [each for each in self.placements if self.host_holds(Rung(each, Recomputation()))]
+        rungs, (least, *others) = [], self._recomputations
+        for placement, following in zip(held, [*held[1:], None], strict=False):
+            waits = following is not None and _shards_only_the_optimizer(placement, following)
+            rungs += [Rung(placement, each) for each in ([least] if waits else [least, *others])]
+        if held and self._may_skip_accumulation(held[0]) and self.workload.most_tokens <= self.budget:
+            rungs.insert(0, Rung(held[0].model_copy(update={"accumulates": False}), least))
+        return [rung for rung in dict.fromkeys(rungs) if self.host_holds(rung)]
+
+    @property
+    def stages(self) -> list[list[Rung]]:
+        """The rungs in runs, each of which one engine can serve."""
+        return [list(stage) for _, stage in groupby(self.rungs, attrgetter("placement"))]
+
+    @cached_property
+    def placements(self) -> list[Placement]:
+        first, *others = placements(self.settings, self.machine, is_stored_quantized(self.blueprint.config))
+        kept = [first]
+
+        def offer(placement: Placement) -> None:
+            gain = self.state(kept[-1]).peak - self.state(placement).peak
+            is_way_out = not self.host_holds(Rung(kept[-1], Recomputation()))
+            kept.extend([placement] if gain >= _LEAST_GAIN * self.machine.limit or is_way_out else [])
+
+        for placement in others:
+            offer(placement)
+        most_sharded = kept[-1]
+        if self._may_skip_accumulation(first):
+            offer(first.model_copy(update={"accumulates": False}))
+        if self.settings.offload is None and self.machine.host is not None:
+            offer(most_sharded.model_copy(update={"offload": True}))
+        return kept
+
+    @property
+    def allowed(self) -> float:
+        return self.machine.limit * (1 - self.settings.headroom)
+
+    @property
+    def explicit_budget(self) -> int | None:
+        settings = self.settings
+        return settings.micro_tokens or (settings.micro_batch and settings.micro_batch * settings.seq_len)
+
+    @property
+    def budget(self) -> int:
+        """Of a micro-batch, where memory is no object."""
+        tokens, longest = min(AMPLE_BUDGET[self.machine.device], self.workload.most_tokens), self.workload.longest
+        return self.explicit_budget or max(1, tokens // longest) * longest
+
+    @property
+    def loss_chunks(self) -> tuple[int, int]:
+        """The usual one, and the smaller."""
+        usual = default_chunk(self.blueprint.embedding_rows, torch.device(self.machine.device))
+        return usual, usual // _CHUNK_DIVISOR
+
+    def for_samples_of(self, length: int) -> Self:
+        samples = self.workload.most_tokens // self.workload.longest
+        return replace(self, workload=Workload(length, samples * length))
+
+    def state(self, placement: Placement) -> ModelState:
+        if self.machine.host is None:
+            placement = placement.model_copy(update={"offload": False})
+        return spec_of(placement).memory(self.size, placement, self.machine)
+
+    def has_room_for_model(self, placement: Placement) -> bool:
+        """Loading one that is far too large would get the process killed, with no word of why."""
+        return self.before_activations(placement).total <= self.allowed
+
+    def before_activations(self, placement: Placement) -> MemoryUse:
+        return MemoryUse.of(self.state(placement), self.machine.runtime)
+
+    def on_host(self, rung: Rung | Execution) -> HostState | None:
+        if (host := self.machine.host) is None:
+            return None
+        warm_starts = self.settings.warmstart_from is not None and not self.resumes
+        state = HostState.of(host, self.size, self.state(rung.placement), self.machine.precision, warm_starts)
+        return replace(state, block_inputs=host.ranks * self.offloaded_input_bytes(rung))
+
+    def host_holds(self, rung: Rung) -> bool:
+        state, host = self.on_host(rung), self.machine.host
+        return state is None or host is None or state.total <= host.limit * (1 - self.settings.headroom)
+
+    def least_tokens(self, placement: Placement) -> int:
+        """The micro-batch that has to fit."""
+        return self.workload.longest if placement.accumulates else self.workload.most_tokens
+
+    def offloaded_input_bytes(self, rung: Rung | Execution) -> int:
+        """Of one rank. Where inputs are offloaded, no micro-batch is larger than it has to be."""
+        tokens = max(self.least_tokens(rung.placement), self.explicit_budget or 0)
+        # Under autocast, what passes from block to block is as wide as the embeddings' masters.
+        has_masters = self.size.optimizer.has_masters and self.blueprint.lora is None
+        is_wide = has_masters and not spec_of(rung.placement).shards_optimizer
+        each = width("fp32" if is_wide else self.machine.precision)
+        return rung.recomputation.offloaded_inputs * tokens * self._hidden_size * each
+
+    def position(self, execution: Execution) -> int | None:
+        rung = Rung(execution.placement, execution.recomputation)
+        return self.rungs.index(rung) if rung in self.rungs else None
+
+    def at(self, rung: Rung, execution: Execution) -> Execution:
+        tokens, least = execution.micro_tokens, self.least_tokens(rung.placement)
+        if rung.recomputation.offloaded_inputs:
+            tokens = min(tokens, max(least, self.explicit_budget or 0))
+        tokens = tokens if rung.placement.accumulates else least
+        return execution.model_copy(update=rung._asdict() | {"micro_tokens": tokens})
+
+    def lower(self, execution: Execution, positions: int, samples: int) -> Execution | None:
+        """What comes after this micro-batch has run out of memory."""
+        if samples > 1 and execution.placement.accumulates:
+            return execution.model_copy(update={"micro_tokens": max(1, positions // 2)})
+        if min(positions, execution.loss_chunk) > (chunk := self.loss_chunks[1]):
+            return execution.model_copy(update={"loss_chunk": chunk})
+        rung = next(filter(self._is_a_stride, self.rungs[self._position(execution) + 1 :]), None)
+        return rung and self.at(rung, execution)
+
+    def higher(self, execution: Execution, top: Execution) -> Execution:
+        """Undoes what `lower` did last, on the way back to `top`."""
+        if passed := self.rungs[self._position(top) : self._position(execution)]:
+            rung = next(filter(self._is_a_stride, reversed(passed)), passed[0])
+            return execution.model_copy(update=rung._asdict())
+        if execution.loss_chunk < top.loss_chunk:
+            return execution.model_copy(update={"loss_chunk": top.loss_chunk})
+        return execution.model_copy(update={"micro_tokens": min(top.micro_tokens, 2 * execution.micro_tokens)})
+
+    def lowest(self, executions: Sequence[Execution]) -> Execution:
+        least = {name: min(getattr(each, name) for each in executions) for name in ("micro_tokens", "loss_chunk")}
+        return max(executions, key=self._position).model_copy(update=least)
+
+    def restrictions(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The flags, and the settings, that would undo each of the user's that costs memory. The run stays the same."""
+        settings, machine = self.settings, self.machine
+        lifted: list[tuple[bool, str, dict[str, Any]]] = [
+            (settings.grad_ckpt is False, "--grad-ckpt", {"grad_ckpt": True}),
+            (settings.engine != "auto" and machine.world_size > 1, "--engine auto", {"engine": "auto"}),
+            (settings.offload is False and machine.host is not None, "--offload", {"offload": True}),
+            (settings.attn == "eager", "--attn auto", {"attn": "auto"}),
+            (settings.precision == "fp32" and machine.device == "cuda", "--precision auto", {"precision": "auto"}),
+        ]
+        return ((flags, changes) for applies, flags, changes in lifted if applies)
+
+    def in_words(self, execution: Execution | Rung) -> str:
+        """Empty for the cheapest."""
+        return ", ".join(what for what, _ in self.measures(execution))
+
+    def measures(self, execution: Execution | Rung) -> Iterator[tuple[str, str]]:
+        """What it does to save memory, and about what each costs."""
+        placement, plan, size = execution.placement, execution.recomputation, self.size
+        engine, state, blocks = spec_of(placement), self.state(placement), self._most.blocks
+        if engine.shards_optimizer:
+            sharded = ["the optimizer", "the optimizer and the gradients", "the optimizer, gradients and weights"]
+            where = " within each machine" * (engine.shards(placement, self.machine) < self.machine.world_size)
+            weights = format_size(size.frozen_bytes + width(self.machine.precision) * size.n_trained)
+            cost = f"{weights} gathered twice for each micro-batch" if engine.shards_weights else "hardly any time"
+            yield f"{sharded[engine.zero_stage - 1]} sharded{where}", cost
+        if placement.offload:
+            yield "the optimizer's state in host memory", f"{format_size(state.offloaded)} there, and copies each step"
+        if not placement.accumulates:
+            yield "gradients in 16 bits", "nothing, with one micro-batch for each step"
+        if plan.cheap_parts and plan.blocks < blocks:
+            yield "the blocks' cheap parts recomputed", "a few percent more time"
+        # A backward is two forwards, or one where the weights are frozen.
+        forward = 1 / 2 if size.is_adapted else 1 / 3
+        if plan.blocks:
+            yield (
+                f"{plan.blocks} of {blocks} blocks recomputed",
+                f"up to {forward * plan.blocks / blocks:.0%} more time",
+            )
+        if plan.tile_tokens:
+            yield f"feed-forward layers in tiles of {plan.tile_tokens:,} tokens", "a few percent more time"
+        if plan.offloaded_inputs:
+            n_bytes = format_size(self.offloaded_input_bytes(execution))
+            yield f"the inputs of {plan.offloaded_inputs} blocks in host memory", f"{n_bytes} there, copied meanwhile"
+
+    def _position(self, execution: Execution) -> int:
+        # A restart may find less host memory, and so fewer rungs, than the workers that noted one.
+        position = self.position(execution)
+        return len(self.rungs) - 1 if position is None else position
+
+    def _is_a_stride(self, rung: Rung) -> bool:
+        count = rung.recomputation.offloaded_inputs or rung.recomputation.blocks
+        stride = math.ceil(self._most.blocks / _STRIDES) or 1
+        return count % stride == 0 or count == self._most.blocks or rung == self.rungs[-1]
+
+    def _may_skip_accumulation(self, placement: Placement) -> bool:
+        is_whole = (self.explicit_budget or math.inf) >= self.workload.most_tokens
+        return is_whole and not self.size.optimizer.has_masters and not spec_of(placement).shards_optimizer
+
+    @cached_property
+    def _hidden_size(self) -> int:
+        return int(self.blueprint.skeleton.get_input_embeddings().weight.shape[1])
+
+    @cached_property
+    def _most(self) -> Recomputation:
+        return most_recomputation(self.blueprint.skeleton, _TILES[-1])
+
+    @cached_property
+    def _recomputations(self) -> list[Recomputation]:
+        asked, steps = self.settings.grad_ckpt, [Recomputation()]
+        if asked and not self._most.blocks:
+            kind = self.blueprint.config.model_type
+            raise InputError(f"{kind} has no activation checkpointing.", "Drop --grad-ckpt.")
+        for change in () if asked is False else self._changes():
+            steps.append(steps[-1].model_copy(update=change))
+        return [each for each in steps if not asked or each.blocks == self._most.blocks]
+
+    def _changes(self) -> Iterator[Mapping[str, int]]:
+        most, may_offload = self._most, self.machine.host is not None and self.settings.offload is not False
+        tiles = [{"tile_tokens": size} for size in _TILES if most.tile_tokens and size < self.workload.longest]
+        yield from [{"cheap_parts": True}] * most.cheap_parts
+        yield from ({"blocks": count + 1} for count in range(most.blocks))
+        yield from tiles[:-1] or tiles
+        yield from ({"offloaded_inputs": count + 1} for count in range(most.offloaded_inputs * may_offload))
+        yield from tiles[-1:]
+
+
+def _shards_only_the_optimizer(placement: Placement, following: Placement) -> bool:
+    before, after = spec_of(placement), spec_of(following)
+    return after.shards_optimizer and not (before.shards_optimizer or after.shards_gradients)

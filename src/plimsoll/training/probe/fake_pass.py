@@ -1,0 +1,178 @@
+"""The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plimsoll.checkpoint.plain_loading import without_gpu_kernels
+from plimsoll.config.settings import Precision
+from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.engine.precision import DTYPES
+from plimsoll.errors import InputError, PlimsollError, first_line
+from plimsoll.memory.execution import Recomputation
+from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.network import KernelSet, Network
+from plimsoll.model.ops.attention import backward_scratch
+from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.training.probe.shapes import BatchShape
+
+# Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
+_DEVICE = torch.device("cpu")
+
+
+class FakeModel:
+    def __init__(self, blueprint: Blueprint, precision: Precision, autocast: bool, eager: bool) -> None:
+        """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves."""
+        self._blueprint, self._dtype = blueprint, DTYPES[precision]
+        self._autocast = autocast and precision != "fp32"
+        # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
+        with torch.device("meta"):
+            # A frozen base needs no master weights.
+            stored = torch.float32 if autocast and blueprint.lora is None else self._dtype
+            model = blueprint.build_empty(stored, "eager" if eager else None)
+        with self._explaining_faults(), fake_tensors() as self._mode:
+            _fill_with_fakes(model)
+            self._network = network = Network(model, CausalLm().loss).train()
+            kernels = KernelSet.fastest(model, _DEVICE, self._dtype, accumulates=autocast, compiled=False)
+            network.use(replace(kernels, attention="sdpa") if network.family and not eager else kernels, self._dtype)
+
+    def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
+        """The peak above the weights and their gradients, which is what the probe measures."""
+        batch = collate(synthetic_samples([shape.length] * shape.samples, self._blueprint.embedding_rows), "pad")
+        tracker = _Tracker(shape.length)
+        with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels():
+            # The host's boundaries are read, so they stay real.
+            batch = batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
+            self._network.configure(recomputation, loss_chunk)
+            with _skipping_repeats(self._network, tracker), tracker:
+                with torch.autocast(_DEVICE.type, self._dtype, enabled=self._autocast):
+                    loss = self._network(batch, 1.0)
+                loss.backward()
+        return tracker.peak
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except PlimsollError:
+            raise
+        except Exception as error:  # A model that branches on its values, as a router does, fails in its own way.
+            raise InputError(
+                f"{self._blueprint.config.model_type} cannot run on fake tensors: {first_line(error)}",
+                f"Plan with --params {self._blueprint.n_params}, or measure it with `plimsoll train --probe-only`.",
+            ) from error
+
+
+def _fill_with_fakes(model: nn.Module) -> None:
+    """Tied parameters stay tied, and each has its gradient from the start, as in the engines."""
+    fakes = {}
+    for parameter in model.parameters():
+        fake = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
+        fake.grad = torch.empty_like(fake) if fake.requires_grad else None
+        fakes[parameter] = fake
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, fakes[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+class _Tracker(AllocationTracker):
+    """On fake tensors the attention operator gives its results and does no work, so its scratch is added."""
+
+    def __init__(self, longest: int) -> None:
+        super().__init__()
+        self._longest = longest
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "plimsoll":
+            # The host's boundaries are real, and cannot be mixed with fake tensors.
+            args = [torch.empty(each.shape, dtype=each.dtype) if type(each) is torch.Tensor else each for each in args]
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.plimsoll.attention_backward.default:
+            self.peak = max(self.peak, self.live + backward_scratch(self._longest, *args))
+        return result
+
+
+@contextmanager
+def _skipping_repeats(network: Network, tracker: AllocationTracker) -> Iterator[None]:
+    """Of blocks that are alike, only the first two and the last run, so that a deep model takes no longer.
+
+    The first may differ, as its input needs no gradient. The second shows what each keeps, and the last has the peak.
+    """
+    blocks, plan = network.blocks, network.recomputation
+    stack: Any = next((each for each in network.modules() if type(each) is nn.ModuleList and [*each] == blocks), [])
+    kinds = [(_kind(block), index < plan.blocks, index < plan.offloaded_inputs) for index, block in enumerate(stack)]
+    ledger, seen = _Ledger(tracker), Counter[Hashable]()
+    for index, kind in enumerate(kinds):
+        seen[kind] += 1
+        stack[index] = _Visit(blocks[index], kind, 2 < seen[kind] < kinds.count(kind), ledger)
+    try:
+        yield
+    finally:
+        for index in range(len(stack)):
+            stack[index] = blocks[index]
+
+
+def _kind(block: nn.Module) -> Hashable:
+    constants = [
+        (name, value)
+        for layer in block.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, int | str) and name != "layer_idx"
+    ]
+    return *constants, *(
+        (name, parameter.shape, parameter.requires_grad) for name, parameter in block.named_parameters()
+    )
+
+
+class _Ledger:
+    """What a block of each kind adds to the live bytes, from its start to that of the next."""
+
+    def __init__(self, tracker: AllocationTracker) -> None:
+        self._tracker = tracker
+        self._last: tuple[Hashable, int] | None = None
+        self.kept: dict[Hashable, int] = {}
+        self.gives_tuples = False
+
+    def enter(self, kind: Hashable) -> None:
+        if self._last is not None:
+            self.kept[self._last[0]] = max(0, self._tracker.live - self._last[1])
+        self._last = kind, self._tracker.live
+
+
+class _Visit(nn.Module):
+    """Stands in a block's place, and either runs it or only takes its memory."""
+
+    def __init__(self, block: nn.Module, kind: Hashable, is_skipped: bool, ledger: _Ledger) -> None:
+        super().__init__()
+        vars(self).update(_block=block, _kind=kind, _is_skipped=is_skipped, _ledger=ledger)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._ledger.enter(self._kind)
+        if self._is_skipped:
+            output = _Keep.apply(hidden, self._ledger.kept[self._kind])
+            return (output, None) if self._ledger.gives_tuples else output
+        output = self._block(hidden, *args, **kwargs)
+        self._ledger.gives_tuples = isinstance(output, tuple)
+        return output
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, n_bytes: int) -> Tensor:
+        ctx.save_for_backward(hidden.new_empty(n_bytes, dtype=torch.uint8))
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
