@@ -4,7 +4,9 @@ import pytest
 
 from plimsoll import plan
 from plimsoll.cli.main import main
-from plimsoll.engine.specs import ENGINES, ModelState
+from plimsoll.engine.specs import ENGINES, ModelSize
+from plimsoll.memory.execution import Placement
+from plimsoll.memory.machine import Machine
 from plimsoll.plan.gpus import find_gpu
 from support.processes import ROOT, run
 
@@ -20,7 +22,9 @@ def test_the_public_functions_give_olmo_3s_figures():
 
 @pytest.mark.parametrize(("precision", "weights"), [("fp32", 4), ("bf16", 6), ("fp16", 6)])
 def test_ddp_keeps_a_16_bit_copy_of_what_it_trains_in_half_precision(precision, weights):
-    assert ENGINES["ddp"].model_state(1000, 8000, precision, 2, offload=False) == ModelState(weights * 1000, 4000, 8000)
+    model, machine = ModelSize(1000, 1000, 10, 10, optimizer_bytes=8000), Machine("any", "cuda", precision, 10**9)
+    state = ENGINES["ddp"].memory(model, Placement(), machine)
+    assert (state.weights, state.gradients, state.optimizer_state) == (weights * 1000, 4000, 8000)
 
 
 def test_the_worked_example(capsys):

@@ -13,9 +13,10 @@ from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
 from plimsoll.preflight.dry_run import outline, workload_of
 from plimsoll.preflight.machine import describe_machine
+from plimsoll.training.measures import measures
 from plimsoll.training.memory_use import MemoryUse, checkpoint_bytes
 from plimsoll.training.order import CostOrder
-from plimsoll.training.probe.estimate import Estimate
+from plimsoll.training.probe.estimate import LONGEST_TRIED, Estimate
 from plimsoll.training.probe.refusal import more_host_memory, other_flags, smaller_budget
 from plimsoll.training.probe.search import Finding, Search
 from plimsoll.training.probe.shapes import BatchShape
@@ -56,7 +57,8 @@ def _rows(search: Search, estimate: Estimate, found: Finding | None) -> Iterator
     yield from _execution_rows(order, execution)
     yield from _memory_rows(order, execution, parts)
     longest = estimate.longest_sample()
-    yield count_row("longest_sample", longest, "tokens: the longest that fits in any way, the model's own limit aside")
+    how = "tokens" + " or more" * (longest == LONGEST_TRIED) + " fit in some way, the model's own limit aside"
+    yield count_row("longest_sample", longest, how)
     yield from _verdict(order, found, longest)
 
 
@@ -71,9 +73,9 @@ def _execution_rows(order: CostOrder, execution: Execution) -> Iterator[SheetRow
     machine, engine, length = order.machine, execution.placement.engine, order.workload.longest
     yield SheetRow("engine", engine, engine, f"{counted(machine.world_size, 'rank')} on {machine.name}")
     yield SheetRow("precision", machine.precision, machine.precision)
-    measures = "; ".join(f"{what} ({cost})" for what, cost in order.measures(execution))
+    taken = "; ".join(f"{what} ({cost})" for what, cost in measures(order, execution))
     shown = execution.model_dump(exclude={"batching"})
-    yield SheetRow("execution", shown, "", measures or "nothing is sharded, recomputed or offloaded")
+    yield SheetRow("execution", shown, "", taken or "nothing is sharded, recomputed or offloaded")
     yield switch_row("grad_ckpt", execution.recomputation.blocks > 0, "activation checkpointing")
     yield switch_row("offload", execution.placement.offload, "the optimizer's state in host memory")
     samples = max(1, min(execution.micro_tokens, order.workload.most_tokens) // length)

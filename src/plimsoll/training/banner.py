@@ -11,7 +11,7 @@ from plimsoll.config.units import counted, format_duration, format_size
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.engine.base import Engine
-from plimsoll.memory.execution import Execution
+from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import family_of
 from plimsoll.model.network import Kernel, Network, obstacles
@@ -21,7 +21,8 @@ from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
 from plimsoll.plan.doctor.symptoms import Symptoms
 from plimsoll.plan.schedule import Schedule
-from plimsoll.training.order import CostOrder
+from plimsoll.training.measures import measures
+from plimsoll.training.order import CostOrder, Rung
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -121,15 +122,20 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
 
 
 def announce_measures(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> None:
-    if not (measures := list(order.measures(execution))):
-        return
-    why = "as the flags ask" if order.position(execution) == 0 else "as an earlier OOM or launch found necessary"
+    if taken := measures(order, execution):
+        announce("Memory", f"{_reason(order, execution, cheapest_bytes)}. So, at these estimated costs:")
+        for what, cost in taken:
+            announce("", f"{what}: {cost}")
+
+
+def _reason(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> str:
     if cheapest_bytes is not None:
-        why = f"because a sample of {order.workload.longest:,} tokens would need {format_size(cheapest_bytes)}"
-        why += f" or more, and {format_size(order.allowed)} is allowed"
-    announce("Memory", f"saved {why}. The mathematics is the same; the costs are estimates:")
-    for what, cost in measures:
-        announce("", f"{what}: {cost}")
+        need = f"at least {format_size(cheapest_bytes)}, and {format_size(order.allowed)} is allowed"
+        return f"with nothing saved, a sample of {order.workload.longest:,} tokens would need {need}"
+    if order.position(execution):
+        return "the run has needed to save some before"
+    is_first = order.host_holds(Rung(order.placements[0], Recomputation()))
+    return "the flags say to save some" if is_first else "the host could not hold a copy of the model for each rank"
 
 
 def advise(settings: Settings) -> None:

@@ -9,6 +9,7 @@ from plimsoll.data.sampling.steps import Cursor, Resize
 from plimsoll.errors import DoesNotFitError, PlimsollError
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
+from plimsoll.training.measures import measures_in_words, restrictions
 from plimsoll.training.order import CostOrder
 
 log = logging.getLogger(__name__)
@@ -77,11 +78,11 @@ def restart_after(order: CostOrder, where: str, smaller: Execution | None, lengt
 
 
 def too_long(order: CostOrder, length: int, phase: str) -> SampleTooLongError:
-    lowest = order.in_words(order.rungs[-1])
+    lowest = measures_in_words(order, order.rungs[-1])
     cause = f"Out of memory in {phase}, on a single sample of {length:,} tokens" + f", even with {lowest}" * bool(
         lowest
     )
-    advice = " or ".join([*(flags for flags, _ in order.restrictions()), "more free memory"])
+    advice = " or ".join([*(each.flags for each in restrictions(order)), "more free memory"])
     fix = f"Continue the run with {advice}. A new run would need less with --seq-len {max(2, length // 2)}."
     error = SampleTooLongError(f"{cause}.", fix)
     error.length = length
@@ -109,11 +110,3 @@ def next_backoff(order: CostOrder, backoff: Backoff, ended_on: Execution) -> Bac
         return backoff.model_copy(update={"quiet_steps": backoff.quiet_steps + 1})
     higher = order.higher(backoff.now, backoff.top)
     return backoff.model_copy(update={"now": higher, "quiet_steps": 0, "climbing": True})
-
-
-def change_in_words(order: CostOrder, before: Execution, after: Execution) -> str:
-    if after.loss_chunk != before.loss_chunk:
-        return f"the loss in chunks of {after.loss_chunk:,} targets"
-    if order.position(after) != order.position(before):
-        return order.in_words(after) or "gradient accumulation"
-    return f"micro-batches of up to {after.micro_tokens:,} tokens" if after != before else "all memory freed"

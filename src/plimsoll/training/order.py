@@ -19,12 +19,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
 from plimsoll.config.settings import Settings
-from plimsoll.config.units import format_size
 from plimsoll.engine.specs import ModelSize, ModelState, placements, spec_of, width
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution, Placement, Recomputation
@@ -209,51 +208,6 @@ class CostOrder:
         least = {name: min(getattr(each, name) for each in executions) for name in ("micro_tokens", "loss_chunk")}
         return max(executions, key=self._position).model_copy(update=least)
 
-    def restrictions(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The flags, and the settings, that would undo each of the user's that costs memory. The run stays the same."""
-        settings, machine = self.settings, self.machine
-        lifted: list[tuple[bool, str, dict[str, Any]]] = [
-            (settings.grad_ckpt is False, "--grad-ckpt", {"grad_ckpt": True}),
-            (settings.engine != "auto" and machine.world_size > 1, "--engine auto", {"engine": "auto"}),
-            (settings.offload is False and machine.host is not None, "--offload", {"offload": True}),
-            (settings.attn == "eager", "--attn auto", {"attn": "auto"}),
-            (settings.precision == "fp32" and machine.device == "cuda", "--precision auto", {"precision": "auto"}),
-        ]
-        return ((flags, changes) for applies, flags, changes in lifted if applies)
-
-    def in_words(self, execution: Execution | Rung) -> str:
-        """Empty for the cheapest."""
-        return ", ".join(what for what, _ in self.measures(execution))
-
-    def measures(self, execution: Execution | Rung) -> Iterator[tuple[str, str]]:
-        """What it does to save memory, and about what each costs."""
-        placement, plan, size = execution.placement, execution.recomputation, self.size
-        engine, state, blocks = spec_of(placement), self.state(placement), self._most.blocks
-        if engine.shards_optimizer:
-            sharded = ["the optimizer", "the optimizer and the gradients", "the optimizer, gradients and weights"]
-            where = " within each machine" * (engine.shards(placement, self.machine) < self.machine.world_size)
-            weights = format_size(size.frozen_bytes + width(self.machine.precision) * size.n_trained)
-            cost = f"{weights} gathered twice for each micro-batch" if engine.shards_weights else "hardly any time"
-            yield f"{sharded[engine.zero_stage - 1]} sharded{where}", cost
-        if placement.offload:
-            yield "the optimizer's state in host memory", f"{format_size(state.offloaded)} there, and copies each step"
-        if not placement.accumulates:
-            yield "gradients in 16 bits", "nothing, with one micro-batch for each step"
-        if plan.cheap_parts and plan.blocks < blocks:
-            yield "the blocks' cheap parts recomputed", "a few percent more time"
-        # A backward is two forwards, or one where the weights are frozen.
-        forward = 1 / 2 if size.is_adapted else 1 / 3
-        if plan.blocks:
-            yield (
-                f"{plan.blocks} of {blocks} blocks recomputed",
-                f"up to {forward * plan.blocks / blocks:.0%} more time",
-            )
-        if plan.tile_tokens:
-            yield f"feed-forward layers in tiles of {plan.tile_tokens:,} tokens", "a few percent more time"
-        if plan.offloaded_inputs:
-            n_bytes = format_size(self.offloaded_input_bytes(execution))
-            yield f"the inputs of {plan.offloaded_inputs} blocks in host memory", f"{n_bytes} there, copied meanwhile"
-
     def _position(self, execution: Execution) -> int:
         # A restart may find less host memory, and so fewer rungs, than the workers that noted one.
         position = self.position(execution)
@@ -261,8 +215,8 @@ class CostOrder:
 
     def _is_a_stride(self, rung: Rung) -> bool:
         count = rung.recomputation.offloaded_inputs or rung.recomputation.blocks
-        stride = math.ceil(self._most.blocks / _STRIDES) or 1
-        return count % stride == 0 or count == self._most.blocks or rung == self.rungs[-1]
+        stride = math.ceil(self.most.blocks / _STRIDES) or 1
+        return count % stride == 0 or count == self.most.blocks or rung == self.rungs[-1]
 
     def _may_skip_accumulation(self, placement: Placement) -> bool:
         is_whole = (self.explicit_budget or math.inf) >= self.workload.most_tokens
@@ -273,21 +227,22 @@ class CostOrder:
         return int(self.blueprint.skeleton.get_input_embeddings().weight.shape[1])
 
     @cached_property
-    def _most(self) -> Recomputation:
+    def most(self) -> Recomputation:
+        """That the model can do."""
         return most_recomputation(self.blueprint.skeleton, _TILES[-1])
 
     @cached_property
     def _recomputations(self) -> list[Recomputation]:
         asked, steps = self.settings.grad_ckpt, [Recomputation()]
-        if asked and not self._most.blocks:
+        if asked and not self.most.blocks:
             kind = self.blueprint.config.model_type
             raise InputError(f"{kind} has no activation checkpointing.", "Drop --grad-ckpt.")
         for change in () if asked is False else self._changes():
             steps.append(steps[-1].model_copy(update=change))
-        return [each for each in steps if not asked or each.blocks == self._most.blocks]
+        return [each for each in steps if not asked or each.blocks == self.most.blocks]
 
     def _changes(self) -> Iterator[Mapping[str, int]]:
-        most, may_offload = self._most, self.machine.host is not None and self.settings.offload is not False
+        most, may_offload = self.most, self.machine.host is not None and self.settings.offload is not False
         tiles = [{"tile_tokens": size} for size in _TILES if most.tile_tokens and size < self.workload.longest]
         yield from [{"cheap_parts": True}] * most.cheap_parts
         yield from ({"blocks": count + 1} for count in range(most.blocks))

@@ -16,10 +16,10 @@ from plimsoll.engine.base import Engine, Update
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
+from plimsoll.training.measures import change_in_words
 from plimsoll.training.oom import (
     OtherPlacementError,
     RestartNeededError,
-    change_in_words,
     next_backoff,
     restart_after,
     too_long,

@@ -13,20 +13,24 @@ from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.fake_pass import FakeModel
 from plimsoll.training.probe.shapes import BatchShape, Sweep, budgets_up_to
 
-_FIRST_GUESS = 4096
-_PRECISION = 0.01
+LONGEST_TRIED = 2_000_000
+_LENGTHS = [
+    length
+    for scale in (1, 10, 100, 1000, 10_000)
+    for digits in range(100, 1000)
+    if (length := digits * scale) <= LONGEST_TRIED
+]
 
 
 class Estimate:
     def __init__(self, order: CostOrder) -> None:
         self._order, eager = order, order.settings.attn == "eager"
-        model = cache(partial(FakeModel, order.blueprint, order.machine.precision, eager=eager))
-        self._activations = cache(lambda autocast, *batch: model(autocast).activations(*batch))
+        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, eager=eager))
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
         order = self._order
         autocast = not spec_of(execution.placement).shards_optimizer
-        activations = self._activations(autocast, shape, execution.recomputation, execution.loss_chunk)
+        activations = self._model(autocast).activations(shape, execution.recomputation, execution.loss_chunk)
         return MemoryUse.of(order.state(execution.placement), order.machine.runtime, activations + self._widened)
 
     def sweep(self, execution: Execution) -> Sweep:
@@ -38,32 +42,20 @@ class Estimate:
         count = bisect_left(shapes, True, hi=len(shapes) - 1, key=lambda each: need(each).total > self._order.allowed)
         return Sweep(shapes[count - 1] if count else None, need(shapes[max(0, count - 1)]), wanted)
 
-    def fits_at_all(self) -> bool:
-        return any(self._excess(self._order, index) <= 0 for index in reversed(range(len(self._order.stages))))
+    def fits_at_all(self, length: int | None = None) -> bool:
+        order = self._order.for_samples_of(length) if length else self._order
+        longest, chunk = order.workload.longest, order.loss_chunks[1]
+        for *_, rung in reversed(order.stages):
+            execution = Execution(micro_tokens=longest, batching="pad", loss_chunk=chunk, **rung._asdict())
+            shape = BatchShape(order.least_tokens(rung.placement) // longest, longest)
+            if order.has_room_for_model(rung.placement) and self.need(execution, shape).total <= order.allowed:
+                return True
+        return False
 
     def longest_sample(self) -> int:
-        """That fits in any way, to within 1%, whatever the model's own limit."""
-        fitting, length = 0, max(self._order.workload.longest, _FIRST_GUESS)
-        too_long: int | None = None
-        known: list[tuple[int, float]] = []
-        while too_long is None or too_long - fitting > max(1, _PRECISION * fitting):
-            known.append((length, excess := self._least_excess(length)))
-            fitting, too_long = (length, too_long) if excess <= 0 else (fitting, length)
-            length = _next_guess(known, fitting, too_long)
-        return fitting if fitting > 1 else 0
-
-    def _least_excess(self, length: int) -> float:
-        order = self._order.for_samples_of(length)
-        return min((self._excess(order, index) for index in range(len(order.stages))), default=float("inf"))
-
-    def _excess(self, order: CostOrder, stage: int) -> float:
-        """Of the least micro-batch over what is allowed, on the last rung of a stage."""
-        rung, longest = order.stages[stage][-1], order.workload.longest
-        if not order.has_room_for_model(rung.placement):
-            return float("inf")
-        execution = Execution(micro_tokens=longest, batching="pad", loss_chunk=order.loss_chunks[1], **rung._asdict())
-        shape = BatchShape(order.least_tokens(rung.placement) // longest, max(2, longest))
-        return self.need(execution, shape).total - order.allowed
+        """That fits in any way, whatever the model's own limit. It is rounded down, and at most `LONGEST_TRIED`."""
+        count = bisect_left(_LENGTHS, True, key=lambda length: not self.fits_at_all(length))
+        return _LENGTHS[count - 1] if count else 0
 
     @cached_property
     def _widened(self) -> int:
@@ -77,16 +69,3 @@ class Estimate:
         sizes = [model.get_parameter(name).numel() for name in {*in_4bit(model, blueprint.config, asked)} - stacks]
         sizes += [max(each[0].numel(), min(at_once, each.numel())) for each in map(model.get_parameter, stacks)]
         return max(sizes, default=0) * width(machine.precision)
-
-
-def _next_guess(known: list[tuple[int, float]], fitting: int, too_long: int | None) -> int:
-    """The need is nearly linear in the length, so a secant comes close. Bisection takes over where it does not."""
-    fallback = 4 * fitting if too_long is None else (fitting + too_long) // 2
-    if len(known) < 2 or len(known) > 6:
-        return fallback
-    (first, before), (second, after) = known[-2:]
-    if not 0 < (slope := (after - before) / (second - first)) < float("inf"):
-        return fallback
-    # A little past the root, so that the next one lands on its other side.
-    guess = round((second - after / slope) * (1 + (_PRECISION if after <= 0 else -_PRECISION) / 3))
-    return guess if fitting < guess < (too_long or float("inf")) else fallback

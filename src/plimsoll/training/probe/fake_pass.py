@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,20 +18,21 @@ from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.network import KernelSet, Network
+from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.probe.shapes import BatchShape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
 _DEVICE = torch.device("cpu")
+_ROUNDS = 8
 
 
 class FakeModel:
     def __init__(self, blueprint: Blueprint, precision: Precision, autocast: bool, eager: bool) -> None:
         """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves."""
         self._blueprint, self._dtype = blueprint, DTYPES[precision]
-        self._autocast = autocast and precision != "fp32"
+        self._autocast, self._peaks = autocast and precision != "fp32", cache(self._trace)
         # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
         with torch.device("meta"):
             # A frozen base needs no master weights.
@@ -44,6 +46,20 @@ class FakeModel:
 
     def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
         """The peak above the weights and their gradients, which is what the probe measures."""
+        traced = _ROUNDS * max(recomputation.tile_tokens or 0, loss_chunk)
+        if shape.length <= traced or not self._is_linear:
+            return max(self._peaks(shape, recomputation, loss_chunk).values())
+        # A long sample would take thousands of tiles and chunks. What is live at each operator is linear in its length.
+        half, full = (self._peaks(replace(shape, length=n), recomputation, loss_chunk) for n in (traced // 2, traced))
+        beyond = 2 * (shape.length / traced - 1)
+        return round(max(full[each] + beyond * (full[each] - half[each]) for each in half.keys() & full.keys()))
+
+    @property
+    def _is_linear(self) -> bool:
+        kernels = self._network.kernels
+        return Kernel.FLAT_ATTENTION in kernels and kernels.attention != "eager"
+
+    def _trace(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> dict[Hashable, int]:
         batch = collate(synthetic_samples([shape.length] * shape.samples, self._blueprint.embedding_rows), "pad")
         tracker = _Tracker(shape.length)
         with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels():
@@ -54,7 +70,7 @@ class FakeModel:
                 with torch.autocast(_DEVICE.type, self._dtype, enabled=self._autocast):
                     loss = self._network(batch, 1.0)
                 loss.backward()
-        return tracker.peak
+        return tracker.peaks
 
     @contextmanager
     def _explaining_faults(self) -> Iterator[None]:
@@ -89,14 +105,18 @@ class _Tracker(AllocationTracker):
     def __init__(self, longest: int) -> None:
         super().__init__()
         self._longest = longest
+        self.peaks: dict[Hashable, int] = {}
+        """The most that was live at each operator, for each width of its result."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "plimsoll":
             # The host's boundaries are real, and cannot be mixed with fake tensors.
             args = [torch.empty(each.shape, dtype=each.dtype) if type(each) is torch.Tensor else each for each in args]
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func is torch.ops.plimsoll.attention_backward.default:
-            self.peak = max(self.peak, self.live + backward_scratch(self._longest, *args))
+        is_attention = func is torch.ops.plimsoll.attention_backward.default
+        live = self.live + (backward_scratch(self._longest, *args) if is_attention else 0)
+        place = func, result.shape[-1:] if isinstance(result, Tensor) else None
+        self.peaks[place] = max(self.peaks.get(place, 0), live)
         return result
 
 

@@ -17,14 +17,12 @@ from plimsoll.memory.execution import Recomputation
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.training.adapting import pretrained_blueprint
 from plimsoll.training.dataset import RunData
+from plimsoll.training.measures import FlagChange, measures_in_words, restrictions
 from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.order import CostOrder, Rung
 from plimsoll.training.probe.estimate import Estimate
 from plimsoll.training.probe.search import Finding, Search
 from plimsoll.training.probe.shapes import BatchShape
-
-_Flags = tuple[str, dict[str, Any]]
-"""As a user writes them, and as settings."""
 
 
 def refusal(search: Search, data: RunData) -> DoesNotFitError:
@@ -36,7 +34,7 @@ def refusal(search: Search, data: RunData) -> DoesNotFitError:
         return _error("The model does not fit in memory, before any activations.", parts, order, other_flags(order))
     sweep, longest = failure.sweep, order.workload.longest
     what = f"The longest sample, of {longest:,} tokens ({data.longest_origin}), does not fit in memory"
-    what += f", even with {measures}." if (measures := order.in_words(failure.execution)) else "."
+    what += f", even with {measures}." if (measures := measures_in_words(order, failure.execution)) else "."
     shorter = sweep.fitting.length if sweep.fitting and sweep.fitting.length < longest else None
     if shorter and (rows := data.rows_over(shorter)):
         what += f" {rows}, which do fit. Remove them, or cut them with --seq-len."
@@ -47,6 +45,10 @@ def refusal(search: Search, data: RunData) -> DoesNotFitError:
 def budget_refusal(order: CostOrder, found: Finding) -> DoesNotFitError:
     what = f"Micro-batches of {order.explicit_budget:,} tokens do not fit in memory."
     advice = smaller_budget(order.settings, found.execution.micro_tokens)
+    with suppress(InputError):
+        recomputing = replace(order, settings=order.settings.model_copy(update={"grad_ckpt": True}))
+        if (then := Search(recomputing).by(Estimate(recomputing))) and not then.sweep.wanted:
+            advice += ["--grad-ckpt"] * (then.execution.recomputation != found.execution.recomputation)
     return _error(what, found.sweep.wanted or found.sweep.parts, order, advice)
 
 
@@ -89,7 +91,7 @@ def other_flags(order: CostOrder, failure: Finding | None = None) -> list[str]:
         order = _calibrated(order, failure) if failure else order
     if failure and failure.sweep.wanted and failure.sweep.wanted.total <= order.allowed:
         # What ran out is nothing that the estimate knows of.
-        return [flags for flags, _ in order.restrictions()]
+        return [each.flags for each in restrictions(order)]
     fitting = [flags for flags, changes in _same_run(order) if _fits(order, changes)]
     others = [flags for flags, changes in _other_runs(order) if _fits(order, changes)]
     return fitting + [flags + " in a new run" * order.resumes for flags in others]
@@ -102,27 +104,28 @@ def _calibrated(order: CostOrder, failure: Finding) -> CostOrder:
     return replace(order, machine=replace(order.machine, runtime=order.machine.runtime + unexplained))
 
 
-def _same_run(order: CostOrder) -> Iterator[_Flags]:
-    yield from (lifted := list(order.restrictions()))
+def _same_run(order: CostOrder) -> Iterator[FlagChange]:
+    yield from (lifted := restrictions(order))
     if len(lifted) > 1:
-        yield " ".join(flags for flags, _ in lifted), {name: each for _, some in lifted for name, each in some.items()}
+        together = {name: value for each in lifted for name, value in each.settings.items()}
+        yield FlagChange(" ".join(each.flags for each in lifted), together)
 
 
-def _other_runs(order: CostOrder) -> Iterator[_Flags]:
+def _other_runs(order: CostOrder) -> Iterator[FlagChange]:
     settings, machine, lora = order.settings, order.machine, order.blueprint.lora
     if lora is None:
         has_bf16 = machine.precision == "bf16" or (machine.device == "cpu" and settings.precision == "auto")
         names = ["adamw_bf16"] * has_bf16 + ["adamw_8bit", "adafactor"]
-        yield from ((f"--optim {name}", {"optim": name}) for name in names if name != settings.optim)
+        yield from (FlagChange(f"--optim {name}", {"optim": name}) for name in names if name != settings.optim)
     if settings.model is None:
         return
     if lora is None:
-        yield "--lora-rank 16", (adapters := {"lora_rank": 16, "lora_alpha": 32.0})
-        yield "--lora-rank 16 --load-in-4bit", adapters | {"load_in_4bit": True}
+        yield FlagChange("--lora-rank 16", adapters := {"lora_rank": 16, "lora_alpha": 32.0})
+        yield FlagChange("--lora-rank 16 --load-in-4bit", adapters | {"load_in_4bit": True})
     elif not lora.four_bit:
-        yield "--load-in-4bit", {"load_in_4bit": True}
+        yield FlagChange("--load-in-4bit", {"load_in_4bit": True})
     if lora and not settings.lora_targets and expert_stacks(order.blueprint.skeleton):
-        yield "--lora-targets all-linear,-experts", {"lora_targets": ("all-linear", "-experts")}
+        yield FlagChange("--lora-targets all-linear,-experts", {"lora_targets": ("all-linear", "-experts")})
 
 
 def _fits(order: CostOrder, changes: dict[str, Any]) -> bool:
