@@ -51,7 +51,7 @@ def numbers(texts):
     return sorted(int(text.split()[-1].rstrip("$")) for text in texts)
 
 
-def load(split_version=2, **given):
+def load(split_version=3, **given):
     settings = with_defaults(parse_settings(TINY | {"seq_len": 96, "batch_size": 4, "max_steps": 1} | given), 1)
     settings, ranks = settings.model_copy(update={"split_version": split_version}), Ranks(torch.device("cpu"))
     return DataOpener(settings, TOKENIZER, 257, ranks).load(*find_data(settings, ranks))

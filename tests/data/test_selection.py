@@ -5,6 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -15,8 +18,10 @@ from plimsoll.config.settings import Settings
 from plimsoll.data.reading.source import Listing, Source
 from plimsoll.engine.ranks import Ranks
 from plimsoll.training.sources import find_data
-from support.mixes import mix
+from support.mixes import mix, write_recipe
 from support.runs import assert_matches, train, write_jsonl
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 12345\n"
 
 
 def content(path):
@@ -56,11 +61,11 @@ def found(data, val_data=None, **settings):
     ("kept", "left_out"),
     [
         ("data.jsonl", "test.jsonl"),
-        ("a.jsonl b.csv c.txt", "val.csv Test.jsonl holdout_2.jsonl eval/x.jsonl test.txt testset.json"),
+        ("a.jsonl b.csv", "val.csv Test.jsonl holdout_2.jsonl eval/x.jsonl test.txt testset.json"),
         ("abstract.jsonl citation.jsonl notice.csv", "CITATION NOTICE.txt"),
         ("train.jsonl", "held_out.jsonl hold-out.csv testb.json devtest.jsonl metadata.json LICENSE-DATA log"),
         ("license_plates.csv", "a.jsonl:Zone.Identifier"),
-        ("a.jsonl ship_log.txt", "log.txt train_log.txt slurm-7.err job.o7"),
+        ("a.txt ship_log.txt", "log.txt train_log.txt slurm-7.err job.o7"),
         ("train.jsonl", "validate.jsonl train_test.jsonl"),
         ("training_data.jsonl", "training_data_val.jsonl"),
         ("dev_chat_train.jsonl", "dev_chat_test.jsonl"),
@@ -93,6 +98,8 @@ def test_a_folder_a_glob_and_a_repo_leave_out_the_same_files(kept, left_out, hub
         ("mytest.csv mytrain.csv", "mytest.csv may be", "mytrain.csv"),
         ("all.jsonl test.jsonl train.jsonl", "all.jsonl belongs to no split", "train.jsonl"),
         ("test.jsonl", "nothing to train on", None),
+        ("TODO.txt a.jsonl", "plain text, such as .*TODO.txt, and rows", None),
+        ("book.txt index.csv", "and rows, such as .*index.csv", None),
         ("a.csv a.jsonl", "a.csv and .*a.jsonl may be the same rows", None),
     ],
 )
@@ -268,6 +275,9 @@ def test_neither_a_word_in_a_globs_folder_nor_an_evaluations_result_is_taken_for
         ("a.jsonl b.jsonl", "a.jsonl b.jsonl"),
         ("test.jsonl", "test.jsonl"),
         ("train.jsonl", "train.jsonl"),
+        ("Test.csv Train.csv Valid.csv", "Valid.csv"),
+        ("Test.csv Train.csv", "Test.csv"),
+        ("data.jsonl holdout.jsonl", "holdout.jsonl"),
     ],
 )
 def test_a_folder_or_a_data_set_to_validate_on_gives_its_validation_split(hub, files, expected):
@@ -284,6 +294,71 @@ def test_the_training_files_are_never_taken_for_a_missing_validation_split():
     lay_out("val.jsonl")
     assert found("d/train.jsonl", "d") == ["train.jsonl", "val.jsonl"]
     assert found("d/train.jsonl", "d", split_version=1) == ["train.jsonl", "train.jsonl"]
+
+
+def test_notes_beside_rows_are_read_only_if_named_or_by_a_run_that_began_with_them():
+    lay_out("a.jsonl notes.md")
+    with pytest.raises(InputError, match=r"plain text, such as d/notes.md"):
+        found("d")
+    assert found(["d/*.jsonl", "d/*.md"]) == found("d", split_version=2) == ["a.jsonl notes.md"]
+    assert found("d", "d/notes.md") == ["a.jsonl", "notes.md"]
+
+
+@pytest.mark.parametrize("name", ["p.txt", "p.jsonl", "p.parquet", "p.csv.gz"])
+@pytest.mark.parametrize("stub", [LFS_POINTER, "/annex/objects/SHA256E-s5--ab.txt\n"])
+def test_a_pointer_to_a_file_that_was_not_fetched_is_refused(name, stub):
+    Path(name).write_text(stub)
+    with pytest.raises(InputError, match=r"is a pointer of Git LFS.*\n.*git lfs pull"):
+        found(name, skip_broken_rows=True)
+    assert name != "p.txt" or found(name, split_version=2) == found(name, split_version=1) == [stub]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_rows_that_are_marked_as_held_out_are_not_trained_on_unasked(suffix):
+    table, name = pa.table({"text": list("abcd"), "Split": ["train", "Test", "dev", None]}), f"all.{suffix}"
+    writers = {"csv": pyarrow.csv.write_csv, "parquet": pyarrow.parquet.write_table}
+    writers.get(suffix, lambda table, path: write_jsonl(path, table.to_pylist()))(table, name)
+    with pytest.raises(InputError, match=r"`split` is 'Test'.*\n.*--data-split train"):
+        found(name, skip_broken_rows=True)
+    lay_out("x.jsonl")
+    assert found(["d", name], data_split="train") == ["x.jsonl a d"]
+    shutil.copy(name, f"train.{suffix}")
+    whole = [found(name, data_split="all"), found(name, split_version=2), found(f"train.{suffix}")]
+    assert whole == [found("d", name)[1:]] * 3 == [["a b c d"]] * 3
+
+
+def test_a_cache_with_marked_rows_does_not_serve_a_run_without_them():
+    write_jsonl("all.jsonl", [{"prompt": "a", "completion": "b", "split": each} for each in ("train", "test")])
+    runs = (train(split, data="all.jsonl", data_split=split, max_steps=None, epochs=1) for split in ("all", "train"))
+    assert [rows[0]["samples"] for rows in runs] == [2, 1]
+
+
+def test_a_test_file_that_was_cut_from_the_training_rows_stops_a_new_run_and_no_stored_one():
+    Path("d").mkdir()
+    fruit("d/data.jsonl", 0, 12)
+    run = {"data": "d", "max_steps": None, "epochs": 2, "batch_size": 99}
+    train("before", stop_after_steps=1, **run)
+    fruit("d/test.jsonl", 9, 12)
+    Path("d/test_2.csv").write_text("id,prompt\n1,Fruit 1?\n")
+    with pytest.raises(
+        InputError, match=r"data.jsonl, line 10 .* copy of d/test.jsonl, line 1,.*\n.*--val-data d/test"
+    ):
+        train("new", **run)
+    with pytest.raises(InputError, match="which is held out"):
+        train("new", data="d", streaming=True)
+    assert main(["mix", write_recipe("d"), "--out", "mix"]) == 2
+    assert train("new", val_data="d/test.jsonl", **run)[0]["samples"] == 9
+    assert_matches(train("before", **run), train("asked", data_split="train", **run))
+
+
+def test_a_report_of_any_name_is_not_data_and_another_page_is_not_passed_over():
+    Path("d").mkdir()
+    train("d/o", data=fruit("d/a.jsonl", 0, 8), max_steps=1)
+    assert main(["report", "d/o", "--out", "d/rep.html"]) == 0
+    assert [file.name for file in Listing.of(Source("d")).files] == ["d/a.jsonl"]
+    lay_out("page.html")
+    with pytest.raises(InputError, match=r"1 file of no known kind, such as page.html"):
+        read("d")
 
 
 def test_a_folder_to_validate_on_is_not_trained_on_in_part(caplog):

@@ -15,6 +15,7 @@ from plimsoll.corpus.workers import Workers
 from plimsoll.data.encoding.choice import choose_template
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
+from plimsoll.data.reading import leaks
 from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, PromptFormat, RowError
 from plimsoll.data.reading.source import Listing, pinned
 from plimsoll.data.shards.corpus import RowKind, fingerprint_of
@@ -54,6 +55,8 @@ def build_mix(
         if (folder / MixManifest.FILE).exists():
             manifest = build.already_built(progress)
         else:
+            if not (folder / BUILD_FOLDER).exists():
+                build.require_no_held_out_rows()
             (folder / BUILD_FOLDER).mkdir(exist_ok=True)
             manifest = build.finish(build.fill(workers, progress))
         if (folder / BUILD_FOLDER).exists():
@@ -209,6 +212,11 @@ class _Build:
             [(each.name, each.sha256) for each in self._index.benchmarks],
             self._tokenizer_sha,
         )
+
+    def require_no_held_out_rows(self) -> None:
+        fix = 'Remove such copies. To train on them, give the source `split = "train"`.'
+        for each in self._sources:
+            leaks.require_no_held_out_rows(each.listing, each.quota is not None, fix)
 
     def already_built(self, progress: ProgressCallback) -> MixManifest:
         manifest = read_manifest(self._folder)

@@ -16,6 +16,7 @@ from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.reading.leaks import require_no_held_out_rows
 from plimsoll.data.reading.rows import ChatOptions, PromptFormat
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows, Growing, Growth
@@ -98,6 +99,8 @@ class DataOpener:
         encoder = Encoder(self.tokenizer, self._chats)
         _, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
         listing = training.content.packed(packed)
+        if self.stored is None:
+            self.ranks.on_lead(lambda: require_no_held_out_rows(listing, self.settings.streaming))
         if self.settings.streaming:
             example = self.ranks.on_lead(lambda: training.first)
             data = self._streamed(listing, packed, PromptFormat.of(encoder.as_trained(example)), validation)

@@ -12,7 +12,7 @@ from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import each_once
 from plimsoll.data.reading.rows import Example, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
-from plimsoll.data.reading.splits import MissingSplitError, UndividedError
+from plimsoll.data.reading.splits import ALL, TRAIN, MissingSplitError, UndividedError
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix, find_mix
 from plimsoll.engine.ranks import Ranks
@@ -57,7 +57,8 @@ def _pinned_sources(names: Sequence[str], common: Source) -> list[Source]:
     """Among several, the config and the split are for those that can have one, and each revision is a data set's."""
     sources = [replace(common, name=name) for name in names]
     if any(source.may_have_splits for source in sources):
-        sources = [each if each.may_have_splits else replace(each, config=None, split=None) for each in sources]
+        split = common.split if common.split_version > 2 and common.split in (TRAIN, ALL) else None
+        sources = [each if each.may_have_splits else replace(each, config=None, split=split) for each in sources]
     if not (on_hub := list(filter(is_hub_name, names))):
         return sources
     given = common.revision.split(",") if common.revision and len(on_hub) > 1 else [common.revision] * len(on_hub)
@@ -145,7 +146,8 @@ def _validation_split(source: Source) -> Listing:
 def _joined(sources: Sequence[Source], listings: Sequence[Listing]) -> Listing:
     if len(listings) == 1:
         return listings[0]
-    return Listing(_as_one(sources), each_once(file for listing in listings for file in listing.files))
+    files = each_once(file for listing in listings for file in listing.files)
+    return Listing(_as_one(sources), files, [file for listing in listings for file in listing.held_out])
 
 
 def _as_one(sources: Sequence[Source]) -> Source:
@@ -165,7 +167,7 @@ def _without(training: Listing, held: Collection[Hashable]) -> Listing:
         )
     if count := len(training.files) - len(kept):
         log.info("%s: leaving out %s that --val-data names.", name, counted(count, "file"))
-    return replace(training, files=kept)
+    return replace(training, files=kept, held_out=[file for file in training.held_out if file.identity not in held])
 
 
 def _opened(sources: Sequence[Source], found: Listing | Path) -> FoundData:

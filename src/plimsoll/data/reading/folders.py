@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,8 @@ _OF_A_RUN = re.compile(
     + rf"|({layout.CHECKPOINTS}|{layout.SEGMENTS}|{layout.FINAL}|replaced-\w+|tensorboard|wandb)/.*"
 )
 _EVAL_RESULT = re.compile(r"(.*/)?(evals/[0-9a-f]{16}/.*|[0-9a-f]{16}/.*-[0-9a-f]{12}\.json)")
+_END_OF_A_REPORT = re.compile(rb"<footer>Plimsoll .*<!-- seal: [0-9a-f]{64} -->", re.DOTALL)
+_END_BYTES = 1 << 12
 # Of a mix, a mix that is being built, a saved model, a Kaggle job, and tokenized data in a cache.
 _SIGNS = ("mix-manifest.json", ".building", PromptFormat.FILE, Receipt.FILE, "shards/shards.json")
 
@@ -85,7 +88,17 @@ def without_outputs(root: Path, paths: Iterable[str], ours: Collection[Path]) ->
     # A run may share its folder with its data.
     is_shared = _is_a_run(root) or root.resolve() in reserved
     kept = (path for path in paths if not (_EVAL_RESULT.fullmatch(path) or (is_shared and _OF_A_RUN.fullmatch(path))))
-    return [path for path in kept if not is_output((root / path).parent)]
+    return [path for path in kept if not (is_output((root / path).parent) or _is_a_report(root / path))]
+
+
+def _is_a_report(path: Path) -> bool:
+    """It may have any name. An edited one has lost its seal, and not its last line."""
+    with suppress(OSError):
+        if format_of(path.name) is None and path.is_file():
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - _END_BYTES))
+                return bool(_END_OF_A_REPORT.search(file.read()))
+    return False
 
 
 def require_no_data_in(out: Path, root: Path, paths: Iterable[str]) -> None:

@@ -21,6 +21,7 @@ from plimsoll.data.reading.rows import (
     Example,
     Exchange,
     FieldNames,
+    HeldOutRowError,
     ParsedRow,
     PlainText,
     RowError,
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
 
 PART_BYTES = 2 << 20
 _HEAD_BYTES = 1 << 18
+_STUB = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s|/annex/objects/\S+\s*$")
+_STUB_BYTES = 1 << 10
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -58,11 +61,13 @@ class Reader:
         by_line: bool,
         encoding: str | None,
         skip_broken: bool,
-        is_strict: bool,
+        split_version: int,
+        drops_held_out: bool = False,
     ) -> None:
-        """Without `is_strict`, it reads what a run with `split_version` 1 may have begun on, and a new one may not."""
+        """Under an earlier `split_version`, it reads what a run may have begun on then, and a new one may not."""
         self._file, self._name, self._chosen, self._by_line = file, file.name, chosen, by_line
-        self._named_encoding, self._is_strict = encoding, is_strict
+        self._named_encoding, self._is_strict = encoding, split_version > 1
+        self._refuses_stubs, self._drops_held_out = split_version > 2, drops_held_out
         self._errors = "surrogateescape" if skip_broken or encoding is None else "strict"
         self._open_files = ExitStack()
 
@@ -71,8 +76,8 @@ class Reader:
 
     def examples(self) -> Iterator[ParsedRow]:
         if self._format in ("parquet", "arrow", "excel"):
-            return self._within_limit(self._binary_examples())
-        return self._within_limit(self._text_examples(self._whole_text(), self._name))
+            return self._checked(self._binary_examples())
+        return self._checked(self._text_examples(self._whole_text(), self._name))
 
     @cached_property
     def parts(self) -> int:
@@ -86,7 +91,7 @@ class Reader:
 
     def part(self, number: int) -> Iterator[ParsedRow]:
         if self._format == "parquet":
-            return self._within_limit(self._parquet.examples(range(number, number + 1)))
+            return self._checked(self._parquet.examples(range(number, number + 1)))
         if self.parts == 1:
             return self.examples()
         start = number * PART_BYTES
@@ -94,12 +99,19 @@ class Reader:
         # Before the part is read, since this moves the position in the file.
         schema = self._json_schema
         first_byte, blocks = _lines_beginning_in(self._bytes, start, start + PART_BYTES)
-        return self._within_limit(self._text_examples(self._text(blocks, name, first_byte), name, schema))
+        return self._checked(self._text_examples(self._text(blocks, name, first_byte), name, schema))
 
-    def _within_limit(self, rows: Iterator[ParsedRow]) -> Iterator[ParsedRow]:
+    def _checked(self, rows: Iterator[ParsedRow]) -> Iterator[ParsedRow]:
         # Text that is packed may be a book. A row that is one sample cannot be.
         limited = (Exchange, Chat, PlainText) if self._by_line else (Exchange, Chat)
         for origin, example in rows:
+            if isinstance(example, HeldOutRowError):
+                if self._drops_held_out:
+                    continue
+                raise InputError(
+                    f"{origin}: {example}, so it seems to be held out.",
+                    "Leave such rows out with --data-split train, or read every row with --data-split all.",
+                )
             is_limited = self._is_strict and isinstance(example, limited)
             too_long = is_limited and len(cast(Example, example).plain_text) > MAX_DIALOGUE_CHARACTERS
             yield origin, RowError(_LONG_DIALOGUE) if too_long else example
@@ -155,6 +167,11 @@ class Reader:
     @cached_property
     def _format(self) -> Format:
         """The name decides, unless it says nothing or `.txt`, which is also how Excel saves a table with tabs."""
+        if self._refuses_stubs and self._file.size <= _STUB_BYTES and _STUB.match(self._head):
+            raise InputError(
+                f"{self._name} is a pointer of Git LFS or git-annex, and has none of the data that it stands for.",
+                "Fetch that with `git lfs pull` or `git annex get`. A data set on the Hub can be given as OWNER/NAME.",
+            )
         named = format_of(self._name)
         if named is not None and named != "text":
             return named

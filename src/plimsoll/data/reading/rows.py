@@ -141,6 +141,11 @@ class IgnoringMedia(FieldNames):
     """As a run with `split_version` 1 reads its rows: without the images, sounds and videos in their other fields."""
 
 
+@dataclass(frozen=True)
+class MindingSplits(FieldNames):
+    """A row whose `split` says that it is held out gives a `HeldOutRowError`."""
+
+
 class RowLocation(NamedTuple):
     file: str
     line: int
@@ -153,6 +158,10 @@ class RowLocation(NamedTuple):
 
 class RowError(Exception):
     """A row cannot be used. Whoever knows the row's origin passes it to `BrokenRows`."""
+
+
+class HeldOutRowError(RowError):
+    """Nothing is wrong with the row, but it is not for training."""
 
 
 ParsedRow = tuple[RowLocation, Example | RowError]

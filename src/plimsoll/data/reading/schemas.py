@@ -26,7 +26,9 @@ from plimsoll.data.reading.rows import (
     Example,
     Exchange,
     FieldNames,
+    HeldOutRowError,
     IgnoringMedia,
+    MindingSplits,
     PlainText,
     RawRow,
     RowError,
@@ -40,6 +42,7 @@ from plimsoll.data.reading.rows import (
     structure,
     value_of,
 )
+from plimsoll.data.reading.selection import is_held_out_split
 from plimsoll.errors import InputError
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -53,6 +56,7 @@ _PAIRS: tuple[tuple[str, str, Style], ...] = (
     ("input", "output", "question"),
 )
 _READING_ORDER = ("instruction", "prompt", "question", "input", "completion", "response", "output", "answer")
+_SPLIT_FIELDS = ("split", "set", "subset", "partition")
 ROWS_TO_RECOGNISE = 100
 NAME_THE_FIELDS = "Name the text with --text-field, or a pair with --prompt-field and --response-field."
 
@@ -103,7 +107,20 @@ def _fitting(names: Collection[str], chosen: FieldNames) -> Iterator[RowSchema]:
     # A lone message has a `content` too, and is no document.
     keys -= {"content"} if "role" in keys and not chosen.are_given else set()
     fitting = (schema for schema in _candidates(chosen) if keys.issuperset(schema.needs))
-    return fitting if isinstance(chosen, IgnoringMedia) else (_refusing_media(each, chosen) for each in fitting)
+    if isinstance(chosen, IgnoringMedia):
+        return fitting
+    fitting = (_refusing_media(each, chosen) for each in fitting)
+    return map(_minding_splits, fitting) if isinstance(chosen, MindingSplits) else fitting
+
+
+def _minding_splits(schema: RowSchema) -> RowSchema:
+    def read(row: RawRow) -> Example:
+        for name in _SPLIT_FIELDS:
+            if name not in schema.needs and isinstance(split := row.get(name), str) and is_held_out_split(split):
+                raise HeldOutRowError(f"this row's `{name}` is {split[:40]!r}")
+        return schema.reader(row)
+
+    return replace(schema, reader=read, may_use=(*schema.may_use, *_SPLIT_FIELDS))
 
 
 def _refusing_media(schema: RowSchema, chosen: FieldNames) -> RowSchema:

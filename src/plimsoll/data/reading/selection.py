@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, each_once, format_of, stem_of, suffix_of
-from plimsoll.data.reading.splits import ALL, CARD, TRAIN, files_of_split, has_configs
+from plimsoll.data.reading.splits import ALL, CARD, TRAIN, MissingSplitError, files_of_split, has_configs
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,12 @@ _SHARD = re.compile(r"data/(?!train|part|shard|chunk|data)\w+-\d{5}-of-\d{5}.*")
 Side = Literal["train", "held out", "neither"]
 
 
+class ChosenFiles(NamedTuple):
+    files: list[DataFile]
+    held_out: Sequence[DataFile] = ()
+    """Those that were left out, unasked, for their names."""
+
+
 @dataclass(frozen=True)
 class FileChoice:
     name: str
@@ -53,14 +59,15 @@ class FileChoice:
     validated_on: Collection[Hashable] = ()
     """The identities of files whose purpose the user has stated."""
     on_hub: bool = False
+    split_version: int = 3
 
-    def among(self, paths: Iterable[str], card: bytes, whatever_the_split: bool = False) -> list[DataFile]:
+    def among(self, paths: Iterable[str], card: bytes, whatever_the_split: bool = False) -> ChosenFiles:
         candidates = self._candidates(sorted(paths))
         if not any(map(format_of, candidates)):
             self._require_known_formats(candidates)
-            return []
+            return ChosenFiles([])
         if has_configs(card, self.name) or self.config not in (None, "default") or self.split not in (None, TRAIN, ALL):
-            chosen = files_of_split(self.name, candidates, card, self.config, self.split or TRAIN)
+            chosen = self._files_of_split(candidates, card)
             if not self.is_trained_on and (others := set(candidates) - set(chosen)):
                 self._tell_left_out(sorted(others))
         else:
@@ -69,7 +76,11 @@ class FileChoice:
         files = each_once(map(self.file_at, chosen))
         if self.split != ALL:
             self._refuse_twins(files)
-        return files
+            if self.split_version > 2 and not has_configs(card, self.name):
+                self._refuse_prose_beside_rows(files)
+        if self.split or self.on_hub or has_configs(card, self.name):
+            return ChosenFiles(files)
+        return ChosenFiles(files, [self.file_at(path) for path in sorted({*candidates} - {*chosen}) if format_of(path)])
 
     def _candidates(self, paths: list[str]) -> list[str]:
         about = {path for path in paths if _ABOUT_THE_DATA.fullmatch(path.rpartition("/")[2])}
@@ -85,19 +96,26 @@ class FileChoice:
             log.info("%s: no rows are in %s, such as %s.", self.name, counted(len(told), "file"), min(told))
         return [path for path in paths if path not in others]
 
+    def _files_of_split(self, paths: list[str], card: bytes) -> list[str]:
+        try:
+            return files_of_split(self.name, paths, card, self.config, self.split or TRAIN)
+        except MissingSplitError:
+            if self.split_version < 3 or self.split not in ("validation", "test") or has_configs(card, self.name):
+                raise
+            # `datasets` knows fewer names than training leaves out, such as `Valid.csv` and `holdout.csv`.
+            train, held, others = _by_side(paths)
+            plain = [path for path in held if _is_plain(path, train)] if train or others else []
+            if not (chosen := [path for path in plain if _is_a_test(path) == (self.split == "test")]):
+                raise
+            return chosen
+
     def _training_files(self, paths: list[str]) -> list[str]:
-        sides: dict[Side, list[str]] = {"train": [], "held out": [], "neither": []}
-        has_train_file = any(_side_of(PurePosixPath(path).name) == "train" for path in paths)
-        # Folders that all of them lie in, such as `eval_2024/`, cannot tell one from another.
-        shared = set.intersection(*(set(PurePosixPath(path).parent.parts) for path in paths))
-        shared = {part for part in shared if has_train_file and _side_of(part) == "held out"}
-        stems = {stem_of(path).lower() for path in paths}
-        for path in paths:
-            side = _side_of("/".join(part for part in path.split("/") if part not in shared))
-            sides["held out" if _has_training_twin(path, stems) else side].append(path)
-        train, held, others = sides.values()
+        train, held, others = _by_side(paths)
         if not (train or self.is_trained_on) or not (held or self.split):
             return paths
+        if self.split is None and not self.is_trained_on and self.split_version > 2:
+            self._tell_left_out([*train, *others])
+            return held
         if self.split is None:
             self._refuse_doubts(train, held, others)
         # Under another name, a file is held out no less.
@@ -146,11 +164,30 @@ class FileChoice:
                     f"{self._narrowing} To read both, name each.",
                 )
 
+    def _refuse_prose_beside_rows(self, files: Iterable[DataFile]) -> None:
+        """Either may be the data: notes lie beside rows, and so does an index beside books."""
+        names = {format_of(file.name) == "text": file.name for file in files if file.identity not in self.validated_on}
+        if len(names) > 1:
+            both = "give --data-split all" if self.on_hub else "give --data for each kind"
+            raise InputError(
+                f"{self.name} has both plain text, such as {names[True]}, and rows, such as {names[False]}. "
+                "One kind may only be about the other.",
+                f"{self._narrowing} To read both, {both}.",
+            )
+
     @property
     def _narrowing(self) -> str:
         if self.on_hub:
             return f"Fetch those that you mean: `hf download {self.name} --repo-type dataset --include '*.jsonl'`."
         return "Name those that you mean with a glob, such as 'FOLDER/**/*.jsonl', or move the others away."
+
+
+def is_held_out_split(name: str) -> bool:
+    return bool(_HELD_OUT.fullmatch("".join(_words(name))))
+
+
+def names_no_split(path: str) -> bool:
+    return _side_of(PurePosixPath(path).name) == "neither"
 
 
 def names_a_held_out_split(pattern: Sequence[str], matches: Iterable[str]) -> bool:
@@ -160,6 +197,24 @@ def names_a_held_out_split(pattern: Sequence[str], matches: Iterable[str]) -> bo
         return False
     is_divided = len(set(map(_side_of, names))) > 1
     return any(_HELD_OUT.fullmatch(word) for part in pattern[-1 if is_divided else 0 :] for word in _words(part))
+
+
+def _by_side(paths: Sequence[str]) -> list[list[str]]:
+    """Those for training, those that are held out, and the others."""
+    sides: dict[Side, list[str]] = {"train": [], "held out": [], "neither": []}
+    has_train_file = any(_side_of(PurePosixPath(path).name) == "train" for path in paths)
+    # Folders that all of them lie in, such as `eval_2024/`, cannot tell one from another.
+    shared = set.intersection(*(set(PurePosixPath(path).parent.parts) for path in paths))
+    shared = {part for part in shared if has_train_file and _side_of(part) == "held out"}
+    stems = {stem_of(path).lower() for path in paths}
+    for path in paths:
+        side = _side_of("/".join(part for part in path.split("/") if part not in shared))
+        sides["held out" if _has_training_twin(path, stems) else side].append(path)
+    return list(sides.values())
+
+
+def _is_a_test(path: str) -> bool:
+    return any(word.startswith("test") for word in _words(path))
 
 
 def _has_training_twin(path: str, stems: Collection[str]) -> bool:

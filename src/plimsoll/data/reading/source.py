@@ -6,18 +6,27 @@ import hashlib
 import json
 import re
 import sysconfig
-from collections.abc import Collection, Generator, Hashable, Iterator
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from plimsoll.config.settings import UTF8, Settings
 from plimsoll.data.reading import folders, selection_v1
 from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
 from plimsoll.data.reading.reader import Reader
-from plimsoll.data.reading.rows import BrokenRows, Example, FieldNames, IgnoringMedia, RowError, RowLocation
-from plimsoll.data.reading.selection import FileChoice, names_a_held_out_split
+from plimsoll.data.reading.rows import (
+    BrokenRows,
+    EveryField,
+    Example,
+    FieldNames,
+    IgnoringMedia,
+    MindingSplits,
+    RowError,
+    RowLocation,
+)
+from plimsoll.data.reading.selection import ChosenFiles, FileChoice, names_a_held_out_split, names_no_split
 from plimsoll.data.reading.splits import ALL, CARD, TRAIN
 from plimsoll.errors import InputError
 from plimsoll.storage.files import write_atomically
@@ -47,7 +56,7 @@ class Source:
     """`None` only for a run that was stored before there was --encoding."""
     is_trained_on: bool = True
     """If so, a folder or a glob does not take in test and validation files."""
-    split_version: int = 2
+    split_version: int = 3
     out: Path | None = None
     cache: Path | None = None
     """The command's own folders, in which nothing is data."""
@@ -71,27 +80,37 @@ class Listing:
 
     source: Source
     files: list[DataFile]
+    held_out: Sequence[DataFile] = ()
+    """Local files that were left out, unasked, for their names."""
 
     @classmethod
     def of(cls, source: Source, validated_on: Collection[Hashable] = ()) -> Self:
         """`validated_on` has the identities of files that need no other sign of being held out."""
         if source.revision is not None and not is_hub_name(source.name):
             raise InputError(f"{source.name} is not on the Hub, so it has no revisions.", "Drop --data-revision.")
-        files = (_hub_files if is_hub_name(source.name) else _local_files)(source, validated_on)
+        files, held_out = (_hub_files if is_hub_name(source.name) else _local_files)(source, validated_on)
         if not files:
             problem = "has no data files" if source.may_have_splits else "matches no data file"
             raise InputError(f"{source.name} {problem}.", _GIVE_DATA)
-        return cls(source, files)
+        return cls(source, files, held_out)
 
     def packed(self, is_packed: bool) -> Self:
         """Plain text that is not packed has to be cut into rows somewhere, and its lines are the place."""
         return replace(self, source=replace(self.source, by_line=not is_packed))
 
     def open(self, file: DataFile) -> Reader:
+        source, marked = self.source, self.marked_rows(file)
+        fields = source.fields if marked == "read" else MindingSplits(**asdict(source.fields))
+        manner = (source.by_line, source.encoding, source.skip_broken, source.split_version)
+        return Reader(file, fields, *manner, drops_held_out=marked == "dropped")
+
+    def marked_rows(self, file: DataFile) -> Literal["read", "dropped", "refused"]:
+        """What becomes of rows whose `split` says that they are held out. A split in the file's name comes first."""
         source = self.source
-        return Reader(
-            file, source.fields, source.by_line, source.encoding, source.skip_broken, source.split_version > 1
-        )
+        is_for_training = source.is_trained_on and not isinstance(source.fields, EveryField)
+        if not (is_for_training and source.split_version > 2 and names_no_split(file.name)):
+            return "read"
+        return "refused" if source.split is None else "dropped" if source.split == TRAIN else "read"
 
     def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[RowLocation, Example], None, None]:
         broken = broken or BrokenRows(self.source.skip_broken)
@@ -137,30 +156,33 @@ def is_hub_name(name: str) -> bool:
     return bool(_REPO_NAME.fullmatch(name)) and format_of(name) is None and not Path(name).parent.exists()
 
 
-def _hub_files(source: Source, validated_on: Collection[Hashable]) -> list[DataFile]:
+def _hub_files(source: Source, validated_on: Collection[Hashable]) -> ChosenFiles:
     # Imported here, since local files have no need of the Hub's client.
     from plimsoll.data.reading.hub import hub_files
 
     name, config, split = source.name, source.config, source.split
     files, card = hub_files(name, source.revision, source.patience)
     if source.split_version == 1:
-        return [files[path] for path in selection_v1.of_repo(name, files, card, config, split)]
-    return FileChoice(name, config, split, source.is_trained_on, files.__getitem__, validated_on, True).among(
-        files, card
-    )
+        return ChosenFiles([files[path] for path in selection_v1.of_repo(name, files, card, config, split)])
+    return _choice(source, files.__getitem__, validated_on).among(files, card)
 
 
-def _local_files(source: Source, validated_on: Collection[Hashable]) -> list[DataFile]:
+def _choice(source: Source, file_at: Callable[[str], DataFile], validated_on: Collection[Hashable]) -> FileChoice:
+    wanted = (source.name, source.config, source.split, source.is_trained_on)
+    return FileChoice(*wanted, file_at, validated_on, is_hub_name(source.name), source.split_version)
+
+
+def _local_files(source: Source, validated_on: Collection[Hashable]) -> ChosenFiles:
     name, config, split = source.name, source.config, source.split
     path = Path(name).expanduser()
-    if not path.is_dir() and (config is not None or split not in ((None,) if path.exists() else (None, TRAIN, ALL))):
+    if not path.is_dir() and (config is not None or split not in (None, TRAIN, ALL)):
         raise InputError(
             f"{name} is not a folder or a data set, so it has no config or split.",
             "Drop --data-config and --data-split.",
         )
     if path.exists() and not path.is_dir():
         _require_known_format(path)
-        return [LocalFile(path)]
+        return ChosenFiles([LocalFile(path)])
     if not (path.is_dir() or glob.has_magic(name)):
         raise InputError(f"{name} is not a file or a folder here.", _GIVE_DATA)
     root, pattern = folders.root_and_pattern(path)
@@ -172,11 +194,10 @@ def _local_files(source: Source, validated_on: Collection[Hashable]) -> list[Dat
     if source.split_version == 1:
         old = selection_v1
         paths = old.of_folder(name, paths, card, config, split) if path.is_dir() else old.of_glob(paths)
-        return [LocalFile(root / each) for each in paths]
+        return ChosenFiles([LocalFile(root / each) for each in paths])
     # A glob that spells out `test`, or is not for training, means all that it matches.
     is_meant = not path.is_dir() and (names_a_held_out_split(pattern, paths) or not source.is_trained_on)
-    choice = FileChoice(name, config, split, source.is_trained_on, lambda each: LocalFile(root / each), validated_on)
-    return choice.among(paths, card, is_meant)
+    return _choice(source, lambda each: LocalFile(root / each), validated_on).among(paths, card, is_meant)
 
 
 def _paths_in(root: Path, pattern: tuple[str, ...], source: Source) -> list[str]:

@@ -106,6 +106,7 @@ def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, encoder: Encoder,
     # Packed rows are stored whole, so they serve every --seq-len.
     settings = [listing.source.skip_broken, None if packed else seq_len, tokenizer.chat_template]
     settings += [encoder.options.model_dump(), encoder.placeholders, listing.source.split_version]
+    settings += map(listing.marked_rows, listing.files)
     parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 

@@ -4,6 +4,8 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.rows import ChatOptions, FieldNames, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
+from plimsoll.data.reading.splits import MissingSplitError
 from plimsoll.data.sampling.batches import CutRules, collate, cut
 from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus, Sample, fingerprint_of
@@ -41,9 +44,10 @@ class Perplexity:
         self, data: str, seq_len: int, saved: SavedModel, tokenizer: PreTrainedTokenizerBase, options: EvaluationOptions
     ) -> None:
         self._seq_len, self._tokenizer = seq_len, tokenizer
-        parts = [data if is_hub_name(data) else Path(data).absolute().name, options.data_config, options.data_split]
-        self.name = " ".join(filter(None, parts))
         self._content = _find(data, options)
+        split = self._content.source.split if isinstance(self._content, Listing) else None
+        parts = [data if is_hub_name(data) else Path(data).absolute().name, options.data_config, split]
+        self.name = " ".join(filter(None, parts))
         # A run that is older than the setting had plain windows.
         self._cross_document = saved.settings.get("cross_document", bool(saved.settings))
         trained = PromptFormat.in_folder(saved.folder)
@@ -137,4 +141,8 @@ def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
     source = pinned(Source(*where, fields, options.skip_broken_rows, encoding=options.encoding, is_trained_on=False))
     if source.config is None and source.split is None and (mix := find_mix(data, cache_folder(None), source.revision)):
         return Mix(mix)
+    # Unasked, the training split is the one that nobody wants a score on.
+    for split in ("validation", "test") if source.split is None and source.may_have_splits else ():
+        with suppress(MissingSplitError):
+            return Listing.of(replace(source, split=split))
     return Listing.of(source)
