@@ -27,7 +27,7 @@ def after_ruin(health: Health, step: int) -> Health:
     """The launch ends on weights that are beyond use. That counts as the next step would have: as not finite."""
     trouble = health.trouble or Trouble(first_step=step + 1, skip_from=health.last_step_start)
     if trouble.skipped == trouble.overflowed:
-        trouble = trouble.model_copy(update={"skipped": trouble.skipped + 1})
+        trouble = trouble.model_copy(update={"skipped": trouble.skipped + 1, "ruined_step": step})
     return health.model_copy(update={"trouble": trouble})
 
 
@@ -77,8 +77,7 @@ def _cause(state: TrainState, trouble: Trouble, good_step: int | None) -> str:
     saved = "No checkpoint is known to be from before that."
     if good_step is not None:
         saved = f"{POINTER} names step {good_step:,}, from before that."
-    if trouble.first_step + trouble.skipped + trouble.spiked > step + 1:
-        # The count takes in a step that is yet to come, so it is from `after_ruin`.
+    if trouble.ruined_step == step:
         return f"The run has diverged: the weights of step {step:,} are ruined. {saved}"
     symptoms = [f"{trouble.skipped} had a gradient that was not finite"] if trouble.skipped else []
     if trouble.spiked:
