@@ -249,3 +249,15 @@ def test_a_copy_by_hard_links_keeps_its_launches_to_itself():
     before = Path("run/events.jsonl").read_bytes()
     plimsoll.train(out=shutil.copytree("run", "copy", copy_function=os.link))
     assert (Path("run/events.jsonl").read_bytes(), len(metrics("run"))) == (before, 1)
+
+
+@pytest.mark.parametrize("data", ["ragged.jsonl", "data/fruit", "data/*/*.jsonl"])
+def test_a_resume_from_another_folder_says_where_its_data_path_is_from(data, monkeypatch):
+    Path("data/fruit").mkdir(parents=True)
+    ragged_file("data/fruit/a.jsonl")
+    train("run", data=data, max_steps=2, stop_after_steps=1)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with pytest.raises(InputError, match=r"checkpoint has --data .*elsewhere.*\n.*where the run began"):
+        plimsoll.train(out="../run")
+    assert plimsoll.train(out="../run", data=f"../{data}").step == 2

@@ -1,5 +1,6 @@
 """Which step a run stands for: its newest, or under --keep-best its best. That may be on the disk or on the Hub."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -9,20 +10,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+
 from plimsoll.checkpoint.run_summary import RunSummary, final_summary
 from plimsoll.checkpoint.state import Progress, StoredSettings
 from plimsoll.errors import CheckpointError, DivergedError, InputError
+from plimsoll.hub.retries import HubError
 from plimsoll.storage.files import DamageError
 from plimsoll.storage.ownership import Receipt, followed
 from plimsoll.store.base import Store
-from plimsoll.store.catalogue import Candidate, Manifest
-from plimsoll.store.layout import EVENTS, FINAL, PROGRESS, SETTINGS
+from plimsoll.store.catalogue import Candidate, Manifest, Pointer
+from plimsoll.store.layout import EVENTS, FINAL, POINTER, PROGRESS, SETTINGS, SUMMARY
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import events_in, read_events
+from plimsoll.store.logs import events_in, last_launch, read_events
+from plimsoll.store.places import FolderPlace
 from plimsoll.store.remote import HubStore
+
+log = logging.getLogger(__name__)
 
 BEST = "its best by validation loss"
 _PATIENCE_SECONDS = 60.0
+_PATIENCE_TO_LOOK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -36,9 +44,13 @@ class KeptStep:
     def step(self) -> int:
         return self.candidate.reference.step
 
+    @property
+    def sha256(self) -> str:
+        return self.candidate.reference.manifest_sha256
+
 
 class RunSteps:
-    """The run's Hub repo is asked only for a step that its folder lacks."""
+    """A folder's Hub repo is asked whether the run has gone on elsewhere, and for a step that the folder lacks."""
 
     def __init__(self, store: Store[Any]) -> None:
         self.store, self._catalogue = store, store.catalogue()
@@ -58,17 +70,17 @@ class RunSteps:
 
     def is_current(self, final: RunSummary) -> bool:
         newest = self._catalogue.pointer or next((each.reference for each in self._catalogue.checkpoints), None)
-        return newest is None or newest.manifest_sha256 == final.manifest_sha256
+        return (newest is None or newest.manifest_sha256 == final.manifest_sha256) and not self._further
 
     def has_here(self, step: int | None) -> bool:
         """Whether the store itself has the checkpoint of that step, or of the one that the run stands for."""
-        if step is None and not self._has_newest:
+        if step is None and (self._further or not self._has_newest):
             return False
         step = step if step is not None else self._best_of(self._here)
         return step is None or any(each.step == step for each in self._here)
 
     def at(self, step: int) -> list[KeptStep]:
-        kept = self._here if self.has_here(step) else self._everywhere
+        kept = self._here if self.has_here(step) else [*self._here, *self._on_hub]
         if not (found := [each for each in kept if each.step == step]):
             final = self._final
             steps = sorted({each.step for each in kept} | ({final.steps} if final else set()))
@@ -97,13 +109,23 @@ class RunSteps:
         return kept
 
     def role_of(self, kept: KeptStep) -> str:
-        if (best := self._best_of(self._for_default)) is None:
-            return "its newest intact checkpoint"
-        return BEST if kept.step == best else f"the best that is kept, as step {best:,} is not"
+        role = "its newest intact checkpoint"
+        if (best := self._best_of(self._for_default)) is not None:
+            role = BEST if kept.step == best else f"the best that is kept, as step {best:,} is not"
+        if (published := _published_in(self.store)) and published.manifest_sha256 != kept.sha256:
+            return f"{role}, and not the step {published.steps:,} that is published there"
+        return role
 
     @property
     def _for_default(self) -> list[KeptStep]:
-        return self._here if self.has_here(None) else self._everywhere
+        if self.has_here(None):
+            return self._here
+        newest = self._further or self._catalogue.pointer
+        last, everywhere = newest.step if newest else math.inf, [*self._here, *self._on_hub]
+        kept = [each for each in everywhere if each.step <= last] or everywhere
+        # Two machines may each have made that step.
+        sha256 = newest and newest.manifest_sha256
+        return sorted(kept, key=lambda each: (-each.step, each.sha256 != sha256))
 
     @property
     def _has_newest(self) -> bool:
@@ -119,21 +141,24 @@ class RunSteps:
         return list(_kept_in(self.store))
 
     @cached_property
-    def _everywhere(self) -> list[KeptStep]:
+    def _on_hub(self) -> list[KeptStep]:
         name = isinstance(self.store, LocalStore) and _last_hub_repo(self.store)
         there = _kept_in(HubStore(name, _PATIENCE_SECONDS)) if name else ()
-        own = [each for each in there if each.manifest and each.manifest.run_id == self._catalogue.run_id()]
-        # The folder says how far the run is, even if it has gone on elsewhere.
-        last = self._catalogue.pointer.step if self._catalogue.pointer else math.inf
-        own = [each for each in own if each.step <= last] or own
-        return sorted([*self._here, *own], key=lambda each: -each.step)
+        return [each for each in there if each.manifest and each.manifest.run_id == self._catalogue.run_id()]
+
+    @cached_property
+    def _further(self) -> Pointer | None:
+        """The Hub's pointer, if a resume in this folder would follow it."""
+        own = self._catalogue.pointer
+        return _further_on_hub(self.store, own) if own and isinstance(self.store, LocalStore) else None
 
     def _was_diverging(self, kept: KeptStep) -> bool:
         """The steps before its save were not finite, or the run diverged and had nothing earlier to go back to."""
         with suppress(DamageError):
             trouble = Progress.parse(_read(kept, PROGRESS), PROGRESS).health.trouble
-            events = events_in((self.store.read(EVENTS) or b"").splitlines(), "diverge")
-            is_named = kept.candidate.reference.manifest_sha256 in (each.get("manifest_sha256") for each in events)
+            logs = [store.read(EVENTS) or b"" for store in {self.store, kept.store}]
+            events = events_in(b"\n".join(logs).splitlines(), "diverge")
+            is_named = kept.sha256 in (each.get("manifest_sha256") for each in events)
             return is_named or (trouble is not None and trouble.skipped > trouble.overflowed)
         return False
 
@@ -158,6 +183,65 @@ def require_current_final(folder: Path, step: int | None, takes_step: bool = Tru
             if not takes_step:
                 fix = f"Give what `plimsoll export {run} --out DIR` makes. With --step {summary.steps} it is that step."
             raise InputError(f"{folder} holds step {summary.steps:,}, and its run has gone on since.", fix)
+
+
+def require_one_model(name: str, is_adapted: bool) -> None:
+    """For --model, which takes the model at a repo's top. If the repo holds a run too, both have to be the same."""
+    if Path(name).expanduser().exists() or not _has_pointer(name):
+        return
+    hub = HubStore(name, _PATIENCE_SECONDS)
+    if not (hub.catalogue().holds_a_run and hub.holds_a_model()):
+        return
+    if is_adapted:
+        raise InputError(
+            f"{name} holds a run, whose pruning rewrites the repo's history. An adapter would lose its base by that.",
+            f"Give what `plimsoll export {name} --out DIR` makes, or publish the model to a repo of its own.",
+        )
+    published, meant = _published_in(hub), RunSteps(hub).preferred()[0]
+    if published is None or published.manifest_sha256 != meant.sha256:
+        model = f"a published model of step {published.steps:,}" if published else "a model from elsewhere"
+        other = f" With --step {published.steps} it is the published one." if published else ""
+        raise InputError(
+            f"{name} holds both {model}, and a run that stands at another checkpoint, of step {meant.step:,}.",
+            f"Give what `plimsoll export {name} --out DIR` makes.{other}",
+        )
+
+
+def _has_pointer(repo: str) -> bool:
+    # The library's errors have no common base. Loading the model reports them, unless it is in the cache.
+    with suppress(Exception):
+        return huggingface_hub.file_exists(repo, POINTER)
+    return False
+
+
+def _published_in(store: Store[Any]) -> RunSummary | None:
+    with suppress(DamageError):
+        return RunSummary.parse(store.read(SUMMARY) or b"", SUMMARY)
+    return None
+
+
+def _further_on_hub(store: LocalStore, own: Pointer) -> Pointer | None:
+    """A copy of the folder stands for itself, and so does a run that has gone on without its repo."""
+    place, name = FolderPlace.of(store.root), (last_launch(store.root).get("settings") or {}).get("hub_repo")
+    if name is None or place.is_copy_elsewhere:
+        return None
+    hub = HubStore(name, _PATIENCE_TO_LOOK_SECONDS)
+    try:
+        there = Pointer.parse(hub.read(POINTER) or b"", POINTER)
+    except DamageError:
+        return None
+    except HubError as error:
+        # A finished run has to be of use with no network, and after its repo is deleted.
+        log.warning("Going by %s alone, as its repo cannot tell if the run has gone on. %s", store.name, error.cause)
+        return None
+    if there.run_id != own.run_id or there.generation <= own.generation or there.manifest_sha256 == own.manifest_sha256:
+        return None
+    if place.has_lost_repo(hub.starts()):
+        raise InputError(
+            f"{store.name} is at step {own.step:,}, and a copy of it has gone on to step {there.step:,} in {name}.",
+            f"For the copy's model, give {name}. For this folder's, add --step {own.step}.",
+        )
+    return there
 
 
 def _kept_in(store: Store[Any]) -> Iterator[KeptStep]:

@@ -18,7 +18,7 @@ from plimsoll.data.sampling.steps import Cursor
 from plimsoll.errors import InputError
 from plimsoll.hub.folders import FolderUpload
 from plimsoll.hub.ownership import CARD, own_card, sealed_card
-from plimsoll.hub.repo import Repo
+from plimsoll.hub.repo import DEFAULT_PATIENCE_SECONDS, Repo
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.lora.adapters import ADAPTER_CONFIG
@@ -33,6 +33,7 @@ from plimsoll.storage.contents import Files, ProgressCallback, described, entry_
 from plimsoll.storage.ownership import Receipt
 from plimsoll.store.exports import MODEL_SETTINGS, left_out, without_paths
 from plimsoll.store.layout import CURSOR, SUMMARY
+from plimsoll.store.remote import HubStore
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +58,11 @@ def publish_model(where: str, options: PublishOptions, progress: ProgressCallbac
     opened = using(where, options.trust_remote_code, options.step)
     with opened as saved, tempfile.TemporaryDirectory(prefix="plimsoll-") as scratch:
         folder = Path(scratch, "model")
-        _require_publishable(saved, where, options.merge)
+        _require_publishable(saved, where, options)
         repo = Repo(options.repo, public=options.public)
         is_private = options.dry_run or repo.ensure_writable()
+        if not options.dry_run:
+            _refuse_another_runs_repo(saved, options.repo)
         on_hub = set(_named_repos(saved))
         results = _results(where, saved, options.evals, Path(scratch))
         release = _release(saved, folder, options, on_hub)
@@ -81,17 +84,21 @@ def origin_of(where: str, trust_remote_code: bool, step: int | None) -> str:
         return ModelIdentity.of(saved).origin
 
 
-def _require_publishable(saved: SavedModel, where: str, merge: bool) -> None:
+def _require_publishable(saved: SavedModel, where: str, options: PublishOptions) -> None:
     if not saved.settings:
         raise InputError(
             f"{where} has no {SUMMARY}, so it is not from a run of Plimsoll, and there is nothing to make a card of.",
             "Give a run, a checkpoint or an export. `plimsoll sync push` copies any other folder.",
         )
-    if saved.is_adapter and not merge and Path(base := str(saved.blueprint.pretrained)).is_dir():
+    if not saved.is_adapter or options.merge:
+        return
+    if Path(base := str(saved.blueprint.pretrained)).is_dir():
         raise InputError(
             f"This is an adapter for the model in {base}, which nobody else can load.",
             "Give --merge, to publish the two as one model.",
         )
+    if base.lower() == options.repo.lower():
+        raise InputError(f"{base} is this adapter's base, which it would replace.", "Name another --repo.")
 
 
 def _release(saved: SavedModel, folder: Path, options: PublishOptions, on_hub: Collection[str]) -> Release:
@@ -114,6 +121,15 @@ def _without_paths(saved: SavedModel, folder: Path, on_hub: Collection[str]) -> 
     if strays := [name for name in left_out(saved.folder) if name not in (CARD, Release.FILE)]:
         log.info("Left out, as not part of the model: %s.", ", ".join(strays))
     return files
+
+
+def _refuse_another_runs_repo(saved: SavedModel, repo: str) -> None:
+    run_id = (saved.manifest or RunSummary.read(saved.folder / SUMMARY)).run_id
+    if HubStore(repo, DEFAULT_PATIENCE_SECONDS).catalogue().run_id() not in (None, run_id):
+        raise InputError(
+            f"{repo} is the --hub-repo of another run. With this model in it, one name would mean both.",
+            "Name another --repo.",
+        )
 
 
 def _refuse_to_replace_another_model(upload: FolderUpload) -> None:

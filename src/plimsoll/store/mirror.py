@@ -15,9 +15,10 @@ from plimsoll.hub.retries import HubError
 from plimsoll.storage.files import DamageError, write_atomically
 from plimsoll.store.catalogue import Candidate, Catalogue, Verified, VerifiedOnHub, first_intact
 from plimsoll.store.final import push_final
-from plimsoll.store.layout import EVENTS, PROBE
+from plimsoll.store.layout import EVENTS, POINTER, PROBE, SUMMARY
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import is_event, merged_events, read_events, record_event
+from plimsoll.store.outputs import run_id_in
 from plimsoll.store.remote import COMMITS_PER_PUSH, HubStore
 from plimsoll.store.retention import Retention
 from plimsoll.store.uploader import PendingUpload, Uploader
@@ -52,6 +53,8 @@ class HubMirror:
 
     def newest(self) -> Verified | None:
         local, remote = self.local.catalogue(), self._connect()
+        if not remote.holds_a_run:
+            self._require_nothing_foreign(local.run_id())
         if not (local.holds_a_run or remote.holds_a_run):
             return None
         if run_id := local.run_id():
@@ -63,6 +66,8 @@ class HubMirror:
         """Raise if this run, or with `None` a new one, would overwrite another on the Hub."""
         if self._connect().holds_a_run:
             self._require_same_run(run_id)
+        else:
+            self._require_nothing_foreign(run_id)
 
     def check_quota(self, n_bytes: int) -> None:
         """The Hub does not tell an account's quota, and a paid one is larger, so this cannot refuse."""
@@ -166,17 +171,22 @@ class HubMirror:
     def _connect(self) -> Catalogue:
         self._is_private = self._hub.repo.ensure_writable()
         self._note(self._hub.take_over())
-        if not self._remote.holds_a_run:
-            self._require_no_foreign_files()
         return self._remote
 
-    def _require_no_foreign_files(self) -> None:
-        for name, is_ours in _FOR_REPORTS.items():
-            if (content := self._hub.read(name)) and not is_ours(content):
-                raise InputError(
-                    f"{self._hub.name} holds no run, but has {name}, which a run would overwrite.",
-                    "Give another --hub-repo.",
-                )
+    def _require_nothing_foreign(self, run_id: str | None) -> None:
+        """Of a repo that holds no run yet."""
+        hub = self._hub
+        foreign = [name for name, is_ours in _FOR_REPORTS.items() if (text := hub.read(name)) and not is_ours(text)]
+        if foreign := foreign + [POINTER] * (POINTER in hub.top_level()):
+            raise InputError(
+                f"{hub.name} holds no run, but has {' and '.join(foreign)}, which a run would overwrite.",
+                "Give another --hub-repo.",
+            )
+        if hub.holds_a_model() and (run_id is None or run_id != run_id_in(hub.read(SUMMARY))):
+            raise InputError(
+                f"{hub.name} holds a model that is not from this run. With the run in it, one name would mean both.",
+                "Give another --hub-repo.",
+            )
 
     def _note(self, remote: Catalogue) -> None:
         self._remote, self.local.generation_elsewhere = remote, remote.generation

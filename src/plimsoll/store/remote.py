@@ -1,10 +1,13 @@
 """A run's checkpoints in a Hub repo: announce, upload, verify, point, read back, prune."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from plimsoll.errors import CheckpointError
 from plimsoll.hub.repo import RemoteFile, Repo
@@ -14,7 +17,8 @@ from plimsoll.storage.files import DamageError, FileEntry
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Catalogue, Pointer, Reference, Stored, Verified, VerifiedOnHub, unused_path
 from plimsoll.store.inventory import Inventory
-from plimsoll.store.layout import MANIFEST, POINTER
+from plimsoll.store.layout import CHECKPOINT_PATH, EVENTS, MANIFEST, POINTER
+from plimsoll.store.logs import events_in
 from plimsoll.store.retention import Retention
 
 log = logging.getLogger(__name__)
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 COMMITS_PER_PUSH = 4
 """To announce, upload, point and prune."""
 _POINTER_TRIES = 3
+_WEIGHTS = re.compile(r".*\.safetensors|.*model.*\.bin")
 
 
 class SecondWriterError(CheckpointError):
@@ -40,7 +45,24 @@ class HubStore(Store[VerifiedOnHub]):
         self._inherited: Pointer | None = None
 
     def catalogue(self) -> Catalogue:
-        return self.repo.at_head(self.inventory.look_at_all)
+        def look(head: str) -> Catalogue:
+            catalogue, files = self.inventory.look_at_all(head), self.inventory.files_at(head)
+            # A pointer that is only damaged has checkpoints beside it. Any other `latest.json` is somebody's own.
+            is_a_run = catalogue.pointer is not None or any(map(CHECKPOINT_PATH.match, files))
+            return catalogue if is_a_run else replace(catalogue, holds_a_run=False)
+
+        return self.repo.at_head(look)
+
+    def top_level(self) -> set[str]:
+        return {path for path in self.repo.at_head(self.inventory.files_at) if "/" not in path}
+
+    def holds_a_model(self) -> bool:
+        """At its top, where transformers looks."""
+        return any(map(_WEIGHTS.fullmatch, self.top_level()))
+
+    def starts(self) -> list[dict[str, Any]]:
+        """The `start` lines of the launches that have pushed here."""
+        return list(events_in((self.read(EVENTS) or b"").splitlines(), "start"))
 
     def read(self, path: str) -> bytes | None:
         return self.repo.at_head(lambda head: self.repo.read(path, head))

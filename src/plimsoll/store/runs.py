@@ -14,7 +14,7 @@ from plimsoll.store.catalogue import Candidate, Catalogue, Stored, Verified, fir
 from plimsoll.store.layout import POINTER, SETTINGS
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog
-from plimsoll.store.outputs import require_no_foreign_files
+from plimsoll.store.outputs import require_no_foreign_files, require_no_model_in
 from plimsoll.store.retention import Retention
 
 # Somebody is waiting for the answer.
@@ -65,6 +65,8 @@ def pull(source: Store[Any], out: Path, step: int | None) -> Verified:
     with local.claimed(), _explaining_faults(out):
         require_no_foreign_files(local)
         here = local.catalogue()
+        if not here.holds_a_run:
+            require_no_model_in(out)
         if here.run_id() not in (None, source.catalogue().run_id()):
             raise CheckpointError(f"{out} holds another run than {source.name} does.", "Give a new --out.")
 

@@ -1,5 +1,6 @@
 """What a launch has to know of the earlier ones, in its folder and in its Hub repo, that no checkpoint tells it."""
 
+import glob
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,15 +10,17 @@ from typing import Any
 
 from plimsoll.checkpoint.state import Checkpoint, Progress, StoredSettings
 from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable, with_folders_repo
-from plimsoll.config.settings import ABOUT, LENGTHS, Settings
+from plimsoll.config.settings import ABOUT, LENGTHS, REPEATABLE, Settings, flag
+from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Manifest
-from plimsoll.store.layout import EVENTS, MANIFEST, NOT_THE_DEMO, POINTER, PROGRESS, SETTINGS
+from plimsoll.store.layout import MANIFEST, NOT_THE_DEMO, POINTER, PROGRESS, SETTINGS
 from plimsoll.store.local import LocalStore
-from plimsoll.store.logs import events_in, last_launch, read_events
+from plimsoll.store.logs import last_launch, read_events
+from plimsoll.store.places import FolderPlace
 from plimsoll.store.remote import HubStore
 
 _OF_THE_UPDATE = {name for name, about in ABOUT.items() if about.group in ("Optimizer", "LoRA")}
@@ -109,15 +112,9 @@ def _agree(one: dict[str, Any], other: dict[str, Any], names: Iterable[str]) -> 
 
 
 def place_of(folder: Path) -> dict[str, Any]:
-    """For a `start` line. A folder keeps its inode when it is renamed, and a copy has another.
-
-    The path is hashed, since the line goes to the Hub.
-    """
-    path_sha = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
-    # Some network file systems number no files.
-    inode = folder.stat().st_ino or path_sha
-    earlier = {start.get("inode") for start in read_events(folder, "start")} - {None}
-    return {"inode": inode, "path_sha": path_sha, "is_copy": bool(earlier) and inode not in earlier}
+    """For a `start` line."""
+    place = FolderPlace.of(folder)
+    return {"inode": place.inode, "path_sha": place.path_sha, "is_copy": place.is_copy}
 
 
 def with_its_repo(given: Settings) -> Settings:
@@ -125,20 +122,17 @@ def with_its_repo(given: Settings) -> Settings:
     folder = run_folder(given)
     if given.resume == "never" or not (folder / POINTER).exists():
         return given
-    launch, place = last_launch(folder), place_of(folder)
+    launch, place = last_launch(folder), FolderPlace.of(folder)
     settings = with_folders_repo(given, launch.get("settings") or {})
     if (repo := settings.hub_repo) == given.hub_repo:
         return settings
     apart = "To go on apart from that, give --hub-repo another repo, or `none`."
-    # A folder that is restored or mounted again has another inode, but the same path.
-    own = list(read_events(folder, "start"))
-    if place["is_copy"] and all(start.get("path_sha") != place["path_sha"] for start in own):
+    if place.is_copy_elsewhere:
         raise InputError(
             f"{folder} is a copy of the folder that pushes to {repo}, or has moved from another disk.",
             f"To take that repo over, give --hub-repo {repo}. {apart}",
         )
-    unknown = (start for start in _starts_on_hub(settings) if start not in own)
-    if any(start.get("is_copy") and start.get("path_sha") != place["path_sha"] for start in unknown):
+    if place.has_lost_repo(_starts_on_hub(settings)):
         raise InputError(
             f"Since the last launch in {folder}, a copy of it has taken {repo} over.",
             f"To go on from whichever of the two is further, give --hub-repo {repo}. {apart}",
@@ -152,6 +146,23 @@ def require_whole_command(given: Settings, stored: Checkpoint | None) -> None:
         (run_folder(given) / NOT_THE_DEMO).touch()
     elif stored is None:
         require_no_run_in_the_demos_way(given)
+    if stored is not None:
+        _require_inherited_data(given, Settings.model_construct(**stored.records.settings.settings))
+
+
+def _require_inherited_data(given: Settings, stored: Settings) -> None:
+    """A path is stored as it was given, so from another folder it leads nowhere, or passes for a name on the Hub."""
+    for setting in (each for each in REPEATABLE if each not in given.model_fields_set):
+        names = getattr(stored, setting) or ()
+        for name in [names] if isinstance(names, str) else names:
+            path = Path(name).expanduser()
+            # A run on a data set from the Hub has stored its commit.
+            may_be_on_hub = is_hub_name(name) and (stored.data_revision or setting != "data")
+            if not (may_be_on_hub or path.exists() or next(glob.iglob(str(path), recursive=True), None)):  # noqa: PTH207
+                raise InputError(
+                    f"The run's checkpoint has {flag(setting)} {name}, and there is no {path.absolute()}.",
+                    f"Run this in the folder where the run began, or give {flag(setting)} the path that it has now.",
+                )
 
 
 def require_no_run_in_the_demos_way(given: Settings) -> None:
@@ -180,6 +191,5 @@ def _place_of_a_users_run(given: Settings, folder: Path) -> Path | str | None:
 def _starts_on_hub(settings: Settings) -> list[dict[str, Any]]:
     if settings.hub_repo is not None and not settings.probe_only:
         with suppress(RepoMissingError, DamageError):
-            content = HubStore(settings.hub_repo, settings.hub_patience).read(EVENTS) or b""
-            return list(events_in(content.splitlines(), "start"))
+            return HubStore(settings.hub_repo, settings.hub_patience).starts()
     return []
