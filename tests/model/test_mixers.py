@@ -13,15 +13,16 @@ import torch
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 
 from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.memory.execution import Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.objectives.causal_lm import CausalLm
-from plimsoll.preflight.activations import MicroBatchPlan, estimate_activations
 from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
 from plimsoll.training import banner
-from plimsoll.training.probe.trials import BatchShape
+from plimsoll.training.probe.fake_pass import FakeModel
+from plimsoll.training.probe.shapes import BatchShape
 from support.models import save_model, tiny_model
 from support.runs import assert_matches, ragged_file, train
 
@@ -119,5 +120,5 @@ def test_kernels_that_need_a_gpu_are_passed_by_on_the_cpu(monkeypatch):
     with pytest.raises(RuntimeError, match="is_cuda"):
         tiny_model("lfm2")(torch.arange(8)[None], use_cache=False)
     export_folder("run", Path("model"), ExportOptions(dtype="fp16"))
-    plan = MicroBatchPlan(BatchShape(1, 32), "fp16", autocast=True, grad_ckpt=True, eager=False, loss_chunk=32)
-    assert estimate_activations(Blueprint.of_base("model", 0, False), plan) > 0
+    fake = FakeModel(Blueprint.of_base("model", 0, False), "fp16", autocast=True, eager=False)
+    assert fake.activations(BatchShape(1, 32), Recomputation(blocks=2), loss_chunk=32) > 0

@@ -1,8 +1,13 @@
 import runpy
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from plimsoll.memory.execution import Recomputation
+from plimsoll.model.blueprint import Blueprint
+from plimsoll.training.probe import fake_pass
+from plimsoll.training.probe.shapes import BatchShape
 from support.models import save_model
 from support.processes import ROOT, run
 from support.runs import id_rows, read_json, write_jsonl
@@ -30,7 +35,7 @@ def test_the_estimate_is_what_the_probe_then_measures():
     assert planned["activations_bytes"] == pytest.approx(probed["parts"]["activations"], rel=0.1)
 
 
-def test_less_memory_gets_smaller_micro_batches_then_checkpointing_then_zero(ask):
+def test_less_memory_gets_smaller_micro_batches_and_then_sharding(ask):
     def chosen(flags):
         answer = ask(f"{LARGE} {flags}")
         assert answer["fits"] and answer["estimate_bytes"] <= 0.85 * answer["limit_bytes"]
@@ -39,19 +44,42 @@ def test_less_memory_gets_smaller_micro_batches_then_checkpointing_then_zero(ask
     assert chosen("--gpu H100") == ("ddp", "bf16", False, 32768)
     engine, precision, grad_ckpt, tokens = chosen("--gpu T4")
     assert (engine, precision, grad_ckpt, 2048 < tokens < 32768) == ("ddp", "fp16", False, True)
-    assert chosen("--gpu T4 --gpus 4 --memory-limit 7GB")[0] == "zero1"
+    assert chosen("--gpu T4 --gpus 4 --memory-limit 8GB")[0] == "fsdp"
 
 
 def test_the_recommended_flags_make_the_run_fit(ask):
-    flags = f"{LARGE} --gpu T4 --memory-limit 4GB --micro-batch 32"
-    advice = ask(flags)["recommended_flags"]
-    assert "--offload" in advice and "--micro-batch" in advice
-    mended = ask(f"{flags} {advice}")
-    assert mended["fits"] and "recommended_flags" not in mended
+    flags = f"{LARGE} --gpu T4 --micro-batch 32"
+    mended = ask(f"{flags} {ask(flags)['recommended_flags']}")
+    assert mended["fits"] and "recommended_flags" not in mended and mended["effective_batch"] == 64
 
 
-def test_a_model_that_fits_in_no_way(ask):
-    assert not ask(f"{LARGE} --gpu T4 --memory-limit 2GB --optim muon")["fits"]
+def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_taken(ask):
+    flags = f"{LARGE} --gpu L4 --memory-limit 6.5GB --no-offload"
+    answer = ask(flags)
+    assert not answer["fits"] and not answer["offload"]
+    assert answer["would_fit_with"] == ["--offload", "--optim adamw_bf16", "--optim adafactor"]
+    assert ask(f"{flags} --optim adamw_bf16")["fits"] and not ask(f"{flags} --optim adamw_8bit")["fits"]
+
+
+@pytest.mark.parametrize(
+    ("family", "plan"),
+    [
+        ("llama", {}),
+        ("llama", {"cheap_parts": True, "blocks": 5}),
+        ("gemma2", {"cheap_parts": True, "blocks": 10, "tile_tokens": 16, "offloaded_inputs": 6}),
+    ],
+)
+def test_skipping_repeated_blocks_and_extrapolating_give_what_a_whole_pass_does(family, plan, monkeypatch):
+    blueprint = Blueprint.of_base(save_model("model", family, num_hidden_layers=10, layer_types=None), 0, False)
+
+    def activations():
+        model = fake_pass.FakeModel(blueprint, "bf16", autocast=True, eager=False)
+        return model.activations(BatchShape(1, 320), Recomputation(**plan), loss_chunk=16)
+
+    quick = activations()
+    monkeypatch.setattr(fake_pass, "_ROUNDS", 10**6)
+    monkeypatch.setattr(fake_pass, "_skipping_repeats", lambda *_: nullcontext())
+    assert quick == pytest.approx(activations(), rel=0.02)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2", "bloom"])

@@ -18,7 +18,7 @@ from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.config.resolve import resumed_settings, storable, with_defaults
 from plimsoll.config.settings import Settings
-from plimsoll.engine.specs import ENGINES
+from plimsoll.engine.optimizers import Footprint
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora.adapters import Lora, as_peft_stores_them, initial_adapter
@@ -26,7 +26,7 @@ from plimsoll.model.network import named_state
 from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
-from plimsoll.training.memory_use import state_per_rank
+from plimsoll.training.memory_use import size_of
 from support.models import auto_class, edit_config, save_model, tiny_config
 from support.packed import PACKED, save_packed
 from support.reference import loss_per_target, train_plainly
@@ -214,7 +214,7 @@ def test_4_bit_experts_take_what_is_planned_and_are_never_all_widened():
     frozen = [each for each in model.parameters() if not each.requires_grad]
     held = sum(each.nbytes for each in frozen)
     held += sum(each.quant_state.absmax.nbytes for each in frozen if hasattr(each, "quant_state"))
-    planned = state_per_rank(blueprint, 0, ENGINES["ddp"], "fp32", 1, False).weights - 4 * blueprint.n_stored
+    planned = size_of(Settings(), blueprint, Footprint(0, 0), "fp32").frozen_bytes
     assert held == pytest.approx(planned, rel=0.01) and held < 0.56 * blueprint.n_params
     one_layer = 4 * blueprint.n_params / layers
     assert step.peak < 2 * one_layer

@@ -9,7 +9,9 @@ import torch
 from plimsoll import DoesNotFitError
 from plimsoll.memory.meter import Meter
 from plimsoll.training import job
-from plimsoll.training.probe.trials import BatchShape, Trial, Trials, predict
+from plimsoll.training.probe import fitting
+from plimsoll.training.probe.shapes import BatchShape, lengths_up_to
+from plimsoll.training.probe.trials import Trial, Trials, predict
 from support.faults import gradients_times, memory_ceiling, watching
 from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu
 from support.models import save_model
@@ -99,18 +101,16 @@ def test_headroom_is_kept_free(on_machine):
     assert metrics("run") == []
 
 
-def test_a_resume_keeps_its_budget_while_it_fits(on_machine):
+def test_a_resume_keeps_its_budget_while_it_fits_unless_it_has_much_more_memory(on_machine):
     run = {"max_steps": 9, "stop_after_steps": 1}
-    assert [on_machine(rows, **run)["micro_tokens"] // ROW for rows in (4, 4, 16, 2)] == [4, 4, 4, 2]
+    assert [on_machine(rows, **run)["micro_tokens"] // ROW for rows in (7, 9, 16, 2)] == [4, 4, 16, 2]
 
 
 @pytest.mark.parametrize("quadratic", [False, True])
 def test_checkpointing_is_turned_on_only_for_a_sample_that_needs_it(on_machine, quadratic):
     assert not on_machine(1, "roomy", quadratic, probe_only=True)["grad_ckpt"]
     assert on_machine(0.6, "tight", quadratic, probe_only=True)["grad_ckpt"]
-    with pytest.raises(
-        DoesNotFitError, match=r"(?s)without activation checkpointing.*Use --seq-len 32, or --grad-ckpt"
-    ):
+    with pytest.raises(DoesNotFitError, match=r"(?s)does not fit in memory\..*Use --seq-len 32, or --grad-ckpt"):
         on_machine(0.6, "forbidden", quadratic, grad_ckpt=False)
 
 
@@ -124,7 +124,7 @@ def test_an_explicit_budget_is_refused_with_a_table_and_flags_that_work(on_machi
 
 
 def test_a_model_that_is_too_large_is_refused_before_it_loads(on_machine, monkeypatch):
-    monkeypatch.setattr(job, "build", None)
+    monkeypatch.setattr(fitting, "build", None)
     with pytest.raises(DoesNotFitError, match=r"(?s)before any activations.*--optim adafactor"):
         on_machine(-1)
 
@@ -176,6 +176,14 @@ def test_the_forecast_follows_quadratic_growth_in_length_and_linear_growth_in_sa
     assert predict(trials, BatchShape(1, 1024)) == pytest.approx(memory(BatchShape(1, 1024)), rel=1e-6)
     trials.append(Trial(BatchShape(2, 512), memory(BatchShape(2, 512))))
     assert predict(trials, BatchShape(8, 512)) == pytest.approx(memory(BatchShape(8, 512)), rel=1e-6)
+
+
+def test_the_forecast_sees_that_memory_grows_more_slowly_past_a_tile():
+    def memory(shape):
+        return shape.tokens * 1000 + min(shape.tokens, 1024) * 100_000
+
+    *shorter, longest = lengths_up_to(2048, knees=[1024])
+    assert predict([Trial(shape, memory(shape)) for shape in shorter], longest) == memory(longest)
 
 
 # Samples the resident memory of a command from outside, since the trainer resets the kernel's own high-water mark.

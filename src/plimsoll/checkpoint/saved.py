@@ -277,7 +277,11 @@ def open_model(where: str | Path, trust_remote_code: bool = False, step: int | N
     if not folder.is_dir():
         folder = _top_level_of_repo(str(where))
     if (folder / POINTER).exists() or LocalStore(folder).catalogue().holds_a_run:
-        return model_of_run(RunSteps(open_store(where)), trust_remote_code, step)
+        store = open_store(where)
+        # A model that was published in its run's repo outlasts its checkpoint.
+        is_published = step is not None and step == SavedModel(folder, None).step
+        if store.catalogue().holds_a_run and not (is_published and not RunSteps(store).has_here(step)):
+            return model_of_run(RunSteps(store), trust_remote_code, step)
     saved = SavedModel(folder, _manifest_in(folder), trust_remote_code)
     if not any((folder / name).exists() for name in (MODEL_CONFIG, ADAPTER_CONFIG)):
         raise InputError(f"{where} holds no trained model.", _FIX)
@@ -322,7 +326,8 @@ def _top_level_of_repo(name: str) -> Path:
     except HFValidationError:
         raise InputError(f"{name} is neither a folder nor the name of a Hub repo.", _FIX) from None
     except Exception as error:  # The library's errors have no common base.
-        raise InputError(f"{name} is no folder, and the Hub does not give it: {first_line(error)}", _FIX) from None
+        fix = f"{_FIX} For a private or gated repo, set HF_TOKEN or run `hf auth login`."
+        raise InputError(f"{name} is no folder, and the Hub does not give it: {first_line(error)}", fix) from None
 
 
 def _obtain(store: Store[Any], reference: Reference) -> tuple[Path, Manifest]:

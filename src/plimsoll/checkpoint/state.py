@@ -44,6 +44,8 @@ class Trouble(Frozen):
     overflowed: int = 0
     """Those of the skipped that fp16's loss scale explains: the loss was finite, and the scale could still fall."""
     spiked: int = 0
+    ruined_step: int | None = Field(default=None, exclude_if=lambda step: step is None)
+    """A launch's last, if its update left weights that are beyond use."""
 
 
 class Health(Frozen):

@@ -99,7 +99,8 @@ class LocalStore(Store[Verified]):
             yield
 
     def catalogue(self) -> Catalogue:
-        names, holds_a_run = _names_in(self.root / CHECKPOINTS), (self.root / POINTER).exists()
+        names = _names_in(self.root / CHECKPOINTS)
+        holds_a_run = (self.root / POINTER).exists() and not self._has_foreign_pointer()
         known = {name: each for name, each in self._by_name.items() if name in names}
         for name in sorted(names - known.keys()):
             if CHECKPOINT_PATH.fullmatch(path := f"{CHECKPOINTS}/{name}") and (self.root / path / MANIFEST).exists():
@@ -110,10 +111,13 @@ class LocalStore(Store[Verified]):
         checkpoints = sorted(known.values(), key=lambda each: -each.manifest.generation)
         return Catalogue(self.name, holds_a_run or bool(known), self.pointer(), checkpoints)
 
-    def _require_own_pointer(self) -> None:
+    def _has_foreign_pointer(self) -> bool:
         """A pointer that is only damaged has a run's other files beside it."""
         has_a_run = any((self.root / name).exists() for name in (CHECKPOINTS, EVENTS))
-        if (self.root / POINTER).exists() and not has_a_run and self.pointer() is None:
+        return (self.root / POINTER).exists() and not has_a_run and self.pointer() is None
+
+    def _require_own_pointer(self) -> None:
+        if self._has_foreign_pointer():
             raise InputError(
                 f"{self.root} holds no run, but has {POINTER}, which a run would overwrite.", "Give another --out."
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from plimsoll.checkpoint.choice import require_current_final
+from plimsoll.checkpoint.choice import require_current_final, require_one_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, TrainState
 from plimsoll.config.resolve import require_usable_paths, storable
 from plimsoll.config.settings import Settings
@@ -102,6 +102,8 @@ def _require_good_start(store: LocalStore, given: Settings) -> None:
     if given.model and (Path(given.model).expanduser() / PROGRESS).exists():
         fix = f"Give what `plimsoll export {given.model} --out DIR` makes. To go on with its run, give it to --resume."
         raise InputError(f"{given.model} is a checkpoint, not a model.", fix)
+    if given.model:
+        require_one_model(given.model, is_adapted=bool(given.lora_rank))
     for model in filter(None, (given.model, given.warmstart_from)):
         require_current_final(Path(model).expanduser(), None, takes_step=False)
 

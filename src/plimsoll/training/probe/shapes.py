@@ -1,5 +1,6 @@
 """The micro-batches that stand for a run's worst, and how many of them fit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from plimsoll.config.settings import Batching
@@ -29,12 +30,17 @@ class BatchShape:
         return [*lengths[1:], self.length - 1] if self.samples > 1 else lengths
 
 
-def lengths_up_to(longest: int) -> list[BatchShape]:
-    """Single samples, each twice as long as the one before, ending at the longest."""
-    shapes = [BatchShape(1, longest)]
-    while shapes[0].length > _FIRST_LENGTH:
-        shapes.insert(0, BatchShape(1, -(-shapes[0].length // 2)))
-    return shapes
+def lengths_up_to(longest: int, knees: Iterable[int | None] = ()) -> list[BatchShape]:
+    """Single samples, each about twice as long as the one before, ending at the longest.
+
+    Past a knee, which is the size of a tile or a chunk, memory grows more slowly. Two lengths at it show how slowly.
+    """
+    lengths = [longest]
+    while lengths[0] > _FIRST_LENGTH:
+        lengths.insert(0, -(-lengths[0] // 2))
+    for knee in sorted(knee for knee in knees if knee and 1.5 * knee <= longest):
+        lengths = [knee, knee + knee // 4, *(each for each in lengths if not 0.8 * knee < each < 1.5 * knee)]
+    return [BatchShape(1, length) for length in sorted(set(lengths))]
 
 
 def budgets_up_to(budget: int, longest: int, ragged: bool) -> list[BatchShape]:

@@ -70,7 +70,8 @@ class Trials:
     def sweep(self, execution: Execution) -> Sweep:
         workload = self._order.workload
         budget, longest = min(execution.micro_tokens, workload.most_tokens), workload.longest
-        shapes = [*lengths_up_to(longest), *budgets_up_to(budget, longest, workload.ragged)]
+        knees = execution.recomputation.tile_tokens, execution.loss_chunk
+        shapes = [*lengths_up_to(longest, knees), *budgets_up_to(budget, longest, workload.ragged)]
         # The last shape may trade length for tokens, and then proves nothing about full-length samples.
         return self._sweep(shapes, [shape for shape in shapes if shape.length == longest][-1], execution)
 
