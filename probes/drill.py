@@ -33,7 +33,7 @@ from support.stores import REPO, hub_pointer  # noqa: E402
 STEPS_PER_START = 6
 RUN = {"data": "lines.jsonl", "pack": False, "micro_tokens": 100, "val_frac": 0.1, "val_every": 5}
 RUN |= {"schedule": "constant", "warmup_frac": 0, "lr": 1e-3, "max_steps": 10_000}
-MACHINES = [("ddp", 2), ("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero3", 2), ("ddp", 1), ("ddp", 3)]
+MACHINES = [("auto", 2), ("fsdp", 2), ("fsdp", 3), ("zero1", 2), ("zero2", 2), ("zero3", 2), ("auto", 1), ("ddp", 3)]
 # What a rank does, and in which phase of a step.
 IN_A_RANK = {
     "OOM in forward": ("forward", "out_of_memory"),
@@ -48,8 +48,7 @@ IN_A_RANK |= {
     name: ("forward", f"lambda: (os.killpg(int(os.environ['JOB']), {number:d}), time.sleep(0.5))")
     for name, number in SIGNALS.items()
 }
-# An OOM that strikes a single sample, with activation checkpointing already on, has nothing left to reduce.
-MAY_END_A_START = {"OOM in forward": 3, "OOM in backward": 3, "disk full": 4}
+MAY_END_A_START = {"disk full": 4}
 AT_THE_HUB = {
     "Hub answers 500": faulty.refuse(500),
     "Hub answers 429": faulty.refuse(429, Retry_After=1),

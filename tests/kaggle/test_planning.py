@@ -76,9 +76,10 @@ def test_what_a_sessions_host_cannot_hold_is_refused_before_anything_is_sent(cli
     LlamaConfig(**shape, dtype="bfloat16").save_pretrained("4b")
     run = ["--model", "4b", "--tokenizer", "bytes", "--max-steps", 9, "--hub-repo", "owner/run", "--data", "a/b"]
     for verb in (["render"], ["plan", "--step-seconds", 1]):
-        for way, cause in (([], "loading 3"), (["--engine", "zero3", "--offload"], "offloaded state 8")):
-            refusal = cli(*verb, *run, *way, status=3)
-            assert all(words in refusal for words in (cause, "a Kaggle session has 27.01 GiB", "--lora-rank 16"))
+        refusal = cli(*verb, *run, status=3)
+        assert "before any activations" in refusal and "--lora-rank 16" in refusal
+    refusal = cli(*verb, *run, "--engine", "zero3", "--offload", status=3)
+    assert all(words in refusal for words in ("offloaded state 8", "a Kaggle session has 27.01 GiB", "--lora-rank 16"))
     assert not hub.requests
     assert "1 session" in cli("plan", "--step-seconds", 1, *run, "--lora-rank", 16, "--load-in-4bit")
     assert "Only a session can check" in cli("plan", "--step-seconds", 1, *run[2:-2], "--model", "owner/gated")

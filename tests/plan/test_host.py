@@ -17,7 +17,7 @@ from plimsoll.plan.arithmetic import GB
 from plimsoll.plan.host import HostState
 from plimsoll.preflight.dry_run import outline
 from plimsoll.training.order import CostOrder, Workload
-from plimsoll.training.probe.refusal import host_refusal
+from plimsoll.training.probe.refusal import model_refusal
 
 # 4B parameters in two layers, so that the fake passes are short.
 FOUR_B = "--layers 2 --hidden 12288 --ffn 38912 --tokenizer bytes --seq-len 128 --batch-size 2"
@@ -114,7 +114,7 @@ def order_on(host_gb, length=128, **given):
 def test_what_the_host_cannot_hold_is_refused_with_flags_that_it_can():
     order = order_on(4, engine="zero3", offload=True)
     assert order.rungs == []
-    refusal = host_refusal(order)
+    refusal = model_refusal(order)
     assert "offloaded state 8." in refusal.cause and "--lora-rank 16" in refusal.fix
 
 

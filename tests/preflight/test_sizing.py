@@ -64,9 +64,8 @@ def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_ta
 @pytest.mark.parametrize(
     ("family", "plan"),
     [
-        ("llama", {}),
         ("llama", {"cheap_parts": True, "blocks": 5}),
-        ("gemma2", {"cheap_parts": True, "blocks": 10, "tile_tokens": 16, "offloaded_inputs": 6}),
+        ("gemma2", {"cheap_parts": True, "blocks": 10, "tile_tokens": 512, "offloaded_inputs": 6}),
     ],
 )
 def test_skipping_repeated_blocks_and_extrapolating_give_what_a_whole_pass_does(family, plan, monkeypatch):
@@ -74,7 +73,7 @@ def test_skipping_repeated_blocks_and_extrapolating_give_what_a_whole_pass_does(
 
     def activations():
         model = fake_pass.FakeModel(blueprint, "bf16", autocast=True, eager=False)
-        return model.activations(BatchShape(1, 320), Recomputation(**plan), loss_chunk=16)
+        return model.activations(BatchShape(1, 9000), Recomputation(**plan), loss_chunk=512)
 
     quick = activations()
     monkeypatch.setattr(fake_pass, "_ROUNDS", 10**6)

@@ -123,11 +123,12 @@ def test_ooms_take_a_running_launch_down_the_same_order(capsys):
     write_rows()
 
     def shrink(*_):
-        card.limit, card.needs = min(card.limit, max(card.needs)) - 1, []
+        """To just below what the step has ended on."""
+        card.limit, card.needs = max(need for need in card.needs if need <= card.limit) - 1, []
 
-    with ModelledCard(4_000_000).installed() as card, on_step("before", lambda *_: card.needs.clear()):
-        with on_step("after", shrink), pytest.raises(DoesNotFitError, match="on a single sample of 1,200 tokens"):
-            train("run", micro_tokens=2 * LENGTH, **RUN | {"batch_size": 6})
+    refused = pytest.raises(DoesNotFitError, match="on a single sample of 1,200 tokens")
+    with ModelledCard(4_000_000).installed() as card, on_step("after", shrink), refused:
+        train("run", micro_tokens=2 * LENGTH, **RUN | {"batch_size": 6})
     warnings = capsys.readouterr().err
     said = ["micro-batches of", "the loss in chunks", "cheap parts", "1 of 4 blocks", "4 of 4 blocks", "in tiles"]
     places = [warnings.index(words) for words in (*said, "the inputs of 1 block", "the optimizer's state in host")]

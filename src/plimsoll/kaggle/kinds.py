@@ -21,6 +21,7 @@ from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.bundle import SCRIPTS, Bundle
 from plimsoll.kaggle.job_spec import GPUS, PLIMSOLL, Command, CommandTask, TrainingTask, before_first_step
 from plimsoll.memory.machine import Host, Machine
+from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.plan.gpus import T4
 from plimsoll.plan.sessions import require_whole_cadences
 from plimsoll.release.evaluation.task_files import files_of, is_task_file
@@ -259,15 +260,16 @@ def _as_flags(values: dict[str, object]) -> Command:
 
 
 def require_room_in_a_session(given: Settings) -> None:
-    """A lack of host memory is better learnt before the queue and the quota."""
+    """A model that the cards or the host cannot hold is better learnt before the queue and the quota."""
     # Nothing else takes much, and the count needs torch.
     if not (given.model or given.offload):
         return
     from plimsoll.engine.optimizers import Footprint
+    from plimsoll.model.quantization.four_bit import is_stored_quantized
     from plimsoll.preflight.dry_run import outline, workload_of
     from plimsoll.training.memory_use import size_of
     from plimsoll.training.order import CostOrder
-    from plimsoll.training.probe.refusal import host_refusal
+    from plimsoll.training.probe.refusal import model_refusal
     from plimsoll.training.warmstart import shaped_by_earlier_model
 
     ranks = given.nproc or GPUS
@@ -278,7 +280,7 @@ def require_room_in_a_session(given: Settings) -> None:
         # Adapters are small, and building them would need peft on this machine.
         blueprint = outline(settings.model_copy(update={"lora_rank": None}))[1]
     except InputError as error:
-        log.warning("Only a session can check the run's host memory, since this fails here: %s", error.cause)
+        log.warning("Only a session can check the run's memory, since this fails here: %s", error.cause)
         return
     precision = settings.precision if settings.precision == "fp32" else "fp16"
     host = Host("a Kaggle session", T4.host_bytes(GPUS), ranks)
@@ -286,8 +288,9 @@ def require_room_in_a_session(given: Settings) -> None:
     optimizer = Footprint(OPTIMIZERS[settings.optim].state_bytes * blueprint.n_params, scratch=0)
     size = size_of(settings, blueprint, optimizer, precision)
     if settings.lora_rank:
-        base = width(precision) * size.n_params
+        is_rounded = settings.load_in_4bit or is_stored_quantized(blueprint.config)
+        base = round((NF4_BYTES if is_rounded else width(precision)) * size.n_params)
         size = replace(size, n_trained=0, largest_trained=0, frozen_bytes=base, optimizer_bytes=0)
     order = CostOrder(settings, blueprint, size, machine, workload_of(settings, ranks))
-    if not order.rungs:
-        raise host_refusal(order)
+    if not any(order.has_room_for_model(rung.placement) for rung in order.rungs):
+        raise model_refusal(order)

@@ -186,13 +186,18 @@ class CostOrder:
         tokens = tokens if rung.placement.accumulates else least
         return execution.model_copy(update=rung._asdict() | {"micro_tokens": tokens})
 
-    def lower(self, execution: Execution, positions: int, samples: int) -> Execution | None:
+    def lower(self, execution: Execution, positions: int, samples: int, trains: bool = True) -> Execution | None:
         """What comes after this micro-batch has run out of memory."""
         if samples > 1 and execution.placement.accumulates:
             return execution.model_copy(update={"micro_tokens": max(1, positions // 2)})
         if min(positions, execution.loss_chunk) > (chunk := self.loss_chunks[1]):
             return execution.model_copy(update={"loss_chunk": chunk})
-        rung = next(filter(self._is_a_stride, self.rungs[self._position(execution) + 1 :]), None)
+        later = self.rungs[self._position(execution) + 1 :]
+        if not trains:
+            # A forward alone keeps nothing to recompute.
+            now = execution.placement, execution.recomputation.tile_tokens
+            later = [each for each in later if (each.placement, each.recomputation.tile_tokens) != now]
+        rung = next(filter(self._is_a_stride, later), None)
         return rung and self.at(rung, execution)
 
     def higher(self, execution: Execution, top: Execution) -> Execution:

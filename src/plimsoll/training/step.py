@@ -134,7 +134,7 @@ def _run_share(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution)
     retries, has_tried_twice = 0, False
     while not isinstance(outcome := _attempt(spec, engine, work, execution), Totals):
         samples, size = len(outcome), positions(outcome, execution.batching)
-        smaller = work.order.lower(execution, size, samples)
+        smaller = work.order.lower(execution, size, samples, trains=work.step is not None)
         where = f"{work.phase}, on {counted(samples, 'sample')} ({size:,} tokens)"
         if not engine.spec.recovers_in_place:
             raise restart_after(work.order, where, smaller, size)

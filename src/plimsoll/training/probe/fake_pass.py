@@ -26,6 +26,8 @@ from plimsoll.training.probe.shapes import BatchShape
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
 _DEVICE = torch.device("cpu")
 _ROUNDS = 8
+# Attention that goes block by block has reached its full scratch by half of this.
+_SHORTEST_EXTRAPOLATED = 4096
 
 
 class FakeModel:
@@ -46,7 +48,7 @@ class FakeModel:
 
     def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
         """The peak above the weights and their gradients, which is what the probe measures."""
-        traced = _ROUNDS * max(recomputation.tile_tokens or 0, loss_chunk)
+        traced = max(_SHORTEST_EXTRAPOLATED, _ROUNDS * max(recomputation.tile_tokens or 0, loss_chunk))
         if shape.length <= traced or not self._is_linear:
             return max(self._peaks(shape, recomputation, loss_chunk).values())
         # A long sample would take thousands of tiles and chunks. What is live at each operator is linear in its length.

@@ -27,11 +27,8 @@ from plimsoll.training.probe.shapes import BatchShape
 
 def refusal(search: Search, data: RunData) -> DoesNotFitError:
     order, failure = search.order, search.last_failure
-    if not order.rungs:
-        return host_refusal(order)
     if failure is None:
-        parts = order.before_activations(order.rungs[-1].placement)
-        return _error("The model does not fit in memory, before any activations.", parts, order, other_flags(order))
+        return model_refusal(order)
     sweep, longest = failure.sweep, order.workload.longest
     what = f"The longest sample, of {longest:,} tokens ({data.longest_origin}), does not fit in memory"
     what += f", even with {measures}." if (measures := measures_in_words(order, failure.execution)) else "."
@@ -62,7 +59,14 @@ def smaller_budget(settings: Settings, tokens: int) -> list[str]:
     ]
 
 
-def host_refusal(order: CostOrder) -> DoesNotFitError:
+def model_refusal(order: CostOrder) -> DoesNotFitError:
+    if not order.rungs:
+        return _host_refusal(order)
+    parts = order.before_activations(order.rungs[-1].placement)
+    return _error("The model does not fit in memory, before any activations.", parts, order, other_flags(order))
+
+
+def _host_refusal(order: CostOrder) -> DoesNotFitError:
     host, headroom = order.machine.host, order.settings.headroom
     states = [state for each in order.placements if (state := order.on_host(Rung(each, Recomputation())))]
     assert host is not None
@@ -113,16 +117,16 @@ def _same_run(order: CostOrder) -> Iterator[FlagChange]:
 
 def _other_runs(order: CostOrder) -> Iterator[FlagChange]:
     settings, machine, lora = order.settings, order.machine, order.blueprint.lora
-    if lora is None:
+    if settings.lora_rank is None:
         has_bf16 = machine.precision == "bf16" or (machine.device == "cpu" and settings.precision == "auto")
         names = ["adamw_bf16"] * has_bf16 + ["adamw_8bit", "adafactor"]
         yield from (FlagChange(f"--optim {name}", {"optim": name}) for name in names if name != settings.optim)
     if settings.model is None:
         return
-    if lora is None:
+    if settings.lora_rank is None:
         yield FlagChange("--lora-rank 16", adapters := {"lora_rank": 16, "lora_alpha": 32.0})
         yield FlagChange("--lora-rank 16 --load-in-4bit", adapters | {"load_in_4bit": True})
-    elif not lora.four_bit:
+    elif not (settings.load_in_4bit or (lora and lora.four_bit)):
         yield FlagChange("--load-in-4bit", {"load_in_4bit": True})
     if lora and not settings.lora_targets and expert_stacks(order.blueprint.skeleton):
         yield FlagChange("--lora-targets all-linear,-experts", {"lora_targets": ("all-linear", "-experts")})
