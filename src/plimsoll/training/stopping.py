@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 
@@ -43,26 +43,31 @@ def handling_stops(handler: Callable[[int], None], for_good: bool = False) -> It
             signal.signal(each, old)
 
 
-@contextmanager
-def listening() -> Iterator[list[signal.Signals]]:
-    """Gives a list that gains each signal which asks the run to stop."""
-    received: list[signal.Signals] = []
+class StopListener:
+    """Collects the signals that ask the run to stop. It outlasts an engine, so that a change of engine loses none."""
 
-    def note(number: int) -> None:
+    def __init__(self) -> None:
+        self.received: list[signal.Signals] = []
+        self._handlers = ExitStack()
+
+    def start(self) -> None:
+        # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
+        self._handlers.enter_context(handling_stops(self._note, for_good=has_launcher()))
+        notes_of_this_launch().put(f"listening-{os.getpid()}", True)
+
+    def close(self) -> None:
+        self._handlers.close()
+
+    def _note(self, number: int) -> None:
         """Only takes note: a handler may run in the middle of anything."""
-        received.append(signal.Signals(number))
-        interrupts = received.count(signal.SIGINT)
+        self.received.append(signal.Signals(number))
+        interrupts = self.received.count(signal.SIGINT)
         # The launcher counts for its workers, which get a signal twice if it is sent to every process.
         if interrupts > 1 and not has_launcher():
             os._exit(128 + signal.SIGINT)
         if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
                 os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
-
-    # The launcher's workers end with the run, so they can go on listening while `final/` is written and pushed.
-    with handling_stops(note, for_good=has_launcher()):
-        notes_of_this_launch().put(f"listening-{os.getpid()}", True)
-        yield received
 
 
 def is_listening(notes: Notes, pid: int) -> bool:
