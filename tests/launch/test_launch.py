@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import plimsoll
+from plimsoll.errors import DoesNotFitError, PlimsollError
 from plimsoll.launch.causes import curable_cause
 from plimsoll.training.stopping import _ECHO_SECONDS, handling_stops
 from support.hub import slow
@@ -21,6 +23,7 @@ from support.processes import (
     TORCHRUN,
     TRAIN_SCRIPT,
     Process,
+    descendants,
     for_tests,
     free_port,
     run,
@@ -77,6 +80,30 @@ def test_zero_restarts_with_a_smaller_budget_and_keeps_the_launchs_stop_step(eng
     rows = metrics("run")
     assert rows[3]["micro_batches"] > rows[0]["micro_batches"] == 2
     assert_matches(rows, train("reference", batch_size=16, **RUN)[:5])
+
+
+def train_with_one_restart(monkeypatch, environment, **settings):
+    monkeypatch.setattr("plimsoll.launch.launcher.MAX_RESTARTS", 1)
+    with mock.patch.dict(os.environ, for_tests(environment)):
+        plimsoll.train(**settings_for("run", **RUN | {"nproc": 1} | settings))
+
+
+def test_moves_down_the_order_are_free_and_its_end_is_tried_twice(monkeypatch, capfd):
+    pytest.importorskip("deepspeed")
+    always = faults("injected('forward', 1)")
+    with pytest.raises(DoesNotFitError, match="Out of memory in step 1, on a single sample"):
+        train_with_one_restart(monkeypatch, always, engine="zero2", grad_ckpt=False, batch_size=4)
+    restarts = [line for line in capfd.readouterr().err.splitlines() if "The workers restart" in line]
+    assert ["a single sample" in line for line in restarts] == [False, True], restarts
+
+
+def test_deaths_use_up_the_restarts_even_before_a_worker_runs(monkeypatch):
+    Path("dying").write_text("#!/bin/sh\necho >> deaths\nsleep 0.5\nexit 1\n")
+    Path("dying").chmod(0o700)
+    with pytest.raises(PlimsollError, match="The workers kept dying, and no restart is left"):
+        train_with_one_restart(monkeypatch, os.environ | {"PYTHON_EXEC": "./dying"})
+    # The launcher ends the attempt that is one too many as soon as it sees it.
+    assert Path("deaths").read_text().count("\n") in (2, 3)
 
 
 def test_a_dead_worker_and_an_oom_in_the_optimizer_are_survived_by_restarts():
@@ -243,17 +270,6 @@ def test_a_signal_before_step_1_ends_the_run_without_a_restart(module, number):
         finished = process.finish(timeout=20)
     assert (finished.status, "Traceback" in finished.output) == (128 + number, False), finished.output
     assert len(Path("imports").read_text()) <= 2
-
-
-def descendants(pid):
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    found = [pid]
-    for each in found:
-        found += [child for child, parent in parents.items() if parent == each]
-    return found
 
 
 def test_a_signal_to_every_process_while_final_is_pushed_lets_the_push_end(hub):

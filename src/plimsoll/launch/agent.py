@@ -25,7 +25,11 @@ def main(launcher_pid: int, argv: list[str]) -> int:
     try:
         return _torchrun([*argv, "--signals-to-handle=SIGQUIT", "--module", "plimsoll.launch.worker"])
     except Exception as error:
-        crash(error, notes_of_this_launch(), "torchrun")
+        notes = notes_of_this_launch()
+        if notes.shared.get("stop") or notes.shared.get("result"):
+            # The first node has left, and has taken torchrun's store with it.
+            return 1
+        crash(error, notes, "torchrun")
 
 
 def _torchrun(argv: list[str]) -> int:

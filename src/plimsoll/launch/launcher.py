@@ -14,13 +14,18 @@ from pathlib import Path
 from plimsoll.config.settings import Settings
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError, PlimsollError
-from plimsoll.training.notes import NOTES_VARIABLE, Notes
+from plimsoll.launch import slurm
+from plimsoll.launch.restarts import MAX_RESTARTS, Attempts
+from plimsoll.training.notes import NOTES_VARIABLE, Notes, notes_of_launcher
 from plimsoll.training.result import TrainResult
 from plimsoll.training.stopping import handling_stops, is_listening
 
-# Enough for ZeRO to halve a budget from the largest to a single sample, one restart at a time.
-MAX_RESTARTS = 8
+# torchrun cannot tell one kind of restart from another, so the counting is ours.
+_NO_LIMIT = 1_000_000
 _GRACE_SECONDS = 10
+_POLL_SECONDS = 0.1
+# Every node asks the same file server, for as long as the job lasts.
+_SHARED_POLL_SECONDS = 1.0
 _RANKS_PER_CORE = 4
 _PR_SET_PDEATHSIG = 1
 
@@ -29,6 +34,8 @@ def ranks_to_launch(settings: Settings) -> int | None:
     """How many workers to start, or `None` to train in this process."""
     if "RANK" in os.environ or settings.dry_run:
         return None
+    if slurm.is_in_job():
+        slurm.require_fit_for_job(settings)
     if settings.nproc is not None:
         if settings.nproc > (most := _RANKS_PER_CORE * (os.cpu_count() or 1)):
             raise InputError(
@@ -39,7 +46,7 @@ def ranks_to_launch(settings: Settings) -> int | None:
     import torch
 
     # Sharding needs a process group, even of one.
-    return torch.cuda.device_count() or (1 if first_engine(settings).shards_optimizer else None)
+    return torch.cuda.device_count() or (1 if first_engine(settings).shards_optimizer or slurm.is_in_job() else None)
 
 
 def die_with_parent() -> None:
@@ -49,23 +56,25 @@ def die_with_parent() -> None:
 
 def launch(settings: Settings, nproc: int, started: float) -> TrainResult:
     with tempfile.TemporaryDirectory(prefix="plimsoll-launch-") as folder:
-        notes = Notes(Path(folder))
+        notes = notes_of_launcher(folder)
         notes.put("settings", settings.given())
         notes.put("started", started)
+        notes.put("max_restarts", MAX_RESTARTS)
         # torchrun would give each of several workers one thread, however many cores there are.
         threads = str(max(1, len(os.sched_getaffinity(0)) // nproc))
         defaults = {"OMP_NUM_THREADS": threads} if nproc > 1 else {}
-        command = [sys.executable, "-m", "plimsoll.launch.agent", str(os.getpid()), "--standalone", "--log-dir", folder]
-        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={nproc}", f"--max-restarts={MAX_RESTARTS}"]
+        command = [sys.executable, "-m", "plimsoll.launch.agent", str(os.getpid()), "--log-dir", folder]
+        command += [*slurm.rendezvous(), f"--nproc-per-node={nproc}", f"--max-restarts={_NO_LIMIT}"]
         # In a session of its own, the agent is out of the terminal's reach.
         with subprocess.Popen(
             command, env=defaults | os.environ.copy() | {NOTES_VARIABLE: folder}, start_new_session=True
         ) as agent:
-            signals = _supervise(agent, notes, nproc)
+            signals = _supervise(agent, notes, nproc, Attempts(Path(folder), notes, nproc))
+        _note_the_end(notes, signals)
         return _outcome(notes, signals)
 
 
-def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int) -> list[int]:
+def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int, attempts: Attempts) -> list[int]:
     """Wait for the agent, passing a stop on to the workers. Returns the signals that came.
 
     A stop goes past torchrun, which would give the workers 30 s to finish their step, save and push.
@@ -86,12 +95,23 @@ def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int) -> list
     def has_stopped() -> bool:
         return bool(received) and not _signal_workers(notes, nproc, 0)
 
+    def is_over() -> bool:
+        number = notes.shared.get("stop")
+        if received and not number:
+            notes.shared.first("stop", received[0])
+        elif number and not received:
+            on_signal(number)
+        attempts.follow()
+        return has_stopped() or attempts.are_used_up or notes.shared.get("failure") is not None
+
     with handling_stops(on_signal):
-        _wait(agent, until=lambda: has_stopped() or notes.get("failure") is not None)
+        _wait(agent, until=is_over, seconds=_POLL_SECONDS if notes.shared is notes else _SHARED_POLL_SECONDS)
         # A rank that failed alone may have left the others inside a collective.
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + (0 if attempts.are_used_up else _GRACE_SECONDS)
         _wait(agent, until=lambda: has_stopped() or time.monotonic() > deadline)
         agent.kill()
+        # The agent may have ended since the last look, for a stop on another node.
+        is_over()
     return received
 
 
@@ -113,16 +133,28 @@ def _signal_workers(notes: Notes, nproc: int, number: int) -> int:
     return alive
 
 
-def _wait(agent: subprocess.Popen[bytes], until: Callable[[], bool]) -> None:
+def _wait(agent: subprocess.Popen[bytes], until: Callable[[], bool], seconds: float = _POLL_SECONDS) -> None:
     while agent.poll() is None and not until():
-        time.sleep(0.1)
+        time.sleep(seconds)
+
+
+def _note_the_end(notes: Notes, signals: list[int]) -> None:
+    """For the other nodes, and for train/slurm.sbatch."""
+    result, failure = notes.shared.get("result"), notes.shared.get("failure")
+    if not (result or failure or signals):
+        cause = "The workers kept dying, and no restart is left."
+        fix = "Their errors are above. With none, suspect Linux's OOM killer. The same command resumes the run."
+        notes.shared.first("failure", {"status": PlimsollError.exit_status, "cause": cause, "fix": fix})
+    elif signals and not (result and result["final"]) and (not failure or notes.shared.get("stopped_unsaved")):
+        name = signal.Signals(signals[0]).name
+        notes.shared.first("interrupted", {"signal": name, "has_trained": bool(notes.get("began"))})
 
 
 def _outcome(notes: Notes, signals: list[int]) -> TrainResult:
-    if result := notes.get("result"):
+    if result := notes.shared.get("result"):
         paths = {name: Path(result[name]) for name in ("out", "checkpoint", "final") if result[name] is not None}
         return TrainResult(**result | paths)
-    if failure := notes.get("failure"):
+    if failure := notes.shared.get("failure"):
         kinds = {kind.exit_status: kind for kind in PlimsollError.__subclasses__()}
         raise kinds.get(failure["status"], PlimsollError)(failure["cause"], failure["fix"])
     if notes.get("save_is_due") and signals.count(signal.SIGINT) < 2:
@@ -132,9 +164,4 @@ def _outcome(notes: Notes, signals: list[int]) -> TrainResult:
         )
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
-    if signals:
-        raise SystemExit(128 + signals[0])
-    raise PlimsollError(
-        "The workers kept dying, and no restart is left.",
-        "Their errors are above. With none, suspect Linux's OOM killer. The same command resumes the run.",
-    )
+    raise SystemExit(128 + signals[0])

@@ -1,6 +1,7 @@
 """A process that torchrun started: how its end is reported, and whether that leads to a restart."""
 
 import faulthandler
+import hashlib
 import os
 import signal
 import sys
@@ -13,7 +14,9 @@ from plimsoll.console import never_fail_to_print, printable
 from plimsoll.errors import PlimsollError, first_line
 from plimsoll.launch.causes import curable_cause
 from plimsoll.launch.launcher import die_with_parent
+from plimsoll.launch.restarts import restarts_left
 from plimsoll.libraries import loading_for_good, quieten_libraries
+from plimsoll.memory.execution import Execution
 from plimsoll.memory.malloc import prefer_huge_pages
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 from plimsoll.training.stopping import is_listening, stop_signals
@@ -40,16 +43,16 @@ def work(settings: Settings, notes: Notes) -> int:
         result = dry_run(settings) if settings.dry_run else run_training(settings, notes)
     except RestartNeededError as error:
         if error.smaller is not None:
-            notes.put(f"execution-{os.environ['LOCAL_RANK']}", error.smaller.model_dump())
+            _note_lower(error.smaller, notes)
         # With nothing to give up, the same failure in the same place twice would only come a third time.
-        is_new = error.smaller is not None or notes.first(_slug(error.where), _attempt()) == _attempt()
-        notes.put(f"planned-restart-{_attempt()}", True)
+        is_new = error.smaller is not None or _is_new(error.where, notes)
+        notes.shared.first(f"planned-restart-{_attempt()}", True)
         _restart(error, notes) if is_new else fail(error, notes)
     except PlimsollError as error:
         fail(error, notes)
     except Exception as error:
         _lose_peers(error, notes) if _is_curable(error, notes) else crash(error, notes)
-    notes.put("result", asdict(result))
+    notes.shared.first("result", asdict(result))
     return 0
 
 
@@ -59,7 +62,7 @@ def _report_to_launcher(notes: Notes) -> None:
         signal.signal(each, signal.SIG_DFL)
     # The pid comes first: a launcher that has not left its note yet will find it.
     notes.put(f"pid-{os.environ['LOCAL_RANK']}", os.getpid())
-    if notes.get("stop") or notes.get("failure"):
+    if notes.get("stop") or notes.shared.get("failure") or notes.shared.get("result"):
         _leave(0)
 
 
@@ -70,11 +73,19 @@ def _refuse_a_third_death(notes: Notes) -> None:
 
     def died_early(attempt: int) -> bool:
         worker = notes.get(f"worker-{attempt}-{os.environ['LOCAL_RANK']}")
-        return attempt >= 0 and not (notes.get(f"planned-restart-{attempt}") or is_listening(notes, worker))
+        return attempt >= 0 and not (notes.shared.get(f"planned-restart-{attempt}") or is_listening(notes, worker))
 
     if died_early(_attempt() - 1) and died_early(_attempt() - 2):
         fix = "A library's crash is shown above. With none, suspect Linux's OOM killer, and free some host memory."
         fail(PlimsollError("The workers died twice in a row before their first step.", fix), notes)
+
+
+def _note_lower(execution: Execution, notes: Notes) -> None:
+    """It stays on this node. The next workers of all nodes gather their notes, and take the lowest."""
+    notes.put(f"execution-{os.environ['LOCAL_RANK']}", execution.model_dump())
+    # Coming to the same one again is no move down, and could go on for ever.
+    if _is_new(execution.model_dump_json(), notes):
+        notes.shared.first(f"lowered-{_attempt()}", True)
 
 
 def _is_curable(error: Exception, notes: Notes) -> bool:
@@ -83,12 +94,11 @@ def _is_curable(error: Exception, notes: Notes) -> bool:
         # A peer may leave many times at one step, for as long as it has something to give up.
         return cause == "peer"
     # A device that fails twice in the same words, at the same step, would do so a third time.
-    place = " ".join([*getattr(error, "__notes__", ()), first_line(error)])
-    return bool(notes.first(_slug(place)[:200], _attempt()) == _attempt())
+    return _is_new(" ".join([*getattr(error, "__notes__", ()), first_line(error)])[:200], notes)
 
 
 def _lose_peers(error: Exception, notes: Notes) -> NoReturn:
-    if notes.get("failure") is not None:
+    if notes.shared.get("failure") is not None:
         fail(PlimsollError("Another rank failed.", "See its error."), notes)
     lost = PlimsollError(f"This rank lost its peers or its device: {first_line(error).rstrip('.')}.", "Run again.")
     # If all the restarts have not cured it, then it was something else, and only the traceback can say what.
@@ -105,20 +115,28 @@ def crash(error: Exception, notes: Notes, who: str = "A worker") -> NoReturn:
 
 def _restart(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
     if notes.get("stop"):
+        if notes.shared.get("failure") is None:
+            notes.shared.first("stopped_unsaved", True)
         cause = f"The run could not stop on a new checkpoint. {error.cause}"
         fail(PlimsollError(cause, "The same command resumes it from the last one."), notes)
-    if _attempt() >= int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if not _may_restart(notes):
         fail(error, notes, trace)
-    if notes.first(f"restart-{_attempt()}", os.getpid()) == os.getpid():
+    if notes.shared.first(f"restart-{_attempt()}", os.environ["RANK"]) == os.environ["RANK"]:
         print(f"warning: rank {os.environ['RANK']}: {printable(error.cause)} The workers restart.", file=sys.stderr)
     _leave(1)
 
 
+def _may_restart(notes: Notes) -> bool:
+    if has_launcher():
+        return restarts_left(notes, _attempt()) > 0
+    return _attempt() < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+
+
 def fail(error: PlimsollError, notes: Notes, trace: Exception | None = None) -> NoReturn:
-    """The first failure on a node is the one that is shown: by our launcher if there is one, or else from here."""
+    """The first failure is the one that is shown: by our launcher if there is one, or else from here."""
     mine = {"status": error.exit_status, "cause": error.cause, "fix": error.fix, "pid": os.getpid()}
-    with notes.lock("failure"):
-        is_first = notes.first("failure", mine) == mine
+    with notes.shared.lock("failure"):
+        is_first = notes.shared.first("failure", mine) == mine
         if is_first and trace is not None:
             traceback.print_exception(trace)
         if is_first and not has_launcher():
@@ -131,8 +149,10 @@ def _attempt() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
-def _slug(text: str) -> str:
-    return "".join(character if character.isascii() and character.isalnum() else "-" for character in text)
+def _is_new(event: str, notes: Notes) -> bool:
+    """Whether no earlier attempt has met it."""
+    name = hashlib.sha256(ascii(event).encode()).hexdigest()
+    return bool(notes.shared.first(name, _attempt()) == _attempt())
 
 
 def _leave(status: int) -> NoReturn:

@@ -10,14 +10,17 @@ from plimsoll.storage.files import write_atomically
 from plimsoll.storage.locks import locked
 
 NOTES_VARIABLE = "PLIMSOLL_LAUNCH_NOTES"
+SHARED_NOTES_VARIABLE = "PLIMSOLL_SHARED_NOTES"
 
 
 class Notes:
     """JSON values by name. Without a folder there can be no restart, and they live in memory."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, shared: Path | None = None) -> None:
         self._folder = folder
         self._in_memory: dict[str, Any] = {}
+        self.shared: Notes = self if shared is None else Notes(shared)
+        """Those of all nodes. They are written with `first`: on NFS, a file that is replaced fails its readers."""
 
     def lock(self, name: str = "first") -> AbstractContextManager[None]:
         return nullcontext() if self._folder is None else locked(self._folder / f"{name}.lock")
@@ -26,7 +29,8 @@ class Notes:
         if self._folder is None:
             return self._in_memory.get(name)
         path = self._folder / f"{name}.json"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        # NFS remembers for up to a minute that a name was missing, but asks its server when a folder is opened.
+        return json.loads(path.read_bytes()) if path in self._folder.iterdir() else None
 
     def put(self, name: str, value: Any) -> None:
         if self._folder is None:
@@ -47,9 +51,14 @@ def has_launcher() -> bool:
     return NOTES_VARIABLE in os.environ
 
 
+def notes_of_launcher(folder: str) -> Notes:
+    shared = os.environ.get(SHARED_NOTES_VARIABLE)
+    return Notes(Path(folder), None if shared is None else Path(shared))
+
+
 def notes_of_this_launch() -> Notes:
     if has_launcher():
-        return Notes(Path(os.environ[NOTES_VARIABLE]))
+        return notes_of_launcher(os.environ[NOTES_VARIABLE])
     # torchrun makes a folder for each launch on each node, with `attempt_N/RANK/error.json` in it.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if len(error_file.parents) > 2 and error_file.parents[1].name.startswith("attempt_"):
