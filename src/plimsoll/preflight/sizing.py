@@ -18,7 +18,7 @@ from plimsoll.training.memory_use import MemoryUse, checkpoint_bytes
 from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.estimate import LONGEST_TRIED, Estimate
 from plimsoll.training.probe.refusal import more_host_memory, other_flags, smaller_budget
-from plimsoll.training.probe.search import Finding, Search
+from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.shapes import BatchShape
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
@@ -50,7 +50,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     return settings, Sizing(blueprint.n_params, stored, largest, rows, blueprint.cost.of_a_target)
 
 
-def _rows(search: Search, estimate: Estimate, found: Finding | None) -> Iterator[SheetRow]:
+def _rows(search: Search, estimate: Estimate, found: Attempt | None) -> Iterator[SheetRow]:
     order, shown = search.order, found or search.last_failure
     execution = shown.execution if shown else _last_hope(order)
     parts = shown.sweep.parts if shown else estimate.need(execution, BatchShape(1, order.workload.longest))
@@ -93,7 +93,7 @@ def _memory_rows(order: CostOrder, execution: Execution, parts: MemoryUse) -> It
         yield _size_row("host_limit", host.limit, host.name)
 
 
-def _verdict(order: CostOrder, found: Finding | None, longest: int) -> Iterator[SheetRow]:
+def _verdict(order: CostOrder, found: Attempt | None, longest: int) -> Iterator[SheetRow]:
     if found and not (found.sweep.wanted and order.explicit_budget):
         yield switch_row("fits", True, "as it is")
     elif found:

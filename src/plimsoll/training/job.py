@@ -43,7 +43,7 @@ from plimsoll.training.probe.fitting import fitted, order_here
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
-from plimsoll.training.stopping import Deadline
+from plimsoll.training.stopping import Deadline, StopListener
 from plimsoll.training.trainer import Trainer
 
 
@@ -51,15 +51,16 @@ from plimsoll.training.trainer import Trainer
 def run_training(given: Settings, notes: Notes) -> TrainResult:
     if not sys.stdout.isatty() or os.environ.get("RANK", "0") != "0":
         transformers.utils.logging.disable_progress_bar()
-    while True:
-        try:
-            return _launch(given, notes)
-        except OtherPlacementError as error:
-            # All ranks are here, so they need no new processes.
-            notes.put(f"execution-{os.environ.get('LOCAL_RANK', 0)}", error.execution.model_dump())
+    with closing(StopListener()) as listener:
+        while True:
+            try:
+                return _launch(given, notes, listener)
+            except OtherPlacementError as error:
+                # All ranks are here, so they need no new processes.
+                notes.put(f"execution-{os.environ.get('LOCAL_RANK', 0)}", error.execution.model_dump())
 
 
-def _launch(given: Settings, notes: Notes) -> TrainResult:
+def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResult:
     with connect(given.collective_timeout) as ranks, ExitStack() as stack:
         if given.nproc not in (None, ranks.on_node):
             raise InputError(
@@ -91,7 +92,7 @@ def _launch(given: Settings, notes: Notes) -> TrainResult:
                 restarting_after_an_oom("loading or saving the model"),
                 _going_back_if_ruined(spec, stored, checkpointer, ranks),
             ):
-                _train(spec, stored, checkpointer, ranks, notes)
+                _train(spec, stored, checkpointer, ranks, notes, listener)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
 
@@ -133,7 +134,14 @@ def _going_back_if_ruined(
         raise ruined(stored.records, good.records.cursor.step if good else None) from None
 
 
-def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer, ranks: Ranks, notes: Notes) -> None:
+def _train(
+    spec: RunSpec,
+    stored: Checkpoint | None,
+    checkpointer: Checkpointer,
+    ranks: Ranks,
+    notes: Notes,
+    listener: StopListener,
+) -> None:
     settings = spec.settings
     optimizer = whole_optimizer(settings, spec.blueprint, ranks.device)
     n_bytes = checkpoint_bytes(spec.blueprint, optimizer.state)
@@ -164,7 +172,7 @@ def _train(spec: RunSpec, stored: Checkpoint | None, checkpointer: Checkpointer,
         if stored.is_named if stored else settings.on_divergence == "rollback":
             checkpointer.save(engine, state)
         notes.put("began", True)
-        _run_trainer(spec, order, engine, checkpointer, state, notes)
+        _run_trainer(spec, order, engine, checkpointer, state, notes, listener)
 
 
 def _starting_state(
@@ -198,13 +206,22 @@ def _starting_state(
 
 
 def _run_trainer(
-    spec: RunSpec, order: CostOrder, engine: Engine, checkpointer: Checkpointer, state: TrainState, notes: Notes
+    spec: RunSpec,
+    order: CostOrder,
+    engine: Engine,
+    checkpointer: Checkpointer,
+    state: TrainState,
+    notes: Notes,
+    listener: StopListener,
 ) -> None:
     settings = spec.settings
     # Both limits count from the launch's first attempt, so a restart extends neither.
     last_step = notes.first("first_step", state.cursor.step) + (settings.stop_after_steps or math.inf)
     deadline = Deadline(notes.get("started") + settings.max_time) if settings.max_time else None
-    trainer = Trainer(spec, order, engine, checkpointer, state, last_step, deadline)
-    if reason := trainer.train():
+    trainer = Trainer(spec, order, engine, checkpointer, state, listener.received, last_step, deadline)
+    listener.start()
+    reason = trainer.train()
+    listener.close()
+    if reason:
         command = "the same command" + " without --resume" * (settings.resume != "auto")
         announce("Stopped", f"at step {trainer.state.cursor.step:,}, on {reason}; {command} continues the run")

@@ -200,6 +200,14 @@ class CostOrder:
         rung = next(filter(self._is_a_stride, later), None)
         return rung and self.at(rung, execution)
 
+    def next_placement(self, execution: Execution) -> Execution | None:
+        """What comes after the optimizer's update has run out of memory, which no activation has a part in."""
+        later = self.rungs[self._position(execution) + 1 :]
+        rung = next(
+            (each for each in later if self.state(each.placement).total < self.state(execution.placement).total), None
+        )
+        return rung and self.at(rung, execution)
+
     def higher(self, execution: Execution, top: Execution) -> Execution:
         """Undoes what `lower` did last, on the way back to `top`."""
         if passed := self.rungs[self._position(top) : self._position(execution)]:

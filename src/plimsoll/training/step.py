@@ -77,11 +77,11 @@ def train_step(
     # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
     loader.prefetch(step.after, totals.execution.micro_tokens, totals.execution.batching)
     scaler = engine.scaler
-    update = _update(engine, step, lr) if divisor else _skip(spec, engine, step)
+    update = _update(engine, work, totals.execution, lr) if divisor else _skip(spec, engine, step)
     if divisor and not update.applied and scaler and widened_for(engine, share, totals.execution, work.phase):
         engine.load_scaler(scaler)
         totals = _accumulate(spec, engine, work, totals.execution)
-        update = _update(engine, step, lr)
+        update = _update(engine, work, totals.execution, lr)
     if divisor and not update.applied:
         log.warning("Step %d is skipped on all ranks: its gradient is not finite.", step.number)
     losses = spec.objective.end_step(update.sums, divisor, state.progress)
@@ -218,14 +218,16 @@ def _seed_dropout(engine: Engine, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def _update(engine: Engine, step: Step, lr: float) -> Update:
+def _update(engine: Engine, work: _Pass, execution: Execution, lr: float) -> Update:
     try:
         return engine.step(lr)
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
         # Some parameters have moved and some have not. That can be neither repeated nor saved.
-        raise RestartNeededError(f"the optimizer's update of step {step.number}") from None
+        raise RestartNeededError(
+            f"the optimizer's update of {work.phase}", work.order.next_placement(execution)
+        ) from None
 
 
 def _skip(spec: RunSpec, engine: Engine, step: Step) -> Update:

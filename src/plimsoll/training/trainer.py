@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from signal import Signals
@@ -24,7 +24,7 @@ from plimsoll.training.overflow import widen_at_start
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import train_step
-from plimsoll.training.stopping import Deadline, listening
+from plimsoll.training.stopping import Deadline
 from plimsoll.training.validation import Validator
 
 hooks: list[Callable[[str, Step, Engine], object]] = []
@@ -49,29 +49,36 @@ class Trainer:
         engine: Engine,
         checkpointer: Checkpointer,
         state: TrainState,
+        signals: Sequence[Signals],
         last_step: float = math.inf,
         deadline: Deadline | None = None,
     ) -> None:
         self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
-        self._order, self._last_step, self._deadline = order, last_step, deadline
+        self._order, self._signals, self._last_step, self._deadline = order, signals, last_step, deadline
         ranks, data, rules = engine.ranks, spec.data, engine.network.cut_rules
         self._loader = StepLoader(
             data.steps, spec.objective.collate, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device
         )
         self._validator = Validator(spec, order, engine, self._loader, data.validation) if data.validation else None
         self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None
-        self._signals: list[Signals] = []
         self._last_tick = 0.0
 
     def train(self) -> str | None:
         """Returns on a verified checkpoint, with the reason for stopping if the run is not complete."""
-        stop_reason, showing = None, self._monitor.showing() if self._monitor else nullcontext()
+        showing = self._monitor.showing() if self._monitor else nullcontext()
+        # One may have come while this engine was built to replace another.
+        stop_reason = self._agreed_signal()
         self.engine.meter.reset_peak()
         self._last_tick = time.monotonic()
-        with closing(self._loader), listening() as self._signals, showing, self._naming_the_step():
+        with closing(self._loader), showing, self._naming_the_step():
             while not self._is_complete and stop_reason is None:
                 started = time.monotonic()
-                step, metrics = self._take_step()
+                try:
+                    step, metrics = self._take_step()
+                except OtherPlacementError:
+                    if stop_reason := self._agreed_signal():
+                        break
+                    raise
                 step_seconds = time.monotonic() - started
                 if self._validation_is_due(step.number):
                     metrics = self._validate(step, metrics, step_seconds)
@@ -99,6 +106,10 @@ class Trainer:
     @property
     def _is_complete(self) -> bool:
         return self.state.cursor.step >= self.spec.schedule.total_steps
+
+    def _agreed_signal(self) -> str | None:
+        """The name of one that any rank has received."""
+        return next((each[0].name for each in self.engine.ranks.together(lambda: list(self._signals)) if each), None)
 
     def _take_step(self) -> tuple[Step, dict[str, Any]]:
         while True:
@@ -142,6 +153,11 @@ class Trainer:
                     self._record(step, metrics, step_seconds)
                     self._keep_what_is_done()
                     raise
+            except OtherPlacementError:
+                # The step itself is whole, and a run that is stopping needs no other engine to save it.
+                if self._agreed_signal():
+                    return metrics
+                raise
             else:
                 return metrics | more | {"oom_retries": metrics["oom_retries"] + more["oom_retries"]}
 

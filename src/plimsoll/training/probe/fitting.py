@@ -23,7 +23,7 @@ from plimsoll.training.memory_use import MemoryUse, size_of
 from plimsoll.training.notes import Notes
 from plimsoll.training.order import CostOrder, Workload
 from plimsoll.training.probe.refusal import budget_refusal, refusal
-from plimsoll.training.probe.search import Finding, Search
+from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.trials import Trials
 from plimsoll.training.spec import RunSpec
 
@@ -146,7 +146,7 @@ def _batching(order: CostOrder, engine: Engine, earlier: Execution | None) -> Ba
     return earlier.batching if earlier else "flat" if order.workload.ragged else "pad"
 
 
-def _result(search: Search, found: Finding, **effort: Any) -> ProbeResult:
+def _result(search: Search, found: Attempt, **effort: Any) -> ProbeResult:
     order, execution, parts = search.order, found.execution, found.sweep.parts
     on_host = order.on_host(execution)
     return ProbeResult(

@@ -21,7 +21,7 @@ from plimsoll.training.measures import FlagChange, measures_in_words, restrictio
 from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.order import CostOrder, Rung
 from plimsoll.training.probe.estimate import Estimate
-from plimsoll.training.probe.search import Finding, Search
+from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.shapes import BatchShape
 
 
@@ -39,7 +39,7 @@ def refusal(search: Search, data: RunData) -> DoesNotFitError:
     return _error(what, sweep.wanted or sweep.parts, order, advice)
 
 
-def budget_refusal(order: CostOrder, found: Finding) -> DoesNotFitError:
+def budget_refusal(order: CostOrder, found: Attempt) -> DoesNotFitError:
     what = f"Micro-batches of {order.explicit_budget:,} tokens do not fit in memory."
     advice = smaller_budget(order.settings, found.execution.micro_tokens)
     with suppress(InputError):
@@ -89,7 +89,7 @@ def more_host_memory(order: CostOrder) -> int | None:
     return math.ceil(state.total / (1 - order.settings.headroom)) if state else None
 
 
-def other_flags(order: CostOrder, failure: Finding | None = None) -> list[str]:
+def other_flags(order: CostOrder, failure: Attempt | None = None) -> list[str]:
     """Those with which the run would fit, from the ones that keep it the same run on."""
     with suppress(InputError):
         order = _calibrated(order, failure) if failure else order
@@ -101,7 +101,7 @@ def other_flags(order: CostOrder, failure: Finding | None = None) -> list[str]:
     return fitting + [flags + " in a new run" * order.resumes for flags in others]
 
 
-def _calibrated(order: CostOrder, failure: Finding) -> CostOrder:
+def _calibrated(order: CostOrder, failure: Attempt) -> CostOrder:
     """What a trial needed beyond its estimate, such as the kernels' workspaces, other flags would need too."""
     shape, measured = BatchShape(1, order.workload.longest), failure.sweep.wanted or failure.sweep.parts
     unexplained = max(0, measured.total - Estimate(order).need(failure.execution, shape).total)

@@ -20,7 +20,7 @@ class Gauge(Protocol):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Attempt:
     execution: Execution
     sweep: Sweep
 
@@ -33,7 +33,7 @@ class Search:
         self._first = (start and order.position(start)) or 0
         self.first_need: MemoryUse | None = None
         """Of the cheapest way, if that does not fit."""
-        self.last_failure: Finding | None = None
+        self.last_failure: Attempt | None = None
 
     def stages(self) -> Iterator[list[Rung]]:
         """Those that are worth an engine."""
@@ -44,11 +44,11 @@ class Search:
             else:
                 self.first_need = self.first_need or self.order.before_activations(stage[0].placement)
 
-    def by(self, gauge: Gauge) -> Finding | None:
+    def by(self, gauge: Gauge) -> Attempt | None:
         """With one that serves every placement."""
         return next(filter(None, (self.within(stage, gauge, "pad") for stage in self.stages())), None)
 
-    def within(self, stage: list[Rung], gauge: Gauge, batching: Batching) -> Finding | None:
+    def within(self, stage: list[Rung], gauge: Gauge, batching: Batching) -> Attempt | None:
         """The first rung on which the longest sample fits, with the largest micro-batch that fits there."""
         start = self._start.model_copy(update={"batching": batching})
         if found := self._widest(self.order.at(stage[0], start), gauge):
@@ -62,23 +62,23 @@ class Search:
         # A second measurement of what only just fitted may differ.
         return self._widest(wide, gauge) or replace(narrow, sweep=replace(narrow.sweep, wanted=narrow.sweep.parts))
 
-    def _widest(self, execution: Execution, gauge: Gauge) -> Finding | None:
+    def _widest(self, execution: Execution, gauge: Gauge) -> Attempt | None:
         sweep = gauge.sweep(execution)
         if sweep.wanted is None:
-            return Finding(execution, sweep)
+            return Attempt(execution, sweep)
         if sweep.fitting is None or sweep.fitting.tokens < self.order.least_tokens(execution.placement):
             return None
-        return Finding(execution.model_copy(update={"micro_tokens": sweep.fitting.tokens}), sweep)
+        return Attempt(execution.model_copy(update={"micro_tokens": sweep.fitting.tokens}), sweep)
 
-    def _cheapest(self, stage: list[Rung], gauge: Gauge, start: Execution) -> Finding | None:
+    def _cheapest(self, stage: list[Rung], gauge: Gauge, start: Execution) -> Attempt | None:
         usual, small = start.loss_chunk, self.order.loss_chunks[1]
-        tried: dict[tuple[Rung, int], Finding] = {}
+        tried: dict[tuple[Rung, int], Attempt] = {}
 
         def fits(rung: Rung, chunk: int = small) -> bool:
             if (rung, chunk) not in tried:
                 least = {"micro_tokens": self.order.least_tokens(rung.placement), "loss_chunk": chunk}
                 execution = self.order.at(rung, start.model_copy(update=least))
-                tried[rung, chunk] = Finding(execution, gauge.sweep(execution))
+                tried[rung, chunk] = Attempt(execution, gauge.sweep(execution))
             return tried[rung, chunk].sweep.wanted is None
 
         if fits(stage[0]):
