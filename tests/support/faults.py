@@ -87,7 +87,7 @@ def watching(callback):
             moment.step = moment.step if module in known else 0
             known.add(module)
             moment.positions, moment.samples = args[0].input_ids.numel(), len(args[0].boundaries) - 1
-            moment.checkpointing = module.checkpointing
+            moment.checkpointing = module.recomputation.blocks > 0
             moment.micro_batch += 1
 
     def between_layers(module, args, output):

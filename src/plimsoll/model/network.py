@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial, reduce
@@ -29,6 +30,7 @@ from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks, compilable_blocks
 from plimsoll.model.ops.layers import AccumulatingLinear, Accumulators, FusedHead, fused_forward
 from plimsoll.model.ops.mixers import Mixers, missing_packages
+from plimsoll.model.ops.recompute import Recomputer, feed_forward_layers, recomputable_blocks
 from plimsoll.model.ops.shared_keys import release_shared_keys
 from plimsoll.model.ops.widening import Fp32Parts
 from plimsoll.model.routing import Routers
@@ -77,7 +79,14 @@ def obstacles(model: PreTrainedModel) -> dict[Kernel, str]:
 
 def most_recomputation(model: PreTrainedModel, tile_tokens: int) -> Recomputation:
     """All that this model, which may be a skeleton, can do."""
-    return Recomputation(blocks=len(blocks_of(model)) if model.supports_gradient_checkpointing else 0)
+    family, blocks = family_of(model), recomputable_blocks(model)
+    layers = (layer for block in blocks for layer in block.modules())
+    return Recomputation(
+        cheap_parts=family is not None and any(fused_forward(layer, family) for layer in layers),
+        blocks=len(blocks),
+        tile_tokens=tile_tokens if feed_forward_layers(model) else None,
+        offloaded_inputs=len(blocks),
+    )
 
 
 @dataclass(frozen=True)
@@ -161,8 +170,8 @@ class Network(nn.Module):
         self.kernels = KernelSet(model.config.get_text_config()._attn_implementation)
         self.cut_rules = cut_rules(model.config)
         self.loss_chunk = 256
-        self.checkpointing = False
         self.recomputation = Recomputation()
+        self.recomputer = Recomputer(model)
         self.accumulators: Accumulators | None = None
         self.fp32_parts = Fp32Parts(model)
         self.routers = Routers(model)
@@ -171,8 +180,6 @@ class Network(nn.Module):
 
     def use(self, kernels: KernelSet, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is the one that matmuls will run in."""
-        checkpointing = self.checkpointing
-        self.checkpoint_activations(False)
         self.kernels = kernels
         attention = ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
         text_tower(self.model).set_attn_implementation(attention)
@@ -181,30 +188,22 @@ class Network(nn.Module):
         self._choose_experts()
         if self.fused_head is not None:
             self.fused_head.is_compiled = Kernel.COMPILED_LOSS in kernels
-        self.checkpoint_activations(checkpointing)
 
     def configure(self, recomputation: Recomputation, loss_chunk: int) -> None:
-        self.checkpoint_activations(recomputation.blocks > 0)
-        self.recomputation, self.loss_chunk = recomputation, loss_chunk
-
-    def checkpoint_activations(self, enabled: bool) -> None:
-        if enabled == self.checkpointing:
-            return
-        # transformers renamed these methods within the range of versions that is supported.
-        prefix = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
-        if Kernel.COMPILED_BLOCKS in self.kernels:
-            self._compiled_blocks.recomputes = enabled
-        elif enabled:
-            getattr(self.model, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
-        else:
-            getattr(self.model, f"{prefix}_checkpointing_disable")()
-        self.checkpointing = enabled
+        """Between any two micro-batches."""
+        before, self.recomputation, self.loss_chunk = self.recomputation, recomputation, loss_chunk
+        if recomputation.offloaded_inputs < before.offloaded_inputs:
+            self.recomputer.host_inputs.keep_at_most(recomputation.offloaded_inputs)
+        if bool(recomputation.tile_tokens) != bool(before.tile_tokens):
+            self._replace_forwards()
 
     def forward(self, batch: Batch, factor: float | None = None) -> Any:
         """A caller that will differentiate `factor` times the result says so, which saves memory."""
         if self.cut_rules.scales_by_length:
             _forget_earlier_lengths(self.model, batch.input_ids)
-        return self._loss(self, batch, factor)
+        plan = self.recomputation
+        with nullcontext() if plan == Recomputation() else self.recomputer.following(plan):
+            return self._loss(self, batch, factor)
 
     def target_states(self, batch: Batch) -> Tensor:
         """The last hidden states that predict a target. Only a model of a known family can give them."""
@@ -229,15 +228,15 @@ class Network(nn.Module):
         while self._replaced:
             del self._replaced.pop().forward
         forwards: dict[nn.Module, Callable[..., Any]] = {}
+        # Each number of tiles would be a graph of its own.
+        compiles = Kernel.COMPILED_BLOCKS in self.kernels and not self.recomputation.tile_tokens
         # The compiler is given the model's own layers, which it fuses itself.
-        compiled = compilable_blocks(self.model) if Kernel.COMPILED_BLOCKS in self.kernels else []
+        compiled = compilable_blocks(self.model) if compiles else []
         if self.family and Kernel.FUSED_LAYERS in self.kernels:
             inside = {layer for block in compiled for layer in block.modules()}
             layers = [layer for layer in text_tower(self.model).modules() if layer not in inside]
             forwards = {layer: fused for layer in layers if (fused := fused_forward(layer, self.family))}
-        if compiled:
-            run = self._compiled_blocks.forward
-            forwards |= {block: partial(run, block, block in compiled) for block in self.blocks}
+        forwards |= {block: partial(self._compiled_blocks.forward, block) for block in compiled}
         if self.mixers:
             forwards |= self.mixers.forwards(
                 Kernel.FLAT_ATTENTION in self.kernels, Kernel.MIXER_KERNELS in self.kernels

@@ -12,13 +12,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from plimsoll.model.families import blocks_of, family_of
 from plimsoll.model.mixtures import has_4bit_experts
 from plimsoll.model.ops.attention import Boundaries
-from plimsoll.model.ops.shared_keys import shared_tensors, with_keys_as_now
+from plimsoll.model.ops.shared_keys import shared_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -93,10 +92,9 @@ class CompiledBlocks:
 
     def __init__(self) -> None:
         self._forward = compiled(_own_forward)
-        self.recomputes = False
 
-    def forward(self, block: nn.Module, compiles: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """A block that does not compile comes here too, to be recomputed like the others."""
+    def forward(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Recomputation goes around this and not into the graph, so turning it on after an OOM compiles nothing."""
         # Validation is not worth a graph of its own, and torch makes one for a size of 1.
         if not torch.is_grad_enabled() or hidden.shape[1] == 1:
             return _own_forward(block, hidden, args, kwargs)
@@ -109,19 +107,12 @@ class CompiledBlocks:
                 may_vary(leaf, 1)
         for tensor in shared_tensors(kwargs):
             may_vary(tensor, 2)
-        run = self._run if compiles else _own_forward
-        if self.recomputes:
-            # Around the graph and not in it, so that turning it on after an OOM compiles nothing.
-            return checkpoint(with_keys_as_now(run, kwargs), block, hidden, args, kwargs, use_reentrant=False)
-        return run(block, hidden, args, kwargs)
-
-    def _run(self, *arguments: Any) -> Any:
         # Backward runs without autocast. Traced with it, the backward of a part in fp32 would be in fp16.
         with (
             torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
             torch._functorch.config.patch(backward_pass_autocast="off"),
         ):
-            return self._forward(*arguments)
+            return self._forward(block, hidden, args, kwargs)
 
 
 def _own_forward(block: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
 """Layers with hand-written backward passes, which keep less and walk memory fewer times than autograd's.
 
 - The norm and the gated feed-forward layer replace only the arithmetic between linear layers. Those are still called as
-  modules, so adapters, FP8 and ZeRO-3's hooks work as they do in the model's own forward.
+  modules, so adapters, FP8 and ZeRO-3's hooks work as they do in the model's own forward. Their `remake` gives
+  their output again from what they saved, for cheap_parts.py.
 - Linear layers and embeddings add their weight's gradient straight into its fp32 total. Left to autocast and autograd,
   every micro-batch would cast each weight, and then write its gradient, widen it, and add it.
 - The head and the cross-entropy are one operation, a chunk of targets at a time. A chunk's logits are turned into their
@@ -11,7 +12,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,9 @@ _FP16_LIFT = 2.0**10
 _FP16_LARGEST_SUM = 2.0**15
 # A GPU's fast 16-bit matmuls want sizes and strides that are multiples of this.
 _ALIGNMENT = 64
+# Elements. On fewer, a GPU would wait for the launches.
+_NORMED_AT_ONCE = 2**24
+_MOST_PIECES = 8
 
 ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tensor]
 """From logits, targets, bias, transform and lift. Gives the summed loss, and leaves its gradient in the logits."""
@@ -38,6 +42,9 @@ ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tens
 class _Activation(NamedTuple):
     forward: Forward
     backward: Callable[..., Tensor]
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.forward(gate).mul_(up)
 
 
 _SILU = _Activation(functional.silu, torch.ops.aten.silu_backward)
@@ -70,6 +77,21 @@ def _feed_forward(layer: Any, activation: _Activation, hidden: Tensor) -> Tensor
     return output
 
 
+def _normed(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return _in_pieces(lambda rows, scales: (rows * scales).mul_(weight), hidden, scale)
+
+
+def _in_pieces(compute: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+    """For work on each row in fp32, whose copies of a long sample would be the peak of its whole backward."""
+    if hidden.dtype == torch.float32 or hidden.numel() <= _NORMED_AT_ONCE:
+        return compute(hidden, *others).to(hidden.dtype)
+    result = torch.empty_like(hidden)
+    size = max(_NORMED_AT_ONCE, hidden.numel() // _MOST_PIECES) // hidden.shape[-1] + 1
+    for target, *rows in zip(*(each.flatten(0, -2).split(size) for each in (result, hidden, *others)), strict=True):
+        target.copy_(compute(*rows))
+    return result
+
+
 class _RmsNorm(torch.autograd.Function):
     """Computes in fp32, and keeps only its input as it came. torch's `rms_norm` is fused on a GPU alone."""
 
@@ -78,21 +100,27 @@ class _RmsNorm(torch.autograd.Function):
         length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight).to(hidden.dtype)
+        ctx.remake = _normed
+        return _normed(hidden, weight, scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, scale = ctx.saved_tensors
-        upstream, hidden, weight = upstream.float().contiguous(), hidden.float(), weight.float()
-        # A layer norm whose mean is zero is this norm, and its backward is one kernel on every device. That kernel also
-        # takes off the gradient that flows through the mean, which is put back.
-        wanted = [True, ctx.needs_input_grad[1], False]
-        of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
-        )
-        with torch.autocast(upstream.device.type, enabled=False):
-            through_mean = (upstream @ weight).unsqueeze(-1) * scale / len(weight)
-        return of_hidden.add_(through_mean), of_weight, None
+        weight, of_weight = weight.float(), []
+
+        def of_rows(rows: Tensor, scales: Tensor, errors: Tensor) -> Tensor:
+            errors, wanted = errors.float().contiguous(), [True, ctx.needs_input_grad[1], False]
+            # A layer norm whose mean is zero is this norm, and its backward is one kernel on every device. That kernel
+            # also takes off the gradient that flows through the mean, which is put back.
+            gradients: tuple[Tensor, ...] = torch.ops.aten.native_layer_norm_backward(
+                errors, rows.float(), weight.shape, torch.zeros_like(scales), scales, weight, None, wanted
+            )
+            of_weight.append(gradients[1])
+            with torch.autocast(errors.device.type, enabled=False):
+                return gradients[0].add_((errors @ weight).unsqueeze(-1) * scales / len(weight))
+
+        of_hidden = _in_pieces(of_rows, hidden, scale, upstream)
+        return of_hidden, reduce(torch.add, of_weight) if ctx.needs_input_grad[1] else None, None
 
 
 class _Gated(torch.autograd.Function):
@@ -101,15 +129,15 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: _Activation) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.activation = activation
-        return activation.forward(gate).mul_(up)
+        ctx.activation, ctx.remake = activation, activation.gated
+        return activation.gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, up = ctx.saved_tensors
         of_gate = upstream * up
         ctx.activation.backward(of_gate, gate, grad_input=of_gate)
-        return of_gate, ctx.activation.forward(gate).mul_(upstream), None
+        return of_gate, ctx.activation.gated(gate, upstream), None
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor, fp32_output: bool, factor: float = 1.0) -> None:

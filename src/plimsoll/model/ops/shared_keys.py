@@ -45,9 +45,9 @@ def with_keys_as_now(run: Callable[..., Any], kwargs: dict[str, Any]) -> Callabl
         return run
     entries = dict(shared)
 
-    def restored(*arguments: Any) -> Any:
+    def restored(*arguments: Any, **keywords: Any) -> Any:
         shared.clear()
         shared.update(entries)
-        return run(*arguments)
+        return run(*arguments, **keywords)
 
     return restored

@@ -123,6 +123,16 @@ def has_efficient(query: Tensor, value: Tensor) -> bool:
     return is_aligned and _generation(value.device) >= (8 if value.dtype == torch.bfloat16 else 5)
 
 
+def backward_bytes(query: Tensor, key: Tensor, repeats_keys: bool) -> int:
+    """What backward holds beside its results, by the kernels' source.
+
+    Both sum the queries' gradient in fp32, and make a key's and a value's for every head. The efficient one is also
+    given those repeated.
+    """
+    by_head = 0 if key.numel() == query.numel() else 2 * query.nbytes
+    return torch.float32.itemsize * query.numel() + by_head * (1 + repeats_keys)
+
+
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     repeats = heads // tensor.shape[-2]
     return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=-2)

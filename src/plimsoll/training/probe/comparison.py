@@ -14,8 +14,10 @@ from plimsoll.config.settings import Batching
 from plimsoll.data.sampling.batches import synthetic_samples
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine, Rehearsal
+from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel, KernelSet
+from plimsoll.model.ops.recompute import recomputable_blocks
 from plimsoll.training.overflow import not_finite, widen_at_start
 from plimsoll.training.probe.routes import following_routes, noting_routes
 from plimsoll.training.spec import RunSpec
@@ -51,7 +53,7 @@ _ROUNDING = {
 class _Case:
     samples: list[Sample]
     repeats: int
-    recomputes: bool
+    recomputation: Recomputation
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,10 @@ class Comparison:
             synthetic_samples([min(length, most) for length in lengths], blueprint.embedding_rows)
             for lengths in _LENGTHS[device]
         )
-        # No more tokens than the longest sample, and with recomputation: it fits wherever the run does.
+        # No more tokens than the longest sample, and with every block recomputed, so that it fits.
         repeats = max(1, min(longest, _TUNING_TOKENS[device]) // sum(map(len, first)))
-        can_recompute = bool(blueprint.skeleton.supports_gradient_checkpointing)
-        self._cases = [_Case(first, repeats, can_recompute), _Case(second, 1, recomputes=False)]
+        whole_blocks = Recomputation(blocks=len(recomputable_blocks(blueprint.skeleton)))
+        self._cases = [_Case(first, repeats, whole_blocks), _Case(second, 1, Recomputation())]
         self._has_dropout = False
         self._own = own
         self._engine.use(own)
@@ -126,10 +128,12 @@ class Comparison:
     def _run(self, case: _Case, scale: float, each_alone: bool = False, with_dropout: bool = False) -> Rehearsal:
         """For each target, and unscaled."""
         network = self._engine.network
-        pieces = [[sample] for sample in case.samples] if each_alone else [case.samples * case.repeats]
+        # A run that needs tiles may have no room for the repeats. It then goes without compiling, as it would anyway.
+        repeats = case.repeats if network.kernels.compiled else 1
+        pieces = [[sample] for sample in case.samples] if each_alone else [case.samples * repeats]
         targets = sum(len(sample) - 1 for piece in pieces for sample in piece)
         batching: Batching = "flat" if Kernel.FLAT_ATTENTION in network.kernels else "pad"
-        network.checkpoint_activations(case.recomputes)
+        network.configure(case.recomputation, network.loss_chunk)
         network.train(with_dropout or not self._has_dropout)
         try:
             batches = [self._spec.objective.collate(piece, batching).to(self._engine.ranks.device) for piece in pieces]

@@ -15,6 +15,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import first_line
+from plimsoll.memory.execution import Recomputation
 from plimsoll.model.network import Kernel, KernelSet
 from plimsoll.model.ops.compile import keep_compiled_code_in, root_cause
 from plimsoll.model.ops.layers import default_chunk
@@ -36,7 +37,7 @@ def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
         failure_of = partial(_failure_of, engine.ranks, notes, Comparison(spec, engine, KernelSet(wanted.attention)))
         kernels = wanted if failure_of(wanted, "all kernels") is None else _those_that_pass(wanted, failure_of)
     engine.use(kernels)
-    engine.network.checkpoint_activations(False)
+    engine.network.configure(Recomputation(), engine.network.loss_chunk)
     engine.meter.release()
 
 
