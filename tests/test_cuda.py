@@ -36,6 +36,11 @@ def test_every_kind_of_attention_equals_its_definition(on_gpu):
     assert finished.status == 0, finished.output
 
 
+def test_inputs_in_host_memory_and_every_other_recomputation_leave_the_gradients(on_gpu):
+    finished = run([sys.executable, "-m", "support.recomputation", "cuda"], environment=on_gpu)
+    assert finished.status == 0, finished.output
+
+
 @pytest.mark.parametrize("more", [{}, {"lora_rank": 4, "torch_compile": True}, {"lora_rank": 4, "load_in_4bit": True}])
 def test_a_model_that_overflows_fp16_trains_as_in_fp32(on_gpu, more):
     settings = {"model": save_overflowing("model", "residual", hidden_size=64), "data": ragged_file(), "lr": 1e-5}

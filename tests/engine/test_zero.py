@@ -11,6 +11,7 @@ import pytest
 
 from plimsoll.memory.meter import CpuMeter
 from support.compiler import without_code_generation
+from support.executions import only
 from support.faults import gradients_times, injected, live_tensor_bytes, memory_ceiling, rank, several, watching
 from support.models import save_model
 from support.overflowing import at_a_low_loss_scale, rare_file, save_overflowing, save_with_a_rare_overflow
@@ -45,6 +46,15 @@ MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps":
 EXPERTS = RUN | {"model": "experts", "balance_weight": 1, "batch_size": 3, "max_steps": 3}
 HYBRID = {"model": "hybrid", "data": "ragged.jsonl", "micro_tokens": 48, "batch_size": 11, "max_steps": 1}
 HYBRIDS = {"hybrid": HYBRID, "hybrid-lora": HYBRID | {"lora_rank": 2}}
+# The ranks have unequal numbers of tiles, and some micro-batches are within one.
+MEASURES = {"cheap_parts": True, "blocks": 1, "tile_tokens": 16, "offloaded_inputs": 1}
+SHORT = {"data": "ragged.jsonl", "micro_tokens": 48, "batch_size": 5, "max_steps": 2}
+RECOMPUTED = {
+    "dense": SHORT | {"model": "base"},
+    "adapter": SHORT | {"model": "base", "lora_rank": 2, "lora_targets": "up_proj"},
+    "mixture": SHORT | {"model": "shared-experts", "balance_weight": 1},
+    "shared-keys": SHORT | {"model": "shared-keys", "max_steps": 1},
+}
 OVERFLOW = RUN | {"layers": 1}
 BEYOND_FP16 = {
     "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
@@ -116,6 +126,8 @@ for stage in ("zero2", "zero3"):
     case(f"{stage}-experts", engine=stage, grad_ckpt=True, **EXPERTS)
 for name, settings in HYBRIDS.items():
     case(f"zero3-{name}", engine="zero3", **settings)
+for engine, (name, settings) in itertools.product(("ddp", "zero2", "zero3"), RECOMPUTED.items()):
+    case(f"{engine}-recomputed-{name}", partial(only, recomputation=MEASURES), engine=engine, **settings)
 case("ddp-experts", partial(injected, "backward", 2, on_rank=1), **EXPERTS | {"micro_tokens": 200})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
 case("zero3-lora-whole", engine="zero3", **WHOLE)
@@ -139,6 +151,8 @@ def folder(tmp_path_factory):
     save_model(folder / "olmoe", "olmoe")
     save_model(folder / "experts", "qwen3_moe", num_experts=64)
     save_model(folder / "hybrid", "lfm2")
+    save_model(folder / "shared-experts", "qwen3_next")
+    save_model(folder / "shared-keys", "gemma4_text")
     outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
@@ -224,6 +238,13 @@ def test_ranks_balance_their_experts_as_one_process_does(engine):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_mixer_that_zero_3_gathers_whole_gets_its_gradients(name):
     assert_matches(metrics(f"zero3-{name}"), train(f"one-{name}", **HYBRIDS[name]))
+
+
+@pytest.mark.parametrize("name", RECOMPUTED)
+def test_every_kind_of_recomputation_on_ranks_with_unequal_lengths(name):
+    expected = train(f"one-{name}", **RECOMPUTED[name])
+    for engine in ("ddp", "zero2", "zero3"):
+        assert_matches(metrics(f"{engine}-recomputed-{name}"), expected)
 
 
 @pytest.mark.parametrize("name", BEYOND_FP16)

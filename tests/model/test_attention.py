@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops import attention
@@ -255,7 +256,7 @@ def test_shared_keys_get_their_gradient_under_recomputation_which_compiles_nothi
     with without_code_generation("eager"):
         network = network_of(model, *[Kernel.COMPILED_BLOCKS] * compiled)
         for recomputes, lengths in ((False, [17, 9]), (True, [12, 7, 3])):
-            network.checkpoint_activations(recomputes)
+            network.configure(Recomputation(blocks=2 * recomputes), network.loss_chunk)
             sum(flat_and_plain_loss(network, plain, lengths)).backward()
             graphs.add(counters["stats"]["unique_graphs"])
     assert len(graphs) == 1
@@ -266,7 +267,7 @@ def test_shared_keys_get_their_gradient_under_recomputation_which_compiles_nothi
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n_text"])
 def test_shared_keys_leak_nothing_when_an_oom_takes_the_place_of_backward(family):
     network, batch = network_of(tiny_model(family)), collate(synthetic_samples([17, 9], 200), "flat")
-    network.checkpoint_activations(True)
+    network.configure(Recomputation(blocks=4), network.loss_chunk)
     with AllocationTracker() as memory:
         network(batch)
     network(batch).backward()

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from plimsoll.config.parsing import parse_settings
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.engine.optimizers import OptimizerRecipe
+from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.mixtures import mixtures_of
@@ -85,7 +86,7 @@ def network_of(family, compiled, **overrides):
         parameter.grad = torch.zeros_like(parameter)
     kernels = KernelSet.fastest(model, CPU, torch.float32, accumulates=True, compiled=compiled)
     network.use(replace(kernels, members=kernels.members - {Kernel.COMPILED_LOSS}))
-    network.checkpoint_activations(True)
+    network.configure(Recomputation(blocks=len(network.blocks)), network.loss_chunk)
     return network
 
 

@@ -60,8 +60,9 @@ class ZeroEngine(Engine):
         self.network = ranks.each(lambda: build(DTYPES[precision])).train()
         del sharded_loading
         self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
-        if self.network.mixers and self.spec.shards_weights:
-            _gather_whole(self.network.mixers.layers)
+        if self.spec.shards_weights:
+            mixers = self.network.mixers.layers if self.network.mixers else []
+            _gather_whole([*mixers, *self.network.recomputer.feed_forwards])
         (self._optimizer,) = recipe.build(self._parameters)
         self._engine: Any = deepspeed.initialize(model=self.network, optimizer=self._optimizer, config=config)[0]
         self._has_gradients = False
@@ -220,18 +221,19 @@ class ZeroEngine(Engine):
             value.zero_()
 
 
-def _gather_whole(mixers: Sequence[nn.Module]) -> None:
-    """ZeRO-3 then gathers a mixer's weights once, and not for each group of rows: ranks have unequal numbers.
+def _gather_whole(layers: Sequence[nn.Module]) -> None:
+    """ZeRO-3 then gathers a layer's weights once, and not for each group of rows or tile: ranks have unequal numbers.
 
     It sends such a module's gradients once a positional input has one. With none, it does so before they exist.
     """
 
     def by_position(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args or (kwargs.pop("hidden_states"),), kwargs
+        hidden, *rest = args or (kwargs.pop("hidden_states"),)
+        return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest), kwargs
 
-    for mixer in mixers:
-        set_z3_leaf_module(mixer, True)
-        mixer.register_forward_pre_hook(by_position, with_kwargs=True)
+    for layer in layers:
+        set_z3_leaf_module(layer, True)
+        layer.register_forward_pre_hook(by_position, with_kwargs=True)
 
 
 def zero_config(settings: Settings, placement: Placement, precision: Precision, world_size: int) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from plimsoll.memory.pinned import HOST_BYTES
+
 
 @contextmanager
 def fake_tensors(earlier: FakeTensorMode | None = None) -> Iterator[FakeTensorMode]:
@@ -34,7 +36,7 @@ def autograd_inside_an_operator() -> Iterator[None]:
 
 
 class AllocationTracker(TorchDispatchMode):
-    """Counts the bytes of the tensors, real or fake, that operators create while it is active."""
+    """Counts the bytes of the tensors, real or fake, that operators create on the device while it is active."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +46,7 @@ class AllocationTracker(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         existing = _storages((args, kwargs))
         for key, storage in _storages(result).items():
-            if key not in existing:
+            if key not in existing and func is not HOST_BYTES:
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
         return result

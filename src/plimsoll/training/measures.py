@@ -75,7 +75,9 @@ def _of_the_recomputation(order: CostOrder, execution: Execution | Rung) -> Iter
         share = plan.blocks / blocks / (2 if order.size.is_adapted else 3)
         yield Measure(f"activation checkpointing of {plan.blocks} of {blocks} blocks", f"up to {share:.0%} more time")
     if plan.tile_tokens:
-        yield Measure(f"feed-forward layers in tiles of {plan.tile_tokens:,} tokens", "a few percent more time")
+        yield Measure(
+            f"feed-forward layers in tiles of {plan.tile_tokens:,} tokens", "up to 20% more time, and no compiling"
+        )
     if plan.offloaded_inputs:
         n_bytes = format_size(order.offloaded_input_bytes(execution))
         what = f"the inputs of {counted(plan.offloaded_inputs, 'block')} in host memory"

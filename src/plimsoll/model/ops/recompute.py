@@ -50,9 +50,7 @@ class Recomputer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.host_inputs = HostInputs()
-        self.feed_forwards = feed_forward_layers(model)
-        self.split: Callable[[Tensor, int], Sequence[Tensor]] = Tensor.split
-        """Into tiles of so many rows."""
+        self._feed_forwards = feed_forward_layers(model)
         self._blocks = recomputable_blocks(model)
 
     def following(self, plan: Recomputation) -> AbstractContextManager[None]:
@@ -74,7 +72,7 @@ class Recomputer:
             return _recomputed(run, [hidden], [fetch])
 
     def _with_tiles(self, block: nn.Module, tokens: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        layers = set(block.modules()).intersection(self.feed_forwards)
+        layers = set(block.modules()).intersection(self._feed_forwards)
         with wrapping(dict.fromkeys(layers, partial(self._in_tiles, tokens))):
             return forward(*args, **kwargs)
 
@@ -82,7 +80,7 @@ class Recomputer:
         positions = inputs[0].shape[:-1]
         if positions.numel() <= tokens:
             return forward(*inputs)
-        tiles = list(zip(*(self.split(each.flatten(0, -2), tokens) for each in inputs), strict=True))
+        tiles = list(zip(*(each.flatten(0, -2).split(tokens) for each in inputs), strict=True))
         if not torch.is_grad_enabled():
             return torch.cat([forward(*tile) for tile in tiles]).unflatten(0, positions)
         # A block's recomputation ends at the last tensor that it saves. Where that is here, it thus computes no tile.

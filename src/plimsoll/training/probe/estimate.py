@@ -25,7 +25,8 @@ _LENGTHS = [
 class Estimate:
     def __init__(self, order: CostOrder) -> None:
         self._order, eager = order, order.settings.attn == "eager"
-        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, eager=eager))
+        on_gpu = order.machine.device == "cuda"
+        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, eager=eager, on_gpu=on_gpu))
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
         order = self._order

@@ -1,10 +1,10 @@
 """The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
+from plimsoll.model.ops.varlen import backward_bytes
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.probe.shapes import BatchShape
 
@@ -31,9 +32,13 @@ _SHORTEST_EXTRAPOLATED = 4096
 
 
 class FakeModel:
-    def __init__(self, blueprint: Blueprint, precision: Precision, autocast: bool, eager: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, precision: Precision, autocast: bool, eager: bool, on_gpu: bool = False
+    ) -> None:
         """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves."""
         self._blueprint, self._dtype = blueprint, DTYPES[precision]
+        # A run takes bf16 where it can, and those cards have FlashAttention.
+        self._gpu_scratch = partial(backward_bytes, repeats_keys=precision != "bf16") if on_gpu else lambda *_: 0
         self._autocast, self._peaks = autocast and precision != "fp32", cache(self._trace)
         # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
         with torch.device("meta"):
@@ -63,7 +68,7 @@ class FakeModel:
 
     def _trace(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> dict[Hashable, int]:
         batch = collate(synthetic_samples([shape.length] * shape.samples, self._blueprint.embedding_rows), "pad")
-        tracker = _Tracker(shape.length)
+        tracker = _Tracker(shape.length, self._gpu_scratch)
         with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels():
             # The host's boundaries are read, so they stay real.
             batch = batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
@@ -104,9 +109,9 @@ def _fill_with_fakes(model: nn.Module) -> None:
 class _Tracker(AllocationTracker):
     """On fake tensors the attention operator gives its results and does no work, so its scratch is added."""
 
-    def __init__(self, longest: int) -> None:
+    def __init__(self, longest: int, gpu_scratch: Callable[[Tensor, Tensor], int]) -> None:
         super().__init__()
-        self._longest = longest
+        self._longest, self._gpu_scratch = longest, gpu_scratch
         self.peaks: dict[Hashable, int] = {}
         """The most that was live at each operator, for each width of its result."""
 
@@ -115,9 +120,11 @@ class _Tracker(AllocationTracker):
             # The host's boundaries are real, and cannot be mixed with fake tensors.
             args = [torch.empty(each.shape, dtype=each.dtype) if type(each) is torch.Tensor else each for each in args]
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        is_attention = func is torch.ops.plimsoll.attention_backward.default
-        live = self.live + (backward_scratch(self._longest, *args) if is_attention else 0)
-        place = func, result.shape[-1:] if isinstance(result, Tensor) else None
+        live, place = self.live, (func, result.shape[-1:] if isinstance(result, Tensor) else None)
+        if func is torch.ops.plimsoll.attention_backward.default:
+            live += backward_scratch(self._longest, *args)
+        if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+            live += self._gpu_scratch(*args[1:3])
         self.peaks[place] = max(self.peaks.get(place, 0), live)
         return result
 
