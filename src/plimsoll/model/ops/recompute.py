@@ -50,7 +50,7 @@ class Recomputer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.host_inputs = HostInputs()
-        self._feed_forwards = feed_forward_layers(model)
+        self.feed_forwards = feed_forward_layers(model)
         self._blocks = recomputable_blocks(model)
 
     def following(self, plan: Recomputation) -> AbstractContextManager[None]:
@@ -72,7 +72,7 @@ class Recomputer:
             return _recomputed(run, [hidden], [fetch])
 
     def _with_tiles(self, block: nn.Module, tokens: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        layers = set(block.modules()).intersection(self._feed_forwards)
+        layers = set(block.modules()).intersection(self.feed_forwards)
         with wrapping(dict.fromkeys(layers, partial(self._in_tiles, tokens))):
             return forward(*args, **kwargs)
 
