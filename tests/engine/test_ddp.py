@@ -17,7 +17,7 @@ from plimsoll.data.shards import cache
 from plimsoll.memory.meter import process_bytes
 from plimsoll.training import stopping, trainer
 from support.compiler import without_code_generation
-from support.faults import gradients_times, injected, rank, several, watching
+from support.faults import gradients_times, injected, on_step, rank, several, watching
 from support.models import save_model
 from support.ranks import Cases
 from support.runs import (
@@ -108,6 +108,14 @@ def buckets_sent_by_mid_backward():
     Path(f"overlap-{rank()}.json").write_text(str(seen))
 
 
+def in_bf16(name, **settings):
+    """The sum of each of this rank's weights, after each step."""
+    sums = []
+    with on_step("after", lambda _, engine: sums.extend(each.double().sum().item() for _, each in engine.weights())):
+        train(name, optim="adamw_bf16", **RUN | settings)
+    return sums
+
+
 def disk_full(*_, **__):
     raise OSError(28, "No space left on device")
 
@@ -130,9 +138,11 @@ for name, settings in UNEVEN.items():
 cases.add(buckets_sent_by_mid_backward)
 case("no-targets", data="prompts.jsonl", pack=True, cross_document=True, seq_len=8, batch_size=2)
 case("overflow", partial(gradients_times, float("inf"), {2}, on_rank=1), precision="fp16", **RUN)
+cases.add(partial(in_bf16, "bf16-whole"), "bf16-whole")
+cases.add(partial(in_bf16, "bf16-cut", micro_tokens=60, offload=True), "bf16-cut")
 case("dropout", **DROPOUT)
-case("stopped", stop_after_steps=2, **DROPOUT)
-case("stopped+resumed", **DROPOUT)
+case("stopped", stop_after_steps=2, offload=True, **DROPOUT)
+case("stopped+resumed", offload=True, **DROPOUT)
 case("relay", stop_after_steps=2, **RUN | {"batch_size": None, "micro_batch": 2, "accum": 2})
 case("from-one", **RUN)
 case("slow-tokens", partial(slowly, cache, "_build", 5), collective_timeout=2, data="fresh.jsonl")
@@ -262,3 +272,10 @@ def test_the_fastest_clock_stops_both_ranks_in_time_and_the_next_start_gets_a_ne
 def test_a_signal_to_one_rank_during_validation_stops_both_on_a_checkpoint(name):
     assert read_json(f"{name}/latest.json")["step"] == 3
     assert_matches(metrics(name), reference()[:3])
+
+
+@pytest.mark.parametrize("name", ["bf16-whole", "bf16-cut"])
+def test_ranks_round_their_bf16_weights_alike(name, outcomes):
+    assert outcomes[name][0] == outcomes[name][1] != []
+    assert read_json(f"{name}/probe.json")["placement"]["accumulates"] == (name == "bf16-cut")
+    assert_matches(metrics(name), reference(), 1e-2)

@@ -9,7 +9,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.engine import optimizers
 from plimsoll.engine.muon import Muon
 from plimsoll.engine.optimizers import OptimizerRecipe
-from plimsoll.engine.precision import choose_precision, configure_cuda
+from plimsoll.engine.precision import choose_precision, configure_cuda, training_precision
 from plimsoll.model.blueprint import Blueprint
 from support.models import save_model, tiny_model
 from support.reference import decay_groups, train_plainly
@@ -56,7 +56,7 @@ def test_muon_in_bf16_is_torchs(shape):
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "adafactor", "sgd", "adamw_8bit"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "adafactor", "sgd", "adamw_8bit", "adamw_bf16"])
 def test_each_learns_resumes_exactly_and_is_sized_by_the_probe(name):
     if name == "adamw_8bit":
         pytest.importorskip("bitsandbytes")
@@ -99,10 +99,12 @@ def test_an_optimizer_that_cannot_step_on_fake_tensors_is_measured_in_miniature(
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"engine": "zero2", "optim": "muon"}, "needs whole parameters"),
-        ({"engine": "zero1", "optim": "adafactor"}, "needs whole parameters"),
+        ({"engine": "zero2", "optim": "muon"}, "cannot step on the shards"),
+        ({"engine": "zero1", "optim": "adafactor"}, "cannot step on the shards"),
         ({"engine": "zero3", "torch_compile": True}, "cannot trace"),
-        ({"offload": True}, "feature of ZeRO"),
+        ({"engine": "zero1", "optim": "adamw_bf16"}, "cannot step on the shards"),
+        ({"optim": "adamw_bf16", "precision": "fp16"}, "cannot compute in fp16"),
+        ({"optim": "adamw_bf16", "precision": "fp32"}, "cannot compute in fp32"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_loads(settings, message, monkeypatch):
@@ -122,6 +124,8 @@ def test_automatic_precision_goes_by_the_hardware(capability, expected, monkeypa
     if expected == "fp16":
         with pytest.raises(InputError, match="Unheard-of 9000 has no bf16"):
             choose_precision("bf16", GPU)
+        with pytest.raises(InputError, match="which --optim adamw_bf16 needs"):
+            training_precision(Settings(optim="adamw_bf16"), GPU)
 
 
 @pytest.mark.parametrize(("precision", "narrower"), [("fp32", False), ("bf16", True)])

@@ -28,17 +28,20 @@ from plimsoll.engine.base import (
     WeightSource,
     sample_of,
 )
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
+from plimsoll.engine.offload import on_host
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.network import Kernel, KernelSet, named_state
 from plimsoll.model.ops.compile import compiled
+from plimsoll.model.ops.layers import total_of
 from plimsoll.objectives.base import Scored
 
 _MOST_ELEMENTS_SENT = 1 << 24
 # Fused kernels take their fast path only on tensors that start at an aligned address. The norm is summed over rows of
 # this length first, since one running sum over all elements would lose digits.
 _ALIGNMENT = 256
+_MOST_ROWS_WIDENED = 1 << 12
 
 
 class DdpEngine(Engine):
@@ -48,14 +51,17 @@ class DdpEngine(Engine):
         ranks = self.ranks
         self.network = ranks.each(lambda: build(torch.float32)).to(ranks.device).train()
         self._stored_names = list(named_state(self.network.model))
-        self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        trained = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
         for tensor in named_state(self.network.model).values():
             # Also a copy: transformers leaves fp32 weights mapped from their file, where they are not yet resident.
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
             if ranks.world_size > 1:
                 dist.broadcast(tensor.data, src=0)
-        self._gradients = GradientBuffer(list(self._parameters.values()), self.network.blocks, n_sums, ranks)
-        self._optimizers = recipe.build(self._parameters)
+        self._recipe, self._masters = recipe, self._narrow(trained, recipe)
+        dtype = torch.float32 if self.placement.accumulates else DTYPES[self.precision]
+        self._gradients = GradientBuffer(list(trained.values()), self.network.blocks, n_sums, ranks, dtype)
+        self._parameters = {name: _with_its_total(parameter) for name, parameter in trained.items()}
+        self._optimizers = recipe.build(self._parameters, self.placement.offload, self._masters)
 
     def use(self, kernels: KernelSet) -> None:
         self.network.use(kernels, DTYPES[self.precision])
@@ -103,16 +109,23 @@ class DdpEngine(Engine):
         return Update(sums, norm, applied, scale)
 
     def prepare_probe(self, unsharded: Footprint) -> Footprint:
+        footprint = unsharded
+        if self.placement.offload:
+            scratch = offloaded_scratch(self._recipe, self._parameters, self._optimizers)
+            footprint = Footprint(0 if self.meter.is_apart_from_host else unsharded.state, scratch)
         self.meter.release()
         before = self.meter.used()
         self.meter.reset_peak()
         self._gradients.reduce()
         self.drop_gradients()
         reduction = max(self.ranks.together(lambda: self.meter.peak() - max(before, self.meter.used())))
-        return replace(unsharded, reduction=max(0, reduction))
+        return replace(footprint, reduction=max(0, reduction))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, tensor.detach()) for name, tensor in named_state(self.network.model).items())
+        for name, tensor in named_state(self.network.model).items():
+            weight = self._masters.get(name, tensor.detach())
+            # Widened on the host, since the probe has left no room for that on the device.
+            yield name, weight.cpu().float() if name in self._parameters and weight.dtype != torch.float32 else weight
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         for name, parameter, optimizer in self._owners():
@@ -122,25 +135,47 @@ class DdpEngine(Engine):
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
         for name in self._stored_names if names is None else names:
-            attrgetter(name)(self.network.model).copy_(source(name))
+            weight = source(name)
+            attrgetter(name)(self.network.model).copy_(weight)
+            if name in self._masters:
+                self._masters[name].copy_(weight)
         self._cast_weights()
 
     def load_optimizer_state(self, source: StateSource) -> None:
         for name, parameter, optimizer in self._owners():
             optimizer.state.pop(parameter, None)
             for key, value in source(name):
-                is_counter = value.ndim == 0 and not value.is_floating_point()
-                optimizer.state[parameter][key] = value.item() if is_counter else value.to(parameter.device, copy=True)
+                optimizer.state[parameter][key] = self._placed(value)
 
     def load_scaler(self, state: Scaler) -> None:
         self.scaler = self.scaler and state
 
     def close(self) -> None:
-        del self.network, self._parameters, self._gradients, self._optimizers
+        del self.network, self._parameters, self._masters, self._gradients, self._optimizers
 
     @property
     def _loss_scale(self) -> float:
         return self.scaler.scale if self.scaler else 1.0
+
+    def _narrow(self, trained: dict[str, nn.Parameter], recipe: OptimizerRecipe) -> dict[str, Tensor]:
+        """Leaves in 16 bits those that have no master on the device, and gives the masters that are on the host.
+
+        Those are the linear maps', of which autocast would use only the 16-bit copies anyway.
+        """
+        may_move = self.placement.offload and self.precision != "fp32" and not self._settings.lora_rank
+        moved, masters = recipe.linear_maps(trained) if may_move and recipe.has_masters else (), {}
+        for name, parameter in trained.items():
+            if name in moved:
+                masters[name] = on_host(parameter, self.ranks.device)
+            if name in moved or not recipe.has_masters:
+                parameter.data = parameter.data.to(DTYPES[self.precision])
+        return masters
+
+    def _placed(self, state: Tensor) -> Tensor | float:
+        if state.ndim == 0 and not state.is_floating_point():
+            return state.item()
+        device = self.ranks.device
+        return on_host(state, device) if self.placement.offload and state.ndim else state.to(device, copy=True)
 
     @torch.no_grad()
     def _cast_weights(self) -> None:
@@ -165,26 +200,28 @@ class DdpEngine(Engine):
 
 
 class GradientBuffer:
-    """One fp32 buffer that exists from the start, and is summed over the ranks in place.
+    """One buffer that exists from the start, and is summed over the ranks in place.
 
     It is sent in buckets, one for each block, the last block's first. In a rank's last backward each goes as soon as
     its block is done, so it travels while the earlier blocks compute. Every rank sends every bucket, in the same order,
     and sending allocates nothing. So a rank that has run out of memory can still send the rest.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], blocks: Sequence[nn.Module], n_sums: int, ranks: Ranks) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], blocks: Sequence[nn.Module], n_sums: int, ranks: Ranks, dtype: torch.dtype
+    ) -> None:
         self._blocks, self._ranks = blocks, ranks
         in_blocks: list[list[Tensor]] = [[p for p in block.parameters() if p.requires_grad] for block in blocks]
         placed = set(itertools.chain(*in_blocks))
         groups = [*reversed(in_blocks), [p for p in parameters if p not in placed]]
         sizes = [sum(map(_aligned_size, group)) for group in groups]
-        # The objective's sums ride at the end of the last bucket.
-        sizes[-1] += n_sums
-        self._buffer = torch.zeros(sum(sizes), device=ranks.device)
-        self._buckets, self.sums = self._buffer.split(sizes), self._buffer[-n_sums:]
+        self._buffer = torch.zeros(sum(sizes), dtype=dtype, device=ranks.device)
+        # The objective's sums go last, and in fp32 whatever the gradients are in.
+        self.sums = torch.zeros(n_sums, device=ranks.device)
+        self._buckets = [*self._buffer.split(sizes), self.sums]
         start = 0
         for parameter in itertools.chain(*groups):
-            parameter.grad = _alias(self._buffer, start, parameter.shape)
+            sum_gradients_in(_alias(self._buffer, start, parameter.shape), parameter)
             start += _aligned_size(parameter)
         self._sent = 0
         self._in_flight: list[dist.Work] = []
@@ -223,10 +260,11 @@ class GradientBuffer:
             self.reduce()
         self._sent = 0
         self._buffer.zero_()
+        self.sums.zero_()
 
     def clip(self, scale: float, limit: float) -> tuple[list[float], float]:
         """Unscale and clip. Gives the sums and the norm, which is a step's one read from the device."""
-        rows = self._buffer[: -len(self.sums)].view(-1, _ALIGNMENT)
+        rows = self._buffer.view(-1, _ALIGNMENT)
         # As a tensor, because a number would be compiled in.
         given = to_device(torch.tensor([scale, limit]), rows.device)
         norm = (self._compiled_clip if self.is_compiled else _clip)(rows, given)
@@ -243,9 +281,35 @@ class GradientBuffer:
             inputs[0].register_hook(lambda _: self.send(buckets))
 
 
+def sum_gradients_in(total: Tensor, parameter: Tensor) -> None:
+    """One that is wider than its parameter cannot be its `grad`: the compiler refuses that, `grad_dtype` or not."""
+
+    def move(parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None:
+            total.add_(gradient)
+
+    if total.dtype == parameter.dtype:
+        parameter.grad = total
+    else:
+        vars(parameter)["main_grad"] = total
+        parameter.register_post_accumulate_grad_hook(move)  # type: ignore[no-untyped-call]
+
+
+def _with_its_total(parameter: Tensor) -> Tensor:
+    """As an optimizer takes it."""
+    alias = parameter.detach()
+    alias.grad_dtype, alias.grad = None, total_of(parameter)
+    return alias
+
+
 def _clip(rows: Tensor, scale_and_limit: Tensor) -> Tensor:
     scale, limit = scale_and_limit.unbind()
-    norm: Tensor = torch.linalg.vector_norm(rows, dim=1).square().sum().sqrt() / scale
+    # A CPU would widen all of them at once.
+    is_copied = rows.is_cpu and rows.dtype != torch.float32 and not torch.compiler.is_compiling()
+    parts = rows.split(_MOST_ROWS_WIDENED) if is_copied else [rows]
+    squares = [torch.linalg.vector_norm(part, dim=1, dtype=torch.float32).square_().sum() for part in parts]
+    norm: Tensor = torch.stack(squares).sum().sqrt() / scale
     rows.mul_((limit / (norm + 1e-6)).clamp(max=1) / scale)
     return norm
 

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -11,8 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from plimsoll.config.settings import Settings
+from plimsoll.config.units import FP32_BYTES
+from plimsoll.engine.adamw_bf16 import AdamWBf16, Origin, scratch_bytes
 from plimsoll.engine.muon import Muon
+from plimsoll.engine.offload import Offloaded
 from plimsoll.engine.precision import has_bf16_hardware
+from plimsoll.engine.specs import OPTIMIZERS, PIECES_ON_DEVICE
 from plimsoll.errors import PlimsollError, missing_extra
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
@@ -33,15 +37,29 @@ class OptimizerRecipe:
     embedding_names: frozenset[str]
     roles: Roles | None = None
     """Without them, each parameter of two dimensions is taken for a linear map."""
+    starts: Mapping[str, int] = field(default_factory=dict)
+    """Where it is given shards: the place of each one's first element in its whole parameter."""
 
     @classmethod
     def of(cls, settings: Settings, blueprint: Blueprint) -> Self:
         tables = blueprint.embedding_names
         return cls(settings, tables, roles_of(blueprint.skeleton, tables) if settings.grouping_version > 1 else None)
 
-    def build(self, parameters: Parameters) -> list[Optimizer]:
-        """Optimizers that together cover `parameters`."""
-        return _BUILDERS[self.settings.optim](self, parameters)
+    @property
+    def has_masters(self) -> bool:
+        """If not, it takes parameters in bf16, whose gradients may be in fp32."""
+        return OPTIMIZERS[self.settings.optim].has_masters
+
+    def build(
+        self, parameters: Parameters, offload: bool = False, masters: Parameters | None = None
+    ) -> list[Optimizer]:
+        """Optimizers that together cover `parameters`. With `offload`, some of those may have `masters` on the host."""
+        if not offload:
+            return _BUILDERS[self.settings.optim](self, parameters)
+        stand_ins = {name: parameter.detach() for name, parameter in parameters.items()}
+        originals = {stand_ins[name]: parameter for name, parameter in parameters.items()}
+        by_parameter = {parameters[name]: master for name, master in (masters or {}).items()}
+        return [Offloaded(inner, originals, by_parameter) for inner in self.build(stand_ins)]
 
     def groups(self, parameters: Parameters) -> list[dict[str, Any]]:
         """Norms and biases, which are the vectors, do not decay."""
@@ -64,7 +82,13 @@ class OptimizerRecipe:
 
 def _adamw(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
     settings = recipe.settings
-    return [torch.optim.AdamW(recipe.groups(parameters), settings.lr, settings.betas, settings.eps, fused=True)]
+    adamw = torch.optim.AdamW(recipe.groups(parameters), settings.lr, settings.betas, settings.eps, fused=True)
+    return [_elementwise(adamw)]
+
+
+def _adamw_bf16(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
+    origins = {parameter: Origin(name, recipe.starts.get(name, 0)) for name, parameter in parameters.items()}
+    return [_elementwise(AdamWBf16(recipe.groups(parameters), recipe.settings, origins))]
 
 
 def _adamw_8bit(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
@@ -75,7 +99,8 @@ def _adamw_8bit(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimiz
     # An embedding's gradients span too many magnitudes for 8 bits: rare tokens' rows blow up.
     tables, rest = _split(parameters, lambda name: name in recipe.embedding_names)
     options = {"lr": recipe.settings.lr, "betas": recipe.settings.betas, "eps": recipe.settings.eps}
-    return [kind(recipe.groups(part), **options) for kind, part in ((AdamW8bit, rest), (AdamW, tables)) if part]
+    narrow = [AdamW8bit(recipe.groups(rest), **options)] if rest else []
+    return [*narrow, *([_elementwise(AdamW(recipe.groups(tables), **options))] if tables else [])]
 
 
 def _muon(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
@@ -94,7 +119,14 @@ def _adafactor(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimize
 
 
 def _sgd(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
-    return [torch.optim.SGD(recipe.groups(parameters), recipe.settings.lr, momentum=recipe.settings.betas[0])]
+    settings = recipe.settings
+    return [_elementwise(torch.optim.SGD(recipe.groups(parameters), settings.lr, momentum=settings.betas[0]))]
+
+
+def _elementwise(optimizer: Optimizer) -> Optimizer:
+    """Marks one whose update is the same on any piece of a parameter."""
+    optimizer.defaults["elementwise"] = True
+    return optimizer
 
 
 def _split(parameters: Parameters, chosen: Callable[[str], bool]) -> tuple[Parameters, Parameters]:
@@ -104,6 +136,7 @@ def _split(parameters: Parameters, chosen: Callable[[str], bool]) -> tuple[Param
 
 _BUILDERS: dict[str, Callable[[OptimizerRecipe, Parameters], list[Optimizer]]] = {
     "adamw": _adamw,
+    "adamw_bf16": _adamw_bf16,
     "adamw_8bit": _adamw_8bit,
     "muon": _muon,
     "adafactor": _adafactor,
@@ -128,6 +161,10 @@ def measure_footprint(recipe: OptimizerRecipe, shapes: Shapes, device: torch.dev
     miniature = _measure_miniature(recipe, shapes, device)
     if _elements(shapes) <= _MINIATURE_ELEMENTS:
         return miniature  # Nothing was shrunk.
+    if not recipe.has_masters:
+        # It steps on so many pieces that fake tensors would take minutes.
+        state = OPTIMIZERS[recipe.settings.optim].state_bytes * _elements(shapes)
+        return Footprint(state, scratch_bytes(max(map(math.prod, shapes.values()))))
     try:
         with fake_tensors():
             return _step_twice(recipe, shapes, device)
@@ -136,6 +173,23 @@ def measure_footprint(recipe: OptimizerRecipe, shapes: Shapes, device: torch.dev
     except Exception as error:  # An optimizer that reads values, or calls its own kernels, fails in its own way.
         log.debug("The optimizer cannot step on fake tensors (%r), so its miniature counts.", error)
         return miniature
+
+
+def offloaded_scratch(recipe: OptimizerRecipe, parameters: Parameters, optimizers: Iterable[Optimizer]) -> int:
+    """All that offloaded optimizers take of the device: the pieces that are there together, and the update of one."""
+    names, most = {parameter: name for name, parameter in parameters.items()}, 0
+    for optimizer in optimizers:
+        assert isinstance(optimizer, Offloaded)
+        pieces = [(piece.parameter, piece.of(piece.parameter.detach())) for piece in optimizer.pieces()]
+        parameter, largest = max(pieces, key=lambda each: each[1].numel())
+        # With as many dimensions as its parameter, by which it decays.
+        shape = (1,) * (parameter.ndim - largest.ndim) + tuple(largest.shape)
+        alone = measure_footprint(recipe, {names[parameter]: shape}, largest.device)
+        state = alone.state / max(1, largest.numel())
+        sizes = [piece.numel() * (state + FP32_BYTES * (whole in optimizer.masters)) for whole, piece in pieces]
+        together = max(sum(sizes[first : first + PIECES_ON_DEVICE]) for first in range(len(sizes)))
+        most = max(most, round(together) + alone.scratch)
+    return most
 
 
 def _measure_miniature(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
@@ -150,7 +204,8 @@ def _measure_miniature(recipe: OptimizerRecipe, shapes: Shapes, device: torch.de
 
 def _step_twice(recipe: OptimizerRecipe, shapes: Shapes, device: torch.device) -> Footprint:
     """Twice, because the first step allocates the state bit by bit, and so understates the peak."""
-    parameters = {name: torch.ones(shape, device=device, requires_grad=True) for name, shape in shapes.items()}
+    dtype = torch.float32 if recipe.has_masters else torch.bfloat16
+    parameters = {name: torch.ones(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
     for parameter in parameters.values():
         parameter.grad = torch.ones_like(parameter)
     optimizers = recipe.build(parameters)

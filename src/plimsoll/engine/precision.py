@@ -4,7 +4,8 @@ import logging
 
 import torch
 
-from plimsoll.config.settings import Precision
+from plimsoll.config.settings import Precision, Settings
+from plimsoll.engine.specs import OPTIMIZERS
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,13 @@ def has_fp8_hardware(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def use_fp8(requested: str, fallback: bool, device: torch.device) -> bool:
+def use_fp8(requested: str, fallback: bool, device: torch.device, instead: Precision | None = None) -> bool:
     if requested != "fp8" or has_fp8_hardware(device):
         return requested == "fp8"
     lack = f"{'A ' + torch.cuda.get_device_name(device) if device.type == 'cuda' else 'A CPU'} has no FP8 hardware"
     if not fallback:
         raise InputError(f"{lack}, which begins with Ada and Hopper.", "Add --fp8-fallback, or use --precision auto.")
-    log.warning("%s, so this goes on in %s.", lack, choose_precision("auto", device))
+    log.warning("%s, so this goes on in %s.", lack, instead or choose_precision("auto", device))
     return False
 
 
@@ -42,6 +43,28 @@ def configure_cuda(device: torch.device, precision: Precision) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
         # cuDNN's attention builds a plan for every new shape, and hardly two micro-batches have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def asked_precision(settings: Settings) -> str:
+    """--precision, but an optimizer that has no masters leaves no choice."""
+    if OPTIMIZERS[settings.optim].has_masters:
+        return settings.precision
+    if settings.precision in ("fp16", "fp32"):
+        raise InputError(
+            f"--optim {settings.optim} keeps the weights in bf16, so it cannot compute in {settings.precision}.",
+            "Use --precision auto, or begin a run with --optim adamw_8bit, which also saves memory.",
+        )
+    return "bf16"
+
+
+def training_precision(settings: Settings, device: torch.device) -> Precision:
+    asked = asked_precision(settings)
+    if not OPTIMIZERS[settings.optim].has_masters and device.type == "cuda" and not has_bf16_hardware(device):
+        raise InputError(
+            f"A {torch.cuda.get_device_name(device)} has no bf16 hardware, which --optim {settings.optim} needs.",
+            "Use a GPU from Ampere on, or begin a run with --optim adamw_8bit, which also saves memory.",
+        )
+    return choose_precision(asked, device)
 
 
 def choose_precision(requested: str, device: torch.device) -> Precision:

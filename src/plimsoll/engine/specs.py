@@ -11,6 +11,11 @@ from plimsoll.errors import InputError, missing_extra
 from plimsoll.memory.execution import Placement
 from plimsoll.memory.machine import Machine
 
+UPDATED_AT_ONCE = 1 << 23
+"""The elements in a piece, where an update goes piece by piece."""
+PIECES_ON_DEVICE = 3
+"""Of an offloaded optimizer: one arrives, one is updated, and one leaves."""
+
 
 @dataclass(frozen=True)
 class OptimizerSpec:
@@ -49,6 +54,9 @@ class ModelSize:
     largest_trained: int
     largest_block: int = 0
     outside_blocks: int = 0
+    n_linear: int = 0
+    """In the linear maps that train, which the tables and the routers are not."""
+    largest_linear: int = 0
     frozen_bytes: int = 0
     """In the run's precision, or in 4 bits."""
     optimizer: OptimizerSpec = OPTIMIZERS["adamw"]
@@ -155,19 +163,32 @@ class EngineSpec(ABC):
 
 class _DdpSpec(EngineSpec):
     def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+        """Offloading takes the linear maps' masters too. A model goes straight to the device, so loading is free."""
         masters = FP32_BYTES * model.n_trained * model.optimizer.has_masters
         # In half precision it computes with resident 16-bit copies.
         copies = 0 if machine.precision == "fp32" else HALF_BYTES * model.n_trained
-        offloaded = model.optimizer_bytes * placement.offload
+        moves_masters = bool(placement.offload and masters and copies) and not model.is_adapted
+        moved, offloaded = FP32_BYTES * model.n_linear * moves_masters, model.optimizer_bytes * placement.offload
         return ModelState(
-            weights=model.frozen_bytes + masters + copies,
+            weights=model.frozen_bytes + masters - moved + copies,
             gradients=(FP32_BYTES if placement.accumulates else HALF_BYTES) * model.n_trained,
             optimizer_state=model.optimizer_bytes - offloaded,
-            scratch=model.optimizer_scratch,
-            offloaded=offloaded,
-            # A frozen base goes straight to the device.
-            loading=0 if model.is_adapted else model.converted_bytes("fp32"),
+            scratch=self._streaming(model, moves_masters) if placement.offload else model.optimizer_scratch,
+            offloaded=offloaded + moved,
         )
+
+    def _streaming(self, model: ModelSize, with_masters: bool) -> int:
+        """The pieces that are on the device together, and the update of one."""
+        optimizer, piece = model.optimizer, min(UPDATED_AT_ONCE, model.largest_trained)
+        each = optimizer.state_bytes + FP32_BYTES * with_masters
+        if optimizer.takes_flat_slices or not optimizer.has_masters:
+            largest = max(optimizer.state_bytes * piece, each * min(piece, model.largest_linear))
+            # The one without masters goes piece by piece in any case.
+            share = piece / model.largest_trained if optimizer.has_masters else 1
+            return PIECES_ON_DEVICE * largest + round(share * model.optimizer_scratch)
+        # The others take whole matrices, and those that keep a state for each element leave the tables to AdamW.
+        of_tables = PIECES_ON_DEVICE * OPTIMIZERS["adamw"].state_bytes * piece * bool(optimizer.state_bytes)
+        return max(of_tables, PIECES_ON_DEVICE * each * model.largest_linear + model.optimizer_scratch)
 
 
 class _ZeroSpec(EngineSpec):
