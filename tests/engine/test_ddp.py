@@ -109,11 +109,11 @@ def buckets_sent_by_mid_backward():
 
 
 def in_bf16(name, **settings):
-    """The sum of each of this rank's weights, after each step."""
+    """Notes the sum of each of this rank's weights, after each step."""
     sums = []
     with on_step("after", lambda _, engine: sums.extend(each.double().sum().item() for _, each in engine.weights())):
         train(name, optim="adamw_bf16", **RUN | settings)
-    return sums
+    Path(f"{name}-{rank()}.json").write_text(str(sums))
 
 
 def disk_full(*_, **__):
@@ -275,7 +275,7 @@ def test_a_signal_to_one_rank_during_validation_stops_both_on_a_checkpoint(name)
 
 
 @pytest.mark.parametrize("name", ["bf16-whole", "bf16-cut"])
-def test_ranks_round_their_bf16_weights_alike(name, outcomes):
-    assert outcomes[name][0] == outcomes[name][1] != []
+def test_ranks_round_their_bf16_weights_alike(name):
+    assert read_json(f"{name}-0.json") == read_json(f"{name}-1.json") != []
     assert read_json(f"{name}/probe.json")["placement"]["accumulates"] == (name == "bf16-cut")
     assert_matches(metrics(name), reference(), 1e-2)

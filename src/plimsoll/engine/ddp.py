@@ -293,7 +293,7 @@ def sum_gradients_in(total: Tensor, parameter: Tensor) -> None:
         parameter.grad = total
     else:
         vars(parameter)["main_grad"] = total
-        parameter.register_post_accumulate_grad_hook(move)  # type: ignore[no-untyped-call]
+        parameter.register_post_accumulate_grad_hook(move)
 
 
 def _with_its_total(parameter: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class Offloaded(Optimizer):
         current = leaving = None
         try:
             for piece in [*self.pieces(), None, None]:
-                arriving = piece and self._make_room(piece, before.get(piece.parameter, {}))
+                arriving = None if piece is None else self._make_room(piece, before.get(piece.parameter, {}))
                 self._advance(arriving, current, leaving)
                 leaving, current = current, arriving
         finally:
