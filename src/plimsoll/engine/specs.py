@@ -180,15 +180,21 @@ class _DdpSpec(EngineSpec):
     def _streaming(self, model: ModelSize, with_masters: bool) -> int:
         """The pieces that are on the device together, and the update of one."""
         optimizer, piece = model.optimizer, min(UPDATED_AT_ONCE, model.largest_trained)
-        each = optimizer.state_bytes + FP32_BYTES * with_masters
+        each, linear = optimizer.state_bytes + FP32_BYTES * with_masters, model.largest_linear
         if optimizer.takes_flat_slices or not optimizer.has_masters:
-            largest = max(optimizer.state_bytes * piece, each * min(piece, model.largest_linear))
+            together = max(optimizer.state_bytes * _in_flight(model.largest_trained), each * _in_flight(linear))
             # The one without masters goes piece by piece in any case.
             share = piece / model.largest_trained if optimizer.has_masters else 1
-            return PIECES_ON_DEVICE * largest + round(share * model.optimizer_scratch)
+            return together + round(share * model.optimizer_scratch)
         # The others take whole matrices, and those that keep a state for each element leave the tables to AdamW.
-        of_tables = PIECES_ON_DEVICE * OPTIMIZERS["adamw"].state_bytes * piece * bool(optimizer.state_bytes)
-        return max(of_tables, PIECES_ON_DEVICE * each * model.largest_linear + model.optimizer_scratch)
+        of_tables = OPTIMIZERS["adamw"].state_bytes * _in_flight(model.largest_trained) * bool(optimizer.state_bytes)
+        return max(of_tables, PIECES_ON_DEVICE * each * linear + model.optimizer_scratch)
+
+
+def _in_flight(size: int) -> int:
+    """The elements that are on the device together, of tensors of this size. The last piece of each may be short."""
+    whole = PIECES_ON_DEVICE * min(size, UPDATED_AT_ONCE)
+    return whole if size <= UPDATED_AT_ONCE else min(whole, size + UPDATED_AT_ONCE)
 
 
 class _ZeroSpec(EngineSpec):
