@@ -56,3 +56,16 @@ def test_a_model_that_overflows_fp16_trains_as_in_fp32(on_gpu, more):
 def test_the_fused_layers_equal_the_models_own(on_gpu):
     finished = run([sys.executable, "-m", "support.layers", "cuda"], environment=on_gpu)
     assert finished.status == 0, finished.output
+
+
+@pytest.mark.parametrize("optim", ["adamw", "muon", "adamw_bf16"])
+def test_an_offloaded_optimizer_trains_and_resumes_as_one_on_the_card(on_gpu, optim):
+    # Wide enough for a matrix to go in pieces, and for a copy to outlast an update.
+    settings = {"data": ragged_file(), "optim": optim, "hidden": 1024, "ffn": 12288, "torch_compile": False}
+    for out, more in (("plain", {}), *[("run", {"offload": True, "stop_after_steps": 3})] * 2):
+        finished = run([*PLIMSOLL, "train", *flags(settings_for(out, **settings | more))], environment=on_gpu)
+        if "no bf16 hardware" in finished.output:
+            pytest.skip("this GPU has no bf16")
+        assert finished.status == 0, finished.output
+    assert_matches(metrics("run"), metrics("plain"), 1e-2)
+    assert read_json("run/probe.json")["parts"]["optimizer_state"] == 0

@@ -12,7 +12,7 @@ from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.engine.precision import choose_precision
+from plimsoll.engine.precision import training_precision
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.memory.machine import Host, Machine
@@ -139,7 +139,7 @@ def _announce_length(settings: Settings, blueprint: Blueprint) -> int | None:
 def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) -> None:
     # A precision that is asked for is taken at its word: the plan may be for another machine.
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
-    precision = choose_precision(settings.precision, device)
+    precision = training_precision(settings, device)
     machine = Machine("any", device.type, precision, 2**62, world_size, world_size, host=Host("any", 2**62, world_size))
     order = CostOrder.of(settings, blueprint, machine, workload_of(settings, world_size))
     placement = order.rungs[0].placement

@@ -9,8 +9,8 @@ import torch
 
 from plimsoll.config.settings import Settings
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.engine.precision import DTYPES
-from plimsoll.engine.specs import OPTIMIZERS, first_engine
+from plimsoll.engine.precision import DTYPES, asked_precision
+from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.host import available_bytes
 from plimsoll.memory.machine import Host, Machine
@@ -21,8 +21,7 @@ from plimsoll.plan.gpus import Gpu, find_gpu
 
 def describe_machine(settings: Settings, named: Gpu | None, ranks: int, host_memory: int | None) -> Machine:
     gpu = named or _gpu_here()
-    asked = next((precision for precision in DTYPES if precision == settings.precision), None)
-    asked = asked or (None if OPTIMIZERS[settings.optim].has_masters else "bf16")
+    asked = next((precision for precision in DTYPES if precision == asked_precision(settings)), None)
     on_node = min(ranks, settings.nproc or (ranks if named or not gpu else torch.cuda.device_count()))
     if gpu is None:
         runtime, available = _measure_this_process(settings, on_node)

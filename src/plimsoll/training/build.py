@@ -51,14 +51,14 @@ def build(
 def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.dtype) -> Network:
     settings, blueprint, device = spec.settings, spec.blueprint, engine.ranks.device
     attention = None if settings.attn == "auto" else settings.attn
+    # An engine that shards places the model itself.
+    target = None if engine.spec.shards_optimizer else device
     if blueprint.lora is not None:
-        # An engine that shards places the model itself.
-        target = None if engine.spec.shards_optimizer else device
         model = blueprint.build_adapted(DTYPES[spec.precision], dtype, attention, target)
     elif is_overwritten:
         model = blueprint.build_empty(dtype, attention)
     else:
-        model = blueprint.build_pretrained(dtype, attention, settings.seed)
+        model = blueprint.build_pretrained(dtype, attention, settings.seed, device_map=target)
     if spec.fp8:
         layers = convert_to_fp8(model, emulate=device.type != "cuda")
         announce("FP8", f"the matmuls of {counted(layers, 'linear layer')}")

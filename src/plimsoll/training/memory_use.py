@@ -65,6 +65,9 @@ def size_of(settings: Settings, blueprint: Blueprint, optimizer: Footprint, prec
     model, frozen = blueprint.skeleton, blueprint.n_params - blueprint.n_stored
     quantized = blueprint.n_in_4bit(blueprint.lora.four_bit) if blueprint.lora else 0
     blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks_of(model)]
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    maps = OptimizerRecipe.of(settings, blueprint).linear_maps(trained)
+    linear = [parameter.numel() for name, parameter in trained.items() if name in maps]
     return ModelSize(
         n_params=blueprint.n_params,
         n_trained=blueprint.n_stored,
@@ -72,6 +75,8 @@ def size_of(settings: Settings, blueprint: Blueprint, optimizer: Footprint, prec
         largest_trained=max(map(math.prod, blueprint.shapes.values())),
         largest_block=max(blocks, default=0),
         outside_blocks=blueprint.n_params - sum(blocks),
+        n_linear=sum(linear),
+        largest_linear=max(linear, default=0),
         frozen_bytes=round((frozen - quantized) * width(precision) + quantized * NF4_BYTES),
         optimizer=OPTIMIZERS[settings.optim],
         optimizer_bytes=optimizer.state,

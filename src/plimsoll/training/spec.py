@@ -25,7 +25,7 @@ from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.data.shards.mix import Mix
-from plimsoll.engine.precision import choose_precision, use_fp8
+from plimsoll.engine.precision import training_precision, use_fp8
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
@@ -84,8 +84,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     given = given if stored else ranks.on_lead(lambda: shaped_by_earlier_model(given))
     settings, changes = same_run.settled(given, records, ranks.world_size)
     first_engine(settings).check(settings)
-    precision = ranks.on_lead(lambda: choose_precision(settings.precision, ranks.device))
-    fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device))
+    precision = ranks.on_lead(lambda: training_precision(settings, ranks.device))
+    fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device, precision))
     own = OwnFiles.of(stored, settings, ranks) if stored else None
     # First the data, so that a typo does not cost the download of a model.
     training, validation = find_data(settings, ranks)

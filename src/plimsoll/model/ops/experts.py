@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from plimsoll.model.mixtures import Mixture
-from plimsoll.model.ops.layers import Accumulators, accumulate
+from plimsoll.model.ops.layers import Accumulators, accumulate, has_total
 
 LOOPED, GROUPED = "plimsoll_looped", "plimsoll_grouped"
 """Their names in transformers' experts interface."""
@@ -34,7 +34,7 @@ def give_accumulators(mixtures: Sequence[Mixture], accumulators: Accumulators | 
     """To the matrices that train. `None` takes them back."""
     for mixture in mixtures:
         own = mixture.stack.named_parameters(recurse=False)
-        trained = {name: weight for name, weight in own if name in _MATRICES and weight.grad is not None}
+        trained = {name: weight for name, weight in own if name in _MATRICES and has_total(weight)}
         mixture.stack.accumulators = {name: accumulators.of(each) for name, each in trained.items() if accumulators}
 
 

@@ -158,6 +158,15 @@ torch.library.impl(_OPERATOR, "default", lambda total, left, *rest: accumulate(t
 torch.library.register_fake(_OPERATOR, lambda *_: None)
 
 
+def total_of(weight: Tensor) -> Tensor | None:
+    """Where its gradients are summed. A 16-bit weight has an fp32 total under another name."""
+    return getattr(weight, "main_grad", weight.grad)
+
+
+def has_total(weight: Tensor) -> bool:
+    return total_of(weight) is not None
+
+
 class Accumulator(NamedTuple):
     cast: Tensor
     """The weight in the precision that is computed in. In fp32 it is the weight itself."""
@@ -171,7 +180,7 @@ class Accumulators:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, fp32_output: bool) -> None:
         kinds: dict[Any, Any] = {layer: type(layer) for layer in model.modules()}
-        self._layers = {each: kind for each, kind in kinds.items() if _stand_in(kind) and each.weight.grad is not None}
+        self._layers = {each: kind for each, kind in kinds.items() if _stand_in(kind) and has_total(each.weight)}
         self.casts: dict[Tensor, Tensor] = {}
         """The 16-bit copy of each weight. Whoever changes a weight renews its copy."""
         self._dtype, self._fp32_output = dtype, fp32_output
@@ -187,10 +196,11 @@ class Accumulators:
             vars(layer).pop("accumulator", None)
 
     def of(self, weight: Tensor) -> Accumulator:
-        assert weight.grad is not None
+        total = total_of(weight)
+        assert total is not None
         cast = weight.detach().to(self._dtype)
         cast = cast if weight.dtype == self._dtype else self.casts.setdefault(weight, cast)
-        return Accumulator(cast, weight.grad, self._fp32_output)
+        return Accumulator(cast, total, self._fp32_output)
 
 
 class AccumulatingLinear(nn.Linear):
@@ -267,7 +277,7 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.total, ctx.padding_id = weight.grad, padding_id
+        ctx.total, ctx.padding_id = total_of(weight), padding_id
         return functional.embedding(ids, weight)
 
     @staticmethod
@@ -275,7 +285,12 @@ class _Embedding(torch.autograd.Function):
         ids, rows = ctx.saved_tensors[0].flatten(), upstream.reshape(-1, upstream.shape[-1])
         if ctx.padding_id is not None:
             rows = rows.masked_fill((ids == ctx.padding_id)[:, None], 0)
-        ctx.total.index_add_(0, ids, rows)
+        if ctx.total.dtype != torch.float32:
+            # Added one by one in 16 bits, most of a frequent token's rows would be lost. Their sum goes to its first.
+            in_order = ids.sort().values
+            sums = torch.zeros_like(rows, dtype=torch.float32)
+            ids, rows = in_order, sums.index_add_(0, torch.searchsorted(in_order, ids), rows.float())
+        ctx.total.index_add_(0, ids, rows.to(ctx.total.dtype))
         return None, None, None
 
 

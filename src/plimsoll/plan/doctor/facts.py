@@ -35,7 +35,15 @@ TrainingMethod = Annotated[
     str, _keyword(lora=("lora", "peft", "adapter"), pretrain=("pretrain", "scratch"), full=("full",))
 ]
 Optimizer = Annotated[
-    str, _keyword(adafactor=("adafactor",), adamw_8bit=("8bit",), adamw=("adam",), sgd=("sgd",), muon=("muon",))
+    str,
+    _keyword(
+        adafactor=("adafactor",),
+        adamw_8bit=("8bit",),
+        adamw_bf16=("adamw_bf16",),
+        adamw=("adam",),
+        sgd=("sgd",),
+        muon=("muon",),
+    ),
 ]
 ScheduleShape = Annotated[
     str, _keyword(other=("restart",), linear=("linear", "warmupdecay"), cosine=("cosine",), constant=("constant",))

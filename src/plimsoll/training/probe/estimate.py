@@ -25,13 +25,18 @@ _LENGTHS = [
 class Estimate:
     def __init__(self, order: CostOrder) -> None:
         self._order, eager = order, order.settings.attn == "eager"
-        on_gpu = order.machine.device == "cuda"
-        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, eager=eager, on_gpu=on_gpu))
+        traits = {
+            "eager": eager,
+            "on_gpu": order.machine.device == "cuda",
+            "has_masters": order.size.optimizer.has_masters,
+        }
+        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, **traits))
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
         order = self._order
         autocast = not spec_of(execution.placement).shards_optimizer
-        activations = self._model(autocast).activations(shape, execution.recomputation, execution.loss_chunk)
+        model = self._model(autocast, accumulates=execution.placement.accumulates)
+        activations = model.activations(shape, execution.recomputation, execution.loss_chunk)
         return MemoryUse.of(order.state(execution.placement), order.machine.runtime, activations + self._widened)
 
     def sweep(self, execution: Execution) -> Sweep:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from plimsoll.checkpoint.plain_loading import without_gpu_kernels
 from plimsoll.config.settings import Precision
 from plimsoll.data.sampling.batches import collate, synthetic_samples
+from plimsoll.engine.ddp import sum_gradients_in
 from plimsoll.engine.precision import DTYPES
 from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.execution import Recomputation
@@ -33,9 +34,19 @@ _SHORTEST_EXTRAPOLATED = 4096
 
 class FakeModel:
     def __init__(
-        self, blueprint: Blueprint, precision: Precision, autocast: bool, eager: bool, on_gpu: bool = False
+        self,
+        blueprint: Blueprint,
+        precision: Precision,
+        autocast: bool,
+        eager: bool,
+        on_gpu: bool = False,
+        has_masters: bool = True,
+        accumulates: bool = True,
     ) -> None:
-        """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves."""
+        """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves.
+
+        So are they for an optimizer with no masters, and then their gradients are too, unless it `accumulates`.
+        """
         self._blueprint, self._dtype = blueprint, DTYPES[precision]
         # A run takes bf16 where it can, and those cards have FlashAttention.
         self._gpu_scratch = partial(backward_bytes, repeats_keys=precision != "bf16") if on_gpu else lambda *_: 0
@@ -46,7 +57,7 @@ class FakeModel:
             stored = torch.float32 if autocast and blueprint.lora is None else self._dtype
             model = blueprint.build_empty(stored, "eager" if eager else None)
         with self._explaining_faults(), fake_tensors() as self._mode:
-            _fill_with_fakes(model)
+            _fill_with_fakes(model, None if has_masters else self._dtype, autocast and accumulates)
             self._network = network = Network(model, CausalLm().loss).train()
             kernels = KernelSet.fastest(model, _DEVICE, self._dtype, accumulates=autocast, compiled=False)
             network.use(replace(kernels, attention="sdpa") if network.family and not eager else kernels, self._dtype)
@@ -92,12 +103,14 @@ class FakeModel:
             ) from error
 
 
-def _fill_with_fakes(model: nn.Module) -> None:
+def _fill_with_fakes(model: nn.Module, trained: torch.dtype | None, sums_in_fp32: bool) -> None:
     """Tied parameters stay tied, and each has its gradient from the start, as in the engines."""
     fakes = {}
     for parameter in model.parameters():
-        fake = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
-        fake.grad = torch.empty_like(fake) if fake.requires_grad else None
+        dtype = trained if trained and parameter.requires_grad else parameter.dtype
+        fake = nn.Parameter(torch.empty(parameter.shape, dtype=dtype), parameter.requires_grad)
+        if fake.requires_grad:
+            sum_gradients_in(torch.empty_like(fake, dtype=torch.float32 if trained and sums_in_fp32 else dtype), fake)
         fakes[parameter] = fake
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
