@@ -80,7 +80,15 @@ def saved_steps(out):
 
 
 def tensors(folder):
-    return {name: t for file in sorted(Path(folder).glob("*.safetensors")) for name, t in load_file(file).items()}
+    """Whole, with slices joined as docs/checkpoints.md says."""
+    found = {name: t for file in sorted(Path(folder).glob("*.safetensors")) for name, t in load_file(file).items()}
+    manifest = read_json(path) if (path := Path(folder, "manifest.json")).exists() else {}
+    for name, place in manifest.get("tensors", {}).items():
+        if isinstance(place, int):
+            slicing = manifest["slicings"][place]
+            parts = [found.pop(f"{name}@{start}") for start, _, _ in slicing["slices"]]
+            found[name] = torch.cat(parts).reshape(slicing["shape"])
+    return found
 
 
 def column(rows, name):

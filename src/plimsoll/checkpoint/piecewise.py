@@ -26,6 +26,10 @@ LazyTensors = Mapping[str, Callable[[], Tensor]]
 SHARD_BYTES = 2 * 10**9
 
 
+def on_demand(tensors: Mapping[str, Tensor]) -> LazyTensors:
+    return {name: partial(tensors.__getitem__, name) for name in tensors}
+
+
 def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object] | None = None) -> LazyTensors:
     """Of a model in any precision or in 4 bits, plus the LoRA layers and the rows that `adapt` puts into it."""
     stored, layers = named_state(model.requires_grad_(False)), defaultdict[int, list[Any]](list)

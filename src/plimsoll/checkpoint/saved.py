@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import HFValidationError, StrictDataclassError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import ADAPTER_WEIGHTS_NAME
@@ -22,10 +22,10 @@ from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.model_files import processor_files
 from plimsoll.checkpoint.naming import restore_fp32_tensors
-from plimsoll.checkpoint.piecewise import LazyTensors, filled, narrowed, pieces_of, save_pieces
+from plimsoll.checkpoint.piecewise import LazyTensors, filled, narrowed, on_demand, pieces_of, save_pieces
 from plimsoll.checkpoint.run_summary import RunSummary, summarise
 from plimsoll.checkpoint.state import RECORD_FILES, StoredSettings
-from plimsoll.checkpoint.tensors import optimizer_files, weight_files
+from plimsoll.checkpoint.tensors import StoredWeights, optimizer_files, weight_names
 from plimsoll.config.units import format_size
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.errors import CheckpointError, DoesNotFitError, InputError, first_line
@@ -140,7 +140,7 @@ class SavedModel:
     def pieces(self) -> LazyTensors:
         """Its tensors in fp32, with an adapter merged."""
         if self.manifest is not None and not self.is_adapter:
-            return {name: tensor.detach for name, tensor in self.weights().items()}
+            return on_demand(self.weights())
         if self.is_adapter and not self.adapter.is_own:
             return pieces_of(self._merged_by_peft(torch.float32))
         model = self._stored_base(self.rounds_base)
@@ -190,7 +190,7 @@ class SavedModel:
 
     @cached_property
     def adapter(self) -> StoredAdapter:
-        return StoredAdapter(self.folder, self.weights(), bool(self.settings), self.trust_remote_code)
+        return StoredAdapter(self.folder, dict(self.weights()), bool(self.settings), self.trust_remote_code)
 
     @cached_property
     def carried(self) -> Carried:
@@ -255,12 +255,12 @@ class SavedModel:
                 raise CheckpointError(f"{self.folder} is damaged: {error}", "Export or download it again.") from None
         return model.eval()
 
-    def weights(self) -> dict[str, Tensor]:
-        """Of a checkpoint or an adapter. They are mapped from its files, so this needs no GPU and no engine."""
+    def weights(self) -> Mapping[str, Tensor]:
+        """Of a checkpoint or an adapter. Each is mapped from its file, or joined from its slices at each use."""
         if self.manifest is None:
             files = [self.folder / name for name in (ADAPTER_WEIGHTS, ADAPTER_WEIGHTS_NAME)]
             return as_the_model_names_them(read_tensors(next(filter(Path.exists, files), files[0])))
-        return {name: t for file in weight_files(self.manifest) for name, t in load_file(self.folder / file).items()}
+        return StoredWeights(self.folder, self.manifest)
 
     def _copy(self, names: Iterable[str], to: Path) -> None:
         for name in names:
@@ -351,6 +351,7 @@ def _checked(folder: Path, manifest: Manifest) -> Manifest:
     manifest.require_whole()
     for name, entry in _without_optimizer(manifest).items():
         entry.check(folder / name)
+    manifest.check_slices(folder, weight_names(manifest))
     return manifest
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plimsoll.checkpoint.state import Scaler
+from plimsoll.checkpoint.tensors import Slice
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
@@ -75,6 +76,8 @@ class Engine(ABC):
         self.placement, self.spec = placement, spec_of(placement)
         self.precision, self.ranks, self.meter = precision, ranks, meter
         self.scaler = Scaler() if precision == "fp16" else None
+        self.writers: Sequence[int] = range(ranks.world_size)
+        """The ranks that write a checkpoint's files. A save finds out which."""
         self._settings = settings
 
     @abstractmethod
@@ -128,12 +131,23 @@ class Engine(ABC):
         """Allocate what the collectives need, and say what this rank's optimizer needs. Called once, before a step."""
 
     @abstractmethod
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole fp32 weights and the buffers, one at a time, under the model's own names."""
+    def slices(self) -> Iterator[Slice]:
+        """This rank's part of a checkpoint: weights and buffers, then the optimizer's state under `state_name`.
 
-    @abstractmethod
-    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
-        """(parameter name, key, whole tensor), one at a time."""
+        Names are the model's own. Over all ranks each element comes exactly once. It is not collective. A save
+        goes through them twice, so they should be views: it widens 16-bit weights itself, on the host.
+        """
+
+    def _dealt(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Slice]:
+        """This rank's share of tensors that all ranks hold. Each goes whole to the writer that has the least so far."""
+        # A model's running statistics may differ between the ranks, and the lead's count.
+        buffers = {name for name, _ in self.network.model.named_buffers()}
+        loads = dict.fromkeys(self.writers, 0)
+        for name, tensor in tensors:
+            writer = 0 if name in buffers else min(loads, key=loads.__getitem__)
+            loads[writer] += tensor.nbytes
+            if writer == self.ranks.rank:
+                yield Slice.whole(name, tensor)
 
     @abstractmethod
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:

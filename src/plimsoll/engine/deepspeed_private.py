@@ -8,6 +8,8 @@ import torch
 from deepspeed import utils
 from torch import Tensor
 
+from plimsoll.checkpoint.tensors import Slice
+
 
 def skip_shared_memory_kernel() -> None:
     """On a CPU, DeepSpeed would spend a minute compiling an all-reduce that gloo already has.
@@ -39,9 +41,25 @@ def link_optimizer_state(engine: Any) -> None:
     engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
+def trained_slice(name: str, parameter: Any, key: str | None = None) -> Slice:
+    """A view of this rank's part of the fp32 master, or of the optimizer's state under `key`. It may be empty."""
+    if is_sharded(parameter):
+        # `safe_get_local_*` would first copy what is offloaded to the device.
+        return _unpadded(
+            name, parameter, parameter._z3_optimizer._get_fp32_opt_state_partition(parameter, True, key)[0]
+        )
+    if (mapping := parameter._hp_mapping) is None:
+        return Slice(name, tuple(parameter.shape), 0, torch.empty(0))
+    return Slice(name, tuple(parameter.shape), mapping.lp_fragment_address.start, mapping.get_hp_fragment(key).detach())
+
+
+def untrained_slice(name: str, tensor: Any) -> Slice:
+    return _unpadded(name, tensor, tensor.ds_tensor) if is_sharded(tensor) else Slice.whole(name, tensor)
+
+
 def write_weight(parameter: Any, whole: Tensor) -> None:
     """Set both the fp32 master, if the parameter has one, and the copy that computes."""
-    if _is_sharded(parameter):
+    if is_sharded(parameter):
         part = _own_part(parameter, whole)
         parameter.ds_tensor.data.copy_(part)
         if parameter.requires_grad:
@@ -53,14 +71,19 @@ def write_weight(parameter: Any, whole: Tensor) -> None:
 
 
 def write_optimizer_state(parameter: Any, key: str, whole: Tensor) -> None:
-    if _is_sharded(parameter):
+    if is_sharded(parameter):
         utils.safe_set_local_optimizer_state(parameter, _own_part(parameter, whole), key)
     else:
         utils.safe_set_full_optimizer_state(parameter, whole, key)
 
 
-def _is_sharded(parameter: Any) -> bool:
+def is_sharded(parameter: Any) -> bool:
     return hasattr(parameter, "ds_tensor")
+
+
+def _unpadded(name: str, parameter: Any, part: Tensor) -> Slice:
+    start = min(torch.distributed.get_rank() * len(part), parameter.ds_numel)
+    return Slice(name, tuple(parameter.ds_shape), start, part.detach()[: parameter.ds_numel - start])
 
 
 def _own_part(parameter: Any, whole: Tensor) -> Tensor:

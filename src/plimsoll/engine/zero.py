@@ -12,11 +12,12 @@ from typing import Any, cast
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, set_z3_leaf_module
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations import HfDeepSpeedConfig
 
 from plimsoll.checkpoint.state import Scaler
+from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch, filler
 from plimsoll.engine import deepspeed_private as private
@@ -148,21 +149,19 @@ class ZeroEngine(Engine):
         state, scratch = (max(each) for each in zip(*self.ranks.together(lambda: (on_device, scratch)), strict=True))
         return Footprint(state, scratch, state_is_resident=True)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def slices(self) -> Iterator[Slice]:
         for name, tensor in named_state(self.network.model).items():
             if tensor.requires_grad:
-                yield name, self._arrived(safe_get_full_fp32_param(tensor))
-            else:
-                with deepspeed.zero.GatheredParameters([tensor]):
-                    whole = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-                yield name, self._arrived(whole)
-
-    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
+                yield private.trained_slice(name, tensor)
+            elif private.is_sharded(tensor) or self.ranks.is_lead:
+                yield private.untrained_slice(name, tensor)
         example = next(iter(self._optimizer.state.values()))
         for name, parameter in self._parameters.items():
             for key, value in example.items():
-                whole = safe_get_full_optimizer_state(parameter, key) if value.ndim else value.clone()
-                yield name, key, self._arrived(whole)
+                if value.ndim:
+                    yield private.trained_slice(state_name(name, key), parameter, key)
+                elif self.ranks.is_lead:
+                    yield Slice.whole(state_name(name, key), value)
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
@@ -205,12 +204,6 @@ class ZeroEngine(Engine):
         update = Update(self._sums.tolist(), norm, applied, self.scaler.scale if self.scaler else 1.0)
         self._sums.zero_()
         return update
-
-    def _arrived(self, gathered: Tensor) -> Tensor:
-        """Or the other ranks would queue all their gathers, whose timeouts would run while the lead writes them out."""
-        if self.ranks.device.type == "cuda":
-            torch.cuda.synchronize()
-        return gathered
 
     def _flat_state(self) -> list[Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values()]

@@ -3,23 +3,42 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeInt, field_validator
+from safetensors import SafetensorError, safe_open
 
 from plimsoll.errors import CheckpointError
 from plimsoll.storage.files import DamageError, FileEntry, Frozen, Record, RelativePath, Sha256, sha256_of
-from plimsoll.store.layout import CHECKPOINTS, MANIFEST, POINTER, SEGMENT_PATH
+from plimsoll.store.layout import CHECKPOINTS, MANIFEST, POINTER, SEGMENT_PATH, slice_key
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
+class Slicing(Frozen):
+    """How a tensor is spread over files. Many have the same one, which keeps a manifest small on any ranks."""
+
+    shape: tuple[NonNegativeInt, ...]
+    slices: tuple[tuple[NonNegativeInt, NonNegativeInt, RelativePath], ...]
+    """The start, the stop and the file of each, in order. They count elements in row-major order."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Each element is in one slice."""
+        starts, stops = [start for start, _, _ in self.slices], [stop for _, stop, _ in self.slices]
+        return bool(stops) and [*starts, math.prod(self.shape)] == [0, *stops] and stops == sorted(stops)
+
+
 class Manifest(Record):
+    """Format 1 had no slices."""
+
+    format: int = Field(default=2, ge=1)
     run_id: str
     step: int = Field(ge=0)
     generation: int = Field(default=0, ge=0)
@@ -30,8 +49,9 @@ class Manifest(Record):
     milestone: bool = False
     """It is never pruned."""
     files: dict[RelativePath, FileEntry] = Field(default_factory=dict)
-    tensors: dict[str, RelativePath] = Field(default_factory=dict)
-    """The file that holds each tensor."""
+    tensors: dict[str, RelativePath | NonNegativeInt] = Field(default_factory=dict)
+    """The file that holds each tensor whole, or else its place in `slicings`."""
+    slicings: tuple[Slicing, ...] = ()
     metrics: dict[RelativePath, FileEntry] = Field(default_factory=dict)
     """The segments of metrics.jsonl up to this step, in order, relative to the run's folder."""
 
@@ -47,9 +67,32 @@ class Manifest(Record):
     def size(self) -> int:
         return sum(entry.size for entry in self.files.values())
 
+    def files_of(self, tensors: Iterable[str]) -> set[str]:
+        places = {self.tensors[name] for name in tensors}
+        slicings = [self.slicings[place] for place in places if isinstance(place, int)]
+        whole = {place for place in places if isinstance(place, str)}
+        return whole | {file for slicing in slicings for _, _, file in slicing.slices}
+
     def require_whole(self) -> None:
-        if not self.files or not set(self.tensors.values()) <= self.files.keys():
+        exact = {number for number, slicing in enumerate(self.slicings) if slicing.is_exact}
+        for name, place in self.tensors.items():
+            if isinstance(place, int) and place not in exact:
+                raise DamageError(f"the slices of {name} overlap, leave a gap, or do not make up its shape")
+        if not self.files or not self.files_of(self.tensors) <= self.files.keys():
             raise DamageError(f"{MANIFEST} does not list all the checkpoint's files")
+
+    def check_slices(self, folder: Path, tensors: Iterable[str]) -> None:
+        """The files' headers must have each slice of these tensors at its length, and all of one in one dtype."""
+        sliced = {name: self.slicings[place] for name in tensors if isinstance(place := self.tensors[name], int)}
+        try:
+            opened = {file: safe_open(folder / file, framework="numpy") for file in self.files_of(sliced)}
+            for name, slicing in sliced.items():
+                found = [opened[file].get_slice(slice_key(name, start)) for start, _, file in slicing.slices]
+                lengths = [[stop - start] for start, stop, _ in slicing.slices]
+                if [each.get_shape() for each in found] != lengths or len({each.get_dtype() for each in found}) > 1:
+                    raise DamageError(f"the slices of {name} are not as {MANIFEST} has them")
+        except SafetensorError as error:
+            raise DamageError(f"a slice cannot be read ({error})") from None
 
 
 @dataclass(frozen=True)
@@ -70,8 +113,8 @@ class VerifiedOnHub:
     manifest_sha256: str
 
 
-def verify(folder: Path, manifest_sha256: str | None = None) -> Verified:
-    """Hash every file of a checkpoint, or raise `DamageError`."""
+def verify(folder: Path, manifest_sha256: str | None = None, read_back: Collection[str] = ()) -> Verified:
+    """Hash every file of a checkpoint but those that their writers have just `read_back`, or raise `DamageError`."""
     path = folder / MANIFEST
     try:
         actual = sha256_of(path)
@@ -82,7 +125,9 @@ def verify(folder: Path, manifest_sha256: str | None = None) -> Verified:
     manifest = Manifest.read(path)
     manifest.require_whole()
     for name, entry in manifest.files.items():
-        entry.check(folder / name)
+        if name not in read_back:
+            entry.check(folder / name)
+    manifest.check_slices(folder, manifest.tensors)
     return Verified(folder, manifest, actual)
 
 

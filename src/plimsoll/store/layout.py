@@ -36,5 +36,17 @@ PROCESSOR_CONFIGS = (
     "audio_tokenizer_config.json",
 )
 
-# A file is what a streaming save holds in host memory. The Hub advises fewer than 100 in a commit.
-FILES_PER_CHECKPOINT = 48
+# The Hub advises fewer than 100 files in a commit, and each writer needs two: for weights, and for the optimizer.
+MOST_WRITERS = 32
+_FULL_FILES = 48
+_SMALLEST_FILE_BYTES = 64 << 20
+
+
+def full_file_bytes(checkpoint_bytes: int, writers: int) -> int:
+    """A file of tensors is closed once it has this much. Until then its writer holds it in host memory."""
+    return max(_SMALLEST_FILE_BYTES, checkpoint_bytes // (_FULL_FILES - _FULL_FILES % min(writers, MOST_WRITERS)))
+
+
+def slice_key(tensor: str, start: int) -> str:
+    """What a slice is called in its file."""
+    return f"{tensor}@{start}"

@@ -192,17 +192,22 @@ class LocalStore(Store[Verified]):
         self.remember_unfit(self.root, catalogue.checkpoints)
 
     def commit(self, write: Callable[[Path], Manifest]) -> Verified:
-        """Have `write` fill a folder, and make that the run's checkpoint. On any failure the old one stands."""
+        """Have `write` fill a folder, and make that the run's checkpoint. On any failure the old one stands.
+
+        The manifest that it gives lists the files that were hashed, synced and read back already, by their writers.
+        """
         with aside(self.root / CHECKPOINTS) as partial:
             partial.mkdir()
             draft = write(partial)
-            files = {path.relative_to(partial).as_posix(): FileEntry.of(path) for path in files_under(partial)}
+            paths = {path.relative_to(partial).as_posix(): path for path in files_under(partial)}
+            files = {name: draft.files.get(name) or FileEntry.of(path) for name, path in paths.items()}
             # It rises by the steps done, so that of two copies the newer is the one with more work in it, and not the
             # one that was saved more often.
             steps = draft.step - (self._current.manifest.step if self._current else 0)
             manifest = draft.model_copy(update={"files": files, "generation": self._generation() + max(1, steps)})
+            manifest.require_whole()
             (partial / MANIFEST).write_bytes(manifest.to_bytes())
-            return self._point_to(self._install(partial, manifest.step), manifest.generation)
+            return self._point_to(self._install(partial, manifest.step, read_back=draft.files), manifest.generation)
 
     def adopt(self, source: Store[Any], reference: Reference, generation: int) -> Verified:
         """Copy a checkpoint from another store, with its metrics, and make it the run's."""
@@ -279,11 +284,13 @@ class LocalStore(Store[Verified]):
                     move_into_place(segment, self.root / name)
             return self._install(partial, manifest.step, reference.manifest_sha256)
 
-    def _install(self, finished: Path, step: int, manifest_sha256: str | None = None) -> Verified:
+    def _install(
+        self, finished: Path, step: int, manifest_sha256: str | None = None, read_back: Collection[str] = ()
+    ) -> Verified:
         path = unused_path(step, lambda path: os.path.lexists(self.root / path))
         move_into_place(finished, self.root / path)
         self._unfit.pop(path, None)
-        verified = verify(self.root / path, manifest_sha256)
+        verified = verify(self.root / path, manifest_sha256, read_back)
         self._by_name[verified.folder.name] = self._stored(verified)
         return verified
 

@@ -1,18 +1,17 @@
 """Finding, restoring, saving and pruning a run's checkpoints, on the disk and on the Hub.
 
-All ranks make the same calls. Only the lead touches the folder, so the other nodes need no shared disk. A save is
-written by a thread, from a snapshot, where host memory has room for one. It is *proven* once a healthy step has
-followed it. Only then is it uploaded, and only then are older ones pruned.
+All ranks make the same calls. Each writes and reads tensors for itself where it sees the folder, and the lead does all
+the rest. A save is written by threads, from snapshots, where host memory has room for them. It is *proven* once a
+healthy step has followed it. Only then is it uploaded, and only then are older ones pruned.
 """
 
 import errno
 import logging
-import shutil
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -21,25 +20,28 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
-from plimsoll.checkpoint.tensors import StoredTensors, state_name, write_tensors
+from plimsoll.checkpoint.tensors import StoredTensors, Written, listing, state_name, weight_names
 from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.config.resolve import run_folder, storable
 from plimsoll.config.settings import Settings
-from plimsoll.config.units import FP32_BYTES, counted, format_size
+from plimsoll.config.units import FP32_BYTES, counted
+from plimsoll.console import announce
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.ranks import Ranks
-from plimsoll.errors import CheckpointError, PlimsollError
+from plimsoll.errors import CheckpointError
 from plimsoll.storage.files import DamageError
 from plimsoll.store.catalogue import Manifest, NoneIntactError, Verified
-from plimsoll.store.layout import CHECKPOINTS, FINAL, POINTER, TRIAL
+from plimsoll.store.layout import CHECKPOINTS, POINTER, TRIAL
 from plimsoll.store.local import LocalStore
 from plimsoll.store.logs import MetricsLog, last_launch, record_event
 from plimsoll.store.mirror import HubMirror
 from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
 from plimsoll.store.retention import Retention
+from plimsoll.store.space import require_disk_space
 from plimsoll.training.launches import place_of
 from plimsoll.training.recording import TrialRecorder
+from plimsoll.training.saving import Staging
 from plimsoll.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,11 @@ log = logging.getLogger(__name__)
 # Until a save has been timed: a slow disk, written and then read twice.
 _ASSUMED_BYTES_PER_SECOND = 50e6
 
-NamedTensors = Iterable[tuple[str, Tensor]]
+
+@dataclass(frozen=True)
+class _InBackground:
+    staging: Staging
+    writing: Future[Written]
 
 
 class Checkpointer:
@@ -68,6 +74,9 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-save")
         self._saved_step: int | None = None
         self._save_is_owed = False
+        self._told: set[str] = set()
+        self._reading = ExitStack()
+        self._background: _InBackground | None = None
         # The rest is known to the lead alone.
         self.newest: Verified | None = None
         self.has_unproven_save = False
@@ -79,6 +88,7 @@ class Checkpointer:
         """Be the folder's only writer."""
         with ExitStack() as stack:
             self._ranks.on_lead(lambda: stack.enter_context(self.store.claimed()))
+            stack.callback(self._reading.close)
             # Before a download brings the events of other folders.
             self.place = self._ranks.on_lead(lambda: place_of(self.folder))
             if self.mirror is not None:
@@ -104,19 +114,21 @@ class Checkpointer:
         """
         if not has_weights:
             engine.load_weights(self.weights_of(checkpoint, self._spec.blueprint.shapes))
-        stored, records = StoredTensors(checkpoint.files), checkpoint.records
+        stored, records = StoredTensors(checkpoint.files.folder, checkpoint.files.manifest), checkpoint.records
+        read = self._reader(stored)
         engine.load_optimizer_state(
-            lambda name: ((key, self._shared(stored, state_name(name, key))) for key in stored.state_keys(name))
+            lambda name: ((key, read(state_name(name, key))) for key in stored.state_keys(name))
         )
+        self._reading.close()
         engine.load_scaler(records.scaler)
         self._go_on_from(checkpoint)
         return TrainState(records.cursor, records.progress.model_copy(), checkpoint.files.manifest.val_loss)
 
     def weights_of(self, checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> WeightSource:
         """Raises unless they have these shapes."""
-        stored = StoredTensors(checkpoint.files)
+        stored = StoredTensors(checkpoint.files.folder, checkpoint.files.manifest)
         self._ranks.on_lead(lambda: stored.check_shapes(shapes))
-        return partial(self._shared, stored)
+        return self._reader(stored)
 
     def require_space(self, spec: RunSpec, n_bytes: int) -> None:
         """A new checkpoint is whole before an old one goes, so the disk holds one more than are kept."""
@@ -130,7 +142,7 @@ class Checkpointer:
         def on_lead() -> None:
             # One that is on its way to the Hub stays, however many newer ones there are.
             here = settings.keep + (0 if settings.prune else milestones) + bool(settings.hub_repo)
-            self._require_space(spec.run_id, n_bytes, at_once(here), final_bytes)
+            require_disk_space(self.store, spec.run_id, n_bytes, at_once(here), final_bytes)
             if self.mirror is not None:
                 there = Retention.of(settings, on_hub=True).keep + milestones
                 self.mirror.check_quota(at_once(there) * n_bytes + final_bytes)
@@ -178,13 +190,32 @@ class Checkpointer:
         progress = state.progress.model_copy(update={"save_seconds": self._save_seconds})
         settings = StoredSettings(settings=storable(self._spec.settings))
         records = Records(settings, state.cursor, progress, engine.scaler or Scaler())
-        self._ranks.on_lead(lambda: self.poll(progress.health.trouble is None, wait=True))
-        self._ranks.together(lambda: self._gather_and_write(engine, records, state.val_loss, in_background))
+        self._settle()
+        self._ranks.on_lead(lambda: self.poll(progress.health.trouble is None))
+        started, trial = time.monotonic(), self._ranks.each(lambda: self.recorder.record(engine))
+        draft = self._ranks.on_lead(lambda: self._draft(records, state.val_loss))
+        self.has_unproven_save = self._ranks.is_lead
+        with ExitStack() as stack:
+            staging = stack.enter_context(closing(self._staging(engine)))
+            staging.meet(self.folder / CHECKPOINTS)
+            self._tell_of_detour("Saves", staging.can_write.count(False), f"cannot write to its {self.folder}")
+            commit = partial(self._commit, staging, draft, records, trial, started)
+            if in_background and staging.has_room_for_snapshots():
+                writing = self._thread.submit(staging.write_and_report, staging.snapshot())
+                self._background = _InBackground(staging, writing)
+                if self._ranks.is_lead:
+                    self._in_flight = self._thread.submit(lambda: commit(staging.await_reports(writing.result())))
+                stack.pop_all()
+            else:
+                parts = staging.write_now()
+                self._ranks.on_lead(lambda: commit(parts))
         self._saved_step = state.cursor.step
 
-    def poll(self, is_healthy: bool, wait: bool = False) -> None:
+    def poll(self, is_healthy: bool) -> None:
         """Not collective. Raise what went wrong in the background, and act on a save that is now proven."""
-        if self._in_flight is not None and (wait or self._in_flight.done()):
+        if self._background is not None and self._background.writing.done():
+            self._background.writing.result()
+        if self._in_flight is not None and self._in_flight.done():
             in_flight, self._in_flight = self._in_flight, None
             in_flight.result()
         if self._in_flight is not None:
@@ -202,7 +233,7 @@ class Checkpointer:
         """Move the pointer to the newest checkpoint that is no later than that step, if there is one."""
 
         def on_lead() -> Checkpoint | None:
-            self.poll(is_healthy=False, wait=True)
+            self.poll(is_healthy=False)
             with self.explaining_faults(f"update {POINTER}"):
                 good = (self.mirror or self.store).roll_back(self._spec.run_id, last_good_step)
                 if good is None and (pointer := self.store.pointer()):
@@ -211,12 +242,14 @@ class Checkpointer:
                 self.newest = good or self.newest
                 return Checkpoint(good, Records.read(good.folder)) if good else None
 
+        self._settle()
         return self._ranks.on_lead(on_lead)
 
     def finish(self, engine: Engine, state: TrainState) -> None:
         """End the launch on a checkpoint of `state` that is verified, on the Hub too."""
         if self._saved_step != state.cursor.step:
             self.save(engine, state)
+        self._settle()
         self._ranks.on_lead(lambda: self._upload_and_prune(is_healthy=state.progress.health.trouble is None))
 
     def finish_again(self, spec: RunSpec, checkpoint: Checkpoint) -> None:
@@ -235,7 +268,10 @@ class Checkpointer:
 
     def stop_saving(self) -> None:
         """Also on the way out of a failure, a save that has begun is worth finishing."""
-        self._thread.shutdown()
+        with ExitStack() as stack:
+            if self._background is not None:
+                stack.enter_context(closing(self._background.staging)).abandon()
+            self._thread.shutdown()
 
     def seconds_to_finish(self) -> float:
         """If `finish` began now. It may have to wait for the save in flight. Only the lead knows."""
@@ -275,9 +311,19 @@ class Checkpointer:
                     self.mirror.admit(files.manifest.run_id if files else None)
             return Checkpoint(files, Records.read(files.folder), is_named=resume != "auto") if files else None
 
-    def _shared(self, stored: StoredTensors, name: str) -> Tensor:
-        """The lead reads it and passes it on, so that no other rank needs the files, or more than one tensor."""
-        return self._ranks.from_lead(lambda: stored.read(name))
+    def _reader(self, stored: StoredTensors) -> WeightSource:
+        """Unless all ranks see the files that the lead has verified, it reads each tensor and passes it on."""
+
+        def read(name: str) -> Tensor:
+            with self.explaining_faults("read a checkpoint"):
+                return stored.read(name)
+
+        self._reading.callback(stored.close)
+        leads, *others = self._ranks.together(stored.identity)
+        apart = sum(each != leads for each in others)
+        self._tell_of_detour("Loading", apart, "cannot see its checkpoint")
+        obtain = self._ranks.from_lead if apart else self._ranks.each
+        return lambda name: obtain(lambda: read(name))
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
         manifest, home = checkpoint.files.manifest, _run_of(checkpoint)
@@ -290,35 +336,22 @@ class Checkpointer:
 
         self._ranks.on_lead(on_lead)
 
-    def _require_space(self, run_id: str, n_bytes: int, count: int, final_bytes: int) -> None:
-        stored = sum(each.manifest.size for each in self.store.catalogue().of_run(run_id))
-        # It may be a link to another disk.
-        place = self.folder / CHECKPOINTS if (self.folder / CHECKPOINTS).is_symlink() else self.folder
-        is_apart = place.stat().st_dev != self.folder.stat().st_dev
-        needed = max(n_bytes, count * n_bytes + (0 if is_apart else final_bytes) - stored)
-        for_checkpoints = f"{counted(count, 'checkpoint')} of {format_size(n_bytes)} at a time"
-        for_final = f"{format_size(final_bytes)} for {FINAL}/"
-        _require_free(place, needed, for_checkpoints if is_apart else f"{for_checkpoints}, and {for_final}")
-        if is_apart:
-            _require_free(self.folder, final_bytes, for_final)
+    def _staging(self, engine: Engine) -> Staging:
+        part = "" if self._ranks.is_lead else f"rank {self._ranks.rank}'s part of "
+        explained = partial(self.explaining_faults, f"write {part}a checkpoint")
+        return Staging(engine, self._spec.blueprint.buffer_names, explained)
 
-    def _gather_and_write(self, engine: Engine, records: Records, val_loss: float | None, in_background: bool) -> None:
-        started, trial, tensors = time.monotonic(), self.recorder.record(engine), _tensors_of(engine)
-        try:
-            if self._ranks.is_lead:
-                draft = self._draft(records, val_loss)
-                self.has_unproven_save = True
-                if in_background and engine.meter.host_has_room(self._n_bytes):
-                    self._in_flight = self._thread.submit(
-                        self._commit, draft, records, trial, _snapshot(tensors), started
-                    )
-                else:
-                    self._commit(draft, records, trial, tensors, started)
-        except PlimsollError:
-            # Producing a tensor may be a collective, so even a lead that cannot write goes on asking for them.
-            deque(tensors, maxlen=0)
-            raise
-        deque(tensors, maxlen=0)
+    def _tell_of_detour(self, topic: str, ranks: int, cause: str) -> None:
+        if ranks and topic not in self._told:
+            announce(topic, f"through the first rank, because {counted(ranks, 'other rank')} {cause}")
+            self._told.add(topic)
+
+    def _settle(self) -> None:
+        """Wait for the save in the background, if there is one. A fault on any rank is raised on all."""
+        if (background := self._background) is not None:
+            background.staging.tell(self._ranks.together(background.writing.result))
+            self._ranks.on_lead(lambda: self._in_flight and self._in_flight.result())
+            self._background = self._in_flight = None
 
     def _draft(self, records: Records, val_loss: float | None) -> Manifest:
         with self.explaining_faults("write a checkpoint"):
@@ -333,17 +366,28 @@ class Checkpointer:
         )
 
     def _commit(
-        self, draft: Manifest, records: Records, trial: TextTrial | None, tensors: NamedTensors, started: float
+        self,
+        staging: Staging,
+        draft: Manifest,
+        records: Records,
+        trial: TextTrial | None,
+        started: float,
+        parts: list[Written],
     ) -> None:
-        """Perhaps on the thread, so it runs no collective."""
+        """On the lead, and perhaps on the thread, so it runs no collective."""
 
         def write(folder: Path) -> Manifest:
-            index = write_tensors(folder, tensors, self._n_bytes, self._spec.blueprint.buffer_names)
+            manifest = listing(draft, parts)
+            if absent := self._spec.blueprint.shapes.keys() - weight_names(manifest):
+                raise DamageError(f"no rank has written {min(absent)}")
+            for name in manifest.files:
+                (staging.folder / name).rename(folder / name)
+            staging.close()
             records.write(folder)
             if trial is not None:
                 (folder / TRIAL).write_bytes(trial.to_bytes())
             self._spec.model_files.write(folder)
-            return draft.model_copy(update={"tensors": index})
+            return manifest
 
         with self.explaining_faults("write a checkpoint"):
             self.newest = self.store.commit(write)
@@ -351,7 +395,7 @@ class Checkpointer:
         self._save_seconds = time.monotonic() - started
 
     def _upload_and_prune(self, is_healthy: bool) -> None:
-        self.poll(is_healthy=False, wait=True)
+        self.poll(is_healthy=False)
         assert self.newest is not None
         with self.explaining_faults("finish a checkpoint"):
             if self.mirror is not None:
@@ -367,25 +411,5 @@ def _run_of(checkpoint: Checkpoint) -> Path:
     return checkpoint.files.folder.absolute().parent.parent
 
 
-def _require_free(folder: Path, needed: int, purpose: str) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise CheckpointError(
-            f"The disk of {folder} has {format_size(free)} free, and the run needs {format_size(needed)} more: "
-            f"{purpose}.",
-            "Free some space, keep fewer checkpoints, or give an --out on a larger disk.",
-        )
-
-
 def _is_multiple(step: int, cadence: int | None) -> bool:
     return cadence is not None and step > 0 and step % cadence == 0
-
-
-def _tensors_of(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    yield from engine.weights()
-    yield from ((state_name(name, key), tensor) for name, key, tensor in engine.optimizer_state())
-
-
-def _snapshot(tensors: NamedTensors) -> NamedTensors:
-    """A copy on the host, made now, that frees each tensor as it is read."""
-    copies = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
-    return (copies.popleft() for _ in range(len(copies)))
