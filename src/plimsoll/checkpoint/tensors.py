@@ -92,7 +92,7 @@ def write_slices(
 
 def _fill(path: Path, slices: Iterator[Slice], file_bytes: int, buffers: Collection[str]) -> list[_Placed]:
     """Write the next of `slices` to one file, if there are any."""
-    tensors, placed, addresses, size = {}, [], set(), 0
+    tensors, placed, addresses, size = dict[str, Tensor](), list[_Placed](), set[int](), 0
     for each in slices:
         values = each.values.cpu().contiguous()
         if not is_state(each.name) and values.is_floating_point():
@@ -153,7 +153,8 @@ class StoredTensors:
         if isinstance(place, str):
             tensor: Tensor = self._open(place).get_tensor(name)
             return tensor
-        slicing, whole = self._manifest.slicings[place], None
+        slicing = self._manifest.slicings[place]
+        whole: Tensor | None = None
         for start, stop, file in slicing.slices:
             values = self._open(file).get_tensor(slice_key(name, start))
             whole = values.new_empty(slicing.shape) if whole is None else whole
