@@ -64,7 +64,7 @@ def age(out: Path, step: int) -> None:
         shutil.copytree(newest.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST))
         cursor = json.loads((folder / "cursor.json").read_text())
         (folder / "cursor.json").write_text(json.dumps(cursor | {"step": step, "samples_consumed": 4 * step}))
-        return newest.manifest.model_copy(update={"step": step, "metrics": log.seal()})
+        return newest.manifest.model_copy(update={"step": step, "metrics": log.seal(), "files": {}})
 
     store.commit(write)
 

@@ -76,7 +76,7 @@ def test_a_machine_holds_its_ranks_share_of_what_is_offloaded(case, gigabytes):
 
 
 def test_a_save_needs_room_for_a_file_and_not_for_a_snapshot():
-    assert state().saving == 12 * GB // 48 + 4 * ONE_B.largest
+    assert state().saving == 2 * (12 * GB // 48 + 4 * ONE_B.largest)
 
 
 def test_a_plan_offloads_only_where_the_host_holds_it(ask, capsys):

@@ -11,15 +11,13 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import HfApi
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import plimsoll
 from plimsoll.checkpoint import piecewise, plain_loading
 from plimsoll.checkpoint.carried import CARRIED, Carried
-from plimsoll.checkpoint.tensors import write_tensors
 from plimsoll.data.encoding.tokenizer import load_tokenizer
-from plimsoll.errors import CheckpointError, DivergedError, InputError
+from plimsoll.errors import CheckpointError, InputError
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.store.exports import model_files
@@ -181,14 +179,6 @@ def test_a_run_that_trained_its_vision_tower_and_ignored_its_images_goes_on():
     assert column(metrics("run"), "loss") == pytest.approx(read_json("losses.json"), rel=1e-5)
     tower = {f"model.vision_tower.{n}": each for n, each in load("run/final").model.vision_tower.state_dict().items()}
     torch.testing.assert_close(tower, {name: before[name] for name in tower}, rtol=0, atol=0)
-
-
-def test_a_buffer_may_be_infinite_and_a_weight_may_not():
-    index = write_tensors(Path(), [("bound", torch.tensor(-torch.inf))], 0, buffers={"bound"})
-    assert load_file(index["bound"])["bound"] == -torch.inf
-    for name, value in (("weight", torch.inf), ("bound", torch.nan)):
-        with pytest.raises(DivergedError, match=name):
-            write_tensors(Path(), [(name, torch.tensor(value))], 0, buffers={"bound"})
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from plimsoll.checkpoint.state import Scaler
+from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch, to_device
 from plimsoll.engine.base import (
     BuildNetwork,
@@ -121,11 +122,13 @@ class DdpEngine(Engine):
         reduction = max(self.ranks.together(lambda: self.meter.peak() - max(before, self.meter.used())))
         return replace(footprint, reduction=max(0, reduction))
 
+    def slices(self) -> Iterator[Slice]:
+        yield from self._dealt(self.weights())
+        yield from self._dealt((state_name(name, key), tensor) for name, key, tensor in self.optimizer_state())
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in named_state(self.network.model).items():
-            weight = self._masters.get(name, tensor.detach())
-            # Widened on the host, since the probe has left no room for that on the device.
-            yield name, weight.cpu().float() if name in self._parameters and weight.dtype != torch.float32 else weight
+        state = named_state(self.network.model)
+        return ((name, self._masters.get(name, tensor.detach())) for name, tensor in state.items())
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         for name, parameter, optimizer in self._owners():

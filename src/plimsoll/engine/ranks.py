@@ -78,6 +78,21 @@ class Ranks:
             dist.broadcast(tensor.view(-1).view(torch.uint8), src=0, group=self._patient)
         return tensor
 
+    def send(self, to: int, label: object, values: torch.Tensor) -> None:
+        """A tensor of one dimension, through host memory. It waits until that rank calls `receive`."""
+        dist.send_object_list([label, len(values), values.dtype], to, self._patient)
+        if len(values):
+            dist.send(values.cpu().contiguous().view(torch.uint8), to, self._patient)
+
+    def receive(self, sender: int) -> tuple[Any, torch.Tensor]:
+        header: list[Any] = [None] * 3
+        dist.recv_object_list(header, sender, self._patient)
+        label, length, dtype = header
+        values = torch.empty(length, dtype=dtype)
+        if length:
+            dist.recv(values.view(torch.uint8), sender, self._patient)
+        return label, values
+
     def _gather(self, value: T, group: dist.ProcessGroup | None) -> list[T]:
         if self.world_size == 1:
             return [value]

@@ -7,7 +7,7 @@ from plimsoll.config.settings import Precision
 from plimsoll.config.units import FP32_BYTES, format_size
 from plimsoll.engine.specs import ModelSize, ModelState, width
 from plimsoll.memory.machine import Host
-from plimsoll.store.layout import FILES_PER_CHECKPOINT
+from plimsoll.store.layout import full_file_bytes
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,17 @@ class HostState:
     block_inputs: int = 0
 
     @classmethod
-    def of(cls, host: Host, model: ModelSize, state: ModelState, precision: Precision, warm_starts: bool) -> Self:
+    def of(
+        cls, host: Host, model: ModelSize, state: ModelState, precision: Precision, warm_starts: bool, shards: int
+    ) -> Self:
+        """`shards` is the number of ranks over which each weight is spread."""
         largest = FP32_BYTES * model.largest_trained
         on_each = max(largest, width(precision) * model.largest, state.loading)
         # The lead alone reads an earlier model.
         earlier = FP32_BYTES * model.n_trained * warm_starts
-        # A whole snapshot is taken only where there is room. Otherwise a save holds one file, and the next tensor.
-        saving = max(largest, (FP32_BYTES * model.n_trained + model.optimizer_bytes) // FILES_PER_CHECKPOINT) + largest
+        # Snapshots are taken only where there is room. Otherwise each rank holds one file, which a slice overfills.
+        stored = FP32_BYTES * model.n_trained + model.optimizer_bytes
+        saving = min(stored, host.ranks * (full_file_bytes(stored, host.ranks) + largest // shards))
         return cls(host.runtime * host.ranks, on_each * host.ranks + earlier, state.offloaded * host.ranks, saving)
 
     @property

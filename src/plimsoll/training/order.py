@@ -155,7 +155,9 @@ class CostOrder:
         if (host := self.machine.host) is None:
             return None
         warm_starts = self.settings.warmstart_from is not None and not self.resumes
-        state = HostState.of(host, self.size, self.state(rung.placement), self.machine.precision, warm_starts)
+        spec = spec_of(rung.placement)
+        shards = spec.shards(rung.placement, self.machine) if spec.shards_weights else 1
+        state = HostState.of(host, self.size, self.state(rung.placement), self.machine.precision, warm_starts, shards)
         return replace(state, block_inputs=host.ranks * self.offloaded_input_bytes(rung))
 
     def host_holds(self, rung: Rung) -> bool:

@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from plimsoll.checkpoint.piecewise import LazyTensors, on_demand
 from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.presets import BYTE_TOKENIZER
 from plimsoll.config.settings import GEOMETRY, Settings
@@ -82,17 +83,17 @@ def continuing_earlier_adapter(lora: Lora, settings: Settings, base: Blueprint) 
 
 def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None:
     """The lead reads the earlier model, and passes its tensors on one by one."""
-    ranks, earlier = engine.ranks, dict[str, Tensor]()
+    ranks, earlier = engine.ranks, dict[str, Callable[[], Tensor]]()
 
     def read() -> tuple[dict[str, tuple[int, ...]], str]:
         saved = open_model(str(settings.warmstart_from), settings.trust_remote_code)
         if blueprint.lora is not None:
-            earlier.update(_whole_adapter(saved, settings, blueprint))
+            earlier.update(on_demand(_whole_adapter(saved, settings, blueprint)))
         else:
             _warn_of_other_workings(saved.blueprint.config.get_text_config(), blueprint.config.get_text_config())
-            earlier.update(_named_as_in(blueprint, saved.blueprint, _whole_model(saved)))
+            earlier.update(_named_as_in(blueprint, saved.blueprint, on_demand(_whole_model(saved))))
         step = f", at step {saved.step:,}{saved.role and f': {saved.role}'}" if saved.step is not None else ""
-        return {name: tuple(tensor.shape) for name, tensor in earlier.items()}, f"{settings.warmstart_from}{step}"
+        return {name: tuple(make().shape) for name, make in earlier.items()}, f"{settings.warmstart_from}{step}"
 
     shapes, origin = ranks.on_lead(read)
     matching = [name for name, shape in blueprint.shapes.items() if shapes.get(name) == shape]
@@ -101,7 +102,7 @@ def warm_start(settings: Settings, blueprint: Blueprint, engine: Engine) -> None
             f"No tensor of {settings.warmstart_from} has the name and the shape of one of this model's.",
             "Give a model of the same family and width, or leave out the model flags to take its shape.",
         )
-    engine.load_weights(lambda name: ranks.from_lead(lambda: earlier[name]), matching)
+    engine.load_weights(lambda name: ranks.from_lead(lambda: earlier[name]()), matching)
     if settings.x2:
         # The added layers then pass their input through, so the new model begins where the earlier one ended.
         silent = [name for name in blueprint.shapes if name not in shapes and name.endswith(_WRITE_TO_THE_RESIDUAL)]
@@ -139,13 +140,13 @@ def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
     return Settings.model_validate(values | given.given())
 
 
-def _whole_model(earlier: SavedModel) -> dict[str, Tensor]:
+def _whole_model(earlier: SavedModel) -> Mapping[str, Tensor]:
     if earlier.is_adapter or earlier.is_quantized:
         return dict(earlier.load(torch.float32).state_dict())
     return earlier.weights() if earlier.manifest is not None else earlier.blueprint.held_tensors()
 
 
-def _named_as_in(new: Blueprint, earlier: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _named_as_in(new: Blueprint, earlier: Blueprint, tensors: LazyTensors) -> LazyTensors:
     """A text tower has longer names in its wrapper than alone."""
     if is_wrapper(new.config) == is_wrapper(earlier.config):
         return tensors
@@ -161,7 +162,7 @@ def _text_prefix(blueprint: Blueprint) -> str:
 def _whole_adapter(earlier: SavedModel, settings: Settings, blueprint: Blueprint) -> dict[str, Tensor]:
     """All of its tensors must have a place. New tokens' rows come after its own."""
     base = replace(blueprint, lora=None)
-    tensors, tables = earlier.weights(), Tables.of(base.skeleton)
+    tensors, tables = dict(earlier.weights()), Tables.of(base.skeleton)
     for table in tables:
         # peft stores the base's own table beside an adapter on it.
         name, stored = f"{table}.base_layer.weight", base.stored_tables.get(table)
