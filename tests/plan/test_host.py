@@ -30,7 +30,9 @@ A_TENSOR_EACH = 0.08
 def state(model=ONE_B, machine=KAGGLE, **placement):
     placement = Placement(**placement)
     held = spec_of(placement).memory(model, placement, machine)
-    return HostState.of(machine.host, model, held, machine.precision, warm_starts=False)
+    return HostState.of(
+        machine.host, model, held, machine.precision, False, spec_of(placement).shards(placement, machine)
+    )
 
 
 @pytest.mark.parametrize(

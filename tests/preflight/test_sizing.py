@@ -65,19 +65,21 @@ def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_ta
     ("family", "plan"),
     [
         ("llama", {"cheap_parts": True, "blocks": 5}),
-        ("gemma2", {"cheap_parts": True, "blocks": 10, "tile_tokens": 512, "offloaded_inputs": 6}),
+        ("gemma2", {"cheap_parts": True, "blocks": 8, "tile_tokens": 512, "offloaded_inputs": 7}),
     ],
 )
 def test_skipping_repeated_blocks_and_extrapolating_give_what_a_whole_pass_does(family, plan, monkeypatch):
-    blueprint = Blueprint.of_base(save_model("model", family, num_hidden_layers=10, layer_types=None), 0, False)
+    blueprint = Blueprint.of_base(save_model("model", family, num_hidden_layers=8, layer_types=None), 0, False)
 
     def activations():
         model = fake_pass.FakeModel(blueprint, "bf16", autocast=True, eager=False)
-        return model.activations(BatchShape(1, 9000), Recomputation(**plan), loss_chunk=512)
+        return model.activations(BatchShape(1, 3072), Recomputation(**plan), loss_chunk=256)
 
-    quick = activations()
-    monkeypatch.setattr(fake_pass, "_ROUNDS", 10**6)
-    monkeypatch.setattr(fake_pass, "_skipping_repeats", lambda *_: nullcontext())
+    with monkeypatch.context() as patch:
+        patch.setattr(fake_pass, "_LONGEST_TRACED", 2048)
+        quick = activations()
+    for shortcut in ("_skipping_repeats", "_skipping_tiles"):
+        monkeypatch.setattr(fake_pass, shortcut, lambda *_: nullcontext())
     assert quick == pytest.approx(activations(), rel=0.02)
 
 

@@ -290,7 +290,7 @@ def require_room_in_a_session(given: Settings) -> None:
     if settings.lora_rank:
         is_rounded = settings.load_in_4bit or is_stored_quantized(blueprint.config)
         base = round((NF4_BYTES if is_rounded else width(precision)) * size.n_params)
-        size = replace(size, n_trained=0, largest_trained=0, frozen_bytes=base, optimizer_bytes=0)
+        size = replace(size, n_trained=0, largest_trained=1, frozen_bytes=base, optimizer_bytes=0)
     order = CostOrder(settings, blueprint, size, machine, workload_of(settings, ranks))
     if not any(order.has_room_for_model(rung.placement) for rung in order.rungs):
         raise model_refusal(order)

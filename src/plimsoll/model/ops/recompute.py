@@ -51,6 +51,8 @@ class Recomputer:
     def __init__(self, model: PreTrainedModel) -> None:
         self.host_inputs = HostInputs()
         self.feed_forwards = feed_forward_layers(model)
+        self.split: Callable[[Tensor, int], Sequence[Tensor]] = Tensor.split
+        """Into tiles of so many rows. The estimate has its own, which passes over most."""
         self._blocks = recomputable_blocks(model)
 
     def following(self, plan: Recomputation) -> AbstractContextManager[None]:
@@ -80,7 +82,7 @@ class Recomputer:
         positions = inputs[0].shape[:-1]
         if positions.numel() <= tokens:
             return forward(*inputs)
-        tiles = list(zip(*(each.flatten(0, -2).split(tokens) for each in inputs), strict=True))
+        tiles = list(zip(*(self.split(each.flatten(0, -2), tokens) for each in inputs), strict=True))
         if not torch.is_grad_enabled():
             return torch.cat([forward(*tile) for tile in tiles]).unflatten(0, positions)
         # A block's recomputation ends at the last tensor that it saves. Where that is here, it thus computes no tile.

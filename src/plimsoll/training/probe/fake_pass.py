@@ -1,7 +1,7 @@
 """The activations of a micro-batch, from a forward and a backward on fake tensors: no weights, no GPU, no memory."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -21,15 +21,15 @@ from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
+from plimsoll.model.ops.recompute import wrapping
 from plimsoll.model.ops.varlen import backward_bytes
 from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.training.probe.shapes import BatchShape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
 _DEVICE = torch.device("cpu")
-_ROUNDS = 8
-# Attention that goes block by block has reached its full scratch by half of this.
-_SHORTEST_EXTRAPOLATED = 4096
+# By half of these lengths, all that works in pieces of a bounded size has reached it. A recurrence runs chunk by chunk.
+_LONGEST_TRACED, _LONGEST_TRACED_WITH_MIXERS = 65_536, 4096
 
 
 class FakeModel:
@@ -64,10 +64,14 @@ class FakeModel:
 
     def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
         """The peak above the weights and their gradients, which is what the probe measures."""
-        traced = max(_SHORTEST_EXTRAPOLATED, _ROUNDS * max(recomputation.tile_tokens or 0, loss_chunk))
+        traced = (
+            max(_LONGEST_TRACED_WITH_MIXERS, 4 * (recomputation.tile_tokens or 0))
+            if self._network.mixers
+            else _LONGEST_TRACED
+        )
         if shape.length <= traced or not self._is_linear:
             return max(self._peaks(shape, recomputation, loss_chunk).values())
-        # A long sample would take thousands of tiles and chunks. What is live at each operator is linear in its length.
+        # What is live at each operator is linear in the length, so two passes serve every longer one.
         half, full = (self._peaks(replace(shape, length=n), recomputation, loss_chunk) for n in (traced // 2, traced))
         beyond = 2 * (shape.length / traced - 1)
         return round(max(full[each] + beyond * (full[each] - half[each]) for each in half.keys() & full.keys()))
@@ -79,12 +83,15 @@ class FakeModel:
 
     def _trace(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> dict[Hashable, int]:
         batch = collate(synthetic_samples([shape.length] * shape.samples, self._blueprint.embedding_rows), "pad")
+        if Kernel.FUSED_LOSS in self._network.kernels:
+            # It walks over the targets, and every later chunk takes what the second does.
+            batch = replace(batch, target_ids=batch.target_ids[: 2 * loss_chunk])
         tracker = _Tracker(shape.length, self._gpu_scratch)
         with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels():
             # The host's boundaries are read, so they stay real.
             batch = batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
             self._network.configure(recomputation, loss_chunk)
-            with _skipping_repeats(self._network, tracker), tracker:
+            with _skipping_repeats(self._network, tracker), _skipping_tiles(self._network), tracker:
                 with torch.autocast(_DEVICE.type, self._dtype, enabled=self._autocast):
                     loss = self._network(batch, 1.0)
                 loss.backward()
@@ -160,6 +167,27 @@ def _skipping_repeats(network: Network, tracker: AllocationTracker) -> Iterator[
     finally:
         for index in range(len(stack)):
             stack[index] = blocks[index]
+
+
+@contextmanager
+def _skipping_tiles(network: Network) -> Iterator[None]:
+    """Likewise. Those in the middle become one, which only takes the memory of their output and of its gradient."""
+    recomputer, tokens = network.recomputer, network.recomputation.tile_tokens
+    dtypes: list[torch.dtype] = []
+
+    def split(rows: Tensor, size: int) -> Sequence[Tensor]:
+        middle = len(rows) - 3 * size
+        return torch.split(rows, [size, size, middle, size] if middle > size else size)
+
+    def run(forward: Callable[..., Tensor], rows: Tensor, *rest: Tensor) -> Tensor:
+        if tokens and rows.shape[:-1].numel() > tokens:
+            return rows.to(dtypes[-1]) * 1
+        dtypes.append((output := forward(rows, *rest)).dtype)
+        return output
+
+    recomputer.split = split
+    with wrapping(dict.fromkeys(recomputer.feed_forwards, run)):
+        yield
 
 
 def _kind(block: nn.Module) -> Hashable:
