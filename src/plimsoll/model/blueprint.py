@@ -2,15 +2,17 @@
 
 import copy
 import logging
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     GenerationConfig,
     PreTrainedConfig,
@@ -23,10 +25,11 @@ from plimsoll.data.sampling.batches import Cost
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import auto_class, load_config, unbuildable, unloadable
-from plimsoll.model.families import caps_attention, is_wrapper
+from plimsoll.model.families import blocks_of, caps_attention, is_wrapper, text_tower
 from plimsoll.model.lora.adapters import Lora, initial_adapter
 from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
+from plimsoll.model.pretrained import PretrainedTensors
 from plimsoll.model.quantization import four_bit, packed
 from plimsoll.model.roles import matmuls_with, multiplications_per_token
 from plimsoll.model.tables import StoredTables, Tables, grow_tables, is_tied, naming_damage, rows_of
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _TIES = "tie_word_embeddings"
 _PER_LAYER_ROWS = "vocab_size_per_layer_input"
+_GROWING = "The embeddings grow from %d to %d rows, for the tokenizer."
 
 
 @dataclass(frozen=True)
@@ -223,7 +227,7 @@ class Blueprint:
         if missing:
             raise _incomplete(str(self.pretrained), missing, f"{Tables.of(model).head}.weight")
         if (rows := model.config.get_text_config().vocab_size) < self.embedding_rows:
-            log.info("The embeddings grow from %d to %d rows, for the tokenizer.", rows, self.embedding_rows)
+            log.info(_GROWING, rows, self.embedding_rows)
             torch.manual_seed(seed)
             grow_tables(model, self.embedding_rows)
         return model
@@ -232,6 +236,50 @@ class Blueprint:
         """Those that its files have, in fp32."""
         model, missing = self._load(self._options(torch.float32, attention=None))
         return {name: tensor for name, tensor in model.state_dict().items() if name not in missing}
+
+    def pretrained_weights(self) -> tuple[Callable[[str], Tensor], list[str]]:
+        """What reads one, and the names of all: every tensor of the model but the `new_names`."""
+        base = replace(self, lora=None, whole=True, vocabulary=0).skeleton
+        tensors, state = PretrainedTensors(base, self._mapped_files), self.skeleton.state_dict(keep_vars=True)
+        # A tied one has only its first name.
+        first = {*{tensor: name for name, tensor in reversed(state.items())}.values()} - {*self.new_names}
+        names = [name for name in state if name in first]
+        if missing := sorted(own for own in map(_in_the_base, names) if own not in tensors):
+            raise _incomplete(str(self.pretrained), missing, f"{Tables.of(base).head}.weight")
+        if (rows := self.config.get_text_config().vocab_size) < self.embedding_rows:
+            log.info(_GROWING, rows, self.embedding_rows)
+        return partial(self._pretrained_weight, tensors, base), names
+
+    def _pretrained_weight(self, tensors: PretrainedTensors, base: PreTrainedModel, name: str) -> Tensor:
+        tensor, expected = tensors[own := _in_the_base(name)], base.get_parameter_or_buffer(own).shape
+        if tensor.shape != expected:
+            raise InputError(
+                f"{own} is {tuple(tensor.shape)} in the files of {self.pretrained}, and {tuple(expected)} by its config.",
+                "Check that its config.json belongs to its weights.",
+            )
+        if (grown := self.skeleton.get_parameter_or_buffer(name).shape) == expected:
+            return tensor
+        table = torch.empty(grown)
+        table[: len(tensor)], table[len(tensor) :] = tensor, rows_of(tensor, [len(tensor)])
+        return table
+
+    def _mapped_files(self) -> dict[str, Any]:
+        source = str(self.pretrained)
+        try:
+            with naming_damage(source):
+                if packed.is_packed(self.config):
+                    return dict(packed.unpacked(copy.deepcopy(self.config), source, self.revision)["state_dict"])
+                tensors = dict(self.stored_tables.everything())
+        except (OSError, ValueError) as error:
+            raise unloadable(source, error) from None
+        if not tensors:
+            raise unloadable(source, OSError("it has no file of weights."))
+        return tensors
+
+    def build_unallocated(self, dtype: torch.dtype, attention: str | None) -> PreTrainedModel:
+        """With its parameters on the meta device. Its buffers are real, since only its own code can make some."""
+        with register_module_parameter_registration_hook(_move_to_meta):
+            return self.build_empty(dtype, attention)
 
     def build_empty(self, dtype: torch.dtype, attention: str | None) -> PreTrainedModel:
         """The model with whatever was in memory as its weights, for the engine to overwrite."""
@@ -292,6 +340,31 @@ class Blueprint:
         # Some versions of transformers would choose sdpa, which leaves a cap out.
         attention = attention or ("eager" if caps_attention(self.config) else None)
         return {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": trusted}
+
+
+def separable_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Those that share no parameter with the rest, so that their weights are needed only while they run."""
+    kinds = model._no_split_modules or ()
+    blocks = blocks_of(model) or [each for each in text_tower(model).modules() if type(each).__name__ in kinds]
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    inner = {each for block in blocks for each in block.modules() if each is not block}
+
+    def is_separable(block: nn.Module) -> bool:
+        own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+        return block not in inner and all(uses[parameter] == count for parameter, count in own.items())
+
+    return list(filter(is_separable, blocks))
+
+
+def _move_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+    """It stays the same object, which another layer may be given too."""
+    if not parameter.is_meta:
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
+
+
+def _in_the_base(name: str) -> str:
+    """peft puts an adapted layer inside one of its own."""
+    return name.replace(".base_layer", "")
 
 
 def initial_weight(name: str, shape: tuple[int, ...], std: float, seed: int) -> Tensor:
