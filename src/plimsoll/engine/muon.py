@@ -5,12 +5,14 @@ on how a step was cut. In bf16 this class computes what torch's does with `adjus
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from plimsoll.engine.ranks import Team
 from plimsoll.model.roles import Split, as_one
 
 _MOMENTUM = 0.95
@@ -47,7 +49,85 @@ class Muon(torch.optim.Optimizer):
         momentum.lerp_(gradient, 1 - _MOMENTUM)
         direction = _orthogonalise(gradient.lerp(momentum, _MOMENTUM).to(self._dtype))
         matrix.mul_(1 - lr * weight_decay)
-        matrix.add_(direction, alpha=-lr * _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape[-2:])))
+        matrix.add_(direction, alpha=-lr * _size_of_update(matrix))
+
+
+class MuonMomentum(torch.optim.Optimizer):
+    """What Muon does element by element, and so can do on a shard. It leaves the rest to `ShardedMatrices`."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Each `grad` is then the direction that is to be orthogonalised."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state["momentum_buffer"] = torch.zeros_like(parameter)
+                parameter.grad.lerp_(state["momentum_buffer"].lerp_(parameter.grad, 1 - _MOMENTUM), _MOMENTUM)
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+
+
+class _Sharded(NamedTuple):
+    rows: Tensor
+    """This rank's."""
+    direction: Tensor
+    shape: torch.Size
+    """Of the whole."""
+    split: Split
+
+
+class ShardedMatrices:
+    """Each is orthogonalised whole by one rank. They go in rounds, of one for each rank and all of like size."""
+
+    def __init__(self, matrices: Sequence[tuple[Tensor, torch.Size, Split]], dtype: torch.dtype, team: Team) -> None:
+        """Of each, this rank's rows with their `grad`, and the shape and the split of the whole."""
+        every = [_Sharded(rows, rows.grad, shape, split) for rows, shape, split in matrices if rows.grad is not None]
+        # A stack of experts is cut between its matrices, so it need not travel.
+        self._stacks = [each for each in every if len(each.shape) == 3 and len(each.rows)]
+        cut = sorted((each for each in every if len(each.shape) == 2), key=lambda each: -each.shape.numel())
+        self._rounds = [cut[start : start + team.size] for start in range(0, len(cut), team.size)]
+        self._dtype, self._team = dtype, team
+
+    @torch.no_grad()
+    def update(self, lr: float) -> None:
+        """After a step of `MuonMomentum`. The whole team calls it together."""
+        for stack in self._stacks:
+            self._orthogonalise(stack.direction, stack.split)
+            stack.rows.add_(stack.direction, alpha=-lr)
+        for matrices in self._rounds:
+            self._update_round(matrices, lr)
+
+    def _update_round(self, matrices: Sequence[_Sharded], lr: float) -> None:
+        team, own = self._team, matrices[self._team.index] if self._team.index < len(matrices) else None
+        held = [each.rows.numel() for each in matrices] + [0] * (team.size - len(matrices))
+        wanted = [_elements(own.shape, team.rows(own.shape, index)) if own else 0 for index in range(team.size)]
+        whole = self._exchange(torch.cat([each.direction.flatten() for each in matrices]), held, wanted)
+        if own:
+            self._orthogonalise(whole.view(own.shape), own.split)
+        for each, direction in zip(matrices, self._exchange(whole, wanted, held).split(held), strict=False):
+            each.rows.add_(direction.view_as(each.rows), alpha=-lr)
+
+    def _exchange(self, pieces: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
+        received = pieces.new_empty(sum(from_each))
+        dist.all_to_all_single(received, pieces, from_each, to_each, group=self._team.group)
+        return received
+
+    def _orthogonalise(self, direction: Tensor, split: Split) -> None:
+        """In place, and to the size of an update."""
+        for piece in _pieces(direction, split):
+            piece.copy_(_orthogonalise(piece.to(self._dtype))).mul_(_size_of_update(piece))
+
+
+def _elements(shape: torch.Size, rows: slice) -> int:
+    count: int = rows.stop - rows.start
+    return count * shape[1]
+
+
+def _size_of_update(matrix: Tensor) -> float:
+    return _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape[-2:]))
 
 
 def _pieces(tensor: Tensor, split: Split) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The processes of a run, and how they agree."""
 
 import atexit
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,33 @@ T = TypeVar("T")
 
 # A rank that dies closes its sockets, which ends the wait at once. So the wait for slow work needs no real limit.
 _PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks that have one copy of a model between them. Each has some rows of every tensor, as FSDP2 cuts them."""
+
+    size: int
+    index: int
+    group: dist.ProcessGroup
+    counterparts: dist.ProcessGroup | None = None
+    """Where there are other teams, their ranks that have the same rows."""
+    is_first: bool = True
+
+    def padded(self, shape: torch.Size) -> tuple[int, ...]:
+        """With as many rows for each rank."""
+        height, *rest = shape or (1,)
+        return (self.size * math.ceil(height / self.size), *rest)
+
+    def rows(self, shape: torch.Size, index: int | None = None) -> slice:
+        """Of this rank, or of the one at `index`. A scalar counts as one row."""
+        height, each = (shape or (1,))[0], self.padded(shape)[0] // self.size
+        start = each * (self.index if index is None else index)
+        return slice(min(start, height), min(start + each, height))
+
+    def disband(self) -> None:
+        for group in (self.group, self.counterparts) if self.counterparts else ():
+            dist.destroy_process_group(group)
 
 
 @dataclass(frozen=True)
@@ -92,6 +120,14 @@ class Ranks:
         if length:
             dist.recv(values.view(torch.uint8), sender, self._patient)
         return label, values
+
+    def team_of(self, size: int, timeout_seconds: float) -> Team:
+        """This rank's, when all are split into teams of neighbours. All ranks call it together."""
+        if size == self.world_size:
+            return Team(size, self.rank, cast(dist.ProcessGroup, dist.group.WORLD))
+        grid, timeout = torch.arange(self.world_size).view(-1, size), timedelta(seconds=timeout_seconds)
+        own, counterparts = (dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (grid, grid.T))
+        return Team(size, self.rank % size, own, counterparts, is_first=self.rank < size)
 
     def _gather(self, value: T, group: dist.ProcessGroup | None) -> list[T]:
         if self.world_size == 1:

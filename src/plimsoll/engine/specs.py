@@ -121,6 +121,8 @@ class EngineSpec(ABC):
     """A rank's micro-batches are its own business, so it can drop them after an OOM and start over. Otherwise every
     rank must run the same number of them, and an OOM restarts the workers."""
     can_compile: bool = True
+    loads_piecewise: bool = False
+    """It takes a model whose parameters are on the meta device, and is then given each of them in turn."""
 
     @property
     def zero_stage(self) -> int:
@@ -243,18 +245,43 @@ class _FsdpSpec(EngineSpec):
 
     def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
         ranks, each = self.shards(placement, machine), width(machine.precision)
-        masters = (FP32_BYTES if model.optimizer.has_masters else HALF_BYTES) * model.n_trained
+        master = FP32_BYTES if model.optimizer.has_masters else each
         full, offloaded = FP32_BYTES * model.n_trained, model.optimizer_bytes * placement.offload
-        whole = model.frozen_bytes + each * model.n_trained if placement.keeps_weights else 0
-        at_work = 0 if placement.keeps_weights else model.outside_blocks + 2 * model.largest_block
+        if placement.keeps_weights:
+            # In the precision that it computes in, the masters are rows of the whole weights.
+            weights = model.frozen_bytes + each * model.n_trained + (master != each) * full // ranks
+            # gloo works on a copy, and NCCL in place.
+            gathered, reduction = 0, FP32_BYTES * model.largest_trained * (machine.device == "cpu")
+        else:
+            weights = (model.frozen_bytes + master * model.n_trained) // ranks
+            gathered, reduction = self._in_transit(model, machine, ranks)
         return ModelState(
-            weights=whole + (model.frozen_bytes + masters) // ranks,
+            weights=weights,
             gradients=full if placement.keeps_weights else full // ranks,
             optimizer_state=(model.optimizer_bytes - offloaded) // ranks,
-            gathered=at_work * (each + FP32_BYTES * (not model.is_adapted)),
-            scratch=model.optimizer_scratch // ranks,
+            gathered=gathered,
+            scratch=max(reduction, model.optimizer_scratch),
             offloaded=offloaded // ranks,
+            # A tensor as it is stored, and one that is made from it.
+            loading=(each + FP32_BYTES) * model.largest * model.is_loaded,
         )
+
+    def _in_transit(self, model: ModelSize, machine: Machine, ranks: int) -> tuple[int, int]:
+        """Beside a micro-batch's activations, and before or after them, for what lies outside the blocks."""
+        each, copies = width(machine.precision), 1 + (machine.device == "cpu")
+        trains = not model.is_adapted
+        # Of the adapters, only a table that trains whole is large.
+        outside = model.outside_blocks if trains else min(model.n_trained, model.largest_trained)
+
+        def reducing(elements: int) -> int:
+            """The gradients beside their copy in fp32, or that beside this rank's sum and gloo's own copy."""
+            return elements * max(each + FP32_BYTES, FP32_BYTES * copies + FP32_BYTES // ranks)
+
+        # A block runs its backward while the next one arrives, and the gradients of the last are on their way.
+        block = model.largest_block
+        in_blocks = max((1 + copies) * each * block + trains * FP32_BYTES * block, each * block + trains * reducing(block))
+        gathering = (1 + copies / ranks) * each * model.outside_blocks + each * max(model.outside_blocks, 2 * block)
+        return each * model.outside_blocks + in_blocks, max(round(gathering), reducing(outside))
 
 
 _DDP = _DdpSpec("ddp", "plimsoll.engine.ddp:DdpEngine")
@@ -264,8 +291,16 @@ _ZERO1 = _ZeroSpec("zero1", "plimsoll.engine.zero:ZeroEngine", ("deepspeed", "ac
 _ZERO2 = replace(_ZERO1, name="zero2", shards_gradients=True, recovers_in_place=False)
 _ZERO3 = replace(_ZERO2, name="zero3", shards_weights=True, can_compile=False)
 
-_FSDP_KEEPING_WEIGHTS = _FsdpSpec("fsdp", "plimsoll.engine.fsdp:FsdpEngine", shards_optimizer=True)
-_FSDP = replace(_FSDP_KEEPING_WEIGHTS, shards_gradients=True, shards_weights=True, recovers_in_place=False)
+_FSDP_KEEPING_WEIGHTS = _FsdpSpec(
+    "fsdp", "plimsoll.engine.kept_weights:KeptWeightsEngine", shards_optimizer=True, loads_piecewise=True
+)
+_FSDP = replace(
+    _FSDP_KEEPING_WEIGHTS,
+    implementation="plimsoll.engine.fsdp:FsdpEngine",
+    shards_gradients=True,
+    shards_weights=True,
+    recovers_in_place=False,
+)
 
 ENGINES = {engine.name: engine for engine in (_DDP, _ZERO1, _ZERO2, _ZERO3, _FSDP)}
 

@@ -232,23 +232,22 @@ class Blueprint:
             grow_tables(model, self.embedding_rows)
         return model
 
-    def held_tensors(self) -> dict[str, Tensor]:
-        """Those that its files have, in fp32."""
-        model, missing = self._load(self._options(torch.float32, attention=None))
-        return {name: tensor for name, tensor in model.state_dict().items() if name not in missing}
+    def held_tensors(self) -> PretrainedTensors:
+        """Those that its files have. Each is read as it is asked for."""
+        return PretrainedTensors(self.skeleton, self._mapped_files)
 
     def pretrained_weights(self) -> tuple[Callable[[str], Tensor], list[str]]:
         """What reads one, and the names of all: every tensor of the model but the `new_names`."""
-        base = replace(self, lora=None, whole=True, vocabulary=0).skeleton
-        tensors, state = PretrainedTensors(base, self._mapped_files), self.skeleton.state_dict(keep_vars=True)
+        base = replace(self, lora=None, vocabulary=0)
+        tensors, state = base.held_tensors(), self.skeleton.state_dict(keep_vars=True)
         # A tied one has only its first name.
         first = {*{tensor: name for name, tensor in reversed(state.items())}.values()} - {*self.new_names}
         names = [name for name in state if name in first]
         if missing := sorted(own for own in map(_in_the_base, names) if own not in tensors):
-            raise _incomplete(str(self.pretrained), missing, f"{Tables.of(base).head}.weight")
+            raise _incomplete(str(self.pretrained), missing, f"{Tables.of(base.skeleton).head}.weight")
         if (rows := self.config.get_text_config().vocab_size) < self.embedding_rows:
             log.info(_GROWING, rows, self.embedding_rows)
-        return partial(self._pretrained_weight, tensors, base), names
+        return partial(self._pretrained_weight, tensors, base.skeleton), names
 
     def _pretrained_weight(self, tensors: PretrainedTensors, base: PreTrainedModel, name: str) -> Tensor:
         tensor, expected = tensors[own := _in_the_base(name)], base.get_parameter_or_buffer(own).shape

@@ -1,14 +1,16 @@
 """A pretrained model's tensors one at a time, as transformers would load them. It can itself only load them all."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from plimsoll.errors import InputError, first_line
+from plimsoll.memory.meter import is_oom
 
 # What has been read of a mapped file stays resident, so the files are mapped anew this often.
 _MAPPINGS = 64
@@ -23,15 +25,23 @@ class _Source(NamedTuple):
     """By the stored tensors' keys, the pattern of the converter that each matches."""
 
 
-class PretrainedTensors:
+class PretrainedTensors(Mapping[str, Tensor]):
+    """Those that the files hold, by the names in the model."""
+
     def __init__(self, skeleton: PreTrainedModel, map_files: Callable[[], Mapping[str, Any]]) -> None:
         """`map_files` gives all that the files hold, by their keys. Each value is read by indexing it."""
         self._skeleton, self._map_files, self._mapped = skeleton, map_files, map_files()
         self._sources = _sources(skeleton, self._mapped)
         self._most_read, self._read = skeleton.num_parameters() // _MAPPINGS, 0
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
 
     def __getitem__(self, name: str) -> Tensor:
         """On the host, in the precision that it is stored in."""
@@ -39,7 +49,7 @@ class PretrainedTensors:
             self._mapped, self._read = self._map_files(), 0
         tensor = self._made(self._sources[name], name)
         self._read += tensor.numel()
-        return tensor
+        return tensor.contiguous()
 
     def _made(self, source: _Source, name: str) -> Tensor:
         stored: dict[str, Tensor] = {key: self._mapped[key][...] for key in source.patterns}
@@ -48,8 +58,15 @@ class PretrainedTensors:
         converter = copy.deepcopy(source.converter)
         for key, pattern in source.patterns.items():
             converter.add_tensor(source.first_name, key, pattern, stored.pop(key))
-        with torch.no_grad():
+        try:
             made = converter.convert(source.first_name, model=self._skeleton, config=self._skeleton.config)[name]
+        except (RuntimeError, ValueError, KeyError) as error:
+            if is_oom(error):
+                raise
+            raise InputError(
+                f"The tensors in the model's files do not make up {name}: {first_line(error)}",
+                "Check that all its files are there, and that its config.json belongs to them.",
+            ) from None
         tensor: Tensor = made[0] if isinstance(made, list) else made
         return tensor
 

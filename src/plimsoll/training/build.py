@@ -36,6 +36,8 @@ def build(
     recipe = OptimizerRecipe.of(settings, blueprint)
     engine.load(partial(_network, spec, engine, is_overwritten), recipe, spec.objective.n_sums)
     with closing(engine):
+        if engine.spec.loads_piecewise and (blueprint.lora is not None or not is_overwritten):
+            ranks.each(lambda: engine.load_weights(*blueprint.pretrained_weights()))
         if stored is not None:
             engine.load_weights(stored)
         elif blueprint.new_names:
@@ -53,7 +55,9 @@ def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.d
     attention = None if settings.attn == "auto" else settings.attn
     # An engine that shards places the model itself.
     target = None if engine.spec.shards_optimizer else device
-    if blueprint.lora is not None:
+    if engine.spec.loads_piecewise:
+        model = blueprint.build_unallocated(dtype, attention)
+    elif blueprint.lora is not None:
         model = blueprint.build_adapted(DTYPES[spec.precision], dtype, attention, target)
     elif is_overwritten:
         model = blueprint.build_empty(dtype, attention)
