@@ -78,6 +78,11 @@ class _Sharded(NamedTuple):
     """Of the whole."""
     split: Split
 
+    def move(self, direction: Tensor, lr: float) -> None:
+        """All the matrices that one parameter holds have the same shape."""
+        matrix, *_ = self.split(torch.empty(self.shape, device="meta"))
+        self.rows.add_(direction.view_as(self.rows), alpha=-lr * _size_of_update(matrix))
+
 
 class ShardedMatrices:
     """Each is orthogonalised whole by one rank. They go in rounds, of one for each rank and all of like size."""
@@ -96,7 +101,7 @@ class ShardedMatrices:
         """After a step of `MuonMomentum`. The whole team calls it together."""
         for stack in self._stacks:
             self._orthogonalise(stack.direction, stack.split)
-            stack.rows.add_(stack.direction, alpha=-lr)
+            stack.move(stack.direction, lr)
         for matrices in self._rounds:
             self._update_round(matrices, lr)
 
@@ -104,11 +109,11 @@ class ShardedMatrices:
         team, own = self._team, matrices[self._team.index] if self._team.index < len(matrices) else None
         held = [each.rows.numel() for each in matrices] + [0] * (team.size - len(matrices))
         wanted = [_elements(own.shape, team.rows(own.shape, index)) if own else 0 for index in range(team.size)]
-        whole = self._exchange(torch.cat([each.direction.flatten() for each in matrices]), held, wanted)
+        whole = self._exchange(torch.cat([each.direction.flatten().to(self._dtype) for each in matrices]), held, wanted)
         if own:
             self._orthogonalise(whole.view(own.shape), own.split)
         for each, direction in zip(matrices, self._exchange(whole, wanted, held).split(held), strict=False):
-            each.rows.add_(direction.view_as(each.rows), alpha=-lr)
+            each.move(direction, lr)
 
     def _exchange(self, pieces: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
         received = pieces.new_empty(sum(from_each))
@@ -116,9 +121,9 @@ class ShardedMatrices:
         return received
 
     def _orthogonalise(self, direction: Tensor, split: Split) -> None:
-        """In place, and to the size of an update."""
+        """In place."""
         for piece in _pieces(direction, split):
-            piece.copy_(_orthogonalise(piece.to(self._dtype))).mul_(_size_of_update(piece))
+            piece.copy_(_orthogonalise(piece.to(self._dtype)))
 
 
 def _elements(shape: torch.Size, rows: slice) -> int:

@@ -116,8 +116,10 @@ class ShardedEngine(Engine):
         peak = self.meter.peak()
         self.meter.release()
         whole = sum(self._shards[name].shape.numel() for name in self._trained)
-        own = sum(each.numel() for each in self._trained.values())
-        needs = (unsharded.state * own // whole, unsharded.scratch, max(0, peak - self.meter.used()))
+        share = sum(each.numel() for each in self._trained.values()) / whole
+        # Muon orthogonalises whole matrices.
+        scratch = unsharded.scratch * (share if OPTIMIZERS[self._settings.optim].takes_flat_slices else 1)
+        needs = (round(unsharded.state * share), round(scratch), max(0, peak - self.meter.used()))
         return Footprint(*map(max, zip(*self.ranks.together(lambda: needs), strict=True)))
 
     def slices(self) -> Iterator[Slice]:

@@ -260,7 +260,7 @@ class _FsdpSpec(EngineSpec):
             gradients=full if placement.keeps_weights else full // ranks,
             optimizer_state=(model.optimizer_bytes - offloaded) // ranks,
             gathered=gathered,
-            scratch=max(reduction, model.optimizer_scratch),
+            scratch=max(reduction, model.optimizer_scratch // (ranks if model.optimizer.takes_flat_slices else 1)),
             offloaded=offloaded // ranks,
             # A tensor as it is stored, and one that is made from it.
             loading=(each + FP32_BYTES) * model.largest * model.is_loaded,
@@ -279,7 +279,9 @@ class _FsdpSpec(EngineSpec):
 
         # A block runs its backward while the next one arrives, and the gradients of the last are on their way.
         block = model.largest_block
-        in_blocks = max((1 + copies) * each * block + trains * FP32_BYTES * block, each * block + trains * reducing(block))
+        in_blocks = max(
+            (1 + copies) * each * block + trains * FP32_BYTES * block, each * block + trains * reducing(block)
+        )
         gathering = (1 + copies / ranks) * each * model.outside_blocks + each * max(model.outside_blocks, 2 * block)
         return each * model.outside_blocks + in_blocks, max(round(gathering), reducing(outside))
 
