@@ -99,8 +99,6 @@ def _local(parameter: DTensor) -> Tensor:
         return values
     total, layout = torch.zeros_like(values, dtype=torch.float32), (parameter.device_mesh, parameter.placements)
     with_gradient(parameter, DTensor.from_local(total, *layout, shape=parameter.shape, stride=parameter.stride()))
-    # FSDP2 cannot send the gradient of a layer that has no width.
-    parameter.requires_grad_(parameter.numel() > 0)
     return with_gradient(values, total)
 
 

@@ -81,4 +81,5 @@ class KeptWeightsEngine(ShardedEngine):
 
 def _unpadded(padded: Tensor, shape: torch.Size) -> Tensor:
     """Not a view: the compiler would take in the base of each, with its other size."""
-    return padded.new_empty(0).set_(padded.untyped_storage(), 0, shape)
+    strides = padded.stride() if shape else ()
+    return padded.new_empty(0).set_(padded.untyped_storage(), 0, shape, strides)

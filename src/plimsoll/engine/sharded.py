@@ -35,7 +35,7 @@ class Shard:
     values: Tensor
 
     def part_of(self, whole: Tensor) -> Tensor:
-        return torch.atleast_1d(whole)[self.rows]
+        return (whole if whole.ndim else whole[None])[self.rows]
 
     def stored_as(self, name: str, values: Tensor) -> Slice:
         return Slice(name, tuple(self.shape), self.rows.start * self.shape[1:].numel(), values.flatten())

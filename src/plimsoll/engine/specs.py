@@ -250,8 +250,8 @@ class _FsdpSpec(EngineSpec):
         if placement.keeps_weights:
             # In the precision that it computes in, the masters are rows of the whole weights.
             weights = model.frozen_bytes + each * model.n_trained + (master != each) * full // ranks
-            # gloo works on a copy, and NCCL in place.
-            gathered, reduction = 0, FP32_BYTES * model.largest_trained * (machine.device == "cpu")
+            # NCCL works in place. On a CPU, a step was measured to copy the largest tensor in each of its precisions.
+            gathered, reduction = 0, sum({FP32_BYTES, each}) * model.largest_trained * (machine.device == "cpu")
         else:
             weights = (model.frozen_bytes + master * model.n_trained) // ranks
             gathered, reduction = self._in_transit(model, machine, ranks)
@@ -267,23 +267,21 @@ class _FsdpSpec(EngineSpec):
         )
 
     def _in_transit(self, model: ModelSize, machine: Machine, ranks: int) -> tuple[int, int]:
-        """Beside a micro-batch's activations, and before or after them, for what lies outside the blocks."""
-        each, copies = width(machine.precision), 1 + (machine.device == "cpu")
-        trains = not model.is_adapted
-        # Of the adapters, only a table that trains whole is large.
-        outside = model.outside_blocks if trains else min(model.n_trained, model.largest_trained)
-
-        def reducing(elements: int) -> int:
-            """The gradients beside their copy in fp32, or that beside this rank's sum and gloo's own copy."""
-            return elements * max(each + FP32_BYTES, FP32_BYTES * copies + FP32_BYTES // ranks)
-
-        # A block runs its backward while the next one arrives, and the gradients of the last are on their way.
-        block = model.largest_block
-        in_blocks = max(
-            (1 + copies) * each * block + trains * FP32_BYTES * block, each * block + trains * reducing(block)
-        )
-        gathering = (1 + copies / ranks) * each * model.outside_blocks + each * max(model.outside_blocks, 2 * block)
-        return each * model.outside_blocks + in_blocks, max(round(gathering), reducing(outside))
+        """Whole weights and gradients: beside a micro-batch's activations, and before or after those."""
+        each, on_gloo = width(machine.precision), machine.device == "cpu"
+        outside, block = each * model.outside_blocks, each * model.largest_block
+        head, trained = min(model.largest_trained, model.outside_blocks), model.largest_block * (not model.is_adapted)
+        # Gradients beside their copy in fp32, and then that beside this rank's sum. gloo copies all that it sends.
+        reducing = max(each + FP32_BYTES, FP32_BYTES * (1 + on_gloo) + FP32_BYTES / ranks)
+        arriving = block * (1 + on_gloo)
+        # The fused loss sums the head's gradient in fp32.
+        in_loss = arriving + head * (FP32_BYTES + each * (each != FP32_BYTES))
+        # A block runs its backward while the next one arrives, and the gradients of the one before are on their way.
+        in_blocks = each * head + max(block + arriving + FP32_BYTES * trained, block + reducing * trained)
+        at_start = outside * (2 + on_gloo) + block
+        in_embeddings = outside + 2 * each * head + FP32_BYTES * trained
+        at_end = reducing * min(model.n_trained, model.outside_blocks) + on_gloo * (each * head + block)
+        return outside + round(max(in_loss, in_blocks)), round(max(at_start, in_embeddings, at_end))
 
 
 _DDP = _DdpSpec("ddp", "plimsoll.engine.ddp:DdpEngine")

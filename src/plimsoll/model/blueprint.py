@@ -238,27 +238,31 @@ class Blueprint:
 
     def pretrained_weights(self) -> tuple[Callable[[str], Tensor], list[str]]:
         """What reads one, and the names of all: every tensor of the model but the `new_names`."""
-        base = replace(self, lora=None, vocabulary=0)
+        base = replace(self, lora=None)
         tensors, state = base.held_tensors(), self.skeleton.state_dict(keep_vars=True)
         # A tied one has only its first name.
         first = {*{tensor: name for name, tensor in reversed(state.items())}.values()} - {*self.new_names}
         names = [name for name in state if name in first]
         if missing := sorted(own for own in map(_in_the_base, names) if own not in tensors):
             raise _incomplete(str(self.pretrained), missing, f"{Tables.of(base.skeleton).head}.weight")
-        if (rows := self.config.get_text_config().vocab_size) < self.embedding_rows:
-            log.info(_GROWING, rows, self.embedding_rows)
-        return partial(self._pretrained_weight, tensors, base.skeleton), names
+        # Not this one's config, which in a resume has grown already.
+        text = load_config(str(self.pretrained), self.trust_remote_code, self.revision).get_text_config()
+        if text.vocab_size < self.embedding_rows:
+            log.info(_GROWING, text.vocab_size, self.embedding_rows)
+        heights = {text.vocab_size, getattr(text, _PER_LAYER_ROWS, text.vocab_size)}
+        return partial(self._pretrained_weight, tensors, heights), names
 
-    def _pretrained_weight(self, tensors: PretrainedTensors, base: PreTrainedModel, name: str) -> Tensor:
-        tensor, expected = tensors[own := _in_the_base(name)], base.get_parameter_or_buffer(own).shape
-        if tensor.shape != expected:
+    def _pretrained_weight(self, tensors: PretrainedTensors, heights: Collection[int], name: str) -> Tensor:
+        """A table that has one of these `heights` in the files may grow."""
+        tensor, expected = tensors[own := _in_the_base(name)], self.skeleton.get_parameter_or_buffer(name).shape
+        if tensor.shape == expected:
+            return tensor
+        if expected != (self.embedding_rows, *tensor.shape[1:]) or len(tensor) not in heights:
             raise InputError(
-                f"{own} is {tuple(tensor.shape)} in the files of {self.pretrained}, and {tuple(expected)} by its config.",
+                f"{own} is {[*tensor.shape]} in the files of {self.pretrained}, and {[*expected]} by its config.",
                 "Check that its config.json belongs to its weights.",
             )
-        if (grown := self.skeleton.get_parameter_or_buffer(name).shape) == expected:
-            return tensor
-        table = torch.empty(grown)
+        table = torch.empty(expected)
         table[: len(tensor)], table[len(tensor) :] = tensor, rows_of(tensor, [len(tensor)])
         return table
 
