@@ -26,7 +26,7 @@ from plimsoll.objectives.base import Scored
 
 
 @dataclass(frozen=True)
-class Shard:
+class OwnRows:
     """This rank's rows of a parameter. There may be none."""
 
     shape: torch.Size
@@ -53,7 +53,9 @@ class ShardedEngine(Engine):
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
         masters = torch.float32 if OPTIMIZERS[self._settings.optim].has_masters else dtype
         local = self._place({name: masters if name in stored else dtype for name in parameters})
-        self._shards = {name: Shard(shapes[name], self._team.rows(shapes[name]), each) for name, each in local.items()}
+        self._shards = {
+            name: OwnRows(shapes[name], self._team.rows(shapes[name]), each) for name, each in local.items()
+        }
         self._trained = {name: each for name, each in local.items() if each.grad is not None}
         self._gradients = [each.grad for each in local.values() if each.grad is not None]
         self._sums = torch.zeros(n_sums, device=ranks.device)
