@@ -120,13 +120,14 @@ def keeping_slices(name):
 for form, placement in FORMS.items():
     for name, settings in SAME_AS_ONE_PROCESS.items():
         case(f"{form}-{name}", placement, partial(keeping_slices, f"{form}-{name}"), **settings)
+    # Where the optimizer's state lies changes no bit.
     case(f"{form}-resumed", placement, stop_after_steps=2, **RUN)
-    case(f"{form}-resumed+again", placement, **RUN)
+    case(f"{form}-resumed+again", placement | {"offload": True}, **RUN)
     case(f"{form}-compiled", placement, without_code_generation, torch_compile=True, **SHORT | {"model": "windows"})
     overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
     case(f"{form}-fp16", placement, lambda: several(at_a_low_loss_scale(), overflow()), precision="fp16", **RARE)  # noqa: B023
-    case(f"{form}-many", placement, **MANY)
-    case(f"{form}-one", placement, **MANY | {"batch_size": 3})
+    case(f"{form}-many", placement | {"offload": True}, optim="adamw_bf16", **MANY)
+    case(f"{form}-one", placement, optim="adamw_bf16", **MANY | {"batch_size": 3})
 for name, settings in ONLY_SHARDED.items():
     case(f"sharded-{name}", FORMS["sharded"], **settings)
 case("sharded-lora-resumed", FORMS["sharded"], stop_after_steps=1, **LORA)

@@ -21,8 +21,8 @@ from plimsoll.objectives.causal_lm import CausalLm
 from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
 from plimsoll.training import banner
-from plimsoll.training.probe.fake_pass import FakeModel
 from plimsoll.training.probe.shapes import BatchShape
+from support.executions import fake_model
 from support.models import save_model, tiny_model
 from support.runs import assert_matches, ragged_file, train
 
@@ -120,5 +120,5 @@ def test_kernels_that_need_a_gpu_are_passed_by_on_the_cpu(monkeypatch):
     with pytest.raises(RuntimeError, match="is_cuda"):
         tiny_model("lfm2")(torch.arange(8)[None], use_cache=False)
     export_folder("run", Path("model"), ExportOptions(dtype="fp16"))
-    fake = FakeModel(Blueprint.of_base("model", 0, False), "fp16", autocast=True, eager=False)
+    fake = fake_model(Blueprint.of_base("model", 0, False), "fp16")
     assert fake.activations(BatchShape(1, 32), Recomputation(blocks=2), loss_chunk=32) > 0

@@ -8,6 +8,7 @@ from plimsoll.memory.execution import Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.training.probe import fake_pass
 from plimsoll.training.probe.shapes import BatchShape
+from support.executions import fake_model
 from support.models import save_model
 from support.processes import ROOT, run
 from support.runs import id_rows, read_json, write_jsonl
@@ -72,7 +73,7 @@ def test_skipping_repeated_blocks_and_extrapolating_give_what_a_whole_pass_does(
     blueprint = Blueprint.of_base(save_model("model", family, num_hidden_layers=8, layer_types=None), 0, False)
 
     def activations():
-        model = fake_pass.FakeModel(blueprint, "bf16", autocast=True, eager=False)
+        model = fake_model(blueprint, "bf16")
         return model.activations(BatchShape(1, 3072), Recomputation(**plan), loss_chunk=256)
 
     with monkeypatch.context() as patch:

@@ -6,12 +6,16 @@ from unittest import mock
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from plimsoll.config.settings import Settings
+from plimsoll.engine.specs import spec_of
 from plimsoll.memory.execution import Placement, Recomputation
+from plimsoll.memory.machine import Machine
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network
 from plimsoll.training import job
-from plimsoll.training.order import CostOrder, Rung
+from plimsoll.training.order import CostOrder, Rung, Workload
 from plimsoll.training.probe import fitting
+from plimsoll.training.probe.fake_pass import FakeModel
 from support.faults import out_of_memory
 
 
@@ -96,3 +100,8 @@ class ModelledCard(Meter):
             register_module_forward_pre_hook(self.on_forward),
         ):
             yield self
+
+
+def fake_model(blueprint, precision, device="cpu", **settings):
+    order = CostOrder.of(Settings(**settings), blueprint, Machine("any", device, precision, 2**40), Workload(2, 2))
+    return FakeModel(order, spec_of(Placement()), accumulates=True)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from plimsoll.engine.ddp import sum_gradients_in
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.sharded import ShardedEngine, with_gradient
 from plimsoll.model.network import Kernel, KernelSet
@@ -28,7 +29,7 @@ class KeptWeightsEngine(ShardedEngine):
         self.network.use(own, DTYPES[self.precision])
 
     def drop_gradients(self) -> None:
-        torch._foreach_zero_([*self._totals, self._sums])
+        torch._foreach_zero_([*self._totals.values(), self._sums])
 
     def close(self) -> None:
         super().close()
@@ -37,7 +38,7 @@ class KeptWeightsEngine(ShardedEngine):
     def _place(self, dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
         # Both have rows of zeros added, up to an equal number for each rank.
         self._weights: dict[str, Tensor] = {}
-        self._totals: list[Tensor] = []
+        self._totals: dict[str, Tensor] = {}
         local = {name: self._allocate(name, p, dtypes[name]) for name, p in self.network.model.named_parameters()}
         self.network.to(self.ranks.device)
         return local
@@ -52,13 +53,12 @@ class KeptWeightsEngine(ShardedEngine):
         if not parameter.requires_grad:
             return own
         total = torch.zeros_like(padded, dtype=torch.float32)
-        self._weights[name] = padded
-        self._totals.append(total)
-        with_gradient(parameter, _unpadded(total, shape))
+        self._weights[name], self._totals[name] = padded, total
+        sum_gradients_in(_unpadded(total, shape), parameter)
         return with_gradient(own, total[rows])
 
     def _reduce(self) -> None:
-        for total in self._totals:
+        for total in self._totals.values():
             _reduce_scatter(self._own(total), total, group=self._team.group)
 
     def _share_weights(self) -> None:
@@ -71,7 +71,7 @@ class KeptWeightsEngine(ShardedEngine):
         return padded.chunk(self._team.size)[self._team.index]
 
     def _rehearsed_gradients(self) -> dict[str, Tensor]:
-        return {name: p.grad for name, p in self.network.model.named_parameters() if p.grad is not None}
+        return {name: _unpadded(total, self._shards[name].shape) for name, total in self._totals.items()}
 
     def _write(self, name: str, whole: Tensor) -> None:
         super()._write(name, whole)

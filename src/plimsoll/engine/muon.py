@@ -56,7 +56,7 @@ class MuonMomentum(torch.optim.Optimizer):
     """What Muon does element by element, and so can do on a shard. It leaves the rest to `ShardedMatrices`."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(groups, {"lr": lr})
+        super().__init__(groups, {"lr": lr, "elementwise": True})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

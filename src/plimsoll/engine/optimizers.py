@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES
 from plimsoll.engine.adamw_bf16 import AdamWBf16, Origin, scratch_bytes
-from plimsoll.engine.muon import Muon
+from plimsoll.engine.muon import Muon, MuonMomentum
 from plimsoll.engine.offload import Offloaded
 from plimsoll.engine.precision import has_bf16_hardware
 from plimsoll.engine.specs import OPTIMIZERS, PIECES_ON_DEVICE
@@ -38,7 +39,9 @@ class OptimizerRecipe:
     roles: Roles | None = None
     """Without them, each parameter of two dimensions is taken for a linear map."""
     starts: Mapping[str, int] = field(default_factory=dict)
-    """Where it is given shards: the place of each one's first element in its whole parameter."""
+    """Where it is given shards: the place of each one's first element in its whole parameter.
+
+    The engine then has to finish Muon's update of those that are `orthogonalised`."""
 
     @classmethod
     def of(cls, settings: Settings, blueprint: Blueprint) -> Self:
@@ -74,6 +77,13 @@ class OptimizerRecipe:
         ]
         return [group for group in groups if group["params"]]
 
+    def orthogonalised(self, parameters: Parameters) -> dict[str, Split]:
+        maps = self.linear_maps(parameters) if _BUILDERS[self.settings.optim] is _muon else {}
+        return {name: maps[name] for name in parameters if name in maps}
+
+    def muon_dtype(self, device: torch.device) -> torch.dtype:
+        return torch.bfloat16 if has_bf16_hardware(device) and self.settings.precision != "fp32" else torch.float32
+
     def linear_maps(self, parameters: Parameters) -> Mapping[str, Split]:
         if self.roles is not None:
             return self.roles.linear_maps
@@ -107,10 +117,10 @@ def _muon(recipe: OptimizerRecipe, parameters: Parameters) -> list[Optimizer]:
     maps = recipe.linear_maps(parameters)
     matrices, rest = _split(parameters, maps.__contains__)
     splits = {parameter: maps[name] for name, parameter in matrices.items()}
-    in_bf16 = has_bf16_hardware(next(iter(parameters.values())).device) and recipe.settings.precision != "fp32"
-    dtype = torch.bfloat16 if in_bf16 else torch.float32
+    dtype = recipe.muon_dtype(next(iter(parameters.values())).device)
+    kind = MuonMomentum if recipe.starts else partial(Muon, dtype=dtype, splits=splits)
     # LoRA has nothing but matrices.
-    muon = [Muon(recipe.groups(matrices), recipe.settings.lr, dtype, splits)] if matrices else []
+    muon = [kind(recipe.groups(matrices), recipe.settings.lr)] if matrices else []
     return [*muon, *(_adamw(recipe, rest) if rest else [])]
 
 
@@ -184,8 +194,10 @@ def offloaded_scratch(recipe: OptimizerRecipe, parameters: Parameters, optimizer
         parameter, largest = max(pieces, key=lambda each: each[1].numel())
         # With as many dimensions as its parameter, by which it decays.
         shape = (1,) * (parameter.ndim - largest.ndim) + tuple(largest.shape)
+        if not largest.numel():  # This rank has no rows of them.
+            continue
         alone = measure_footprint(recipe, {names[parameter]: shape}, largest.device)
-        state = alone.state / max(1, largest.numel())
+        state = alone.state / largest.numel()
         sizes = [piece.numel() * (state + FP32_BYTES * (whole in optimizer.masters)) for whole, piece in pieces]
         together = max(sum(sizes[first : first + PIECES_ON_DEVICE]) for first in range(len(sizes)))
         most = max(most, round(together) + alone.scratch)

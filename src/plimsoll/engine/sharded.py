@@ -6,7 +6,7 @@ The optimizers see plain tensors, so they need to know nothing of ranks.
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.base import BuildNetwork, Engine, Rehearsal, StateSource, Update, WeightSource, sample_of
 from plimsoll.engine.muon import ShardedMatrices
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
+from plimsoll.engine.offload import on_host
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import OPTIMIZERS
 from plimsoll.model.network import named_state
@@ -34,11 +35,16 @@ class OwnRows:
     rows: slice
     values: Tensor
 
+    @property
+    def start(self) -> int:
+        first_row: int = self.rows.start
+        return first_row * self.shape[1:].numel()
+
     def part_of(self, whole: Tensor) -> Tensor:
         return (whole if whole.ndim else whole[None])[self.rows]
 
     def stored_as(self, name: str, values: Tensor) -> Slice:
-        return Slice(name, tuple(self.shape), self.rows.start * self.shape[1:].numel(), values.flatten())
+        return Slice(name, tuple(self.shape), self.start, values.flatten())
 
 
 class ShardedEngine(Engine):
@@ -51,7 +57,7 @@ class ShardedEngine(Engine):
         parameters, stored = dict(self.network.model.named_parameters()), named_state(self.network.model)
         self._stored_names = list(stored)
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
-        masters = torch.float32 if OPTIMIZERS[self._settings.optim].has_masters else dtype
+        masters = torch.float32 if recipe.has_masters else dtype
         local = self._place({name: masters if name in stored else dtype for name in parameters})
         self._shards = {
             name: OwnRows(shapes[name], self._team.rows(shapes[name]), each) for name, each in local.items()
@@ -59,7 +65,8 @@ class ShardedEngine(Engine):
         self._trained = {name: each for name, each in local.items() if each.grad is not None}
         self._gradients = [each.grad for each in local.values() if each.grad is not None]
         self._sums = torch.zeros(n_sums, device=ranks.device)
-        self._optimizers = recipe.on_shards().build(self._trained)
+        self._recipe = replace(recipe, starts={name: shard.start for name, shard in self._shards.items()})
+        self._optimizers = self._recipe.build(self._trained, self.placement.offload)
         splits = recipe.orthogonalised(self._trained)
         matrices = [(self._trained[name], shapes[name], split) for name, split in splits.items()]
         self._matrices = ShardedMatrices(matrices, recipe.muon_dtype(ranks.device), self._team)
@@ -121,6 +128,10 @@ class ShardedEngine(Engine):
         share = sum(each.numel() for each in self._trained.values()) / whole
         # Muon orthogonalises whole matrices.
         scratch = unsharded.scratch * (share if OPTIMIZERS[self._settings.optim].takes_flat_slices else 1)
+        if self.placement.offload:
+            streaming = offloaded_scratch(self._recipe, self._trained, self._optimizers)
+            scratch = max(streaming, scratch * bool(self._recipe.orthogonalised(self._trained)))
+            share *= not self.meter.is_apart_from_host
         needs = (round(unsharded.state * share), round(scratch), max(0, peak - self.meter.used()))
         return Footprint(*map(max, zip(*self.ranks.together(lambda: needs), strict=True)))
 
@@ -129,28 +140,12 @@ class ShardedEngine(Engine):
             return
         for name in self._stored_names:
             if name in self._shards:
-                yield from self._slices_of(name, name, _in_fp32(self._shards[name].values))
+                yield from self._slices_of(name, name, self._shards[name].values)
             elif self.ranks.is_lead:
-                yield _whole_slice(name, _in_fp32(self.network.model.get_buffer(name)))
+                yield _whole_slice(name, self.network.model.get_buffer(name))
         for name, state in self._states():
             for key, value in state.items():
                 yield from self._slices_of(name, state_name(name, key), torch.as_tensor(value))
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self._stored_names:
-            each = _in_fp32(self._shards[name].values if name in self._shards else self.network.model.get_buffer(name))
-            yield name, self._gathered(name, each) if name in self._shards else each
-
-    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
-        for name, state in self._states():
-            for key, value in state.items():
-                yield name, key, self._gathered(name, value) if (value := torch.as_tensor(value)).ndim else value
-
-    def _gathered(self, name: str, rows: Tensor) -> Tensor:
-        whole = rows.new_zeros(self._shards[name].shape, device=self.ranks.device)
-        self._shards[name].part_of(whole).copy_(rows)
-        dist.all_reduce(whole, group=self._team.group)
-        return whole.cpu()
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
@@ -167,7 +162,8 @@ class ShardedEngine(Engine):
                     state[key] = value.item()
                 else:
                     own = shard.part_of(value) if value.shape == shard.shape and key != "step" else value
-                    state[key] = own.to(self.ranks.device, copy=True)
+                    is_streamed, device = self.placement.offload and own.ndim, self.ranks.device
+                    state[key] = on_host(own, device) if is_streamed else own.to(device, copy=True)
 
     def load_scaler(self, state: Scaler) -> None:
         self.scaler = self.scaler and state
@@ -223,11 +219,6 @@ def with_gradient(weight: Tensor, total: Tensor) -> Tensor:
     weight.grad_dtype = total.dtype
     weight.grad = total
     return weight
-
-
-def _in_fp32(weight: Tensor) -> Tensor:
-    """On the host if it has to be widened, since the probe has left no room for that on the device."""
-    return weight.cpu().float() if weight.is_floating_point() and weight.dtype != torch.float32 else weight
 
 
 def _whole_slice(name: str, tensor: Tensor) -> Slice:

@@ -121,6 +121,8 @@ class EngineSpec(ABC):
     """A rank's micro-batches are its own business, so it can drop them after an OOM and start over. Otherwise every
     rank must run the same number of them, and an OOM restarts the workers."""
     can_compile: bool = True
+    counts_all_gradients: bool = True
+    """Otherwise those that autograd makes for a moment are left to the estimate of the activations."""
     loads_piecewise: bool = False
     """It takes a model whose parameters are on the meta device, and is then given each of them in turn."""
 
@@ -211,7 +213,8 @@ class _ZeroSpec(EngineSpec):
             weights=(stays * working // ranks if self.shards_weights else working) + shard,
             gradients=shard if self.shards_gradients else full,
             optimizer_state=stays * model.optimizer_bytes // ranks,
-            gathered=each * model.largest * self.shards_weights,
+            # It gathers a table or a feed-forward layer whole.
+            gathered=each * max(model.largest, model.largest_block) * self.shards_weights,
             # It copies its shard of the gradients for the update.
             scratch=shard,
             offloaded=0 if stays else self._offloaded(model, each) // ranks,
@@ -260,11 +263,20 @@ class _FsdpSpec(EngineSpec):
             gradients=full if placement.keeps_weights else full // ranks,
             optimizer_state=(model.optimizer_bytes - offloaded) // ranks,
             gathered=gathered,
-            scratch=max(reduction, model.optimizer_scratch // (ranks if model.optimizer.takes_flat_slices else 1)),
+            scratch=max(reduction, self._updating(model, placement, ranks)),
             offloaded=offloaded // ranks,
             # A tensor as it is stored, and one that is made from it.
             loading=(each + FP32_BYTES) * model.largest * model.is_loaded,
         )
+
+    def _updating(self, model: ModelSize, placement: Placement, ranks: int) -> int:
+        """Muon orthogonalises whole matrices. Offloaded pieces are taken to have AdamW's state, the largest."""
+        piece = min(UPDATED_AT_ONCE, model.largest_trained // ranks) * placement.offload
+        state_bytes = (
+            model.optimizer.state_bytes if not model.optimizer.has_masters else OPTIMIZERS["adamw"].state_bytes
+        )
+        scratch = model.optimizer_scratch // (ranks if model.optimizer.takes_flat_slices else 1)
+        return PIECES_ON_DEVICE * state_bytes * piece + scratch
 
     def _in_transit(self, model: ModelSize, machine: Machine, ranks: int) -> tuple[int, int]:
         """Whole weights and gradients: beside a micro-batch's activations, and before or after those."""
@@ -286,7 +298,14 @@ class _FsdpSpec(EngineSpec):
 
 _DDP = _DdpSpec("ddp", "plimsoll.engine.ddp:DdpEngine")
 
-_ZERO1 = _ZeroSpec("zero1", "plimsoll.engine.zero:ZeroEngine", ("deepspeed", "accelerate"), "zero", True)
+_ZERO1 = _ZeroSpec(
+    "zero1",
+    "plimsoll.engine.zero:ZeroEngine",
+    ("deepspeed",),
+    "zero",
+    shards_optimizer=True,
+    counts_all_gradients=False,
+)
 # Later stages reduce inside backward, where a rank that gives up leaves the others waiting.
 _ZERO2 = replace(_ZERO1, name="zero2", shards_gradients=True, recovers_in_place=False)
 _ZERO3 = replace(_ZERO2, name="zero3", shards_weights=True, can_compile=False)
@@ -323,13 +342,9 @@ def placements(settings: Settings, machine: Machine, is_quantized: bool) -> Iter
         yield from (within, across)
         return
     yield Placement(engine=first_engine(settings).name, offload=offload)
-    if settings.engine != "auto" or machine.world_size == 1:
-        return
-    for ours, deepspeeds in (([within.model_copy(update={"keeps_weights": True})], _ZERO1), ([within, across], _ZERO3)):
-        if _can_run(spec_of(ours[0]), settings, is_quantized):
-            yield from ours
-        elif _can_run(deepspeeds, settings, is_quantized):
-            yield Placement(engine=deepspeeds.name, offload=offload)
+    if settings.engine == "auto" and machine.world_size > 1:
+        sharded = (within.model_copy(update={"keeps_weights": True}), within, across)
+        yield from (each for each in sharded if _can_run(spec_of(each), settings, is_quantized))
 
 
 def _can_run(engine: EngineSpec, settings: Settings, is_quantized: bool) -> bool:

@@ -10,8 +10,7 @@ from plimsoll.config.units import FP32_BYTES, format_size
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, measure_footprint
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import OPTIMIZERS, ModelSize, ModelState, width
-from plimsoll.model.blueprint import Blueprint
-from plimsoll.model.families import blocks_of
+from plimsoll.model.blueprint import Blueprint, separable_blocks
 from plimsoll.model.quantization.packed import is_packed
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.storage.files import Frozen
@@ -64,7 +63,7 @@ def size_of(settings: Settings, blueprint: Blueprint, optimizer: Footprint, prec
     """A frozen base has no master copy, no gradient and no optimizer state."""
     model, frozen = blueprint.skeleton, blueprint.n_params - blueprint.n_stored
     quantized = blueprint.n_in_4bit(blueprint.lora.four_bit) if blueprint.lora else 0
-    blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks_of(model)]
+    blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in separable_blocks(model)]
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     maps = OptimizerRecipe.of(settings, blueprint).linear_maps(trained)
     linear = [parameter.numel() for name, parameter in trained.items() if name in maps]

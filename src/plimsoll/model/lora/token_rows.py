@@ -17,10 +17,12 @@ TOKEN_ROWS = "token_rows"
 def add_token_rows(table: Any, ids: Sequence[int], rows: nn.Parameter) -> None:
     """`rows` stand in for those of these tokens."""
     table.register_parameter(TOKEN_ROWS, rows)
-    table.register_buffer("token_ids", torch.tensor(ids, device=rows.device), persistent=False)
+    # A model that has no weights yet may have real buffers.
+    device = None if rows.is_meta else rows.device
+    table.register_buffer("token_ids", torch.tensor(ids, device=device), persistent=False)
     if isinstance(table, nn.Embedding):
-        places = torch.full((table.num_embeddings,), -1, device=rows.device)
-        places[list(ids)] = torch.arange(len(ids), device=rows.device)
+        places = torch.full((table.num_embeddings,), -1, device=device)
+        places[list(ids)] = torch.arange(len(ids), device=device)
         table.register_buffer("token_places", places, persistent=False)
         table.register_forward_hook(_embed, prepend=True)
     else:

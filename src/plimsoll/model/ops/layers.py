@@ -215,6 +215,8 @@ class AccumulatingConv1D(Conv1D):
 
 class AccumulatingEmbedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
+        if not self.weight.is_leaf:  # It has been widened to fp32 for this call.
+            return super().forward(ids)
         embedded: Tensor = _Embedding.apply(ids, self.weight, self.padding_idx)
         return embedded
 

@@ -1,10 +1,10 @@
 """What an execution would need, with no weights and on any machine. A plan asks it, and a refusal for its advice."""
 
 from bisect import bisect_left
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 from plimsoll.engine.specs import spec_of, width
-from plimsoll.memory.execution import Execution
+from plimsoll.memory.execution import Execution, Placement
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
 from plimsoll.model.quantization.four_bit import FourBit, in_4bit
@@ -24,18 +24,11 @@ _LENGTHS = [
 
 class Estimate:
     def __init__(self, order: CostOrder) -> None:
-        self._order, eager = order, order.settings.attn == "eager"
-        traits = {
-            "eager": eager,
-            "on_gpu": order.machine.device == "cuda",
-            "has_masters": order.size.optimizer.has_masters,
-        }
-        self._model = cache(partial(FakeModel, order.blueprint, order.machine.precision, **traits))
+        self._order = order
+        self._models: dict[tuple[bool, ...], FakeModel] = {}
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
-        order = self._order
-        autocast = not spec_of(execution.placement).shards_optimizer
-        model = self._model(autocast, accumulates=execution.placement.accumulates)
+        order, model = self._order, self._model(execution.placement)
         activations = model.activations(shape, execution.recomputation, execution.loss_chunk)
         return MemoryUse.of(order.state(execution.placement), order.machine.runtime, activations + self._widened)
 
@@ -62,6 +55,13 @@ class Estimate:
         """That fits in any way, whatever the model's own limit. It is rounded down, and at most `LONGEST_TRIED`."""
         count = bisect_left(_LENGTHS, True, key=lambda length: not self.fits_at_all(length))
         return _LENGTHS[count - 1] if count else 0
+
+    def _model(self, placement: Placement) -> FakeModel:
+        """Placements whose activations are alike share one, and so its passes."""
+        engine = spec_of(placement)
+        if (key := (engine.shards_optimizer, engine.counts_all_gradients, placement.accumulates)) not in self._models:
+            self._models[key] = FakeModel(self._order, engine, placement.accumulates)
+        return self._models[key]
 
     @cached_property
     def _widened(self) -> int:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from plimsoll.checkpoint.plain_loading import without_gpu_kernels
-from plimsoll.config.settings import Precision
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.engine.ddp import sum_gradients_in
 from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.specs import EngineSpec
 from plimsoll.errors import InputError, PlimsollError, first_line
 from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.torch_private import AllocationTracker, fake_tensors
-from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
 from plimsoll.model.ops.recompute import wrapping
 from plimsoll.model.ops.varlen import backward_bytes
 from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.shapes import BatchShape
 
 # Fake tensors of a device that this machine lacks abort the process, so the CPU's kernels stand in for a GPU's.
@@ -33,42 +33,30 @@ _LONGEST_TRACED, _LONGEST_TRACED_WITH_MIXERS = 65_536, 4096
 
 
 class FakeModel:
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        precision: Precision,
-        autocast: bool,
-        eager: bool,
-        on_gpu: bool = False,
-        has_masters: bool = True,
-        accumulates: bool = True,
-    ) -> None:
-        """Under `autocast` the weights are fp32, with copies in `precision`. Otherwise they are in it themselves.
-
-        So are they for an optimizer with no masters, and then their gradients are too, unless it `accumulates`.
-        """
-        self._blueprint, self._dtype = blueprint, DTYPES[precision]
-        # A run takes bf16 where it can, and those cards have FlashAttention.
-        self._gpu_scratch = partial(backward_bytes, repeats_keys=precision != "bf16") if on_gpu else lambda *_: 0
+    def __init__(self, order: CostOrder, engine: EngineSpec, accumulates: bool) -> None:
+        """As that engine would hold it."""
+        blueprint, precision, eager = order.blueprint, order.machine.precision, order.settings.attn == "eager"
+        self._blueprint, self._dtype, autocast = blueprint, DTYPES[precision], not engine.shards_optimizer
         self._autocast, self._peaks = autocast and precision != "fp32", cache(self._trace)
+        # A run takes bf16 where it can, and those cards have FlashAttention.
+        on_gpu = partial(backward_bytes, repeats_keys=precision != "bf16")
+        self._gpu_scratch = on_gpu if order.machine.device == "cuda" else lambda *_: 0
         # Not built on fake tensors at once, because a module cannot be moved or cast there, and peft does both.
         with torch.device("meta"):
             # A frozen base needs no master weights.
             stored = torch.float32 if autocast and blueprint.lora is None else self._dtype
             model = blueprint.build_empty(stored, "eager" if eager else None)
         with self._explaining_faults(), fake_tensors() as self._mode:
-            _fill_with_fakes(model, None if has_masters else self._dtype, autocast and accumulates)
+            is_wide = autocast and order.size.optimizer.has_masters
+            _fill_with_fakes(model, None if is_wide else self._dtype, engine.counts_all_gradients and accumulates)
             self._network = network = Network(model, CausalLm().loss).train()
-            kernels = KernelSet.fastest(model, _DEVICE, self._dtype, accumulates=autocast, compiled=False)
+            kernels = KernelSet.fastest(model, _DEVICE, self._dtype, engine.counts_all_gradients, compiled=False)
             network.use(replace(kernels, attention="sdpa") if network.family and not eager else kernels, self._dtype)
 
     def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
         """The peak above the weights and their gradients, which is what the probe measures."""
-        traced = (
-            max(_LONGEST_TRACED_WITH_MIXERS, 4 * (recomputation.tile_tokens or 0))
-            if self._network.mixers
-            else _LONGEST_TRACED
-        )
+        tiles = 4 * (recomputation.tile_tokens or 0)
+        traced = max(_LONGEST_TRACED_WITH_MIXERS, tiles) if self._network.mixers else _LONGEST_TRACED
         if shape.length <= traced or not self._is_linear:
             return max(self._peaks(shape, recomputation, loss_chunk).values())
         # What is live at each operator is linear in the length, so two passes serve every longer one.
