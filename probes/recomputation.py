@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from transformers import LlamaConfig
 
-from measuring import median_and_range, print_table
+from measuring import median_and_range, print_table, use_test_support
 from plimsoll.config.parsing import parse_settings
 from plimsoll.data.sampling.batches import Batch, collate, synthetic_samples
 from plimsoll.memory.execution import Recomputation
@@ -23,8 +23,10 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora.adapters import Lora
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.objectives.causal_lm import CausalLm
-from plimsoll.training.probe.fake_pass import FakeModel
 from plimsoll.training.probe.shapes import BatchShape
+
+use_test_support()
+from support.executions import fake_model  # noqa: E402
 
 BLOCKS, VOCABULARY, LOSS_CHUNK = 8, 2048, 256
 SHAPE = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 1}
@@ -82,7 +84,7 @@ def main() -> None:
     network, plans = network_of(blueprint, device), measures(args.tokens // 8)
     batch = collate(synthetic_samples([args.tokens], VOCABULARY), "flat").to(device)
     meter = open_meter(device, None, 1)
-    fake, memory = FakeModel(blueprint, "fp32", autocast=True, eager=False, on_gpu=device.type == "cuda"), {}
+    fake, memory = fake_model(blueprint, "fp32", device.type), {}
     for name, plan in plans.items():
         # The first makes the host's buffers.
         seconds(network, batch, plan)

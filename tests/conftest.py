@@ -106,9 +106,11 @@ def kaggle(hub, tmp_path_factory):
 
 
 @pytest.fixture
-def ask(capsys):
-    """The answer of `plimsoll plan` to a line of flags."""
+def ask(capsys, monkeypatch):
+    """The answer of `plimsoll plan` to a line of flags, without the search for the longest sample, which is slow."""
     from plimsoll.cli.main import main
+
+    monkeypatch.setattr("plimsoll.training.probe.estimate.Estimate.longest_sample", lambda _: 0)
 
     def ask(flags):
         assert main(["plan", *flags.split(), "--json"]) == 0

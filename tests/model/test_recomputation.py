@@ -24,6 +24,7 @@ from plimsoll.training.adapting import pretrained_blueprint
 from plimsoll.training.probe import fake_pass
 from plimsoll.training.probe.shapes import BatchShape
 from support.compiler import without_code_generation
+from support.executions import fake_model
 from support.faults import out_of_memory
 from support.models import OWN_FORWARD, PUBLISHED, save_model, tiny_config, tiny_model
 from support.recomputation import NONE, TILE, assert_all_agree, forward, network_of, outcome
@@ -214,7 +215,7 @@ def test_a_norm_in_pieces_gives_the_same_in_less_memory():
 
 
 def test_the_fake_pass_loses_nothing_by_the_blocks_and_tiles_that_it_skips():
-    model = fake_pass.FakeModel(Blueprint(tiny_config(num_hidden_layers=5)), "bf16", autocast=True, eager=False)
+    model = fake_model(Blueprint(tiny_config(num_hidden_layers=5)), "bf16")
     peak = partial(model.activations, BatchShape(1, 100), most_recomputation(model._network.model, TILE), 16)
     with mock.patch.multiple(fake_pass, _skipping_repeats=mock.MagicMock(), _skipping_tiles=mock.MagicMock()):
         expected = peak()
@@ -225,5 +226,5 @@ def test_an_adapter_on_llama_8b_takes_under_150_kb_a_token():
     flags = {"model": "8b", "lora_rank": 16, "out": "out"}
     base = Blueprint(AutoConfig.for_model("llama", **LLAMA_8B))
     blueprint = replace(base, lora=Lora.of(parse_settings(flags), base.skeleton))
-    model, tokens = fake_pass.FakeModel(blueprint, "fp16", autocast=True, eager=False, on_gpu=True), 350_000
+    model, tokens = fake_model(blueprint, "fp16", "cuda"), 350_000
     assert model.activations(BatchShape(1, tokens), most_recomputation(base.skeleton, 4096), 512) < 150e3 * tokens

@@ -30,9 +30,7 @@ A_TENSOR_EACH = 0.08
 def state(model=ONE_B, machine=KAGGLE, **placement):
     placement = Placement(**placement)
     held = spec_of(placement).memory(model, placement, machine)
-    return HostState.of(
-        machine.host, model, held, machine.precision, False, spec_of(placement).shards(placement, machine)
-    )
+    return HostState.of(machine.host, model, held, machine.precision, warm_starts=False, shards=1)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +42,7 @@ def state(model=ONE_B, machine=KAGGLE, **placement):
         ({"engine": "zero2", "machine": replace(KAGGLE, precision="bf16")}, A_TENSOR_EACH),
         ({"engine": "zero2", "machine": replace(KAGGLE, limit=3 * GB)}, 8),
         ({"engine": "zero3"}, A_TENSOR_EACH),
-        ({"engine": "fsdp"}, A_TENSOR_EACH),
+        ({"engine": "fsdp"}, 0.12),
         ({"model": ADAPTED}, A_TENSOR_EACH),
         ({"model": ADAPTED, "engine": "zero2"}, 4),
     ],

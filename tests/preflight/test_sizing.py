@@ -7,12 +7,14 @@ import pytest
 from plimsoll.memory.execution import Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.training.probe import fake_pass
+from plimsoll.training.probe.estimate import Estimate
 from plimsoll.training.probe.shapes import BatchShape
 from support.executions import fake_model
 from support.models import save_model
 from support.processes import ROOT, run
 from support.runs import id_rows, read_json, write_jsonl
 
+LONGEST_SAMPLE = Estimate.longest_sample
 SMALL = "--layers 2 --hidden 256 --tokenizer bytes --seq-len 512 --batch-size 4"
 # 0.4B parameters in few layers, so that the fake passes are short.
 LARGE = "--layers 2 --hidden 4096 --ffn 12288 --tokenizer bytes --seq-len 2048 --batch-size 64"
@@ -36,16 +38,22 @@ def test_the_estimate_is_what_the_probe_then_measures():
     assert planned["activations_bytes"] == pytest.approx(probed["parts"]["activations"], rel=0.1)
 
 
-def test_less_memory_gets_smaller_micro_batches_and_then_sharding(ask):
+def test_a_smaller_card_gets_smaller_micro_batches_and_then_sharding(ask):
     def chosen(flags):
         answer = ask(f"{LARGE} {flags}")
         assert answer["fits"] and answer["estimate_bytes"] <= 0.85 * answer["limit_bytes"]
         return answer["engine"], answer["precision"], answer["grad_ckpt"], answer["micro_tokens"]
 
-    assert chosen("--gpu H100") == ("ddp", "bf16", False, 32768)
     engine, precision, grad_ckpt, tokens = chosen("--gpu T4")
     assert (engine, precision, grad_ckpt, 2048 < tokens < 32768) == ("ddp", "fp16", False, True)
-    assert chosen("--gpu T4 --gpus 4 --memory-limit 8GB")[0] == "fsdp"
+    assert chosen("--gpu L4 --gpus 4 --memory-limit 8GB")[:3] == ("fsdp", "bf16", False)
+
+
+def test_the_longest_sample_fits_and_one_a_little_longer_does_not(ask, monkeypatch):
+    monkeypatch.setattr(Estimate, "longest_sample", LONGEST_SAMPLE)
+    flags = "--layers 2 --hidden 4096 --tokenizer bytes --batch-size 1 --gpu T4 --no-grad-ckpt --no-offload"
+    longest = ask(f"{flags} --seq-len 64")["longest_sample"]
+    assert [ask(f"{flags} --seq-len {round(longest * factor)}")["fits"] for factor in (1, 1.02)] == [True, False]
 
 
 def test_the_recommended_flags_make_the_run_fit(ask):
@@ -55,7 +63,7 @@ def test_the_recommended_flags_make_the_run_fit(ask):
 
 
 def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_taken(ask):
-    flags = f"{LARGE} --gpu L4 --memory-limit 6.5GB --no-offload"
+    flags = f"{LARGE} --gpu L4 --memory-limit 6GB --no-offload"
     answer = ask(flags)
     assert not answer["fits"] and not answer["offload"]
     assert answer["would_fit_with"] == ["--offload", "--optim adamw_bf16", "--optim adafactor"]

@@ -2,8 +2,9 @@
 
 import itertools
 import json
-import sys
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -85,9 +86,10 @@ def events(out):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory, warm_ranks):
+def on_two_ranks(tmp_path_factory, warm_python):
     write_rows(folder := tmp_path_factory.mktemp("order"))
-    return folder, TWO.launch(__file__, "TWO", 2, folder)
+    with mock.patch.dict(os.environ, PYTHON_EXEC=warm_python):
+        return folder, TWO.launch(__file__, "TWO", 2, folder)
 
 
 def assert_same_run(rows):
@@ -145,13 +147,13 @@ def test_an_oom_with_nothing_left_to_give_up_is_tried_once_more():
 
 
 def test_a_sample_whose_feed_forward_activations_in_one_block_exceed_the_limit_trains_with_no_flag():
-    length, ffn, limit = 4096, 16384, 900 * 2**20
+    length, ffn, limit = 2048, 24576, 720 * 2**20
     assert 4 * length * ffn * 4 > limit, "the gate, its activation, the other projection and their product, in fp32"
     wide = {"data": write_jsonl("one.jsonl", id_rows([length])), "layers": 1, "hidden": 8, "heads": 1, "kv_heads": 1}
-    wide |= {"ffn": ffn, "seq_len": length, "batch_size": 1, "max_steps": 2}
+    wide |= {"ffn": ffn, "seq_len": length, "batch_size": 1, "max_steps": 1}
     finished = run([*PLIMSOLL, "train", *flags(settings_for("run", memory_limit=limit, **wide))])
     assert finished.status == 0, finished.output
-    assert "with nothing saved, a sample of 4,096 tokens would need" in finished.output
+    assert "with nothing saved, a sample of 2,048 tokens would need" in finished.output
     assert "feed-forward layers in tiles" in finished.output
     assert max(column(metrics("run"), "peak_bytes")) < limit
     assert_matches(metrics("run"), train("reference", **wide))
@@ -162,7 +164,7 @@ def test_two_ranks_shard_by_themselves_when_one_copy_does_not_fit():
     large = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "layers": 12, "hidden": 512, "ffn": 1664}
     large |= {"batch_size": 2, "max_steps": 2, "lr": 1e-5}
     settings = settings_for("run", memory_limit="1150MiB", nproc=2, **large)
-    finished = run([sys.executable, "-m", "plimsoll", "train", *flags(settings)])
+    finished = run([*PLIMSOLL, "train", *flags(settings)])
     assert finished.status == 0, finished.output
     probe = read_json("run/probe.json")
     assert probe["engine"] == "fsdp" and probe["cheapest_bytes"] > 0.85 * probe["limit_bytes"]

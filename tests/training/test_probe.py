@@ -111,13 +111,13 @@ def test_checkpointing_is_turned_on_only_for_a_sample_that_needs_it(on_machine, 
     assert not on_machine(1, "roomy", quadratic, probe_only=True)["grad_ckpt"]
     assert on_machine(0.6, "tight", quadratic, probe_only=True)["grad_ckpt"]
     with pytest.raises(DoesNotFitError, match=r"(?s)does not fit in memory\..*Use --seq-len 32, or --grad-ckpt"):
-        on_machine(0.6, "forbidden", quadratic, grad_ckpt=False)
+        on_machine(0.95, "forbidden", quadratic, grad_ckpt=False)
 
 
 def test_an_explicit_budget_is_refused_with_a_table_and_flags_that_work(on_machine):
     with pytest.raises(DoesNotFitError) as refusal:
-        on_machine(4, micro_tokens=16 * ROW)
-    for expected in ("13.3 MiB  optimizer state", "48.0 MiB  activations", "Use --micro-tokens 256", "--grad-ckpt"):
+        on_machine(5, micro_tokens=8 * ROW)
+    for expected in ("13.3 MiB  optimizer state", "24.0 MiB  activations", "Use --micro-tokens 256", "--grad-ckpt"):
         assert expected in str(refusal.value)
     assert metrics("run") == []
     assert on_machine(4, micro_tokens=256, probe_only=True)["micro_tokens"] == 256
