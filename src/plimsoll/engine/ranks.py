@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -41,10 +42,6 @@ class Team:
         height, each = (shape or (1,))[0], self.padded(shape)[0] // self.size
         start = each * (self.index if index is None else index)
         return slice(min(start, height), min(start + each, height))
-
-    def disband(self) -> None:
-        for group in (self.group, self.counterparts) if self.counterparts else ():
-            dist.destroy_process_group(group)
 
 
 @dataclass(frozen=True)
@@ -125,8 +122,7 @@ class Ranks:
         """This rank's, when all are split into teams of neighbours. All ranks call it together."""
         if size == self.world_size:
             return Team(size, self.rank, cast(dist.ProcessGroup, dist.group.WORLD))
-        grid, timeout = torch.arange(self.world_size).view(-1, size), timedelta(seconds=timeout_seconds)
-        own, counterparts = (dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (grid, grid.T))
+        own, counterparts = _subgroups(dist.group.WORLD, size, timedelta(seconds=timeout_seconds))
         return Team(size, self.rank % size, own, counterparts, is_first=self.rank < size)
 
     def _gather(self, value: T, group: dist.ProcessGroup | None) -> list[T]:
@@ -135,6 +131,13 @@ class Ranks:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=group)
         return values
+
+
+@cache
+def _subgroups(world: dist.ProcessGroup, size: int, timeout: timedelta) -> list[dist.ProcessGroup]:
+    """They last as long as `world`. NCCL destroys a group only with all its ranks, and one with an OOM leaves alone."""
+    grid = torch.arange(world.size()).view(-1, size)
+    return [dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (grid, grid.T)]
 
 
 @contextmanager

@@ -169,7 +169,6 @@ class ShardedEngine(Engine):
         self.scaler = self.scaler and state
 
     def close(self) -> None:
-        self._team.disband()
         del self.network, self._shards, self._trained, self._gradients, self._optimizers, self._matrices
 
     @property
