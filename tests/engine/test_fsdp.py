@@ -57,6 +57,7 @@ ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 1, "save_e
 RARE = {"model": "rare", "data": "rare.jsonl", "max_steps": 3, "lr": 1e-5, "batch_size": 4, "micro_tokens": 20}
 MANY = {"data": "same.jsonl", "batch_size": 48, "micro_tokens": 8, "max_steps": 1, "layers": 1, "precision": "bf16"}
 RELAY = RUN | {"stop_after_steps": 1}
+HALVED = {"data": "text.txt", "seq_len": 200, "batch_size": 3, "micro_batch": 1, "max_steps": 2, "halve_on_oom": True}
 # A scalar, and a layer that only some ranks use in a step.
 OWN_CODE = """
 import torch
@@ -135,6 +136,7 @@ case("sharded-lora-resumed+again", FORMS["sharded"], **LORA)
 case("sharded-rollback", FORMS["sharded"], a_bad_step, **ROLLBACK)
 case("sharded-bad-kernel", FORMS["sharded"], a_kernel_that_fails_in_backward, **SAME_AS_ONE_PROCESS["tuned"])
 case("kept-oom", FORMS["kept"], partial(injected, "backward", 3, on_rank=1), **RUN | {"micro_tokens": 200})
+case("kept-halved", FORMS["kept"], partial(injected, "forward", 2, on_rank=1, times=2), **HALVED)
 case("relay+sharded", FORMS["sharded"], **RELAY)
 case("relay+kept", FORMS["kept"], on_two_machines, four, **RELAY)
 if find_spec("deepspeed"):
@@ -162,6 +164,7 @@ def folder(tmp_path_factory, warm_python):
         patch.chdir(folder)
         patch.setenv("PYTHON_EXEC", warm_python)
         ragged_file()
+        Path("text.txt").write_text(" ".join(map(str, range(900))))
         write_jsonl("same.jsonl", id_rows([8]) * 48)
         rare_file("rare.jsonl", 3)
         save_with_a_rare_overflow(folder / "rare")
@@ -229,6 +232,12 @@ def test_one_run_through_every_engine_and_three_world_sizes():
 def test_a_rank_that_keeps_its_weights_recovers_from_an_oom_alone():
     assert column(metrics("kept-oom"), "oom_retries") == [0, 0, 1, 0]
     assert_same_run("kept-oom", "new", RUN)
+
+
+def test_halved_windows_do_not_add_to_the_gradients_of_a_rank_that_had_room():
+    with only(), injected("forward", 2, times=2):
+        assert_matches(metrics("kept-halved"), train("one-halved", **HALVED))
+    assert read_json(pointed("kept-halved") / "cursor.json")["events"]
 
 
 def test_a_rollback():

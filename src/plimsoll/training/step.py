@@ -190,8 +190,8 @@ def _agree(engine: Engine, work: _Pass, own: Totals) -> Totals:
     executions, unfit = [each.execution for each in ranks], [each.unfit_length for each in ranks if each.unfit_length]
     lowest = own.execution if len(set(executions)) == 1 else work.order.lowest(executions)
     if unfit or lowest.placement != engine.placement:
-        if engine.has_sent_gradients:
-            engine.drop_gradients()
+        # A rank whose share has fitted holds its gradients, and --halve-on-oom goes on with this engine.
+        engine.drop_gradients()
         raise too_long(work.order, max(unfit), work.phase) if unfit else OtherPlacementError(lowest)
     totals = Totals(
         execution=lowest,
