@@ -58,7 +58,7 @@ RARE = {"model": "rare", "data": "rare.jsonl", "max_steps": 3, "lr": 1e-5, "batc
 MANY = {"data": "same.jsonl", "batch_size": 48, "micro_tokens": 8, "max_steps": 1, "layers": 1, "precision": "bf16"}
 RELAY = RUN | {"stop_after_steps": 1}
 HALVED = {"data": "text.txt", "seq_len": 200, "batch_size": 3, "micro_batch": 1, "max_steps": 2, "halve_on_oom": True}
-# A scalar, and a layer that only some ranks use in a step.
+# A scalar, a parameter with no elements, and a layer that only some ranks use in a step.
 OWN_CODE = """
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -71,6 +71,7 @@ class Choosy(LlamaMLP):
     def __init__(self, config):
         super().__init__(config)
         self.gain = torch.nn.Parameter(torch.tensor(0.5))
+        self.nothing = torch.nn.Parameter(torch.empty(0, 32))
         self.seldom = torch.nn.Linear(32, 32)
 
     def forward(self, hidden):
@@ -151,7 +152,7 @@ def save_own_code(folder):
     (folder / "own.py").write_text(OWN_CODE)
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     added = {"gain": torch.tensor(0.7), "seldom.weight": torch.randn(32, 32) / 8}
-    added["seldom.bias"] = torch.zeros(32)
+    added |= {"seldom.bias": torch.zeros(32), "nothing": torch.empty(0, 32)}
     state = {f"model.layers.{n}.mlp.{name}": each.clone() for n in (0, 1) for name, each in added.items()}
     torch.save(tensors(folder) | state, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()

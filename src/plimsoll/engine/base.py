@@ -49,9 +49,11 @@ class Rehearsal:
 
 def sample_of(gradient: Tensor) -> Tensor:
     """The same elements each time, at random, since even steps could all fall in one column."""
-    places = torch.randint(gradient.numel(), (_SAMPLED_ELEMENTS,), generator=torch.Generator().manual_seed(0))
     flat = gradient.flatten()
-    return (flat if len(flat) <= _SAMPLED_ELEMENTS else flat[places.to(flat.device)]).to(torch.float32, copy=True)
+    if len(flat) > _SAMPLED_ELEMENTS:
+        places = torch.randint(len(flat), (_SAMPLED_ELEMENTS,), generator=torch.Generator().manual_seed(0))
+        flat = flat[places.to(flat.device)]
+    return flat.to(torch.float32, copy=True)
 
 
 # Both take a parameter's name, and give whole tensors on the host. They may be collective, so every rank must ask for

@@ -90,7 +90,7 @@ class ShardedEngine(Engine):
         try:
             for batch in batches:
                 self._backward(batch, weight)
-            samples = {name: sample_of(each) for name, each in self._rehearsed_gradients().items() if each.numel()}
+            samples = {name: sample_of(each) for name, each in self._rehearsed_gradients().items()}
             return Rehearsal(self._sums[0].item(), samples)
         finally:
             self.drop_gradients()

@@ -140,7 +140,7 @@ class Comparison:
             result = self._engine.rehearse(batches, scale / targets)
         finally:
             network.train()
-        gradients = {name: gradient.cpu() / scale for name, gradient in result.gradients.items()}
+        gradients = {name: each.cpu() / scale for name, each in result.gradients.items() if each.numel()}
         return Rehearsal(result.loss / targets, gradients, result.grad_norm / scale)
 
     @contextmanager
