@@ -12,6 +12,7 @@ import torch
 
 from plimsoll.checkpoint.tensors import Slice
 from plimsoll.model.ops import layers
+from plimsoll.training.oom import RestartNeededError
 from support.compiler import without_code_generation
 from support.executions import only
 from support.faults import gradients_times, injected, on_step, rank, several
@@ -107,6 +108,13 @@ def a_kernel_that_fails_in_backward():
 
 
 @contextmanager
+def a_kernel_that_needs_a_restart():
+    fault = mock.patch.object(layers._Gated, "backward", side_effect=torch.OutOfMemoryError)
+    with fault, pytest.raises(RestartNeededError, match="Out of memory in the check of all kernels"):
+        yield
+
+
+@contextmanager
 def on_two_machines():
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(rank() % 2)):
         yield
@@ -136,6 +144,7 @@ case("sharded-lora-resumed", FORMS["sharded"], stop_after_steps=1, **LORA)
 case("sharded-lora-resumed+again", FORMS["sharded"], **LORA)
 case("sharded-rollback", FORMS["sharded"], a_bad_step, **ROLLBACK)
 case("sharded-bad-kernel", FORMS["sharded"], a_kernel_that_fails_in_backward, **SAME_AS_ONE_PROCESS["tuned"])
+case("sharded-large-kernel", FORMS["sharded"], a_kernel_that_needs_a_restart, **SHORT)
 case("kept-oom", FORMS["kept"], partial(injected, "backward", 3, on_rank=1), **RUN | {"micro_tokens": 200})
 case("kept-halved", FORMS["kept"], partial(injected, "forward", 2, on_rank=1, times=2), **HALVED)
 case("relay+sharded", FORMS["sharded"], **RELAY)

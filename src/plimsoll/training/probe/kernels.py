@@ -13,14 +13,14 @@ import torch
 from plimsoll.data.shards.cache import cache_folder
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
-from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import first_line
 from plimsoll.memory.execution import Recomputation
+from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel, KernelSet
 from plimsoll.model.ops.compile import keep_compiled_code_in, root_cause
 from plimsoll.model.ops.layers import default_chunk
 from plimsoll.training.notes import Notes
-from plimsoll.training.oom import DeviceLostError
+from plimsoll.training.oom import DeviceLostError, RestartNeededError
 from plimsoll.training.probe.comparison import Comparison
 from plimsoll.training.probe.compiling import announcing_compilation, should_compile
 from plimsoll.training.spec import RunSpec
@@ -34,7 +34,7 @@ def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
     # The compiled loss is tuned for the chunk that it first sees.
     engine.network.loss_chunk = default_chunk(spec.blueprint.embedding_rows, engine.ranks.device)
     with engine.leaving_no_trace():
-        failure_of = partial(_failure_of, engine.ranks, notes, Comparison(spec, engine, KernelSet(wanted.attention)))
+        failure_of = partial(_failure_of, engine, notes, Comparison(spec, engine, KernelSet(wanted.attention)))
         kernels = wanted if failure_of(wanted, "all kernels") is None else _those_that_pass(wanted, failure_of)
     engine.use(kernels)
     engine.network.configure(Recomputation(), engine.network.loss_chunk)
@@ -68,25 +68,29 @@ def _those_that_pass(wanted: KernelSet, failure_of: Callable[[KernelSet, str], s
     return passed
 
 
-def _failure_of(ranks: Ranks, notes: Notes, comparison: Comparison, kernels: KernelSet, name: str) -> str | None:
+def _failure_of(engine: Engine, notes: Notes, comparison: Comparison, kernels: KernelSet, name: str) -> str | None:
     """Why they cannot be used, on any rank."""
+    ranks, where = engine.ranks, f"the check of {name}"
     note = f"check of {name} on {ranks.local_rank}"
     if not any(ranks.together(lambda: notes.get(note))):
         # A bad kernel can end the process. The restart then finds this note.
         notes.put(note, "the workers died while they tried it")
-        notes.put(note, failure := _try(comparison, kernels))
+        notes.put(note, failure := _try(engine, comparison, kernels, where))
         if failure and not _still_works(ranks.device):
             # Every later kernel would fail too, and be blamed.
-            raise DeviceLostError(f"the check of {name}", failure)
+            raise DeviceLostError(where, failure)
     return next(filter(None, ranks.together(lambda: notes.get(note))), None)
 
 
-def _try(comparison: Comparison, kernels: KernelSet) -> str | None:
+def _try(engine: Engine, comparison: Comparison, kernels: KernelSet, where: str) -> str | None:
     try:
         with announcing_compilation(kernels.compiled) if kernels.compiled else nullcontext():
             return comparison.difference(kernels)
     except Exception as error:
         cause = root_cause(error)
+        if is_oom(cause) and engine.spec.shards_weights:
+            # The other ranks may be waiting in a collective, and this one's engine is halfway through a pass.
+            raise RestartNeededError(where) from None
         return f"it failed with {type(cause).__name__}: {first_line(cause)}"
 
 
