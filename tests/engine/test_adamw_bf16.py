@@ -11,7 +11,7 @@ from plimsoll.engine.optimizers import OptimizerRecipe
 from plimsoll.model.ops.layers import AccumulatingEmbedding, total_of
 from plimsoll.training.order import CostOrder
 from support.executions import only
-from support.faults import on_step
+from support.faults import injected, on_step
 from support.models import save_model
 from support.runs import assert_matches, column, pointed, ragged_file, read_json, tensors, train
 
@@ -119,6 +119,12 @@ def test_any_cut_follows_fp32_on_the_bytes_that_it_claims(accumulates, n_bytes):
     assert held["n_bytes"] == parts["weights"] + parts["gradients"] + parts["optimizer_state"]
     stored = {(":" in name, tensor.dtype) for name, tensor in tensors(pointed("whole")).items() if tensor.ndim}
     assert stored == {(False, torch.float32), (True, torch.bfloat16)}
+
+
+def test_a_validation_is_cut_finer_though_a_step_cannot_be(capsys):
+    with only({"accumulates": False}), injected("validation", step=1):
+        train("run", data=ragged_file(), optim="adamw_bf16", val_frac=0.2, max_steps=1)
+    assert "Retrying with micro-batches of" in capsys.readouterr().err
 
 
 def test_a_bf16_weight_sums_its_gradients_in_fp32_also_when_it_is_compiled():

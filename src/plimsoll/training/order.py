@@ -190,7 +190,7 @@ class CostOrder:
 
     def lower(self, execution: Execution, positions: int, samples: int, trains: bool = True) -> Execution | None:
         """What comes after this micro-batch has run out of memory."""
-        if samples > 1 and execution.placement.accumulates:
+        if samples > 1 and (execution.placement.accumulates or not trains):
             return execution.model_copy(update={"micro_tokens": max(1, positions // 2)})
         if min(positions, execution.loss_chunk) > (chunk := self.loss_chunks[1]):
             return execution.model_copy(update={"loss_chunk": chunk})
