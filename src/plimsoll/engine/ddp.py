@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plimsoll.checkpoint.state import Scaler
 from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch, to_device
 from plimsoll.engine.base import (
@@ -29,8 +28,8 @@ from plimsoll.engine.base import (
     WeightSource,
     sample_of,
 )
-from plimsoll.engine.offload import on_host
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
+from plimsoll.engine.offload import on_host, placed
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch, states_of
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.network import Kernel, KernelSet, named_state
@@ -131,8 +130,8 @@ class DdpEngine(Engine):
         return ((name, self._masters.get(name, tensor.detach())) for name, tensor in state.items())
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
-        for name, parameter, optimizer in self._owners():
-            for key, value in optimizer.state.get(parameter, {}).items():
+        for name, state in states_of(self._parameters, self._optimizers).items():
+            for key, value in state.items():
                 yield name, key, torch.as_tensor(value)
 
     @torch.no_grad()
@@ -145,13 +144,9 @@ class DdpEngine(Engine):
         self._cast_weights()
 
     def load_optimizer_state(self, source: StateSource) -> None:
-        for name, parameter, optimizer in self._owners():
-            optimizer.state.pop(parameter, None)
-            for key, value in source(name):
-                optimizer.state[parameter][key] = self._placed(value)
-
-    def load_scaler(self, state: Scaler) -> None:
-        self.scaler = self.scaler and state
+        for name, state in states_of(self._parameters, self._optimizers).items():
+            state.clear()
+            state.update({key: placed(value, self.ranks.device, self.placement.offload) for key, value in source(name)})
 
     def close(self) -> None:
         del self.network, self._parameters, self._masters, self._gradients, self._optimizers
@@ -174,12 +169,6 @@ class DdpEngine(Engine):
                 parameter.data = parameter.data.to(DTYPES[self.precision])
         return masters
 
-    def _placed(self, state: Tensor) -> Tensor | float:
-        if state.ndim == 0 and not state.is_floating_point():
-            return state.item()
-        device = self.ranks.device
-        return on_host(state, device) if self.placement.offload and state.ndim else state.to(device, copy=True)
-
     @torch.no_grad()
     def _cast_weights(self) -> None:
         """The 16-bit copies last from one update to the next."""
@@ -197,10 +186,6 @@ class DdpEngine(Engine):
             scored: Scored = self.network(batch, factor)
         return scored
 
-    def _owners(self) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
-        owner = {p: each for each in self._optimizers for group in each.param_groups for p in group["params"]}
-        return ((name, parameter, owner[parameter]) for name, parameter in self._parameters.items())
-
 
 class GradientBuffer:
     """One buffer that exists from the start, and is summed over the ranks in place.
@@ -215,8 +200,8 @@ class GradientBuffer:
     ) -> None:
         self._blocks, self._ranks = blocks, ranks
         in_blocks: list[list[Tensor]] = [[p for p in block.parameters() if p.requires_grad] for block in blocks]
-        placed = set(itertools.chain(*in_blocks))
-        groups = [*reversed(in_blocks), [p for p in parameters if p not in placed]]
+        in_any = set(itertools.chain(*in_blocks))
+        groups = [*reversed(in_blocks), [p for p in parameters if p not in in_any]]
         sizes = [sum(map(_aligned_size, group)) for group in groups]
         self._buffer = torch.zeros(sum(sizes), dtype=dtype, device=ranks.device)
         # The objective's sums go last, and in fp32 whatever the gradients are in.

@@ -7,19 +7,17 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from plimsoll.checkpoint.state import Scaler
 from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.base import BuildNetwork, Engine, Rehearsal, StateSource, Update, WeightSource, sample_of
 from plimsoll.engine.muon import ShardedMatrices
-from plimsoll.engine.offload import on_host
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
+from plimsoll.engine.offload import placed
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch, states_of
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import OPTIMIZERS
 from plimsoll.model.network import named_state
@@ -142,8 +140,8 @@ class ShardedEngine(Engine):
             if name in self._shards:
                 yield from self._slices_of(name, name, self._shards[name].values)
             elif self.ranks.is_lead:
-                yield _whole_slice(name, self.network.model.get_buffer(name))
-        for name, state in self._states():
+                yield Slice.whole(name, self.network.model.get_buffer(name))
+        for name, state in states_of(self._trained, self._optimizers).items():
             for key, value in state.items():
                 yield from self._slices_of(name, state_name(name, key), torch.as_tensor(value))
 
@@ -154,19 +152,12 @@ class ShardedEngine(Engine):
             self._write(name, source(name))
 
     def load_optimizer_state(self, source: StateSource) -> None:
-        for name, state in self._states():
+        for name, state in states_of(self._trained, self._optimizers).items():
             state.clear()
             shard = self._shards[name]
             for key, value in source(name):
-                if value.ndim == 0 and not value.is_floating_point():
-                    state[key] = value.item()
-                else:
-                    own = shard.part_of(value) if value.shape == shard.shape and key != "step" else value
-                    is_streamed, device = self.placement.offload and own.ndim, self.ranks.device
-                    state[key] = on_host(own, device) if is_streamed else own.to(device, copy=True)
-
-    def load_scaler(self, state: Scaler) -> None:
-        self.scaler = self.scaler and state
+                own = shard.part_of(value) if value.shape == shard.shape and key != "step" else value
+                state[key] = placed(own, self.ranks.device, self.placement.offload)
 
     def close(self) -> None:
         del self.network, self._shards, self._trained, self._gradients, self._optimizers, self._matrices
@@ -206,11 +197,7 @@ class ShardedEngine(Engine):
     def _slices_of(self, parameter: str, name: str, values: Tensor) -> Iterator[Slice]:
         """A counter is the same on all ranks."""
         if self.ranks.is_lead or (values.ndim and values.numel()):
-            yield self._shards[parameter].stored_as(name, values) if values.ndim else _whole_slice(name, values)
-
-    def _states(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        owner = {p: each for each in self._optimizers for group in each.param_groups for p in group["params"]}
-        return ((name, owner[values].state[values]) for name, values in self._trained.items())
+            yield self._shards[parameter].stored_as(name, values) if values.ndim else Slice.whole(name, values)
 
 
 def with_gradient(weight: Tensor, total: Tensor) -> Tensor:
@@ -218,7 +205,3 @@ def with_gradient(weight: Tensor, total: Tensor) -> Tensor:
     weight.grad_dtype = total.dtype
     weight.grad = total
     return weight
-
-
-def _whole_slice(name: str, tensor: Tensor) -> Slice:
-    return Slice(name, tuple(tensor.shape), 0, tensor.flatten())
