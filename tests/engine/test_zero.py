@@ -10,9 +10,19 @@ from unittest import mock
 import pytest
 
 from plimsoll.memory.meter import CpuMeter
+from plimsoll.model.ops.cheap_parts import _Recipe
 from support.compiler import without_code_generation
 from support.executions import only
-from support.faults import gradients_times, injected, live_tensor_bytes, memory_ceiling, rank, several, watching
+from support.faults import (
+    gradients_times,
+    injected,
+    live_tensor_bytes,
+    memory_ceiling,
+    on_step,
+    rank,
+    several,
+    watching,
+)
 from support.models import save_model
 from support.overflowing import at_a_low_loss_scale, rare_file, save_overflowing, save_with_a_rare_overflow
 from support.ranks import Cases
@@ -87,6 +97,17 @@ def live_bytes_over_ten_saves():
     with watching(note), mock.patch.object(CpuMeter, "host_has_room", lambda *_: False):
         train("saves", engine="zero3", data="same.jsonl", save_every_steps=1, max_steps=12)
     Path(f"live-{rank()}.json").write_text(json.dumps(seen))
+
+
+@two.add
+def cheap_parts_are_made_again_under_zero3():
+    with (
+        only(recomputation={"cheap_parts": True}),
+        mock.patch.object(_Recipe, "follow", autospec=True, side_effect=_Recipe.follow) as follow,
+        on_step("before", lambda *_: follow.reset_mock()),
+    ):
+        train("zero3-cheap", engine="zero3", data="same.jsonl", batch_size=2, max_steps=1)
+    assert follow.call_count == 6, "two norms and a gate in each block"
 
 
 def case(name, fault=nullcontext, cases=two, **settings):

@@ -15,6 +15,14 @@ from torch.autograd.graph import saved_tensors_hooks
 
 Fetch = Callable[[], Tensor]
 
+# Nodes that change no value. The last two are ZeRO-3's, around each module.
+_PASSING_ON = (
+    "ToCopyBackward0",
+    "ViewBackward0",
+    "PreBackwardFunctionForModuleBackward",
+    "PostBackwardFunctionModuleBackward",
+)
+
 
 def without_cheap_parts(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with saved_tensors_hooks(partial(_pack, WeakValueDictionary()), lambda fetch: fetch()):
@@ -49,7 +57,7 @@ def _pack(shared: WeakValueDictionary[_Recipe, Fetch], tensor: Tensor) -> Fetch:
 def _recipe(node: Any) -> _Recipe | None:
     if hasattr(node, "remake"):
         return _Recipe(node, ())
-    if node is None or node.name() not in ("ToCopyBackward0", "ViewBackward0"):
+    if node is None or node.name() not in _PASSING_ON:
         return None
     source = _recipe(node.next_functions[0][0])
     return source and _Recipe(source.context, (*source.casts, node._input_metadata[0].dtype))
