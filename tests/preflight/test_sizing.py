@@ -4,8 +4,11 @@ from contextlib import nullcontext
 
 import pytest
 
-from plimsoll.memory.execution import Recomputation
+from plimsoll.config.settings import Settings
+from plimsoll.memory.execution import Execution, Recomputation
+from plimsoll.memory.machine import Machine
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.training.order import CostOrder, Workload
 from plimsoll.training.probe import fake_pass
 from plimsoll.training.probe.estimate import Estimate
 from plimsoll.training.probe.shapes import BatchShape
@@ -98,6 +101,18 @@ def test_a_models_folder_needs_no_weights(family, ask, tmp_path):
     (tmp_path / "model" / "model.safetensors").unlink()
     stored, recomputed = (ask(f"--model model --seq-len 256 --gpu L4 {flag}") for flag in ("", "--grad-ckpt"))
     assert 0 < recomputed["activations_bytes"] < stored["activations_bytes"]
+
+
+def test_cheap_parts_are_not_counted_on_where_blocks_may_be_compiled():
+    blueprint, card = Blueprint.of_base(save_model("model"), 0, False), Machine("any", "cuda", "bf16", 2**40)
+
+    def need(torch_compile, cheap_parts):
+        order = CostOrder.of(Settings(torch_compile=torch_compile), blueprint, card, Workload(64, 64))
+        plan = Recomputation(cheap_parts=cheap_parts)
+        execution = Execution(micro_tokens=64, batching="pad", loss_chunk=8, recomputation=plan)
+        return Estimate(order).need(execution, BatchShape(1, 64)).activations
+
+    assert need(False, True) < need(False, False) == need("auto", True)
 
 
 def test_lora_trains_little_and_keeps_its_base_in_half_precision(ask):

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from plimsoll.engine.specs import spec_of, width
 from plimsoll.memory.execution import Execution, Placement
 from plimsoll.model.mixtures import expert_stacks
+from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
 from plimsoll.model.quantization.four_bit import FourBit, in_4bit
 from plimsoll.training.memory_use import MemoryUse
@@ -29,7 +30,11 @@ class Estimate:
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
         order, model = self._order, self._model(execution.placement)
-        activations = model.activations(shape, execution.recomputation, execution.loss_chunk)
+        plan = execution.recomputation
+        if self._may_compile(execution.placement):
+            # A compiled block keeps what the compiler has chosen.
+            plan = plan.model_copy(update={"cheap_parts": False})
+        activations = model.activations(shape, plan, execution.loss_chunk)
         return MemoryUse.of(order.state(execution.placement), order.machine.runtime, activations + self._widened)
 
     def sweep(self, execution: Execution) -> Sweep:
@@ -55,6 +60,11 @@ class Estimate:
         """That fits in any way, whatever the model's own limit. It is rounded down, and at most `LONGEST_TRIED`."""
         count = bisect_left(_LENGTHS, True, key=lambda length: not self.fits_at_all(length))
         return _LENGTHS[count - 1] if count else 0
+
+    def _may_compile(self, placement: Placement) -> bool:
+        order, asked = self._order, self._order.settings.torch_compile
+        is_wanted = order.machine.device == "cuda" if asked == "auto" else asked
+        return is_wanted and spec_of(placement).can_compile and bool(compilable_blocks(order.blueprint.skeleton))
 
     def _model(self, placement: Placement) -> FakeModel:
         """Placements whose activations are alike share one, and so its passes."""
