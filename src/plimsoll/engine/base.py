@@ -158,9 +158,9 @@ class Engine(ABC):
     @abstractmethod
     def load_optimizer_state(self, source: StateSource) -> None: ...
 
+    @abstractmethod
     def load_scaler(self, state: Scaler) -> None:
         """Ignored unless the engine runs in fp16."""
-        self.scaler = self.scaler and state
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

@@ -12,11 +12,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from plimsoll.checkpoint.state import Scaler
 from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch, to_device
 from plimsoll.engine.base import (
@@ -28,8 +30,8 @@ from plimsoll.engine.base import (
     WeightSource,
     sample_of,
 )
-from plimsoll.engine.offload import on_host, placed
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch, states_of
+from plimsoll.engine.offload import on_host
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, Parameters, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.network import Kernel, KernelSet, named_state
@@ -147,6 +149,9 @@ class DdpEngine(Engine):
         for name, state in states_of(self._parameters, self._optimizers).items():
             state.clear()
             state.update({key: placed(value, self.ranks.device, self.placement.offload) for key, value in source(name)})
+
+    def load_scaler(self, state: Scaler) -> None:
+        self.scaler = self.scaler and state
 
     def close(self) -> None:
         del self.network, self._parameters, self._masters, self._gradients, self._optimizers
@@ -282,6 +287,19 @@ def sum_gradients_in(total: Tensor, parameter: Tensor) -> None:
     else:
         vars(parameter)["main_grad"] = total
         parameter.register_post_accumulate_grad_hook(move)
+
+
+def states_of(parameters: Parameters, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, dict[str, Any]]:
+    """The optimizers' own, by each parameter's name."""
+    owner = {p: each for each in optimizers for group in each.param_groups for p in group["params"]}
+    return {name: owner[parameter].state[parameter] for name, parameter in parameters.items()}
+
+
+def placed(state: Tensor, device: torch.device, offload: bool) -> Tensor | float:
+    """A stored tensor of an optimizer's state, as that keeps it."""
+    if state.ndim == 0 and not state.is_floating_point():
+        return state.item()
+    return on_host(state, device) if offload and state.ndim else state.to(device, copy=True)
 
 
 def _with_its_total(parameter: Tensor) -> Tensor:

@@ -25,13 +25,6 @@ def on_host(tensor: Tensor, device: torch.device) -> Tensor:
     return host_empty(tensor.shape, tensor.dtype, device).copy_(tensor.detach())
 
 
-def placed(state: Tensor, device: torch.device, offload: bool) -> Tensor | float:
-    """A stored tensor of an optimizer's state, as that keeps it."""
-    if state.ndim == 0 and not state.is_floating_point():
-        return state.item()
-    return on_host(state, device) if offload and _is_streamed(state) else state.to(device, copy=True)
-
-
 @dataclass(frozen=True)
 class Piece:
     parameter: Tensor

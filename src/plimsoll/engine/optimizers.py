@@ -154,12 +154,6 @@ _BUILDERS: dict[str, Callable[[OptimizerRecipe, Parameters], list[Optimizer]]] =
 }
 
 
-def states_of(parameters: Parameters, optimizers: Iterable[Optimizer]) -> dict[str, dict[str, Any]]:
-    """The optimizers' own, by each parameter's name."""
-    owner = {p: each for each in optimizers for group in each.param_groups for p in group["params"]}
-    return {name: owner[parameter].state[parameter] for name, parameter in parameters.items()}
-
-
 @dataclass(frozen=True)
 class Footprint:
     """An optimizer's bytes on one rank."""

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from plimsoll.checkpoint.state import Scaler
 from plimsoll.checkpoint.tensors import Slice, state_name
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.base import BuildNetwork, Engine, Rehearsal, StateSource, Update, WeightSource, sample_of
+from plimsoll.engine.ddp import placed, states_of
 from plimsoll.engine.muon import ShardedMatrices
-from plimsoll.engine.offload import placed
-from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch, states_of
+from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import OPTIMIZERS
 from plimsoll.model.network import named_state
@@ -158,6 +159,9 @@ class ShardedEngine(Engine):
             for key, value in source(name):
                 own = shard.part_of(value) if value.shape == shard.shape and key != "step" else value
                 state[key] = placed(own, self.ranks.device, self.placement.offload)
+
+    def load_scaler(self, state: Scaler) -> None:
+        self.scaler = self.scaler and state
 
     def close(self) -> None:
         del self.network, self._shards, self._trained, self._gradients, self._optimizers, self._matrices
