@@ -1,5 +1,6 @@
 """Executions that a test wants, whatever would fit, and a card on which each of them is needed in turn."""
 
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -78,11 +79,13 @@ class ModelledCard(Meter):
 
     @contextmanager
     def installed(self):
-        real_build, real_trials = fitting.build, fitting.Trials
+        real_build, real_trials, weights = fitting.build, fitting.Trials, weakref.WeakSet()
 
         @contextmanager
         def build(*arguments):
+            assert not weights, "The engine before still holds memory."
             with real_build(*arguments) as engine:
+                weights.update(each.untyped_storage() for each in engine.network.parameters())
                 try:
                     yield engine
                 finally:

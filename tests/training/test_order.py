@@ -138,6 +138,13 @@ def test_ooms_take_a_running_launch_down_the_same_order(capsys):
     assert_matches(rows := metrics("run"), train("reference", stop_after_steps=len(rows), **RUN | {"batch_size": 6}))
 
 
+def test_micro_batches_grow_again_with_another_engine():
+    run = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "batch_size": 4, "max_steps": 2, "grad_ckpt": False}
+    with ModelledCard(2_000_000).installed(), injected("forward", step=2, times=3):
+        rows = train("run", layers=4, **run)
+    assert read_json("run/probe.json")["placement"]["offload"] and column(rows, "micro_batches") == [1, 1]
+
+
 def test_an_oom_with_nothing_left_to_give_up_is_tried_once_more():
     run = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "batch_size": 1, "grad_ckpt": False}
     with injected("backward", step=2):

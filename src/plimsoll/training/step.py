@@ -192,7 +192,10 @@ def _agree(engine: Engine, work: _Pass, own: Totals) -> Totals:
     if unfit or lowest.placement != engine.placement:
         # A rank whose share has fitted holds its gradients, and --halve-on-oom goes on with this engine.
         engine.drop_gradients()
-        raise too_long(work.order, max(unfit), work.phase) if unfit else OtherPlacementError(lowest)
+        if unfit:
+            raise too_long(work.order, max(unfit), work.phase)
+        # The next probe's micro-batch is the most that the run will ever use, so it starts from the whole budget.
+        raise OtherPlacementError(lowest.model_copy(update={"micro_tokens": work.order.budget}))
     totals = Totals(
         execution=lowest,
         sums=_added([each.sums for each in ranks if each.sums]),
