@@ -72,7 +72,7 @@ class Choosy(LlamaMLP):
     def __init__(self, config):
         super().__init__(config)
         self.gain = torch.nn.Parameter(torch.tensor(0.5))
-        self.nothing = torch.nn.Parameter(torch.empty(0, 32))
+        self.nothing = torch.nn.Parameter(torch.empty(32, 0))
         self.seldom = torch.nn.Linear(32, 32)
 
     def forward(self, hidden):
@@ -161,7 +161,7 @@ def save_own_code(folder):
     (folder / "own.py").write_text(OWN_CODE)
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     added = {"gain": torch.tensor(0.7), "seldom.weight": torch.randn(32, 32) / 8}
-    added |= {"seldom.bias": torch.zeros(32), "nothing": torch.empty(0, 32)}
+    added |= {"seldom.bias": torch.zeros(32), "nothing": torch.empty(32, 0)}
     state = {f"model.layers.{n}.mlp.{name}": each.clone() for n in (0, 1) for name, each in added.items()}
     torch.save(tensors(folder) | state, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.base import Rehearsal
 from plimsoll.engine.precision import DTYPES
+from plimsoll.engine.ranks import Team
 from plimsoll.engine.sharded import ShardedEngine, with_gradient
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.blueprint import separable_blocks
@@ -53,7 +54,7 @@ class FsdpEngine(ShardedEngine):
         network.to_empty(device=device)
         for name, buffer in buffers.items():
             network.get_buffer(name).copy_(buffer)
-        return {name: _local(cast(DTensor, parameter)) for name, parameter in network.model.named_parameters()}
+        return {name: _local(cast(DTensor, p), self._team) for name, p in network.model.named_parameters()}
 
     def _shard(self) -> None:
         """The network itself takes what lies outside the blocks, so the fused loss finds a tied table whole."""
@@ -92,13 +93,18 @@ class FsdpEngine(ShardedEngine):
 
 
 @torch.no_grad()
-def _local(parameter: DTensor) -> Tensor:
+def _local(parameter: DTensor, team: Team) -> Tensor:
     """Its rows on this rank. FSDP2 adds to a gradient that is there, so this one is never replaced."""
     values = parameter.to_local().detach()
+    if not parameter.numel():
+        # FSDP2 gives no rank any of its rows.
+        values = values.new_empty(parameter.shape)[team.rows(parameter.shape)]
     if not parameter.requires_grad:
         return values
     total, layout = torch.zeros_like(values, dtype=torch.float32), (parameter.device_mesh, parameter.placements)
     with_gradient(parameter, DTensor.from_local(total, *layout, shape=parameter.shape, stride=parameter.stride()))
+    # It cannot send a gradient that has no elements.
+    parameter.requires_grad_(parameter.numel() > 0)
     return with_gradient(values, total)
 
 
