@@ -108,5 +108,8 @@ def _require_answers(question: Question, rows: list[SheetRow]) -> None:
 def _table(rows: list[SheetRow]) -> str:
     labels = [row.key.removesuffix("_bytes").removesuffix("_usd").replace("_", " ") for row in rows]
     left, middle = max(map(len, labels)), max(len(row.shown) for row in rows)
-    lines = (f"{label:<{left}}  {row.shown:>{middle}}  {row.how}" for label, row in zip(labels, rows, strict=True))
+    hows = [row.how.replace("\n", "\n" + " " * (left + middle + 4)) for row in rows]
+    lines = (
+        f"{label:<{left}}  {row.shown:>{middle}}  {how}" for label, row, how in zip(labels, rows, hows, strict=True)
+    )
     return "\n".join(line.rstrip() for line in lines)

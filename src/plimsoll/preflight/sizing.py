@@ -8,7 +8,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
-from plimsoll.memory.execution import Execution, Recomputation
+from plimsoll.memory.execution import Execution
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
 from plimsoll.preflight.dry_run import outline, workload_of
@@ -17,10 +17,12 @@ from plimsoll.training.measures import measures
 from plimsoll.training.memory_use import MemoryUse, checkpoint_bytes
 from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.estimate import LONGEST_TRIED, Estimate
-from plimsoll.training.probe.refusal import more_host_memory, other_flags, smaller_budget
+from plimsoll.training.probe.refusal import least_execution, more_host_memory, other_flags, smaller_budget
 from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.shapes import BatchShape
 from plimsoll.training.warmstart import shaped_by_earlier_model
+
+_PLAIN = "nothing is sharded, recomputed or offloaded"
 
 
 def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizing]:
@@ -52,30 +54,24 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
 
 def _rows(search: Search, estimate: Estimate, found: Attempt | None) -> Iterator[SheetRow]:
     order, shown = search.order, found or search.last_failure
-    execution = shown.execution if shown else _last_hope(order)
+    execution = shown.execution if shown else least_execution(order)
     parts = shown.sweep.parts if shown else estimate.need(execution, BatchShape(1, order.workload.longest))
-    yield from _execution_rows(order, execution)
+    yield from _execution_rows(order, execution, fits=found is not None)
     yield from _memory_rows(order, execution, parts)
     longest = estimate.longest_sample()
     how = "tokens" + " or more" * (longest == LONGEST_TRIED) + " fit in some way, the model's own limit aside"
-    yield count_row("longest_sample", longest, how)
+    yield count_row("longest_sample", longest, how if longest else "no sample fits")
     yield from _verdict(order, found, longest)
 
 
-def _last_hope(order: CostOrder) -> Execution:
-    """To show where the memory goes, if not even the model fits."""
-    placement, recomputation = order.rungs[-1] if order.rungs else (order.placements[-1], Recomputation())
-    least = {"micro_tokens": order.least_tokens(placement), "loss_chunk": order.loss_chunks[1]}
-    return Execution(**least, batching="pad", placement=placement, recomputation=recomputation)
-
-
-def _execution_rows(order: CostOrder, execution: Execution) -> Iterator[SheetRow]:
+def _execution_rows(order: CostOrder, execution: Execution, fits: bool) -> Iterator[SheetRow]:
     machine, engine, length = order.machine, execution.placement.engine, order.workload.longest
     yield SheetRow("engine", engine, engine, f"{counted(machine.world_size, 'rank')} on {machine.name}")
     yield SheetRow("precision", machine.precision, machine.precision)
-    taken = "; ".join(f"{what} ({cost})" for what, cost in measures(order, execution))
+    taken = [f"{what}: {cost}" for what, cost in measures(order, execution)]
+    taken = ["none fits, and this one needs the least:"] * (not fits) + (taken or [_PLAIN])
     shown = execution.model_dump(exclude={"batching"})
-    yield SheetRow("execution", shown, "", taken or "nothing is sharded, recomputed or offloaded")
+    yield SheetRow("execution", shown, "", "\n".join(taken))
     yield switch_row("grad_ckpt", execution.recomputation.blocks > 0, "activation checkpointing")
     yield switch_row("offload", execution.placement.offload, "the optimizer's state in host memory")
     samples = max(1, min(execution.micro_tokens, order.workload.most_tokens) // length)

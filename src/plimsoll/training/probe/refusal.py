@@ -13,7 +13,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.config.units import format_size
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import DoesNotFitError, InputError
-from plimsoll.memory.execution import Recomputation
+from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.training.adapting import pretrained_blueprint
 from plimsoll.training.dataset import RunData
@@ -24,19 +24,36 @@ from plimsoll.training.probe.estimate import Estimate
 from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.shapes import BatchShape
 
+# Of a process's runtime. The engine's code and the kernels' workspaces are added to it once a model has been built.
+_RUNTIME_GROWTH = 0.25
+
 
 def refusal(search: Search, data: RunData) -> DoesNotFitError:
     order, failure = search.order, search.last_failure
     if failure is None:
         return model_refusal(order)
+    with suppress(InputError):
+        failure = _without_far_forecast(order, failure)
     sweep, longest = failure.sweep, order.workload.longest
     what = f"The longest sample, of {longest:,} tokens ({data.longest_origin}), does not fit in memory"
     what += f", even with {measures}." if (measures := measures_in_words(order, failure.execution)) else "."
     shorter = sweep.fitting.length if sweep.fitting and sweep.fitting.length < longest else None
     if shorter and (rows := data.rows_over(shorter)):
         what += f" {rows}, which do fit. Remove them, or cut them with --seq-len."
-    advice = [f"--seq-len {shorter}"] * bool(shorter) + other_flags(order, failure)
-    return _error(what, sweep.wanted or sweep.parts, order, advice)
+    advice = [_in_a_new_run(order, f"--seq-len {shorter}")] * bool(shorter) + other_flags(order, failure)
+    parts = sweep.wanted or sweep.parts
+    return _error(what, parts, order, advice + _more_room(order, parts), _one_at_a_time(order))
+
+
+def _without_far_forecast(order: CostOrder, failure: Attempt) -> Attempt:
+    """Trials that stop at short samples see no tile and no chunk fill up, so their forecast is far too high."""
+    sweep, longest = failure.sweep, order.workload.longest
+    if sweep.wanted is None or (sweep.fitting and 2 * sweep.fitting.length >= longest):
+        return failure
+    activations = Estimate(order).need(failure.execution, BatchShape(1, longest)).activations
+    wanted = sweep.wanted.model_copy(update={"activations": activations})
+    is_better = order.allowed < wanted.total < sweep.wanted.total
+    return replace(failure, sweep=replace(sweep, wanted=wanted)) if is_better else failure
 
 
 def budget_refusal(order: CostOrder, found: Attempt) -> DoesNotFitError:
@@ -46,24 +63,46 @@ def budget_refusal(order: CostOrder, found: Attempt) -> DoesNotFitError:
         recomputing = replace(order, settings=order.settings.model_copy(update={"grad_ckpt": True}))
         if (then := Search(recomputing).by(Estimate(recomputing))) and not then.sweep.wanted:
             advice += ["--grad-ckpt"] * (then.execution.recomputation != found.execution.recomputation)
-    return _error(what, found.sweep.wanted or found.sweep.parts, order, advice)
+    parts = found.sweep.wanted or found.sweep.parts
+    return _error(what, parts, order, advice + _more_room(order, parts))
 
 
 def smaller_budget(settings: Settings, tokens: int) -> list[str]:
     if not settings.micro_batch:
         return [f"--micro-tokens {tokens}", "--micro-tokens auto"]
     # Or the step would shrink with the micro-batch.
-    step = f" --batch-size {settings.batch_size}" if settings.batch_size and not settings.accum else ""
-    return [
-        f"--micro-batch {max(1, tokens // settings.seq_len)}{step}" + " with a larger --accum" * bool(settings.accum)
-    ]
+    step = f" --batch-size {settings.batch_size}" if settings.batch_size else ""
+    if samples := tokens // settings.seq_len:
+        return [f"--micro-batch {samples}{step}"]
+    return [f"--micro-tokens {tokens}{step} in place of --micro-batch" + " and --accum" * bool(settings.accum)]
+
+
+def _one_at_a_time(order: CostOrder) -> str:
+    """The other flags are checked for the longest sample alone, and a size that the user gave is never lowered."""
+    longest = order.workload.longest
+    if min(order.explicit_budget or 0, order.workload.most_tokens) <= longest:
+        return ""
+    return f" That is for one long sample at a time, so also give {smaller_budget(order.settings, longest)[0]}."
 
 
 def model_refusal(order: CostOrder) -> DoesNotFitError:
     if not order.rungs:
         return _host_refusal(order)
     parts = order.before_activations(order.rungs[-1].placement)
-    return _error("The model does not fit in memory, before any activations.", parts, order, other_flags(order))
+    built = _with_more_runtime(order, round(_RUNTIME_GROWTH * order.machine.runtime))
+    advice = other_flags(built)
+    with suppress(InputError):
+        least = least_execution(built)
+        advice += _more_room(built, Estimate(built).need(least, BatchShape(1, order.workload.longest)))
+    what = "The model does not fit in memory, before any activations."
+    return _error(what, parts, order, advice, _one_at_a_time(order))
+
+
+def least_execution(order: CostOrder) -> Execution:
+    """The one that needs the least, whether or not it fits."""
+    placement, recomputation = order.rungs[-1] if order.rungs else (order.placements[-1], Recomputation())
+    least = {"micro_tokens": order.least_tokens(placement), "loss_chunk": order.loss_chunks[1]}
+    return Execution(**least, batching="pad", placement=placement, recomputation=recomputation)
 
 
 def _host_refusal(order: CostOrder) -> DoesNotFitError:
@@ -98,14 +137,22 @@ def other_flags(order: CostOrder, failure: Attempt | None = None) -> list[str]:
         return [each.flags for each in restrictions(order)]
     fitting = [flags for flags, changes in _same_run(order) if _fits(order, changes)]
     others = [flags for flags, changes in _other_runs(order) if _fits(order, changes)]
-    return fitting + [flags + " in a new run" * order.resumes for flags in others]
+    return fitting + [_in_a_new_run(order, flags) for flags in others]
+
+
+def _in_a_new_run(order: CostOrder, flags: str) -> str:
+    """For those that a resume refuses."""
+    return flags + " in a new run" * order.resumes
 
 
 def _calibrated(order: CostOrder, failure: Attempt) -> CostOrder:
     """What a trial needed beyond its estimate, such as the kernels' workspaces, other flags would need too."""
     shape, measured = BatchShape(1, order.workload.longest), failure.sweep.wanted or failure.sweep.parts
-    unexplained = max(0, measured.total - Estimate(order).need(failure.execution, shape).total)
-    return replace(order, machine=replace(order.machine, runtime=order.machine.runtime + unexplained))
+    return _with_more_runtime(order, max(0, measured.total - Estimate(order).need(failure.execution, shape).total))
+
+
+def _with_more_runtime(order: CostOrder, n_bytes: int) -> CostOrder:
+    return replace(order, machine=replace(order.machine, runtime=order.machine.runtime + n_bytes))
 
 
 def _same_run(order: CostOrder) -> Iterator[FlagChange]:
@@ -146,19 +193,25 @@ def _fits(order: CostOrder, changes: dict[str, Any]) -> bool:
         return False
 
 
-def _error(what: str, parts: MemoryUse, order: CostOrder, advice: list[str]) -> DoesNotFitError:
-    settings, limit = order.settings, order.machine.limit
-    enough = math.ceil(parts.total / (1 - settings.headroom) * 1.02 / 2**20)
+def _more_room(order: CostOrder, need: MemoryUse) -> list[str]:
+    """The flags that would allow this much."""
+    settings, limit, flags = order.settings, order.machine.limit, []
+    if order.allowed < need.total < limit * 0.97:
+        flags.append(f"--headroom {math.floor(98 - 100 * need.total / limit) / 100:g}")
+    enough = math.ceil(need.total / (1 - settings.headroom) * 1.02 / 2**20)
+    # A limit that the machine has lowered is no use raised.
+    if settings.memory_limit == limit < enough * 2**20:
+        flags.append(f"--memory-limit {enough}MiB")
+    return flags
+
+
+def _error(what: str, parts: MemoryUse, order: CostOrder, advice: list[str], also: str = "") -> DoesNotFitError:
     if parts.total <= order.allowed:
         what += " A trial ran out of memory below the limit, so something else is using it, or bounds it."
-    elif parts.total < limit * 0.97:
-        advice = [*advice, f"--headroom {math.floor(98 - 100 * parts.total / limit) / 100:g}"]
-    if settings.memory_limit is not None and enough * 2**20 > settings.memory_limit:
-        advice = [*advice, f"--memory-limit {enough}MiB"]
     with suppress(InputError):
         if parts.total > order.allowed and (n_bytes := more_host_memory(order)):
             advice = [*advice, f"a machine with {format_size(n_bytes)} of host memory"]
     return DoesNotFitError(
-        f"{what}\n{parts.table(limit, settings.headroom)}",
-        f"Use {', or '.join(advice)}." if advice else "Use a smaller model, or a machine with more memory.",
+        f"{what}\n{parts.table(order.machine.limit, order.settings.headroom)}",
+        f"Use {', or '.join(advice)}.{also}" if advice else "Use a smaller model, or a machine with more memory.",
     )
