@@ -17,6 +17,15 @@ def test_the_towers_that_do_not_train_are_named(capsys, family, said):
     assert f"{said}; the rest is exported as it is: vision_tower, multi_modal_projector" in out
 
 
+@pytest.mark.usefixtures("ask")
+def test_one_rank_shards_nothing_and_a_cpu_frees_nothing_by_offloading(capsys):
+    assert main(["plan", "--preset", "tiny", "--engine", "fsdp", "--offload"]) == 0
+    out = capsys.readouterr().out
+    assert "sharded" not in out and "in host memory: it frees nothing on a CPU" in out
+    assert main(["train", "--offload", "--dry-run"]) == 0
+    assert "; and 3.5 MiB in host memory" in capsys.readouterr().out
+
+
 def test_the_family_line_has_what_the_run_uses_and_why_it_lacks_the_rest(capsys):
     settings = {"lora_rank": 2, "load_in_4bit": True, "batching": "pad", "max_steps": 1}
     train("run", model=save_model("base", "qwen3_moe"), data=ragged_file(), **settings)

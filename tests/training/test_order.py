@@ -160,7 +160,7 @@ def test_a_sample_whose_feed_forward_activations_in_one_block_exceed_the_limit_t
     wide |= {"ffn": ffn, "seq_len": length, "batch_size": 1, "max_steps": 1}
     finished = run([*PLIMSOLL, "train", *flags(settings_for("run", memory_limit=limit, **wide))])
     assert finished.status == 0, finished.output
-    assert "with nothing saved, a sample of 2,048 tokens would need" in finished.output
+    assert "without the following, a sample of 2,048 tokens would need" in finished.output
     assert "feed-forward layers in tiles" in finished.output
     assert max(column(metrics("run"), "peak_bytes")) < limit
     assert_matches(metrics("run"), train("reference", **wide))

@@ -3,7 +3,7 @@
 import glob
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from plimsoll.config.settings import (
     Settings,
     flag,
 )
+from plimsoll.config.units import format_size
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
@@ -302,7 +303,8 @@ class Change:
     new: object
 
     def __str__(self) -> str:
-        old, new = ("unset" if value is None else value for value in (self.old, self.new))
+        shown: Callable[[Any], str] = format_size if self.name == "memory_limit" else str
+        old, new = ("unset" if value is None else shown(value) for value in (self.old, self.new))
         return f"{flag(self.name)}: {old} -> {new}"
 
     @property

@@ -41,4 +41,4 @@ class HostState:
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(self).items() if size)
-        return f"{parts}; loading is over before what follows it"
+        return f"{parts}; what loading takes is free again for the rest"

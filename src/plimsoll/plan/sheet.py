@@ -1,5 +1,6 @@
 """A plan's answers: every figure that follows from what was given, with the way to it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -101,7 +102,7 @@ class Sheet:
             yield count_row("tokens", round(length.tokens), length.tokens_how)
         if length.tokens and n_params:
             flops = float(self._sizing.flops(length.tokens))
-            is_plain = flops == train_flops(n_params, length.tokens)
+            is_plain = math.isclose(flops, train_flops(n_params, length.tokens))
             how = "6 x parameters x tokens" if is_plain else "6 x active parameters x tokens, or 4 x for frozen ones"
             yield SheetRow("flops", flops, f"{flops:.3g}", how)
         if length.steps:
@@ -187,6 +188,7 @@ def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
     own = each.pop(engine := first_engine(settings).name)
     split = f" / {question.model_split}" * (question.model_split > 1)
     how = f"parameters{split} x {own:.4g} bytes: the textbook's {settings.optim} under {engine}"
+    how += ". A run shards what does not fit: --engine fsdp plans for that" * (settings.engine == "auto" and ranks > 1)
     rows = [size_row("state_per_rank_bytes", share * own, how)]
     if ranks > 1:
         rows += [

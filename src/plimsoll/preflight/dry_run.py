@@ -145,8 +145,10 @@ def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) 
     placement = order.rungs[0].placement
     state = order.state(placement)
     sizes = {"weights": state.weights, "gradients": state.gradients, "optimizer state": state.optimizer_state}
-    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
+    parts += f"; and {format_size(state.offloaded)} in host memory" * bool(state.offloaded)
     announce("Memory", f"{format_size(state.total)} per rank under {placement.engine} in {precision}: {parts}")
-    announce("", "activations come on top; `plimsoll plan` estimates them and the execution, and --probe-only measures")
+    announce("", "activations come on top, and a run that does not fit shards, recomputes or offloads what it must")
+    announce("", "`plimsoll plan` estimates that for a card, and --probe-only measures it here")
     stored = checkpoint_bytes(blueprint, order.size.optimizer_bytes)
     announce("Checkpoint", f"{format_size(stored)} each, keeping {settings.keep}")

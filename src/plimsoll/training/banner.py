@@ -123,7 +123,7 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
 
 def announce_measures(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> None:
     if taken := measures(order, execution):
-        announce("Memory", f"{_reason(order, execution, cheapest_bytes)}. So, at these estimated costs:")
+        announce("Memory", f"{_reason(order, execution, cheapest_bytes)}. The costs are estimates:")
         for what, cost in taken:
             announce("", f"{what}: {cost}")
 
@@ -131,11 +131,12 @@ def announce_measures(order: CostOrder, execution: Execution, cheapest_bytes: in
 def _reason(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> str:
     if cheapest_bytes is not None:
         need = f"at least {format_size(cheapest_bytes)}, and {format_size(order.allowed)} is allowed"
-        return f"with nothing saved, a sample of {order.workload.longest:,} tokens would need {need}"
+        return f"without the following, a sample of {order.workload.longest:,} tokens would need {need}"
     if order.position(execution):
-        return "the run has needed to save some before"
-    is_first = order.host_holds(Rung(order.placements[0], Recomputation()))
-    return "the flags say to save some" if is_first else "the host could not hold a copy of the model for each rank"
+        return "the run has needed the following before, and keeps it"
+    if order.host_holds(Rung(order.placements[0], Recomputation())):
+        return "the following comes from the flags"
+    return "without the following, the host could not hold a copy of the model for each rank"
 
 
 def advise(settings: Settings) -> None:

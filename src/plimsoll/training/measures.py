@@ -54,16 +54,17 @@ def restrictions(order: CostOrder) -> list[FlagChange]:
 
 def _of_the_placement(order: CostOrder, placement: Placement) -> Iterator[Measure]:
     engine, size, machine = spec_of(placement), order.size, order.machine
-    if engine.shards_optimizer:
-        where = " within each machine" * (engine.shards(placement, machine) < machine.world_size)
+    if engine.shards_optimizer and (shards := engine.shards(placement, machine)) > 1:
+        where = " within each machine" * (shards < machine.world_size)
         weights = format_size(size.frozen_bytes + width(machine.precision) * size.n_trained)
         when = "twice for each micro-batch" if engine.shards_weights else "once a step"
         yield Measure(f"{_SHARDED[engine.zero_stage]} sharded{where}", f"{weights} of weights gathered {when}")
     if placement.offload:
         n_bytes = format_size(engine.memory(size, placement, machine).offloaded)
-        yield Measure("the optimizer's state in host memory", f"{n_bytes} there for each rank, and copies every step")
+        cost = f"{n_bytes} there for each rank, and copies every step" if machine.host else "it frees nothing on a CPU"
+        yield Measure("the optimizer's state in host memory", cost)
     if not placement.accumulates:
-        yield Measure("gradients in 16 bits", "nothing, since a step is one micro-batch")
+        yield Measure("gradients in 16 bits", "no cost, since a step is one micro-batch")
 
 
 def _of_the_recomputation(order: CostOrder, execution: Execution | Rung) -> Iterator[Measure]:
