@@ -18,6 +18,9 @@ from plimsoll.memory.meter import CpuMeter
 from plimsoll.plan.arithmetic import GB
 from plimsoll.plan.gpus import Gpu, find_gpu
 
+# The kernels' code and workspaces, which a first forward and backward on a CPU were measured to leave resident.
+_FIRST_PASS_BYTES = 35 * 2**20
+
 
 def describe_machine(settings: Settings, named: Gpu | None, ranks: int, host_memory: int | None) -> Machine:
     gpu = named or _gpu_here()
@@ -59,4 +62,4 @@ def _measure_this_process(settings: Settings, ranks: int) -> tuple[int, int]:
     if all(map(find_spec, engine.packages)):
         loaded.append(resolve_name(engine.implementation))
     meter = CpuMeter(None, ranks)
-    return meter.used(), meter.limit
+    return meter.used() + _FIRST_PASS_BYTES, meter.limit
