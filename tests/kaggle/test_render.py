@@ -116,6 +116,7 @@ def test_what_depends_on_this_machine_is_settled_here(cli, monkeypatch):
     [
         ([], {"hub_repo": None}, "--hub-repo"),
         ([], {"precision": "bf16"}, "T4s have no bf16"),
+        ([], {"optim": "adamw_bf16"}, "T4s have no bf16"),
         ([], {"resume": "never"}, "name a new --hub-repo"),
         ([], {"max_time": "11h"}, "--session-time"),
         ([], {"data": "data/corpsu.jsonl"}, "no file at data/corpsu.jsonl"),

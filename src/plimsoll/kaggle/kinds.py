@@ -180,6 +180,11 @@ def _require_fit_for_sessions(given: Settings, uses_gpus: bool) -> None:
             raise InputError(f"{flag(name)} does not suit a run across sessions.", fix)
     if uses_gpus and (given.precision == "bf16" or (given.precision == "fp8" and not given.fp8_fallback)):
         raise InputError(f"Kaggle's T4s have no {given.precision} hardware.", "Use --precision auto.")
+    if uses_gpus and not OPTIMIZERS[given.optim].has_masters:
+        raise InputError(
+            f"Kaggle's T4s have no bf16 hardware, which --optim {given.optim} needs.",
+            "Drop it: a run shards and offloads by itself. --optim adamw_8bit also saves memory.",
+        )
     if given.lora_rank and given.model and Path(given.model).expanduser().is_dir():
         raise InputError(
             "An adapter names its base model, and a folder in a session is gone when the session ends.",
