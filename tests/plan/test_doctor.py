@@ -400,6 +400,9 @@ def test_a_plimsoll_config_and_what_plimsoll_prints(doctor):
     assert answer["fix"] == {"lr": 2e-5, "warmup_frac": 0.03, "precision": "fp16"}
     refusal = "error: Micro-batches of 8,192 tokens do not fit in memory."
     assert doctor(config, refusal, name="run.toml")["fix"] == {"micro_batch": 4, "accum": 2}
+    single, oom = config.replace("micro_batch = 8", "micro_batch = 1"), "error: Out of memory in backward."
+    assert "grad_ckpt" not in doctor(single, oom, name="run.toml")["fix"]
+    assert doctor(f"{single}grad_ckpt = false", oom, name="run.toml")["fix"] == {"grad_ckpt": True}
     status, text = doctor(config, name="run.toml", as_json=False)
     assert (status, "Warning: lr = 0.001 is high" in text, "sampler" in text) == (0, True, False)
 

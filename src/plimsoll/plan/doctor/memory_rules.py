@@ -193,7 +193,9 @@ def _from_the_log_alone(case: Case) -> Finding | Note:
         arithmetic = f"no figures tell what fits; {smaller} is the next smaller batch that keeps the effective batch"
         return Finding("OOM_BATCH_TOO_LARGE", evidence, arithmetic, fix)
     share = _share_of_activations(case)
-    if batch == 1 and not facts.gradient_checkpointing and (share is None or share > _MOSTLY):
+    # Plimsoll has tried it by itself, unless that was forbidden.
+    tries_it = case.config.dialect is PLIMSOLL and facts.gradient_checkpointing is None
+    if batch == 1 and not (facts.gradient_checkpointing or tries_it) and (share is None or share > _MOSTLY):
         measured = "no figures give the activations' share" if share is None else f"activations take {share:.0%}"
         arithmetic = f"one sample does not fit, and {measured}; checkpointing leaves a quarter of them"
         return Finding(_NEEDS_CHECKPOINTING, evidence, arithmetic, {"gradient_checkpointing": True})
