@@ -59,6 +59,7 @@ def test_every_start_leaves_a_page_with_its_resumes_checkpoints_and_retries():
     assert page.summary().items() >= expected.items()
     assert all(map(page.has, ["start-marks", "checkpoint-marks", "oom-marks", "limit-line", "estimate-line"]))
     assert (page.tags.count("svg"), "No findings." in page.cells, "ragged.jsonl" in page.cells) == (5, True, True)
+    assert "ddp" in page.cells, "the engine that `auto` took"
 
 
 def test_the_page_needs_nothing_else_and_users_text_stays_text():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import AliasPath, Field, ValidationError
 
 from plimsoll.config.documents import FlatConfig
 from plimsoll.config.settings import UTF8
@@ -33,6 +33,8 @@ class Event(Record):
     world_size: int | None = None
     precision: str | None = None
     gpu: str | None = None
+    engine: str | None = Field(None, validation_alias=AliasPath("execution", "placement", "engine"))
+    """The one that ran, which `auto` does not tell."""
 
 
 class MemoryEstimate(Record):

@@ -91,7 +91,7 @@ def _summary(run: PlottedRun) -> dict[str, str]:
 
 def _settings(runs: Sequence[PlottedRun]) -> dict[str, list[str]]:
     """Each setting's value in each run."""
-    facts = {"parameters", "world_size", "precision", "gpu"}
+    facts = {"parameters", "world_size", "precision", "gpu", "engine"}
     starts = [run.history.start for run in runs]
     stored = [(each.settings or {}) | each.model_dump(include=facts, exclude_none=True) for each in starts]
     names = dict.fromkeys(name for each in stored for name, value in each.items() if value not in (None, []))
