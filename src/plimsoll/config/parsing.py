@@ -59,8 +59,6 @@ _TRAINERS_NAMES = {
     "bf16": "precision",
     "fp16": "precision",
     "deepspeed": "engine",
-    "fsdp": "engine",
-    "fsdp_config": "engine",
     "lora_r": "lora_rank",
     "router_aux_loss_coef": "balance_weight",
     "hub_model_id": "hub_repo",
