@@ -115,6 +115,11 @@ def test_cheap_parts_are_not_counted_on_where_blocks_may_be_compiled():
     assert need(False, True) < need(False, False) == need("auto", True)
 
 
+def test_a_recurrence_that_runs_token_by_token_is_not_traced_at_ever_longer_lengths(ask):
+    answer = ask(f"--model {save_model('model', 'mamba')} --seq-len 4 --batch-size 1 --gpu L4")
+    assert answer["fits"] and "longest_sample" not in answer
+
+
 def test_lora_trains_little_and_keeps_its_base_in_half_precision(ask):
     full, lora = (ask(f"--model {save_model('model')} --gpu L4 {flag}") for flag in ("", "--lora-rank 1"))
     assert lora["gradients_bytes"] < full["gradients_bytes"] / 10
