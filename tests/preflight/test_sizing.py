@@ -66,7 +66,7 @@ def test_the_recommended_flags_make_the_run_fit(ask):
 
 
 def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_taken(ask):
-    flags = f"{LARGE} --gpu L4 --memory-limit 6GB --no-offload"
+    flags = f"{LARGE} --gpu L4 --memory-limit 5.5GB --no-offload"
     answer = ask(flags)
     assert not answer["fits"] and not answer["offload"]
     assert answer["would_fit_with"] == ["--offload", "--optim adamw_bf16", "--optim adafactor"]

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from torch import nn
-
 from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution
-from plimsoll.model.families import family_of
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
 from plimsoll.preflight.dry_run import outline, workload_of
@@ -42,7 +39,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
     settings, blueprint, assumption = outline(settings)
     machine = describe_machine(settings, question.gpu, ranks, question.host_memory)
     order = CostOrder.of(settings, blueprint, machine, workload_of(settings, ranks))
-    search, estimate = Search(order), Estimate(order)
+    search, estimate = Search(order), Estimate(order, is_patient=True)
     found = search.by(estimate)
     stored = checkpoint_bytes(blueprint, order.size.optimizer_bytes)
     rows = [*_rows(search, estimate, found), _size_row("checkpoint", stored)]
@@ -61,21 +58,13 @@ def _rows(search: Search, estimate: Estimate, found: Attempt | None) -> Iterator
     parts = shown.sweep.parts if shown else estimate.need(execution, BatchShape(1, order.workload.longest))
     yield from _execution_rows(order, execution, fits=found is not None)
     yield from _memory_rows(order, execution, parts)
-    if _has_to_scan(order):
+    if estimate.has_to_scan:
         yield from _verdict(order, found, longest=0)
         return
     longest = estimate.longest_sample()
     how = "tokens" + " or more" * (longest == LONGEST_TRIED) + " fit in some way, the model's own limit aside"
     yield count_row("longest_sample", longest, how if longest else "no sample fits")
     yield from _verdict(order, found, longest)
-
-
-def _has_to_scan(order: CostOrder) -> bool:
-    """A recurrence that the estimate cannot extrapolate is traced to its end, which for long samples takes hours."""
-    model = order.blueprint.skeleton
-    # In Mamba and its kin, a convolution precedes each recurrence.
-    is_recurrent = any(isinstance(layer, nn.Conv1d) for layer in model.modules())
-    return is_recurrent and (family_of(model) is None or order.settings.attn == "eager")
 
 
 def _execution_rows(order: CostOrder, execution: Execution, fits: bool) -> Iterator[SheetRow]:

@@ -3,8 +3,12 @@
 from bisect import bisect_left
 from functools import cached_property, partial
 
+from torch import nn
+
 from plimsoll.engine.specs import spec_of, width
+from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution, Placement
+from plimsoll.model.families import family_of
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.compile import compilable_blocks
 from plimsoll.model.ops.frozen_experts import WIDENED_AT_ONCE
@@ -24,11 +28,14 @@ _LENGTHS = [
 
 
 class Estimate:
-    def __init__(self, order: CostOrder) -> None:
-        self._order = order
+    def __init__(self, order: CostOrder, is_patient: bool = False) -> None:
+        """A plan is patient. A refusal does without its advice, rather than keep the user waiting for it."""
+        self._order, self._is_patient = order, is_patient
         self._models: dict[tuple[bool, ...], FakeModel] = {}
 
     def need(self, execution: Execution, shape: BatchShape) -> MemoryUse:
+        if self.has_to_scan and not self._is_patient:
+            raise InputError("This model's recurrence is slow to estimate.", "Use `plimsoll plan`.")
         order, model = self._order, self._model(execution.placement)
         plan = execution.recomputation
         if self._may_compile(execution.placement):
@@ -60,6 +67,14 @@ class Estimate:
         """That fits in any way, whatever the model's own limit. It is rounded down, and at most `LONGEST_TRIED`."""
         count = bisect_left(_LENGTHS, True, key=lambda length: not self.fits_at_all(length))
         return _LENGTHS[count - 1] if count else 0
+
+    @cached_property
+    def has_to_scan(self) -> bool:
+        """A recurrence that cannot be extrapolated is traced to its end, which for long samples takes hours."""
+        model = self._order.blueprint.skeleton
+        # In Mamba and its kin, a convolution precedes each recurrence.
+        is_recurrent = any(isinstance(layer, nn.Conv1d) for layer in model.modules())
+        return is_recurrent and (family_of(model) is None or self._order.settings.attn == "eager")
 
     def _may_compile(self, placement: Placement) -> bool:
         order, asked = self._order, self._order.settings.torch_compile

@@ -123,9 +123,11 @@ def more_host_memory(order: CostOrder) -> int | None:
     if (host := order.machine.host) is None:
         return None
     roomy = replace(order, machine=replace(order.machine, host=replace(host, limit=2**62)))
-    found = Search(roomy).by(Estimate(roomy)) if roomy.rungs != order.rungs else None
-    state = roomy.on_host(found.execution) if found else None
-    return math.ceil(state.total / (1 - order.settings.headroom)) if state else None
+    with suppress(InputError):
+        found = Search(roomy).by(Estimate(roomy)) if roomy.rungs != order.rungs else None
+        if found and (state := roomy.on_host(found.execution)):
+            return math.ceil(state.total / (1 - order.settings.headroom))
+    return None
 
 
 def other_flags(order: CostOrder, failure: Attempt | None = None) -> list[str]:
@@ -208,9 +210,8 @@ def _more_room(order: CostOrder, need: MemoryUse) -> list[str]:
 def _error(what: str, parts: MemoryUse, order: CostOrder, advice: list[str], also: str = "") -> DoesNotFitError:
     if parts.total <= order.allowed:
         what += " A trial ran out of memory below the limit, so something else is using it, or bounds it."
-    with suppress(InputError):
-        if parts.total > order.allowed and (n_bytes := more_host_memory(order)):
-            advice = [*advice, f"a machine with {format_size(n_bytes)} of host memory"]
+    if parts.total > order.allowed and (n_bytes := more_host_memory(order)):
+        advice = [*advice, f"a machine with {format_size(n_bytes)} of host memory"]
     return DoesNotFitError(
         f"{what}\n{parts.table(order.machine.limit, order.settings.headroom)}",
         f"Use {', or '.join(advice)}.{also}" if advice else "Use a smaller model, or a machine with more memory.",

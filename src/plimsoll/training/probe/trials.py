@@ -3,18 +3,21 @@
 Each is predicted from the smaller ones before it, so that the probe never runs what might get it killed.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from plimsoll.console import announce
 from plimsoll.data.sampling.batches import synthetic_samples
 from plimsoll.engine.base import Engine
 from plimsoll.engine.optimizers import Footprint
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel
+from plimsoll.training.measures import measures_in_words
 from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.oom import restart_after
 from plimsoll.training.order import CostOrder
@@ -23,6 +26,7 @@ from plimsoll.training.spec import RunSpec
 
 # Resident memory moves by whole pages and by what the interpreter allocates, so less than this is not a measurement.
 _NOISE_BYTES = 1 << 20
+_SECONDS_BETWEEN_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,13 @@ class Trials:
         self._resident_state = self._footprint.state if self._footprint.state_is_resident else 0
         self._ballast = self._footprint.state - self._resident_state if engine.ranks.device.type == "cuda" else 0
         self._resident = 0
-        self.count = 0
+        self.count, self._last_line = 0, time.monotonic()
 
     def sweep(self, execution: Execution) -> Sweep:
         workload = self._order.workload
+        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            announce("Probe", f"trying {measures_in_words(self._order, execution) or 'a smaller micro-batch'}")
         budget, longest = min(execution.micro_tokens, workload.most_tokens), workload.longest
         knees = execution.recomputation.tile_tokens, execution.loss_chunk
         shapes = [*lengths_up_to(longest, knees), *budgets_up_to(budget, longest, workload.ragged)]
