@@ -7,9 +7,9 @@ stands in for a card: its figures are resident memory, less what the libraries h
 """
 
 import argparse
+import itertools
 import json
 import os
-import sys
 import tempfile
 from contextlib import chdir, nullcontext
 from pathlib import Path
@@ -66,6 +66,15 @@ class Card(CpuMeter):
         return super().peak() - self._libraries - pinned.held_bytes()
 
 
+def multiply_large_matrices() -> None:
+    """The BLAS keeps buffers whose size goes by the largest that it has seen."""
+    sizes = (LENGTH, MODEL["hidden"], MODEL["ffn"])
+    for rows, inner, columns in itertools.permutations(sizes):
+        torch.ones(rows, inner) @ torch.ones(inner, columns)
+        torch.ones(inner, rows).T @ torch.ones(inner, columns)
+        torch.ones(rows, inner) @ torch.ones(columns, inner).T
+
+
 def measure(name: str) -> list[str]:
     ranks, placement, recomputation = MEASURES[name]
     run = {"batch_size": ranks, "max_steps": 2, "seq_len": LENGTH}
@@ -73,6 +82,7 @@ def measure(name: str) -> list[str]:
     with only(placement, recomputation), card, mock.patch.object(job, "fitted", wraps=job.fitted) as fitted:
         # So that the libraries have loaded all that they will.
         train(f"{name}, tiny", data="short.jsonl", **TINY | run)
+        multiply_large_matrices()
         peak = train(name, data="long.jsonl", **MODEL | run)[-1]["peak_bytes"]
     probe, order = read_json(f"{name}/probe.json"), fitted.call_args.args[1]
     planned = Estimate(order).need(Execution(**probe), BatchShape(1, LENGTH)).total
@@ -84,16 +94,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(MEASURES), metavar="MEASURE")
     names = parser.parse_args().names
     if "RANK" in os.environ:
-        Path(f"row-{os.environ['RANK']}.json").write_text(json.dumps(measure(*names)))
+        Path(f"row-{os.environ['RANK']}.json").write_text(json.dumps(list(map(measure, names))))
         return
     rows, script = [], Path(__file__).resolve()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_jsonl("short.jsonl", id_rows([300] * 4))
         write_jsonl("long.jsonl", id_rows([LENGTH] * 4, masked=lambda _: 0))
-        for name in names:
-            run(torchrun(MEASURES[name][0], script, name), {"PLIMSOLL_CACHE": scratch})
-            rows.append(read_json("row-0.json"))
-            print(*rows[-1], file=sys.stderr)
+        for ranks in (1, 2):
+            if some := [name for name in names if MEASURES[name][0] == ranks]:
+                run(torchrun(ranks, script, *some), {"PLIMSOLL_CACHE": scratch})
+                rows += read_json("row-0.json")
+    rows.sort(key=lambda row: names.index(row[0]))
     print_table(["Measure", "Ranks", "Peak, MiB", "`plan` / peak", "Probe / peak"], rows)
 
 
