@@ -54,8 +54,9 @@ def test_a_smaller_card_gets_smaller_micro_batches_and_then_sharding(ask):
 
 def test_the_longest_sample_fits_and_one_a_little_longer_does_not(ask, monkeypatch):
     monkeypatch.setattr(Estimate, "longest_sample", LONGEST_SAMPLE)
-    flags = "--layers 2 --hidden 4096 --tokenizer bytes --batch-size 1 --gpu T4 --no-grad-ckpt --no-offload"
+    flags = "--layers 1 --hidden 4096 --tokenizer bytes --batch-size 1 --gpu T4 --no-grad-ckpt --no-offload"
     longest = ask(f"{flags} --seq-len 64")["longest_sample"]
+    monkeypatch.setattr(Estimate, "longest_sample", lambda _: 0)
     assert [ask(f"{flags} --seq-len {round(longest * factor)}")["fits"] for factor in (1, 1.02)] == [True, False]
 
 
@@ -76,7 +77,7 @@ def test_what_changes_the_mathematics_is_offered_only_where_it_fits_and_never_ta
 @pytest.mark.parametrize(
     ("family", "plan"),
     [
-        ("llama", {"cheap_parts": True, "blocks": 5}),
+        ("llama", {"cheap_parts": True, "blocks": 4}),
         ("gemma2", {"cheap_parts": True, "blocks": 8, "tile_tokens": 512, "offloaded_inputs": 7}),
     ],
 )

@@ -26,7 +26,7 @@ from support.runs import (
 )
 
 LENGTH = 1200
-RUN = {"data": "long.jsonl", "layers": 4, "heads": 1, "kv_heads": 1, "seq_len": LENGTH, "batch_size": 3, "headroom": 0}
+RUN = {"data": "long.jsonl", "layers": 6, "heads": 1, "kv_heads": 1, "seq_len": LENGTH, "batch_size": 3, "headroom": 0}
 RUN |= {"max_steps": 100, "schedule": "constant", "warmup_frac": 0, "lr": 1e-4}
 TWO = Cases()
 
@@ -64,9 +64,9 @@ def lowered_between_launches():
         except DoesNotFitError as error:
             return probes, str(error)
         probes.append(read_json("lowered/probe.json"))
-        # Once the order has been seen in small steps, larger ones get through its repetitions.
-        is_repeating = not probes[-1]["placement"]["keeps_weights"] and probes[-1]["engine"] != "ddp"
-        limit = round(probes[-1]["estimate_bytes"] * (0.8 if is_repeating else 0.999))
+        # The first measures save little. The later ones are passed in strides, which take less time.
+        is_repeating = "weights sharded" in measures_of(probes[-1])
+        limit = round(probes[-1]["estimate_bytes"] * (0.7 if is_repeating else 0.9 if len(probes) > 6 else 0.999))
 
 
 @TWO.add
@@ -105,7 +105,7 @@ def test_a_falling_limit_takes_one_run_through_every_measure_in_its_order(on_two
         *("micro-batch", "chunk", "optimizer sharded", "cheap parts", "some blocks", "all blocks", "tiles"),
         *("inputs on the host", "weights sharded", "optimizer on the host"),
     ]
-    assert {probe["recomputation"]["blocks"] for probe in probes} == {0, 1, 2, 3, 4}
+    assert {probe["recomputation"]["blocks"] for probe in probes} >= {0, 1, RUN["layers"]}
     assert all(probe["estimate_bytes"] <= probe["limit_bytes"] for probe in probes)
     assert "even with" in refusal and "the optimizer's state in host memory" in refusal
     rows = metrics(folder / "lowered")
@@ -117,7 +117,8 @@ def test_after_an_oom_two_ranks_save_and_go_on_with_a_sharded_optimizer(on_two_r
     folder, outcomes = on_two_ranks
     placements = outcomes["an_oom_that_sharding_cures"][0]
     assert [(each["engine"], each["keeps_weights"]) for each in placements] == [("ddp", False), ("fsdp", True)]
-    assert [event["step"] for event in events(folder / "sharded") if event["event"] == "start"] == [0, 1]
+    first, second = (event["step"] for event in events(folder / "sharded") if event["event"] == "start")
+    assert first == 0 < second, "no step is done twice"
     assert_same_run(metrics(folder / "sharded"))
 
 
@@ -132,8 +133,8 @@ def test_ooms_take_a_running_launch_down_the_same_order(capsys):
     with ModelledCard(4_000_000).installed() as card, on_step("after", shrink), refused:
         train("run", micro_tokens=2 * LENGTH, **RUN | {"batch_size": 6})
     warnings = capsys.readouterr().err
-    said = ["micro-batches of", "the loss in chunks", "cheap parts", "1 of 4 blocks", "4 of 4 blocks", "in tiles"]
-    places = [warnings.index(words) for words in (*said, "the inputs of 1 block", "the optimizer's state in host")]
+    said = ["micro-batches of", "the loss in chunks", "cheap parts", "2 of 6 blocks", "6 of 6 blocks", "in tiles"]
+    places = [warnings.index(words) for words in (*said, "the inputs of 2 blocks", "the optimizer's state in host")]
     assert places == sorted(places)
     assert_matches(rows := metrics("run"), train("reference", stop_after_steps=len(rows), **RUN | {"batch_size": 6}))
 

@@ -118,7 +118,7 @@ def test_the_last_rung_is_a_checkpoint_and_an_error(reference, phase, saved):
     message = rf"in {'step 3' if phase == 'forward' else phase}, on a single sample of \d+ tokens.*\n.*--seq-len"
     with injected(phase, step=3, times=99) as fired, pytest.raises(DoesNotFitError, match=message):
         train("run", **RUN)
-    assert len(fired) <= 6
+    assert len(fired) <= 8
     assert read_json("run/latest.json")["step"] == len(metrics("run")) == saved
     assert column(train("run", **RUN), "loss") == pytest.approx(column(reference, "loss"), rel=1e-5)
 

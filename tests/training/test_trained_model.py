@@ -136,7 +136,7 @@ def test_what_would_not_give_a_model_is_refused():
     BASES["nf4"]()
     with pytest.raises(InputError, match=r"stored quantized.*\n.*--lora-rank"):
         train("run", **RUN)
-    with pytest.raises(InputError, match="ZeRO cannot"):
+    with pytest.raises(InputError, match="zero2 cannot"):
         train("run", engine="zero2", dry_run=True, **RUN | LORA)
     with pytest.raises(InputError, match="two different matrices"):
         train("run", **RUN | LORA | NEW | {"model": edit_config("plain", tie_word_embeddings=True)})

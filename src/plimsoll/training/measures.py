@@ -35,7 +35,8 @@ def change_in_words(order: CostOrder, before: Execution, after: Execution) -> st
     if after.loss_chunk != before.loss_chunk:
         return f"the loss in chunks of {after.loss_chunk:,} targets"
     if order.position(after) != order.position(before):
-        return measures_in_words(order, after) or "gradient accumulation"
+        earlier = measures(order, before)
+        return "; ".join(each.what for each in measures(order, after) if each not in earlier) or "gradient accumulation"
     return f"micro-batches of up to {after.micro_tokens:,} tokens" if after != before else "all spare memory freed"
 
 
