@@ -40,7 +40,7 @@ class ModelledCard(Meter):
     def __init__(self, limit):
         super().__init__()
         self.limit, self.resident, self.optimizer, self._peak = limit, 0, 0, 0
-        self.needs = []
+        self._is_training, self.needs = False, []
         """Of each micro-batch that fitted."""
 
     @staticmethod
@@ -48,14 +48,15 @@ class ModelledCard(Meter):
         plan = network.recomputation
         kept = (len(network.blocks) - plan.blocks) * (70 if plan.cheap_parts else 100)
         at_work = 100 * min(plan.tile_tokens or tokens, tokens) + 50 * min(network.loss_chunk, tokens)
-        return tokens * (kept + 30 * (plan.blocks - plan.offloaded_inputs)) + at_work
+        return 10 * (tokens * (kept + 30 * (plan.blocks - plan.offloaded_inputs)) + at_work)
 
     def on_forward(self, module, arguments):
         if isinstance(module, Network) and self.resident and torch.is_grad_enabled():
             self._peak = max(
                 self._peak, need := self.resident + self.activations(module, arguments[0].input_ids.numel())
             )
-            if need + self.optimizer > self.limit:
+            # As on a CPU, the optimizer's state is not there yet during the trials.
+            if need + self.optimizer * self._is_training > self.limit:
                 out_of_memory()
             self.needs.append(need + self.optimizer)
 
@@ -72,7 +73,7 @@ class ModelledCard(Meter):
         pass
 
     def settle(self, estimate):
-        pass
+        self._is_training = True
 
     def host_has_room(self, n_bytes):
         return False
@@ -89,7 +90,7 @@ class ModelledCard(Meter):
                 try:
                     yield engine
                 finally:
-                    self.resident = 0
+                    self.resident, self._is_training = 0, False
 
         def trials(spec, engine, order):
             made, state = real_trials(spec, engine, order), order.state(engine.placement)
@@ -100,6 +101,8 @@ class ModelledCard(Meter):
         with (
             mock.patch.object(job, "open_meter", lambda *_: self),
             mock.patch.multiple(fitting, build=build, Trials=trials),
+            # A tenth of their sizes, so that short samples have them all.
+            mock.patch.multiple("plimsoll.training.order", _TILES=(400, 100, 25), default_chunk=lambda *_: 400),
             register_module_forward_pre_hook(self.on_forward),
         ):
             yield self

@@ -17,7 +17,7 @@ def second_engine(while_building=lambda: None):
         first = order.placements[0]
         return [Rung(each, Recomputation()) for each in (first, first.model_copy(update={"offload": True}))]
 
-    def lower(order, execution, *_):
+    def lower(order, execution, *_, trains=True):
         return order.at(order.rungs[1], execution)
 
     def build(spec, placement, *others):

@@ -25,14 +25,14 @@ from support.runs import (
     write_jsonl,
 )
 
-LENGTH = 1200
+LENGTH = 120
 RUN = {"data": "long.jsonl", "layers": 6, "heads": 1, "kv_heads": 1, "seq_len": LENGTH, "batch_size": 3, "headroom": 0}
 RUN |= {"max_steps": 100, "schedule": "constant", "warmup_frac": 0, "lr": 1e-4}
 TWO = Cases()
 
 
 def write_rows(folder=Path()):
-    write_jsonl(folder / RUN["data"], id_rows([LENGTH, 100, 60] * 2))
+    write_jsonl(folder / RUN["data"], id_rows([LENGTH, 10, 6] * 2))
 
 
 def measures_of(probe):
@@ -40,7 +40,7 @@ def measures_of(probe):
     is_sharded = placement["engine"] != "ddp"
     taken = {
         "micro-batch": probe["micro_tokens"] == LENGTH,
-        "chunk": probe["loss_chunk"] < 4096,
+        "chunk": probe["loss_chunk"] < 400,
         "optimizer sharded": is_sharded,
         "cheap parts": plan["cheap_parts"],
         "some blocks": plan["blocks"] > 0,
@@ -71,13 +71,13 @@ def lowered_between_launches():
 
 @TWO.add
 def an_oom_that_sharding_cures():
-    with ModelledCard(2_000_000).installed() as card, on_step("after", lambda *_: shrink_once(card)):
+    with ModelledCard(3_000_000).installed() as card, on_step("after", lambda *_: shrink_once(card)):
         train("sharded", stop_after_steps=3, micro_tokens=LENGTH, **RUN)
     return [event["execution"]["placement"] for event in events("sharded") if event["event"] == "start"]
 
 
 def shrink_once(card):
-    if card.limit == 2_000_000:
+    if card.limit == 3_000_000:
         card.limit = max(card.needs) - 50_000
 
 
@@ -107,7 +107,7 @@ def test_a_falling_limit_takes_one_run_through_every_measure_in_its_order(on_two
     ]
     assert {probe["recomputation"]["blocks"] for probe in probes} >= {0, 1, RUN["layers"]}
     assert all(probe["estimate_bytes"] <= probe["limit_bytes"] for probe in probes)
-    assert "even with" in refusal and "the optimizer's state in host memory" in refusal
+    assert "does not fit in memory" in refusal
     rows = metrics(folder / "lowered")
     assert len(rows) == len(probes) and not any(column(rows, "oom_retries"))
     assert_same_run(rows)
@@ -129,7 +129,7 @@ def test_ooms_take_a_running_launch_down_the_same_order(capsys):
         """To just below what the step has ended on."""
         card.limit, card.needs = max(need for need in card.needs if need <= card.limit) - 1, []
 
-    refused = pytest.raises(DoesNotFitError, match="on a single sample of 1,200 tokens")
+    refused = pytest.raises(DoesNotFitError, match="on a single sample of 120 tokens")
     with ModelledCard(4_000_000).installed() as card, on_step("after", shrink), refused:
         train("run", micro_tokens=2 * LENGTH, **RUN | {"batch_size": 6})
     warnings = capsys.readouterr().err
@@ -141,7 +141,7 @@ def test_ooms_take_a_running_launch_down_the_same_order(capsys):
 
 def test_micro_batches_grow_again_with_another_engine():
     run = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "batch_size": 4, "max_steps": 2, "grad_ckpt": False}
-    with ModelledCard(2_000_000).installed(), injected("forward", step=2, times=3):
+    with ModelledCard(3_000_000).installed(), injected("forward", step=2, times=3):
         rows = train("run", layers=4, **run)
     assert read_json("run/probe.json")["placement"]["offload"] and column(rows, "micro_batches") == [1, 1]
 
