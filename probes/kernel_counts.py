@@ -22,7 +22,7 @@ import plimsoll
 from measuring import print_table, read_metrics, use_test_support
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.network import Kernel, KernelSet, Network
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 
 use_test_support()
 from support.counting import Operators, counting_steps  # noqa: E402

@@ -22,7 +22,7 @@ from plimsoll.memory.pinned import held_bytes
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.lora.adapters import Lora
 from plimsoll.model.network import KernelSet, Network
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from plimsoll.training.probe.shapes import BatchShape
 
 use_test_support()

@@ -18,7 +18,7 @@ from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops import attention
 from plimsoll.model.ops.blockwise import BlockwiseKernel
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from support.attention import KINDS, assert_is_right, attended, problem
 from support.compiler import without_code_generation
 from support.kernels import as_on_a_gpu, choosing_as_for_a_gpu

@@ -11,7 +11,7 @@ from plimsoll.data.sampling.pools import InMemory
 from plimsoll.data.shards.corpus import BEGINS, Entry, Sample, joined
 from plimsoll.memory.torch_private import AllocationTracker
 from plimsoll.model.network import KernelSet, Network
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from plimsoll.training.probe.trials import BatchShape
 from support.compiler import without_code_generation
 from support.models import save_model, tiny_model
@@ -80,7 +80,7 @@ def network_and_batches(family, batching, lengths, budget):
     documents = [(each.tokens, each.labels, each.tokens.astype("u1") * 0) for each in synthetic_samples(lengths, 256)]
     corpus = InMemory([joined([Sample(*each).as_a_start() for each in documents])], packed=True)
     assert (corpus.samples[0].seams == BEGINS).sum() == len(lengths)
-    share = RankShare(corpus, corpus.entries([0]), 1, budget, collate, network.cut_rules)
+    share = RankShare(corpus, corpus.entries([0]), 1, budget, network.cut_rules)
     return network, [share.load(piece, batching)[0] for piece in share.cut(budget, batching)]
 
 

@@ -21,7 +21,7 @@ from plimsoll.model.ops import experts
 from plimsoll.model.ops.layers import Accumulators
 from plimsoll.model.roles import roles_of
 from plimsoll.objectives.balancing import balanced
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from plimsoll.training.adapting import pretrained_blueprint
 from support.compiler import without_code_generation
 from support.models import save_model, tiny_config, tiny_model

@@ -13,7 +13,7 @@ from plimsoll.model.families import FAMILIES, Family, family_of
 from plimsoll.model.network import KernelSet, Network
 from plimsoll.model.ops import attention
 from plimsoll.model.ops.compile import compilable_blocks
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from support.compiler import without_code_generation
 from support.models import FAST, OWN_FORWARD, PUBLISHED, WRAPPERS, auto_class, save_model, tiny_model
 from support.reference import decay_groups, loss_per_target, train_plainly

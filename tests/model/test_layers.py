@@ -10,7 +10,7 @@ import torch
 from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from support.layers import TOLERANCE, assert_fused_equals_own, fused_forward, output_and_gradients
 from support.models import PUBLISHED, save_model, tiny_model
 from support.runs import ragged_file, train

@@ -17,7 +17,7 @@ from plimsoll.memory.execution import Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import FAMILIES
 from plimsoll.model.network import Kernel, KernelSet, Network
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
 from plimsoll.training import banner

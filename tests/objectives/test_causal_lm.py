@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from plimsoll.data.sampling.batches import synthetic_samples
+from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.model.network import Network
-from plimsoll.objectives.causal_lm import CausalLm, TextScore
+from plimsoll.objectives.base import CausalLm
+from plimsoll.objectives.text_score import TextScore
 from support.models import tiny_model
 
 
@@ -22,7 +23,7 @@ def test_micro_batches_of_any_cut_add_up_to_the_mean_over_all_targets():
     divisor = objective.divisor([sample.entry(number) for number, sample in enumerate(samples)])
     assert divisor == 4 + 6 + 3
     for cut in ([samples], [samples[:1], samples[1:]]):
-        total = sum(Network(model, objective.loss)(objective.collate(piece, "pad")).item() for piece in cut)
+        total = sum(Network(model, objective.loss)(collate(piece, "pad")).item() for piece in cut)
         metrics = objective.end_step([total], divisor, None)
         assert metrics == {"loss": pytest.approx(model(ids, labels=labels).loss.item())}
 

@@ -10,7 +10,7 @@ from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.pinned import host_empty
 from plimsoll.model.network import Kernel, KernelSet, Network, most_recomputation
 from plimsoll.objectives.balancing import balanced
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from support.models import tiny_model
 
 NONE = Recomputation()

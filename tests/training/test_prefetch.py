@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from plimsoll.data.sampling.batches import Batch, StepLoader, collate, synthetic_samples
-from plimsoll.objectives.causal_lm import CausalLm
 from support.faults import on_step
 from support.runs import assert_identical, ragged_file, train, write_jsonl
 
@@ -42,10 +41,9 @@ def test_only_the_first_step_is_collated_on_the_steps_own_thread(feed):
         if step.number == 1:
             on_main.clear()
 
-    with mock.patch.object(CausalLm, "collate", staticmethod(noting)), on_step("before", forget_the_probe):
+    with mock.patch("plimsoll.data.sampling.batches.collate", noting), on_step("before", forget_the_probe):
         rows = train("run", micro_tokens=64, **FEEDS[feed])
-    # And the text whose logits judge the last update, and are recorded with the checkpoint.
-    assert sum(on_main) == rows[0]["micro_batches"] + 2 < len(on_main)
+    assert sum(on_main) == rows[0]["micro_batches"] < len(on_main)
     with mock.patch.object(StepLoader, "_prepare", side_effect=MemoryError):
         train("without", micro_tokens=64, **FEEDS[feed])
     assert_identical("run", "without")

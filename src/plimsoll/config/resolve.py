@@ -14,6 +14,7 @@ from plimsoll.config.settings import (
     GEOMETRY,
     LENGTHS,
     MOST_LAYERS,
+    PREFERENCES,
     REPEATABLE,
     STEP_SIZES,
     WIDEST_LAYER,
@@ -32,6 +33,18 @@ _HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
 
 _FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
 _LORA = {"lr": 2e-4}
+# What each objective takes, with its defaults. SimPO's rewards are means over tokens, so its beta is larger.
+_OF_OBJECTIVES: dict[str, dict[str, Any]] = {
+    "lm": {},
+    "dpo": {"beta": 0.1, "ref_model": None},
+    "ipo": {"beta": 0.1, "ref_model": None},
+    "simpo": {"beta": 2.0, "simpo_gamma": 0.5},
+    "orpo": {"beta": 0.1},
+    "kto": {"beta": 0.1, "ref_model": None, "kto_weights": (1.0, 1.0)},
+    "distill": {"teacher": None, "teacher_in_4bit": False, "distill_weight": 0.9, "temperature": 1.0},
+}
+# Of a whole model, and of adapters. ORPO is a supervised fine-tune as well, and so takes more.
+_PREFERENCE_RATES = dict.fromkeys(PREFERENCES, (1e-6, 5e-6)) | {"orpo": (8e-6, 4e-5)}
 _DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
 _DEMO_BATCH_SIZE = 16
 _DEMO_STEPS = 500
@@ -45,7 +58,7 @@ _DEPENDENT = (
     ("auto_grow", "grow_every_steps"),
 )
 
-_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "tokenizer")
+_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "tokenizer", "ref_model", "teacher")
 _SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
@@ -64,6 +77,7 @@ _AS_BEFORE_THEY_EXISTED = {
     "cuts_rows": True,
     "rounds_experts": False,
     "chat_template": "none",
+    "objective": "lm",
 }
 _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
 
@@ -196,6 +210,9 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
     if given.lora_rank:
         values |= _LORA
+    values |= _OF_OBJECTIVES.get(given.objective, {})
+    if given.model and given.objective in _PREFERENCE_RATES:
+        values["lr"] = _PREFERENCE_RATES[given.objective][bool(given.lora_rank)]
     values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
     values["cuts_rows"] = "seq_len" in given.model_fields_set
     if given.batch_tokens is None:
@@ -276,6 +293,8 @@ def _check(settings: Settings) -> None:
     for name, needed in _DEPENDENT:
         if getattr(settings, name) and not getattr(settings, needed):
             raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
+    if settings.objective != "auto":
+        _check_objective(settings)
     if settings.min_lr > settings.lr:
         raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
     if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:
@@ -296,6 +315,23 @@ def _check(settings: Settings) -> None:
         )
 
 
+def _check_objective(settings: Settings) -> None:
+    objective = settings.objective
+    for name in sorted({name for each in _OF_OBJECTIVES.values() for name in each} - {*_OF_OBJECTIVES[objective]}):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            takers = " or ".join(each for each, names in _OF_OBJECTIVES.items() if name in names)
+            raise InputError(
+                f"{flag(name)} means nothing to this run's objective, {objective}.",
+                f"Drop it, or give --objective {takers}.",
+            )
+    if objective == "distill" and settings.teacher is None:
+        raise InputError("--objective distill has no model to learn from.", "Give --teacher ID_OR_DIR.")
+    if objective in PREFERENCES and settings.lora_dropout:
+        raise InputError(
+            f"{objective} compares log-probabilities, and so trains without any dropout.", "Drop --lora-dropout."
+        )
+
+
 @dataclass(frozen=True)
 class Change:
     name: str
@@ -309,9 +345,9 @@ class Change:
 
     @property
     def refused(self) -> bool:
-        if self.name in ("model", "warmstart_from") and self.old and self.new:
-            # A resume does not read a warm start's model, so that need not be anywhere.
-            return not _has_moved(str(self.old), str(self.new), must_exist=self.name == "model")
+        if self.name in ("model", "teacher", "warmstart_from", "ref_model") and self.old and self.new:
+            # A resume does not read a warm start's model or the reference, so those need not be anywhere.
+            return not _has_moved(str(self.old), str(self.new), must_exist=self.name in ("model", "teacher"))
         return ABOUT[self.name].on_resume is OnResume.FIXED
 
 
@@ -332,6 +368,8 @@ def storable(settings: Settings) -> dict[str, Any]:
 def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
     values, stored = given.given(), storable(Settings()) | _AS_BEFORE_THEY_EXISTED | dict(stored)
+    if given.objective == "auto":
+        values.pop("objective", None)
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
     if stored.get("warmstart_from"):
         # The shape may have come from the earlier model, which a resume does not need.

@@ -181,6 +181,7 @@ Proportion = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
+TwoWeights = Annotated[tuple[NonNegative, NonNegative], BeforeValidator(_split_list)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
 Tokens = Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)]
 WholeParts = Annotated[tuple[Literal["embeddings", "head"], ...], BeforeValidator(_split_list)]
@@ -190,6 +191,7 @@ Trackers = Annotated[tuple[Literal["tensorboard", "wandb", "trackio"], ...], Bef
 OptimizerName = Annotated[
     Literal["adamw", "muon", "adafactor", "sgd", "adamw_8bit", "adamw_bf16"], BeforeValidator(_canonical_optimizer)
 ]
+ObjectiveName = Literal["lm", "dpo", "ipo", "simpo", "orpo", "kto", "distill"]
 ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
 EngineName = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -199,6 +201,9 @@ Compiling = Literal["auto"] | bool
 PLAIN_ENGINE: EngineName = "ddp"
 GEOMETRY = ("layers", "hidden", "heads", "kv_heads", "ffn")
 LENGTHS = ("max_steps", "tokens", "epochs")
+PAIRWISE = ("dpo", "ipo", "simpo", "orpo")
+PREFERENCES = (*PAIRWISE, "kto")
+WITH_A_REFERENCE = ("dpo", "ipo", "kto")
 STEP_SIZES = ("batch_size", "batch_tokens")
 
 _FIXED, _ADJUSTABLE, _FOLDER, _MACHINE, _LAUNCH = OnResume
@@ -287,6 +292,25 @@ class Settings(BaseModel):
         "The targets: every reply, only the last, or the prompts too.")] = "replies"
     sample_version: Annotated[Literal[1, 2], About(_NO_FLAG, _FIXED, "",
         "The rules by which a checkpoint's rows became samples. Only the newest are ever applied.")] = 2
+
+    objective: Annotated[Literal["auto", ObjectiveName], About("Objective", _FIXED, "",
+        "The loss. auto is dpo for rows with `chosen` and `rejected`, and otherwise lm: next-token prediction."
+        )] = "auto"
+    beta: Annotated[Positive | None, About("Objective", _FIXED, "X",
+        "The beta of a preference loss. Default: 0.1, and for simpo 2.")] = None
+    ref_model: Annotated[IdOrFolder | None, About("Objective", _FIXED, "ID_OR_DIR",
+        "The reference of dpo, ipo and kto. Default: the model as the run began.")] = None
+    simpo_gamma: Annotated[NonNegative | None, About("Objective", _FIXED, "X",
+        "The margin that simpo aims at. Default: 0.5.")] = None
+    kto_weights: Annotated[TwoWeights | None, About("Objective", _FIXED, "GOOD,BAD",
+        "The weights of kto's desirable and undesirable rows. Default: 1,1.")] = None
+    teacher: Annotated[IdOrFolder | None, About("Objective", _FIXED, "ID_OR_DIR",
+        "The model that distill learns from. It must have the same tokenizer.")] = None
+    teacher_in_4bit: Annotated[bool, About("Objective", _FIXED, "", "Keep the teacher in 4 bits.")] = False
+    distill_weight: Annotated[Proportion | None, About("Objective", _FIXED, "SHARE",
+        "The share of KL(teacher, student) in distill's loss. The rest is cross-entropy. Default: 0.9.")] = None
+    temperature: Annotated[Positive | None, About("Objective", _FIXED, "X",
+        "Of both models in that divergence. Default: 1.")] = None
 
     lora_rank: Annotated[Width | None, About("LoRA", _FIXED, "N",
         "Freeze --model, and train adapters of this rank.")] = None

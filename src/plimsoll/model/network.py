@@ -1,8 +1,9 @@
 """The module that an engine trains: a transformers model, with some of Plimsoll's kernels in place of its own code."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial, reduce
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import dynamic_rope_update
 
@@ -29,6 +31,7 @@ from plimsoll.model.ops import experts
 from plimsoll.model.ops.attention import ATTENTION, Boundaries
 from plimsoll.model.ops.compile import CompiledBlocks, compilable_blocks
 from plimsoll.model.ops.layers import AccumulatingLinear, Accumulators, FusedHead, fused_forward
+from plimsoll.model.ops.log_probs import log_probs
 from plimsoll.model.ops.mixers import Mixers, missing_packages
 from plimsoll.model.ops.recompute import Recomputer, feed_forward_layers, recomputable_blocks
 from plimsoll.model.ops.shared_keys import release_shared_keys
@@ -149,13 +152,16 @@ class KernelSet:
         return f"{loss}, {attention} attention{grouped}" + f", compiled ({self.compiled})" * bool(self.compiled)
 
 
+Computation = Callable[["Network", Batch, float | None], Any]
+
+
 class Network(nn.Module):
     """A micro-batch goes in, and what the objective makes of it comes out.
 
     The objective runs inside `forward`, because that is what an engine wraps in autocast or in ZeRO's hooks.
     """
 
-    def __init__(self, model: PreTrainedModel, loss: Callable[["Network", Batch, float | None], Any]) -> None:
+    def __init__(self, model: PreTrainedModel, loss: Computation) -> None:
         """Starts on the model's own forward, with the attention that it was built with."""
         super().__init__()
         self.model, self.family, self._loss = model, family_of(model), loss
@@ -204,6 +210,22 @@ class Network(nn.Module):
         plan = self.recomputation
         with nullcontext() if plan == Recomputation() else self.recomputer.following(plan):
             return self._loss(self, batch, factor)
+
+    @contextmanager
+    def computing(self, computation: Computation) -> Iterator[None]:
+        """Meanwhile a forward gives this in place of the loss, so it too runs in an engine's autocast and hooks."""
+        loss, self._loss = self._loss, computation
+        try:
+            yield
+        finally:
+            self._loss = loss
+
+    def target_log_probs(self, batch: Batch, factor: float | None = None) -> Tensor:
+        """In fp32."""
+        if self.fused_head is None or Kernel.FUSED_LOSS not in self.kernels:
+            return -functional.cross_entropy(self.target_logits(batch).float(), batch.target_ids, reduction="none")
+        fused: Tensor = self.fused_head(self.target_states(batch), batch.target_ids, self.loss_chunk, factor, log_probs)
+        return fused
 
     def target_states(self, batch: Batch) -> Tensor:
         """The last hidden states that predict a target. Only a model of a known family can give them."""
@@ -301,6 +323,16 @@ def named_state(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | {
         name: buffer for name, buffer in model.named_buffers() if name in persistent
     }
+
+
+def turn_dropout_off(model: nn.Module) -> None:
+    """Not by `eval`, which in some models also chooses kernels that have no backward. The config stays as it is."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+        for name, value in vars(layer).items():
+            if isinstance(value, float) and re.search("dropout|layerdrop|jitter", name):
+                setattr(layer, name, 0.0)
 
 
 def seed_for(*parts: object) -> int:

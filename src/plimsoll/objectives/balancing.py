@@ -15,16 +15,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from plimsoll.checkpoint.log_probs import LogProbs
 from plimsoll.checkpoint.state import Progress
-from plimsoll.config.settings import Batching, Settings
-from plimsoll.data.sampling.batches import Batch, to_device
+from plimsoll.config.settings import Settings
+from plimsoll.data.sampling.batches import Batch, RankShare, to_device
 from plimsoll.data.sampling.steps import Step
-from plimsoll.data.shards.corpus import Entry, Sample
+from plimsoll.data.shards.corpus import Corpus, Entry
 from plimsoll.errors import InputError
 from plimsoll.model.mixtures import balance_coefficient, has_experts, mixtures_of
 from plimsoll.model.network import Network
 from plimsoll.model.routing import Routes
-from plimsoll.objectives.base import Objective, Scored
+from plimsoll.objectives.base import Measure, Objective, Scored
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,23 @@ class Balanced(Objective):
     def divisor(self, entries: Sequence[Entry]) -> int:
         return self._inner.divisor(entries)
 
-    def collate(self, samples: Sequence[Sample], batching: Batching) -> Batch:
-        return self._inner.collate(samples, batching)
+    def metrics(self, sums: Sequence[float], divisor: int) -> dict[str, float]:
+        return self._inner.metrics(sums[: self._inner.n_sums], divisor)
+
+    def text_loss(self, sums: Sequence[float]) -> float | None:
+        return self._inner.text_loss(sums)
+
+    def prepare(self, corpus: Corpus, entries: Sequence[Entry], measure: Measure) -> None:
+        self._inner.prepare(corpus, entries, measure)
+
+    def measured_first(self, pieces: Sequence[list[Entry]]) -> list[list[Entry]]:
+        return self._inner.measured_first(pieces)
+
+    def annotated(self, batch: Batch, piece: Sequence[Entry], share: RankShare, measured: LogProbs) -> Batch:
+        return self._inner.annotated(batch, piece, share, measured)
+
+    def referred_to(self, corpus: Corpus, entries: Sequence[Entry]) -> list[tuple[Corpus, Sequence[Entry]]]:
+        return self._inner.referred_to(corpus, entries)
 
     def begin_step(self, step: Step, progress: Progress) -> None:
         self._inner.begin_step(step, progress)

@@ -1,17 +1,22 @@
-"""What the trainer asks of an objective."""
+"""What the trainer asks of an objective, and the plainest one: next-token prediction."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
+from plimsoll.checkpoint.log_probs import LogProbs
 from plimsoll.checkpoint.state import Progress
-from plimsoll.config.settings import Batching
-from plimsoll.data.sampling.batches import Batch
+from plimsoll.data.sampling.batches import Batch, RankShare
 from plimsoll.data.sampling.steps import Step
-from plimsoll.data.shards.corpus import Entry, Sample
-from plimsoll.model.network import Network
+from plimsoll.data.shards.corpus import Corpus, Entry
+from plimsoll.model.network import Kernel, Network
+
+Measure = Callable[[Corpus, Sequence[Entry]], LogProbs]
+"""What the model now gives some samples' documents, with no gradient. All ranks call it together."""
 
 
 class Scored(NamedTuple):
@@ -34,17 +39,67 @@ class Objective(ABC):
         """For a whole step, over all ranks. A step whose divisor is 0 is skipped."""
 
     @abstractmethod
-    def collate(self, samples: Sequence[Sample], batching: Batching) -> Batch:
-        """A micro-batch. All the sequences that one sample's loss needs go into it together."""
-
-    @abstractmethod
-    def begin_step(self, step: Step, progress: Progress) -> None:
-        """Take what the loss needs of the step as a whole, and of the steps before it."""
-
-    @abstractmethod
     def score(self, network: Network, batch: Batch, factor: float | None) -> Scored:
-        """An engine that will differentiate `factor` times the loss says so."""
+        """An engine that will differentiate `factor` times the loss says so.
+
+        The checks before step 1 bring batches that are not `annotated`. Those must take the same kernels and memory.
+        """
 
     @abstractmethod
+    def metrics(self, sums: Sequence[float], divisor: int) -> dict[str, float]:
+        """Of a step or a validation. `loss` is one of them."""
+
+    def text_loss(self, sums: Sequence[float]) -> float | None:
+        """The summed cross-entropy, if a perplexity means something."""
+        return None
+
+    def begin_step(self, step: Step, progress: Progress) -> None:  # noqa: B027
+        """Take what the loss needs of the steps before."""
+
     def end_step(self, sums: Sequence[float], divisor: int, progress: Progress) -> dict[str, float]:
-        """Leave in `progress` what later steps need, and give the step's metrics. `loss` is one of them."""
+        """Leave in `progress` what later steps need, and give the step's metrics."""
+        return self.metrics(sums, divisor)
+
+    def prepare(self, corpus: Corpus, entries: Sequence[Entry], measure: Measure) -> None:  # noqa: B027
+        """Take what the loss needs of all ranks' samples together, in a step or a validation."""
+
+    def measured_first(self, pieces: Sequence[list[Entry]]) -> list[list[Entry]]:
+        """The documents of a rank's micro-batches whose log-probabilities another micro-batch needs."""
+        return []
+
+    def annotated(self, batch: Batch, piece: Sequence[Entry], share: RankShare, measured: LogProbs) -> Batch:
+        """With what the loss needs beside the tokens. It is still on the host."""
+        return batch
+
+    def referred_to(self, corpus: Corpus, entries: Sequence[Entry]) -> list[tuple[Corpus, Sequence[Entry]]]:
+        """The samples for which these need the reference's log-probabilities."""
+        return []
+
+
+class CausalLm(Objective):
+    """The mean cross-entropy of a step's targets."""
+
+    n_sums = 1
+
+    def divisor(self, entries: Sequence[Entry]) -> int:
+        return sum(entry.targets for entry in entries)
+
+    def score(self, network: Network, batch: Batch, factor: float | None) -> Scored:
+        loss = self.loss(network, batch, factor)
+        return Scored(loss, loss.detach()[None])
+
+    def metrics(self, sums: Sequence[float], divisor: int) -> dict[str, float]:
+        return {"loss": sums[0] / divisor if divisor else math.nan}
+
+    def text_loss(self, sums: Sequence[float]) -> float | None:
+        return sums[0]
+
+    def loss(self, network: Network, batch: Batch, factor: float | None) -> Tensor:
+        """The sum over the micro-batch."""
+        if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
+            fused: Tensor = network.fused_head(
+                network.target_states(batch), batch.target_ids, network.loss_chunk, factor
+            )
+            return fused
+        # From the logits, not from `labels`: not every model shifts those, and each averages them its own way.
+        return functional.cross_entropy(network.target_logits(batch).float(), batch.target_ids, reduction="sum")

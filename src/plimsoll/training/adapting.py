@@ -7,13 +7,15 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import Settings, flag
 from plimsoll.data.encoding.encode import Encoder
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.configs import load_config
 from plimsoll.model.lora.adapters import Lora
 from plimsoll.model.quantization.four_bit import is_stored_quantized
 from plimsoll.model.tables import Tables, is_tied, never_trained
@@ -26,6 +28,19 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Collection[str]) -> N
     """As ordinary words, which a decoded text shows. One that it has already is left as it is."""
     known = tokenizer.get_vocab() if tokens else {}
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+
+
+def require_same_tokens(settings: Settings, name: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    """The model that this setting names is given the run's token ids, so each must mean the same to it."""
+    place, own = getattr(settings, name), tokenizer.get_vocab()
+    load_config(place, settings.trust_remote_code)
+    other = load_tokenizer(place, settings.trust_remote_code).get_vocab()
+    if differing := sorted(own.items() ^ other.items(), key=lambda each: each[::-1]):
+        raise InputError(
+            f"{flag(name)} {place} has another tokenizer than this run: {len(other):,} tokens against {len(own):,}, "
+            f"and the first to differ is {differing[0][0]!r}.",
+            "Give a model with the same tokenizer, such as another size of the same release.",
+        )
 
 
 def pretrained_blueprint(settings: Settings, vocabulary: int) -> Blueprint:

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 
 import torch
 
+from plimsoll.config.settings import PREFERENCES
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.engine.base import Engine, WeightSource
@@ -16,7 +17,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import spec_of
 from plimsoll.memory.execution import Placement
 from plimsoll.memory.meter import Meter
-from plimsoll.model.network import Network
+from plimsoll.model.network import Network, turn_dropout_off
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.kernels import choose_kernels
@@ -63,6 +64,8 @@ def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.d
         model = blueprint.build_empty(dtype, attention)
     else:
         model = blueprint.build_pretrained(dtype, attention, settings.seed, device_map=target)
+    if settings.objective in PREFERENCES:
+        turn_dropout_off(model)
     if spec.fp8:
         layers = convert_to_fp8(model, emulate=device.type != "cuda")
         announce("FP8", f"the matmuls of {counted(layers, 'linear layer')}")

@@ -19,6 +19,7 @@ from typing import Any, Literal
 from safetensors import SafetensorError
 from torch import Tensor
 
+from plimsoll.checkpoint.log_probs import REFERENCE, write_log_probs
 from plimsoll.checkpoint.state import Checkpoint, Records, Scaler, StoredSettings, TrainState
 from plimsoll.checkpoint.tensors import StoredTensors, Written, listing, state_name, weight_names
 from plimsoll.checkpoint.trial import TextTrial
@@ -386,6 +387,8 @@ class Checkpointer:
             records.write(folder)
             if trial is not None:
                 (folder / TRIAL).write_bytes(trial.to_bytes())
+            if self._spec.reference:
+                write_log_probs(self._spec.reference, folder / REFERENCE)
             self._spec.model_files.write(folder)
             return manifest
 

@@ -56,6 +56,15 @@ class RunData:
     rows: tuple[Corpus, ...] = ()
     """What is trained and validated on, unless that is windows or a stream."""
 
+    @property
+    def longest_trained(self) -> int:
+        """Of the sequences that a step may have. A pair is two."""
+        return self.steps.longest // self.sides
+
+    @property
+    def sides(self) -> int:
+        return self.rows[0].sides if self.rows else 1
+
     def rows_over(self, length: int) -> str:
         """In words, and empty if they cannot be counted."""
         over = sum(int((corpus.lengths() > length).sum()) for corpus in self.rows)

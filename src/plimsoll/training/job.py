@@ -40,6 +40,7 @@ from plimsoll.training.oom import OtherPlacementError, restarting_after_an_oom
 from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import NotFiniteError
 from plimsoll.training.probe.fitting import fitted, order_here
+from plimsoll.training.reference import Samples, compute_apart, lacking
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
@@ -153,6 +154,10 @@ def _train(
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
         stack.callback(meter.release, thoroughly=True)
         records = stored.records if stored else None
+        lacks_reference = [] if settings.probe_only else lacking(spec, ranks)
+        if lacks_reference and (settings.ref_model or (records and records.cursor.step)):
+            compute_apart(spec, lacks_reference, ranks, meter, notes)
+            lacks_reference = []
         order = order_here(spec, optimizer, records, ranks, meter)
         weights = checkpointer.weights_of(stored, spec.blueprint.shapes) if stored else None
         engine, backoff, result = stack.enter_context(fitted(spec, order, records, weights, ranks, meter, notes))
@@ -172,7 +177,7 @@ def _train(
         if stored.is_named if stored else settings.on_divergence == "rollback":
             checkpointer.save(engine, state)
         notes.put("began", True)
-        _run_trainer(spec, order, engine, checkpointer, state, notes, listener)
+        _run_trainer(spec, order, engine, checkpointer, state, notes, listener, lacks_reference)
 
 
 def _starting_state(
@@ -213,6 +218,7 @@ def _run_trainer(
     state: TrainState,
     notes: Notes,
     listener: StopListener,
+    lacks_reference: list[Samples],
 ) -> None:
     settings = spec.settings
     # Both limits count from the launch's first attempt, so a restart extends neither.
@@ -220,7 +226,7 @@ def _run_trainer(
     deadline = Deadline(notes.get("started") + settings.max_time) if settings.max_time else None
     trainer = Trainer(spec, order, engine, checkpointer, state, listener.received, last_step, deadline)
     listener.start()
-    reason = trainer.train()
+    reason = trainer.train(lacks_reference)
     listener.close()
     if reason:
         command = "the same command" + " without --resume" * (settings.resume != "auto")

@@ -83,6 +83,7 @@ class Monitor:
         left = self._seconds / self._steps * (self._spec.schedule.total_steps - metrics["step"])
         fields = [
             f"loss {metrics['loss']:.4f}",
+            *([f"reward accuracy {metrics['reward_accuracy']:.0%}"] if "reward_accuracy" in metrics else []),
             f"{self._tokens / self._seconds:,.0f} tok/s",
             *([f"MFU {self._seconds_at_peak / self._seconds:.0%}"] if self._seconds_at_peak else []),
             f"{format_size(metrics['peak_bytes'])} ({metrics['peak_bytes'] / self._limit_bytes:.0%})",

@@ -54,6 +54,8 @@ class Workload:
     longest: int
     most_tokens: int
     ragged: bool = False
+    sides: int = 1
+    """The sequences of a sample that are cheaper in one micro-batch. Only one at a time has to fit."""
 
 
 class Rung(NamedTuple):
@@ -127,7 +129,7 @@ class CostOrder:
     def budget(self) -> int:
         """Of a micro-batch, where memory is no object."""
         tokens, longest = min(AMPLE_BUDGET[self.machine.device], self.workload.most_tokens), self.workload.longest
-        return self.explicit_budget or max(1, tokens // longest) * longest
+        return self.explicit_budget or max(self.workload.sides, tokens // longest) * longest
 
     @property
     def loss_chunks(self) -> tuple[int, int]:

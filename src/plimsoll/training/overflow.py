@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from plimsoll.checkpoint.trial import TrialInput
-from plimsoll.data.sampling.batches import Batch, RankShare, filler
+from plimsoll.data.sampling.batches import Batch, RankShare, collate, filler
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
@@ -45,9 +45,9 @@ def widen_at_start(spec: RunSpec, engine: Engine, others: Iterable[Sample] = ())
         return
     text = TrialInput.of(spec.tokenizer, spec.blueprint.config, spec.settings.add_tokens or ()).tokens
     # No longer than the run's own samples, so it fits wherever they do.
-    tokens = np.array(text[: max(2, spec.data.steps.longest)], dtype=np.int32)
+    tokens = np.array(text[: max(2, spec.data.longest_trained)], dtype=np.int32)
     engine.network.fp32_parts.keep(())
-    for batch in [*(spec.objective.collate([each], "pad") for each in (Sample(tokens, tokens), *others)), filler()]:
+    for batch in [*(collate([each], "pad") for each in (Sample(tokens, tokens), *others)), filler()]:
         if not _widen(engine, batch):
             # What is infinite may be meant so, as the logit of a token that the model rules out.
             loss = engine.rehearse([batch.to(engine.ranks.device)], 0.0).loss

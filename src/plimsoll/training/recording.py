@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from plimsoll.checkpoint.trial import TextTrial, TrialInput, rounding_of
-from plimsoll.data.sampling.batches import Batch
+from plimsoll.data.sampling.batches import Batch, collate
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import DTYPES
@@ -69,19 +69,16 @@ class TrialRecorder:
         """`None` after an OOM, which must not cost the checkpoint."""
         # Logits are computed only before a target, so one more token follows.
         tokens = np.array([*self._input.tokens, 0], dtype=np.int32)
-        batch, network = self._spec.objective.collate([Sample(tokens, tokens)], "pad"), engine.network
-        # In place of the loss, so that it runs inside the engine's autocast and ZeRO's hooks.
-        network.forward = partial(_logits, network)  # type: ignore[method-assign]
+        batch = collate([Sample(tokens, tokens)], "pad")
         try:
-            logits: Tensor = engine.evaluate(batch.to(engine.ranks.device))
+            with engine.network.computing(_logits):
+                logits: Tensor = engine.evaluate(batch.to(engine.ranks.device))
             return logits.cpu()
         except (RuntimeError, MemoryError) as error:
             # Where weights are sharded, the other ranks are waiting in a collective.
             if not is_oom(error) or engine.spec.shards_weights:
                 raise
             return None
-        finally:
-            del network.forward
 
     @cached_property
     def _quantization(self) -> dict[str, Any] | None:
@@ -95,5 +92,5 @@ def _is_nonsense(logits: Tensor) -> bool:
     return not 0 < (scores.amax(-1) - scores.median(-1).values).max() < _ABSURD_LEAD
 
 
-def _logits(network: Network, batch: Batch, _factor: None = None) -> Tensor:
+def _logits(network: Network, batch: Batch, _factor: float | None) -> Tensor:
     return network.target_logits(batch)

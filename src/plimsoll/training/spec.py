@@ -12,10 +12,11 @@ from pathlib import Path
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.carried import CARRIED, Carried
+from plimsoll.checkpoint.log_probs import REFERENCE, LogProbs, read_log_probs
 from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, TrainState
-from plimsoll.config.resolve import geometry_of, is_demo
+from plimsoll.config.resolve import geometry_of, is_demo, with_defaults
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
@@ -34,11 +35,11 @@ from plimsoll.model.configs import load_config, new_config, position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.choice import objective_of
 from plimsoll.plan.schedule import Schedule
 from plimsoll.storage.files import aside
 from plimsoll.training import same_run
-from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
+from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint, require_same_tokens
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
@@ -60,6 +61,8 @@ class RunSpec:
     blueprint: Blueprint
     data: RunData
     objective: Objective
+    reference: LogProbs
+    """Those that the checkpoint has. A launch adds the rest before its first step."""
     schedule: Schedule
     precision: Precision
     fp8: bool
@@ -89,12 +92,17 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     own = OwnFiles.of(stored, settings, ranks) if stored else None
     # First the data, so that a typo does not cost the download of a model.
     training, validation = find_data(settings, ranks)
+    if settings.objective == "auto":
+        given = Settings.model_validate(given.given() | {"objective": "lm"})
+        settings = with_defaults(given, ranks.world_size)
     if isinstance(training.content, Mix) and not given.streaming:
         # A preset's habit of streaming is not meant for a mix.
         settings = settings.model_copy(update={"streaming": False})
     settings, tokenizer, blueprint = ranks.each(
         lambda: own.load(settings) if own else load_model_files(settings, given, training)
     )
+    if settings.ref_model and not stored:
+        ranks.on_lead(lambda: require_same_tokens(settings, "ref_model", tokenizer))
     fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
     opener = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch)
     # A run from before that was checked goes on with the rows that it had.
@@ -112,7 +120,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     else:
         same_run.require_same_run(records, settings, sha, start)
     settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
-    objective = balanced(CausalLm(), blueprint.skeleton, settings.balance_weight)
+    reference = _stored_reference(stored, ranks)
+    objective = balanced(objective_of(settings, reference), blueprint.skeleton, settings.balance_weight)
     schedule = Schedule.of(
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
     )
@@ -123,7 +132,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
     return RunSpec(
-        run_id, settings, tokenizer, sha, blueprint, data, objective, schedule, precision, fp8, files, cursor
+        run_id, settings, tokenizer, sha, blueprint, data, objective, reference, schedule, precision, fp8, files, cursor
     )
 
 
@@ -205,6 +214,12 @@ def _model_files(
     return ModelFiles(
         blueprint.skeleton.config, generation, tokenizer, blueprint.adapter_config, prompts, processor, towers, carried
     )
+
+
+def _stored_reference(stored: Checkpoint | None, ranks: Ranks) -> LogProbs:
+    if stored is None or REFERENCE not in stored.files.manifest.files:
+        return {}
+    return ranks.on_lead(lambda: read_log_probs(stored.files.folder / REFERENCE))
 
 
 def _carried(settings: Settings, blueprint: Blueprint, stored: Checkpoint | None) -> Carried:

@@ -2,20 +2,23 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from plimsoll.checkpoint.log_probs import LogProbs, key_of
 from plimsoll.checkpoint.state import Health, TrainState, Trouble
 from plimsoll.config.units import counted
 from plimsoll.console import EVERY_RANK
-from plimsoll.data.sampling.batches import RankShare, StepLoader, filler, positions
+from plimsoll.data.sampling.batches import Batch, RankShare, StepLoader, filler, positions
 from plimsoll.data.sampling.steps import Step
-from plimsoll.data.shards.corpus import Entry, batch_sha
+from plimsoll.data.shards.corpus import Corpus, Entry, Sample, batch_sha
 from plimsoll.engine.base import Engine, Update
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
+from plimsoll.objectives.replies import document_log_probs
 from plimsoll.training.measures import change_in_words
 from plimsoll.training.oom import (
     OtherPlacementError,
@@ -43,6 +46,8 @@ class Totals:
     """The one that they ended on."""
     sums: list[float] = field(default_factory=list)
     """The objective's, in validation. In training the engine adds them up, on the device."""
+    log_probs: LogProbs = field(default_factory=dict)
+    """Of the documents that were measured."""
     padding: int = 0
     micro_batches: int = 0
     oom_retries: int = 0
@@ -62,8 +67,15 @@ class _Pass:
     phase: str
     step: int | None = None
     weight: float = 0.0
+    only_measures: bool = False
+    """It gives each document's log-probability, and no loss."""
     is_redone: bool = False
     """On the execution on which an OOM has already spoiled it."""
+
+
+def loader_for(spec: RunSpec, engine: Engine) -> StepLoader:
+    ranks, rules = engine.ranks, engine.network.cut_rules
+    return StepLoader(spec.data.steps, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device)
 
 
 def train_step(
@@ -73,7 +85,10 @@ def train_step(
     divisor, lr = spec.objective.divisor(step.entries), spec.schedule.rate(step.number)
     work = _Pass(share, order, f"step {step.number}", step.number, weight=1 / max(1, divisor))
     spec.objective.begin_step(step, state.progress)
-    totals = _accumulate(spec, engine, work, state.progress.backoff.now)
+    forwards = Forwards(spec, order, engine, loader, state.progress.backoff.now, work.phase)
+    spec.objective.prepare(step.corpus, step.entries, forwards.log_probs)
+    totals = _accumulate(spec, engine, work, forwards.execution)
+    totals.oom_retries += forwards.oom_retries
     # Only now, so that the thread competes with no kernel launch: the device has all its work, and this one will wait.
     loader.prefetch(step.after, totals.execution.micro_tokens, totals.execution.batching)
     scaler = engine.scaler
@@ -105,13 +120,34 @@ def train_step(
     }
 
 
-def eval_step(spec: RunSpec, order: CostOrder, engine: Engine, share: RankShare, execution: Execution) -> Totals:
-    """The objective's sums for some held-out samples, over all ranks."""
-    work = _Pass(share, order, "validation")
-    totals = _agree(engine, work, _run_share(spec, engine, work, execution))
-    if not math.isfinite(totals.sums[0]) and widened_for(engine, share, totals.execution, work.phase):
-        return eval_step(spec, order, engine, share, totals.execution)
-    return totals
+@dataclass
+class Forwards:
+    """Passes with no gradient, which all ranks make together. What an OOM costs one, it costs those that follow."""
+
+    spec: RunSpec
+    order: CostOrder
+    engine: Engine
+    loader: StepLoader
+    execution: Execution
+    phase: str
+    oom_retries: int = 0
+
+    def sums(self, corpus: Corpus, entries: Sequence[Entry]) -> list[float]:
+        """The objective's."""
+        self.spec.objective.prepare(corpus, entries, self.log_probs)
+        return self._run(_Pass(self.loader.share(corpus, entries), self.order, self.phase)).sums
+
+    def log_probs(self, corpus: Corpus, entries: Sequence[Entry]) -> LogProbs:
+        work = _Pass(self.loader.share(corpus, entries), self.order, self.phase, only_measures=True)
+        return self._run(work).log_probs
+
+    def _run(self, work: _Pass) -> Totals:
+        totals = _agree(self.engine, work, _run_share(self.spec, self.engine, work, self.execution))
+        self.execution, self.oom_retries = totals.execution, self.oom_retries + totals.oom_retries
+        is_finite = all(map(math.isfinite, [*totals.sums[:1], *totals.log_probs.values()]))
+        if not is_finite and widened_for(self.engine, work.share, totals.execution, work.phase):
+            return self._run(work)
+        return totals
 
 
 def _accumulate(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals:
@@ -158,31 +194,49 @@ def _run_share(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution)
 def _attempt(spec: RunSpec, engine: Engine, work: _Pass, execution: Execution) -> Totals | list[Entry]:
     """After an OOM, the micro-batch that had it. Returning is what frees the memory: a traceback holds its tensors."""
     engine.network.configure(execution.recomputation, execution.loss_chunk)
-    pieces, batching = work.share.cut(execution.micro_tokens, execution.batching), execution.batching
-    rounds = len(pieces) if engine.spec.recovers_in_place else max(engine.ranks.gather(len(pieces)))
-    totals, sums, piece = Totals(execution, micro_batches=len(pieces)), [], [Entry(-1, 2, 1)]
+    pieces = work.share.cut(execution.micro_tokens, execution.batching)
+    stages = (pieces, []) if work.only_measures else (spec.objective.measured_first(pieces), pieces)
+    measured, scored = stages if engine.spec.recovers_in_place else _in_step_with_others(engine, stages)
+    totals, sums, piece = Totals(execution, micro_batches=len(pieces)), [], list[Entry]()
     try:
-        for number in range(rounds):
-            if is_real := number < len(pieces):
-                batch, digests = work.share.load(piece := pieces[number], batching)
-                totals.digests |= digests
-                totals.padding += positions(piece, batching) - sum(entry.length for entry in piece)
-            else:
-                # It only keeps step with ranks that have more. If even that does not fit, the largest is to blame.
-                batch, piece = filler(), pieces[0] if pieces else piece
+        for piece in measured:
+            totals.log_probs |= _measure(engine, _load(work.share, piece, totals), work.share.read(piece))
+        for number, piece in enumerate(scored):
+            batch = _load(work.share, piece, totals)
+            batch = spec.objective.annotated(batch, piece, work.share, totals.log_probs) if piece else batch
             batch = batch.to(engine.ranks.device)
             if work.step is None:
                 sums.append(engine.evaluate(batch).sums)
             else:
                 _seed_dropout(engine, seed_for(spec.settings.seed, work.step, engine.ranks.rank, number))
-                engine.backward(batch, work.weight if is_real else 0.0, is_last=number == len(pieces) - 1)
+                engine.backward(batch, work.weight if piece else 0.0, is_last=number == len(pieces) - 1)
         if real := sums[: len(pieces)]:
             totals.sums = _added(torch.stack(real).tolist())
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
-        return piece
+        # If even a filler does not fit, the largest is to blame.
+        return piece or (pieces[0] if pieces else [Entry(-1, 2, 1)])
+    totals.padding = sum(positions(each, execution.batching) - sum(entry.length for entry in each) for each in pieces)
     return totals
+
+
+def _in_step_with_others(engine: Engine, stages: Sequence[list[list[Entry]]]) -> list[list[list[Entry]]]:
+    """Where each micro-batch runs collectives, a rank that has fewer adds empty ones."""
+    most = map(max, zip(*engine.ranks.gather(list(map(len, stages))), strict=True))
+    return [pieces + [[]] * (count - len(pieces)) for pieces, count in zip(stages, most, strict=True)]
+
+
+def _load(share: RankShare, piece: list[Entry], totals: Totals) -> Batch:
+    batch, digests = share.load(piece, totals.execution.batching) if piece else (filler(), {})
+    totals.digests |= digests
+    return batch
+
+
+def _measure(engine: Engine, batch: Batch, documents: Sequence[Sample]) -> LogProbs:
+    with engine.network.computing(document_log_probs):
+        log_probs = engine.evaluate(batch.to(engine.ranks.device))
+    return dict(zip(map(key_of, documents), log_probs.tolist(), strict=False))
 
 
 def _agree(engine: Engine, work: _Pass, own: Totals) -> Totals:
@@ -199,6 +253,7 @@ def _agree(engine: Engine, work: _Pass, own: Totals) -> Totals:
     totals = Totals(
         execution=lowest,
         sums=_added([each.sums for each in ranks if each.sums]),
+        log_probs={key: value for each in ranks for key, value in each.log_probs.items()},
         padding=sum(each.padding for each in ranks),
         micro_batches=sum(each.micro_batches for each in ranks),
         oom_retries=sum(each.oom_retries for each in ranks),

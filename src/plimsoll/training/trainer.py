@@ -10,7 +10,7 @@ from typing import Any
 
 from plimsoll.checkpoint.state import TrainState
 from plimsoll.config.units import counted
-from plimsoll.data.sampling.batches import RankShare, StepLoader
+from plimsoll.data.sampling.batches import RankShare
 from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
@@ -21,9 +21,10 @@ from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import OtherPlacementError, SampleTooLongError, with_halved_windows
 from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import widen_at_start
+from plimsoll.training.reference import PHASE, Samples, computing
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
-from plimsoll.training.step import train_step
+from plimsoll.training.step import Forwards, loader_for, train_step
 from plimsoll.training.stopping import Deadline
 from plimsoll.training.validation import Validator
 
@@ -55,19 +56,18 @@ class Trainer:
     ) -> None:
         self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
         self._order, self._signals, self._last_step, self._deadline = order, signals, last_step, deadline
-        ranks, data, rules = engine.ranks, spec.data, engine.network.cut_rules
-        self._loader = StepLoader(
-            data.steps, spec.objective.collate, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device
-        )
+        ranks, data, self._loader = engine.ranks, spec.data, loader_for(spec, engine)
         self._validator = Validator(spec, order, engine, self._loader, data.validation) if data.validation else None
         self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None
         self._last_tick = 0.0
 
-    def train(self) -> str | None:
+    def train(self, lacks_reference: Sequence[Samples] = ()) -> str | None:
         """Returns on a verified checkpoint, with the reason for stopping if the run is not complete."""
         showing = self._monitor.showing() if self._monitor else nullcontext()
         # One may have come while this engine was built to replace another.
         stop_reason = self._agreed_signal()
+        if lacks_reference and not stop_reason:
+            stop_reason = self._compute_reference(lacks_reference)
         self.engine.meter.reset_peak()
         self._last_tick = time.monotonic()
         with closing(self._loader), showing, self._naming_the_step():
@@ -110,6 +110,22 @@ class Trainer:
     def _agreed_signal(self) -> str | None:
         """The name of one that any rank has received."""
         return next((each[0].name for each in self.engine.ranks.together(lambda: list(self._signals)) if each), None)
+
+    def _compute_reference(self, work: Sequence[Samples]) -> str | None:
+        """At step 0. It can take hours, so it stops and saves as the steps do, and a resume goes on with it."""
+        progress, deadline, unsaved = self.state.progress, self._deadline, 0.0
+        forwards = Forwards(self.spec, self._order, self.engine, self._loader, progress.backoff.now, PHASE)
+        for seconds in computing(self.spec, work, forwards):
+            is_late = deadline is not None and deadline.is_near(seconds, self.checkpointer.seconds_to_finish())
+            unsaved, is_late = self.engine.ranks.gather((unsaved + seconds, is_late))[0]
+            reason = self._agreed_signal() or ("--max-time" if is_late else None)
+            if reason or unsaved >= self.spec.settings.save_every_sec:
+                self.checkpointer.save(self.engine, self.state)
+                unsaved = 0.0
+            if reason:
+                return reason
+        progress.oom_retries += forwards.oom_retries
+        return None
 
     def _take_step(self) -> tuple[Step, dict[str, Any]]:
         while True:

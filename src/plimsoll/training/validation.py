@@ -1,4 +1,4 @@
-"""Validation: a sum over all targets of the held-out samples, so no cut and no number of ranks can change it."""
+"""Validation: a sum over all held-out samples, so no cut and no number of ranks can change it."""
 
 import math
 import time
@@ -11,12 +11,19 @@ from plimsoll.data.sampling.growth import CutWindows
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus
 from plimsoll.engine.base import Engine
-from plimsoll.objectives.causal_lm import TextScore, target_bytes
+from plimsoll.objectives.text_score import TextScore, target_bytes
 from plimsoll.training.order import CostOrder
 from plimsoll.training.spec import RunSpec
-from plimsoll.training.step import eval_step
+from plimsoll.training.step import Forwards
 
 _FORWARD_SHARE_OF_A_STEP = 0.5
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "perplexity": "perplexity {:,.2f}",
+    "bits_per_byte": "{:.3f} bits per byte",
+    "reward_accuracy": "reward accuracy {:.1%}",
+    "reward_margin": "margin {:.3f}",
+}
 
 
 class Validator:
@@ -32,27 +39,29 @@ class Validator:
     def run(self, state: TrainState) -> dict[str, float]:
         """Notes the result in `state`, and gives its metrics."""
         started, progress = time.monotonic(), state.progress
-        score, retries = self._score(state)
+        # Its OOMs shrink the micro-batches of this validation only: training may still fit.
+        forwards = Forwards(self._spec, self._order, self._engine, self._loader, progress.backoff.now, "validation")
+        figures = self._figures(forwards, state)
         self._measured_seconds = time.monotonic() - started
-        progress.oom_retries += retries
-        if math.isfinite(score.loss):
-            state.val_loss = progress.val_loss = score.loss
-            if progress.best_val_loss is None or score.loss < progress.best_val_loss:
-                progress.best_val_loss, progress.best_step = score.loss, state.cursor.step
-        announce("Validation", f"step {state.cursor.step:,}: {score}")
-        figures = {f"val_{name}": value for name, value in score.figures().items()}
-        return figures | {"val_targets": score.targets, "oom_retries": retries}
+        progress.oom_retries += forwards.oom_retries
+        if math.isfinite(loss := figures["loss"]):
+            state.val_loss = progress.val_loss = loss
+            if progress.best_val_loss is None or loss < progress.best_val_loss:
+                progress.best_val_loss, progress.best_step = loss, state.cursor.step
+        words = ", ".join(form.format(figures[name]) for name, form in _SHOWN.items() if name in figures)
+        announce("Validation", f"step {state.cursor.step:,}: {words}")
+        return {f"val_{name}": value for name, value in figures.items()} | {"oom_retries": forwards.oom_retries}
 
-    def _score(self, state: TrainState) -> tuple[TextScore, int]:
-        """And the OOMs on the way. They shrink the micro-batches of this validation only: training may still fit."""
-        execution, loss, targets, retries = state.progress.backoff.now, 0.0, 0, 0
-        length = state.cursor.allowed_length(self._corpus.longest)
+    def _figures(self, forwards: Forwards, state: TrainState) -> dict[str, float]:
+        objective, length = self._spec.objective, state.cursor.allowed_length(self._corpus.longest)
         corpus = self._corpus if length == self._corpus.longest else CutWindows(self._corpus, length)
+        sums, divisor, targets = [0.0] * objective.n_sums, 0, 0
         for entries in corpus.slabs():
-            totals = eval_step(self._spec, self._order, self._engine, self._loader.share(corpus, entries), execution)
-            execution, retries = totals.execution, retries + totals.oom_retries
-            loss, targets = loss + totals.sums[0], targets + self._spec.objective.divisor(entries)
-        return TextScore(loss, targets, self._text_bytes), retries
+            sums = [total + more for total, more in zip(sums, forwards.sums(corpus, entries), strict=True)]
+            divisor, targets = divisor + objective.divisor(entries), targets + sum(each.targets for each in entries)
+        text = objective.text_loss(sums)
+        of_text = {} if text is None else TextScore(text, targets, self._text_bytes).figures()
+        return of_text | objective.metrics(sums, divisor) | {"targets": targets}
 
     @cached_property
     def _text_bytes(self) -> int:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -154,9 +154,7 @@ def _longest_first(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _fill(entries: list[Entry], budget: int, batching: Batching, chunk: int) -> list[list[Entry]]:
-    def need(entry: Entry, piece: list[Entry]) -> int:
-        return -(-_positions_for(entry, piece, batching) // chunk) * chunk
-
+    need = partial(_room_for, batching=batching, chunk=chunk)
     pieces: list[list[Entry]] = []
     with_room: list[tuple[int, int]] = []
     for entry in entries:
@@ -185,11 +183,14 @@ def positions(piece: Sequence[Entry], batching: Batching) -> int:
     return sum(_positions_for(entry, piece, batching) for entry in piece)
 
 
+def _room_for(entry: Entry, piece: Sequence[Entry], batching: Batching, chunk: int) -> int:
+    return -(-_positions_for(entry, piece, batching) // chunk) * chunk
+
+
 def _positions_for(entry: Entry, piece: Sequence[Entry], batching: Batching) -> int:
     return entry.length if batching == "flat" else piece[0].length
 
 
-Collate = Callable[[Sequence[Sample], Batching], Batch]
 Loaded = tuple[Batch, dict[int, bytes]]
 """With the digests of the samples whose first documents it really holds, by their numbers."""
 
@@ -202,23 +203,23 @@ class RankShare:
     entries: Sequence[Entry]
     samples_on_all_ranks: int
     budget_cap: int
-    collate: Collate
     rules: CutRules
     _ready: dict[tuple[tuple[Entry, ...], Batching], Loaded] = field(default_factory=dict)
 
     def cut(self, budget: int, batching: Batching) -> list[list[Entry]]:
         """Into micro-batches of documents."""
         budget = min(budget, self.budget_cap)
-        # Whole windows fill a flat budget exactly, where loose documents would leave a few for one more micro-batch.
-        is_exact = batching == "flat" and self.rules == ANY_CUT and len({each.length for each in self.entries}) == 1
-        groups = cut(self.entries, budget, batching) if is_exact else [self.entries]
+        groups = self._groups(budget, batching)
         return [piece for group in groups for piece in cut(self._documents_of(group), budget, batching, self.rules)]
 
     def load(self, piece: Sequence[Entry], batching: Batching) -> Loaded:
         if ready := self._ready.get((tuple(piece), batching)):
             return ready
         digests = {entry.number: self._samples[entry.number].digest() for entry in piece if not entry.document}
-        return self.collate([self._documents[entry.number][entry.document] for entry in piece], batching), digests
+        return collate(self.read(piece), batching), digests
+
+    def read(self, piece: Sequence[Entry]) -> list[Sample]:
+        return [self.documents[entry.number][entry.document] for entry in piece]
 
     def prepare(self, budget: int, batching: Batching, pinned: bool) -> None:
         """Read, hash and collate it all now. Another cut, as after an OOM, is loaded as it runs."""
@@ -231,7 +232,8 @@ class RankShare:
         return {entry.number: self.corpus.read(entry) for entry in self.entries}
 
     @cached_property
-    def _documents(self) -> dict[int, list[Sample]]:
+    def documents(self) -> dict[int, list[Sample]]:
+        """Of each sample, by its number."""
         return {number: sample.documents() for number, sample in self._samples.items()}
 
     @cached_property
@@ -239,8 +241,22 @@ class RankShare:
         """Counted once, on the thread that prepares the step."""
         return {
             number: [Entry(number, len(each), len(each.targets), index) for index, each in enumerate(documents)]
-            for number, documents in self._documents.items()
+            for number, documents in self.documents.items()
         }
+
+    def _groups(self, budget: int, batching: Batching) -> Sequence[Sequence[Entry]]:
+        """The samples whose documents are cut together."""
+        if self.corpus.sides > 1:
+            # A pair whose sides are in different micro-batches costs another forward of each.
+            return cut([self._as_one(entry, batching) for entry in self.entries], budget, batching)
+        # Whole windows fill a flat budget exactly, where loose documents would leave a few for one more micro-batch.
+        is_exact = batching == "flat" and self.rules == ANY_CUT and len({each.length for each in self.entries}) == 1
+        return cut(self.entries, budget, batching) if is_exact else [self.entries]
+
+    def _as_one(self, entry: Entry, batching: Batching) -> Entry:
+        """With the room that its documents take in a micro-batch."""
+        documents, chunk = _longest_first(self._document_entries[entry.number]), self.rules.chunk
+        return entry._replace(length=sum(_room_for(each, documents, batching, chunk) for each in documents))
 
     def _documents_of(self, entries: Sequence[Entry]) -> list[Entry]:
         return [each for entry in entries for each in self._document_entries[entry.number]]
@@ -256,14 +272,13 @@ class StepLoader:
     def __init__(
         self,
         feed: Feed,
-        collate: Collate,
         cost: Cost,
         rules: CutRules,
         rank: int,
         world_size: int,
         device: torch.device,
     ) -> None:
-        self._feed, self._collate, self._cost, self._rules = feed, collate, cost, rules
+        self._feed, self._cost, self._rules = feed, cost, rules
         self._rank, self._world_size = rank, world_size
         self._budget_cap, self._on_gpu = feed.most_tokens_per_rank(world_size), device.type == "cuda"
         # A new thread would pin memory through the first GPU, and so open a context there.
@@ -281,7 +296,7 @@ class StepLoader:
 
     def share(self, corpus: Corpus, entries: Sequence[Entry]) -> RankShare:
         own = deal(entries, self._world_size, self._cost)[self._rank]
-        return RankShare(corpus, own, len(entries), self._budget_cap, self._collate, self._rules)
+        return RankShare(corpus, own, len(entries), self._budget_cap, self._rules)
 
     def prefetch(self, cursor: Cursor, budget: int, batching: Batching) -> None:
         self._requested = cursor, self._thread.submit(self._prepare, self._feed.alone(), cursor, budget, batching)

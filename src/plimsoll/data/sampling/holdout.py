@@ -31,6 +31,7 @@ class _Part(Corpus):
     def __init__(self, whole: Corpus, size: int, *identity: object, other_part: Corpus | None = None) -> None:
         self._whole, self._other_part = whole, other_part
         self.size, self.longest, self.packed = size, whole.longest, whole.packed
+        self.sides = whole.sides
         self.fingerprint = fingerprint_of(whole.fingerprint, *identity, size)
 
     @abstractmethod

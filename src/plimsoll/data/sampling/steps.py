@@ -261,7 +261,7 @@ class Steps(Feed):
 
         So that a long run need not go through all, it `cycles` through a number of orders.
         """
-        super().__init__(corpus.longest, corpus.packed, batch_size, batch_tokens)
+        super().__init__(corpus.longest * corpus.sides, corpus.packed, batch_size, batch_tokens)
         self.corpus, self._seed = corpus, seed
         orders = min(max(_FEWEST_ORDERS, _ROWS_IN_ALL_ORDERS // corpus.size), _MOST_ORDERS)
         self._orders = orders if cycles and self.batch_tokens else sys.maxsize

@@ -66,7 +66,16 @@ class Sample:
     labels: Ids
     """Unshifted, as in transformers: position `i` is trained to predict `labels[i + 1]`."""
     seams: Seams | None = None
-    """One for each token, if it is packed of documents that must not see each other."""
+    """One for each token, if it is made of documents that must not see each other."""
+    is_good: bool = True
+    """False for a reply that is labelled as undesirable."""
+
+    @classmethod
+    def pair(cls, chosen: "Sample", rejected: "Sample") -> "Sample":
+        """Its two documents are the sides, each with the prompt."""
+        seams = np.full(len(chosen) + len(rejected), BOUND, np.uint8)
+        seams[[0, len(chosen)]] = BEGINS
+        return replace(joined([chosen, rejected]), seams=seams)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -305,6 +314,8 @@ class Corpus(ABC):
     packed: bool
     """Whether its samples are windows of the longest length, give or take a row that stays whole at an edge."""
     fingerprint: str
+    sides = 1
+    """2 if each sample is a `Sample.pair`. An entry then counts both sides, and `longest` is the longest side."""
 
     @abstractmethod
     def entries(self, positions: Sequence[int]) -> list[Entry]:

@@ -10,7 +10,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ _NORMED_AT_ONCE = 2**24
 _MOST_PIECES = 8
 
 ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tensor]
-"""From logits, targets, bias, transform and lift. Gives the summed loss, and leaves its gradient in the logits."""
+"""From logits, targets, bias, transform and lift. Gives each target's loss, and leaves its gradient in the logits."""
 
 
 class _Activation(NamedTuple):
@@ -99,7 +99,8 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(hidden, weight, scale)
+        # A copy, since ZeRO-3 has not gathered the weight again by the time that the next layer wants this remade.
+        ctx.save_for_backward(hidden, weight.clone(), scale)
         ctx.remake = _normed
         return _normed(hidden, weight, scale)
 
@@ -317,21 +318,23 @@ class FusedHead(nn.Module):
         self.is_compiled = False
         self._compiled: ToErrors | None = None
 
-    def forward(self, hidden: Tensor, targets: Tensor, chunk: int, factor: float | None = None) -> Tensor:
-        """The sum of the targets' losses, in fp32.
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        chunk: int,
+        factor: float | None = None,
+        operation: "HeadOperation | None" = None,
+    ) -> Any:
+        """The sum of the targets' losses in fp32, or what another `operation` makes of them.
 
-        A caller that will differentiate `factor` times this may say so. The weight's gradient then goes straight into
-        the accumulator, if there is one, and is never held on its own.
+        A caller that will differentiate `factor` times its loss may say so. The weight's gradient then goes straight
+        into the accumulator, if there is one, and is never held on its own.
         """
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         with torch.autocast(device, enabled=False):
-            if not torch.is_grad_enabled():
-                return _Pass(self, hidden, dtype).run(targets, chunk)
-            loss: Tensor = _FusedLoss.apply(
-                hidden, self.weight, self.bias, self.token_rows, self, targets, chunk, dtype, factor
-            )
-            return loss
+            return (operation or _summed_loss)(self, hidden, targets, chunk, dtype, factor)
 
     def to_errors(self, logits: Tensor, targets: Tensor, lift: float) -> Tensor:
         # torch would make a graph of its own for a size of 1.
@@ -340,6 +343,18 @@ class FusedHead(nn.Module):
         self._compiled = self._compiled or compiled(_to_errors_fused)
         logits, targets = (may_vary(tensor.detach(), 0) for tensor in (logits, targets))
         return self._compiled(logits, targets, self.bias, self.transform, lift)
+
+
+HeadOperation = Callable[[FusedHead, Tensor, Tensor, int, torch.dtype, float | None], Any]
+"""From the head, hidden states, targets, the chunk, the matmuls' dtype and the factor."""
+
+
+def _summed_loss(
+    head: FusedHead, hidden: Tensor, targets: Tensor, chunk: int, dtype: torch.dtype, factor: float | None
+) -> Any:
+    if not torch.is_grad_enabled():
+        return HeadPass(head, hidden, dtype).run(targets, chunk).sum()
+    return _FusedLoss.apply(hidden, head.weight, head.bias, head.token_rows, head, targets, chunk, dtype, factor)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -356,20 +371,11 @@ class _FusedLoss(torch.autograd.Function):
         dtype: torch.dtype,
         factor: float | None,
     ) -> Tensor:
-        computation = _Pass(head, hidden, dtype)
+        computation = HeadPass(head, hidden, dtype)
         ctx.factor = head.transform.scale / computation.lift
-        accumulator = None if factor is None else head.accumulator
-        needed = (ctx.needs_input_grad[0], ctx.needs_input_grad[1] and accumulator is None, *ctx.needs_input_grad[2:4])
-        of_hidden, of_weight, of_bias, of_token_rows = ctx.gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_needed else None
-            for tensor, is_needed in zip((hidden, weight, bias, token_rows), needed, strict=True)
-        ]
-        gradients = _HeadGradients(of_hidden, of_weight, of_bias, of_token_rows)
-        if accumulator is not None and factor is not None:
-            gradients = _HeadGradients(
-                of_hidden, accumulator.total, of_bias, None, factor * ctx.factor, accumulator.fp32_output
-            )
-        return computation.run(targets, chunk, gradients)
+        gradients = computation.gradients(ctx.needs_input_grad, factor)
+        ctx.gradients = gradients.for_autograd()
+        return computation.run(targets, chunk, gradients).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -381,18 +387,24 @@ class _FusedLoss(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _HeadGradients:
+class HeadGradients:
     """What a pass adds to, in fp32."""
 
     of_hidden: Tensor | None
     of_weight: Tensor | None
     of_bias: Tensor | None
     of_token_rows: Tensor | None
-    weight_factor: float = 1.0
+    total_factor: float | None = None
+    """If `of_weight` is the weight's running total, and is added to with this factor."""
     fp32_output: bool = False
+    target_weights: Tensor | None = None
+    """Where targets count differently. It is left to the caller to apply them to `of_hidden`."""
+
+    def for_autograd(self) -> list[Tensor | None]:
+        return [self.of_hidden, self.of_weight if self.total_factor is None else None, self.of_bias, self.of_token_rows]
 
 
-class _Pass:
+class HeadPass:
     """One walk over the targets. Matmuls run in `dtype`; the softmax and all sums are in fp32."""
 
     def __init__(self, head: FusedHead, hidden: Tensor, dtype: torch.dtype) -> None:
@@ -406,8 +418,22 @@ class _Pass:
         self.stride, even = math.ceil(vocabulary / alignment) * alignment, vocabulary // alignment * alignment
         self.spans = [span for span in (slice(0, even), slice(even, vocabulary)) if span.start < span.stop]
 
-    def run(self, targets: Tensor, chunk: int, gradients: _HeadGradients | None = None) -> Tensor:
-        total = self.hidden.new_zeros((), dtype=torch.float32)
+    def gradients(self, are_needed: Sequence[bool], factor: float | None) -> HeadGradients:
+        """Zeros for the hidden states, weight, bias and token rows. With a `factor`, the weight's total may serve."""
+        head, accumulator = self.head, None if factor is None else self.head.accumulator
+        tensors = (self.hidden, None if accumulator else head.weight, head.bias, head.token_rows)
+        of_hidden, of_weight, of_bias, of_token_rows = (
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and is_needed else None
+            for tensor, is_needed in zip(tensors, are_needed, strict=False)
+        )
+        if accumulator is None or factor is None:
+            return HeadGradients(of_hidden, of_weight, of_bias, of_token_rows)
+        total_factor = factor * (head.transform.scale / self.lift)
+        return HeadGradients(of_hidden, accumulator.total, of_bias, None, total_factor, accumulator.fp32_output)
+
+    def run(self, targets: Tensor, chunk: int, gradients: HeadGradients | None = None) -> Tensor:
+        """Each target's loss."""
+        losses = self.hidden.new_empty(len(targets), dtype=torch.float32)
         buffer = self.hidden.new_empty(min(chunk, len(targets)), self.stride)[:, : len(self.weight)]
         for start in range(0, len(targets), chunk):
             rows = slice(start, start + chunk)
@@ -418,32 +444,33 @@ class _Pass:
                 logits.index_copy_(1, self.head.token_ids, self.hidden[rows] @ self.token_rows.T)
             if gradients is None:
                 log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
-                total -= log_probabilities.gather(1, targets[rows, None]).sum()
+                losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
                 continue
-            total += self.head.to_errors(logits, targets[rows], self.lift)
+            losses[rows] = self.head.to_errors(logits, targets[rows], self.lift)
             if gradients.of_bias is not None:
-                gradients.of_bias.add_(logits.sum(dim=0, dtype=torch.float32))
+                gradients.of_bias.add_(_weighted(logits, gradients, rows).sum(dim=0, dtype=torch.float32))
             if self.token_rows is not None:
                 self._take_token_errors(gradients, rows, self.token_rows, logits)
             for span in self.spans:
                 self._accumulate(gradients, rows, span, logits[:, span])
-        return total
+        return losses
 
-    def _take_token_errors(self, gradients: _HeadGradients, rows: slice, token_rows: Tensor, errors: Tensor) -> None:
+    def _take_token_errors(self, gradients: HeadGradients, rows: slice, token_rows: Tensor, errors: Tensor) -> None:
         """And leave none for the frozen rows that these stand in for."""
         taken = errors.index_select(1, self.head.token_ids).float()
         errors.index_fill_(1, self.head.token_ids, 0)
         if gradients.of_hidden is not None:
             gradients.of_hidden[rows].addmm_(taken, token_rows.float())
         if gradients.of_token_rows is not None:
-            gradients.of_token_rows.addmm_(taken.T, self.hidden[rows].float())
+            gradients.of_token_rows.addmm_(taken.T, _weighted(self.hidden[rows].float(), gradients, rows))
 
-    def _accumulate(self, gradients: _HeadGradients, rows: slice, span: slice, errors: Tensor) -> None:
+    def _accumulate(self, gradients: HeadGradients, rows: slice, span: slice, errors: Tensor) -> None:
         if gradients.of_hidden is not None:
             accumulate(gradients.of_hidden[rows], errors, self.weight[span], gradients.fp32_output)
         if gradients.of_weight is None:
             return
-        total, hidden, factor = gradients.of_weight[span], self.hidden[rows], gradients.weight_factor
+        total, hidden = gradients.of_weight[span], _weighted(self.hidden[rows], gradients, rows)
+        factor = 1.0 if gradients.total_factor is None else gradients.total_factor
         if errors.dtype != torch.float16 or gradients.fp32_output:
             accumulate(total, errors.T, hidden, gradients.fp32_output, factor)
         else:
@@ -451,6 +478,11 @@ class _Pass:
             worst_sum = self.lift * hidden.abs().sum(dim=0, dtype=torch.float32).max()
             shrink = (worst_sum / _FP16_LARGEST_SUM).clamp(min=1)
             total.addcmul_(errors.T @ (hidden.float() / shrink).half(), shrink.view(1, 1), value=factor)
+
+
+def _weighted(values: Tensor, gradients: HeadGradients, rows: slice) -> Tensor:
+    weights = gradients.target_weights
+    return values if weights is None else torch.mul(values, weights[rows, None], out=torch.empty_like(values))
 
 
 def _to_errors(logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float) -> Tensor:
@@ -461,7 +493,7 @@ def _to_errors(logits: Tensor, targets: Tensor, bias: Tensor | None, transform: 
     if squashed is not None:
         errors.mul_(squashed.square_().neg_().add_(1))
     logits.copy_(errors if lift == 1 else errors.mul_(lift))
-    return -of_targets.sum()
+    return -of_targets[:, 0]
 
 
 def _log_softmax(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
@@ -480,7 +512,7 @@ def _to_errors_fused(
     of_targets = torch.where(is_target, wide, 0).sum(dim=1, keepdim=True) - log_sum
     errors = torch.where(is_target, of_targets.expm1(), (wide - log_sum).exp())
     logits.copy_(lift * (errors if squashed is None else errors * (1 - squashed.square())))
-    return -of_targets.sum()
+    return -of_targets[:, 0]
 
 
 def _transform(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:

@@ -28,7 +28,8 @@ from plimsoll.data.shards.packing import by_document
 from plimsoll.errors import InputError
 from plimsoll.model.configs import position_limit
 from plimsoll.model.network import Kernel, Network
-from plimsoll.objectives.causal_lm import CausalLm, TextScore, target_bytes
+from plimsoll.objectives.base import CausalLm
+from plimsoll.objectives.text_score import TextScore, target_bytes
 from plimsoll.release.evaluation.results import Score
 from plimsoll.release.loading import require_finite
 from plimsoll.release.options import EvaluationOptions

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plimsoll.config.settings import Batching
-from plimsoll.data.sampling.batches import synthetic_samples
+from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine, Rehearsal
 from plimsoll.memory.execution import Recomputation
@@ -69,7 +69,7 @@ class Comparison:
 
     def __init__(self, spec: RunSpec, engine: Engine, own: KernelSet) -> None:
         self._spec, self._engine, device = spec, engine, engine.ranks.device.type
-        blueprint, longest = spec.blueprint, spec.data.steps.longest
+        blueprint, longest = spec.blueprint, spec.data.longest_trained
         self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else spec.precision]
         # Samples that are scaled differently never share a micro-batch.
         most = max(2, min(longest, engine.network.cut_rules.unscaled or longest))
@@ -136,7 +136,7 @@ class Comparison:
         network.configure(case.recomputation, network.loss_chunk)
         network.train(with_dropout or not self._has_dropout)
         try:
-            batches = [self._spec.objective.collate(piece, batching).to(self._engine.ranks.device) for piece in pieces]
+            batches = [collate(piece, batching).to(self._engine.ranks.device) for piece in pieces]
             result = self._engine.rehearse(batches, scale / targets)
         finally:
             network.train()

@@ -22,7 +22,7 @@ from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
 from plimsoll.model.ops.recompute import wrapping
 from plimsoll.model.ops.varlen import backward_bytes
-from plimsoll.objectives.causal_lm import CausalLm
+from plimsoll.objectives.base import CausalLm
 from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.shapes import BatchShape
 

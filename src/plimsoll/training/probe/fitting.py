@@ -78,6 +78,7 @@ def order_here(spec: RunSpec, optimizer: Footprint, stored: Records | None, rank
         longest=stored.cursor.allowed_length(data.longest) if stored else data.longest,
         most_tokens=feed.most_tokens_per_rank(ranks.world_size),
         ragged=not (feed.packed and spec.settings.cross_document),
+        sides=data.sides,
     )
     size = size_of(spec.settings, spec.blueprint, optimizer, spec.precision)
     size = replace(size, is_loaded=False) if stored and spec.blueprint.lora is None else size

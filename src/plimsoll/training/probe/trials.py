@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from plimsoll.console import announce
-from plimsoll.data.sampling.batches import synthetic_samples
+from plimsoll.data.sampling.batches import collate, synthetic_samples
 from plimsoll.engine.base import Engine
 from plimsoll.engine.optimizers import Footprint
 from plimsoll.memory.execution import Execution
@@ -154,7 +154,7 @@ class Trials:
         samples = synthetic_samples(lengths, self._spec.blueprint.embedding_rows)
         try:
             self._engine.backward(
-                self._spec.objective.collate(samples, execution.batching).to(self._engine.ranks.device),
+                collate(samples, execution.batching).to(self._engine.ranks.device),
                 1 / shape.tokens,
             )
         except (RuntimeError, MemoryError) as error:

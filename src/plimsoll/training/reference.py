@@ -1,0 +1,138 @@
+"""The reference's log-probabilities: computed once, before the first step, so that no second model is in memory.
+
+The model as the run began is the engine's own at step 0, with whatever adapter or warm start it has. Any other is
+loaded before that engine is built, and is gone by then.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from plimsoll.checkpoint.log_probs import LogProbs, key_of
+from plimsoll.config.settings import WITH_A_REFERENCE
+from plimsoll.config.units import counted, format_duration
+from plimsoll.console import announce
+from plimsoll.data.shards.corpus import Corpus, Entry
+from plimsoll.engine.ranks import Ranks
+from plimsoll.errors import InputError
+from plimsoll.memory.meter import Meter
+from plimsoll.objectives.choice import objective_of
+from plimsoll.training.adapting import fitted_to_weights, pretrained_blueprint
+from plimsoll.training.memory_use import whole_optimizer
+from plimsoll.training.notes import Notes
+from plimsoll.training.overflow import not_finite
+from plimsoll.training.probe.fitting import fitted, order_here
+from plimsoll.training.spec import RunSpec
+from plimsoll.training.step import Forwards, loader_for
+
+Samples = tuple[Corpus, Sequence[Entry]]
+
+PHASE = "the reference's pass"
+# So that a short trial can be made longer on a machine that lacks the reference.
+_FEWEST_SAMPLES = 256
+_SECONDS_BETWEEN_LINES = 30
+# Relative. Another precision or card moves a step's log-probabilities by less than this.
+_SAME_MODEL = 0.01
+# A frozen model with an adapter that adds nothing can be sharded and probed like any other, and has no optimizer to
+# speak of.
+_ONLY_TO_RUN = {
+    "lora_rank": 1,
+    "lora_alpha": None,
+    "lora_targets": (),
+    "lora_also": (),
+    "warmstart_from": None,
+    "optim": "adamw",
+}
+
+
+def lacking(spec: RunSpec, ranks: Ranks) -> list[Samples]:
+    """What the run will need and has not stored, a step's worth at a time."""
+    if spec.settings.objective not in WITH_A_REFERENCE:
+        return []
+    needed = list(_needed(spec))
+    return [needed[each] for each in ranks.on_lead(lambda: _places_of_unknown(needed, spec.reference))]
+
+
+def computing(spec: RunSpec, work: Sequence[Samples], forwards: Forwards) -> Iterator[float]:
+    """Adds to the spec's `reference` as it is iterated, and gives the seconds that each piece of `work` took."""
+    total, done = sum(len(entries) for _, entries in work), 0
+    name = spec.settings.ref_model or "the model as the run began"
+    announce("Reference", f"{name}: the log-probabilities of {counted(total, 'sample')}, which checkpoints then hold")
+    started = last_line = time.monotonic()
+    for corpus, entries in work:
+        before, measured = time.monotonic(), forwards.log_probs(corpus, entries)
+        if not all(map(math.isfinite, measured.values())):
+            raise not_finite(forwards.spec, forwards.engine)
+        for key, value in measured.items():
+            spec.reference.setdefault(key, value)
+        done, now = done + len(entries), time.monotonic()
+        if now - last_line > _SECONDS_BETWEEN_LINES:
+            last_line, left = now, (now - started) * (total / done - 1)
+            announce("", f"{done:,} of {total:,}, {format_duration(left)} left")
+        yield now - before
+
+
+def compute_apart(spec: RunSpec, work: Sequence[Samples], ranks: Ranks, meter: Meter, notes: Notes) -> None:
+    """With an engine of its own: for --ref-model, or for samples that a run has gained since it began."""
+    is_resumed = bool(spec.reference)
+    try:
+        own = _spec_of_reference(spec, ranks)
+        order = order_here(own, whole_optimizer(own.settings, own.blueprint, ranks.device), None, ranks, meter)
+        with (
+            fitted(own, order, None, None, ranks, meter, notes) as (engine, backoff, _),
+            closing(loader_for(own, engine)) as loader,
+        ):
+            forwards = Forwards(own, order, engine, loader, backoff.top, PHASE)
+            if is_resumed:
+                _require_unchanged(spec, forwards.log_probs(*next(_needed(spec))))
+            list(computing(spec, work, forwards))
+    except InputError as error:
+        if not is_resumed:
+            raise
+        raise InputError(
+            f"The run now needs its reference for samples that it did not have before. {error.cause}",
+            "Put back the model that it began with, or resume with the length and the --val-data that it had.",
+        ) from None
+
+
+def _needed(spec: RunSpec) -> Iterator[Samples]:
+    """In the steps' own groups, so that the first is cut as it will be trained, and rounds in the same way."""
+    feed, validation = spec.data.steps, spec.data.validation
+    # A rollback skips samples, and so takes others.
+    may_skip = spec.settings.on_divergence == "rollback" or bool(spec.resumed_at and spec.resumed_at.skips)
+    cursor, last = feed.start(spec.settings.seq_len), math.inf if may_skip else spec.schedule.total_steps
+    while cursor.epoch == 0 and (cursor.step < last or cursor.samples_consumed < _FEWEST_SAMPLES):
+        step = feed.after(cursor)
+        yield from spec.objective.referred_to(step.corpus, step.entries)
+        cursor = step.after
+    if validation is not None:
+        for entries in validation.slabs():
+            yield from spec.objective.referred_to(validation, entries)
+
+
+def _places_of_unknown(needed: Sequence[Samples], known: LogProbs) -> list[int]:
+    def is_known(corpus: Corpus, entries: Sequence[Entry]) -> bool:
+        return all(key_of(each) in known for entry in entries for each in corpus.read(entry).documents())
+
+    return [place for place, samples in enumerate(needed) if not is_known(*samples)]
+
+
+def _spec_of_reference(spec: RunSpec, ranks: Ranks) -> RunSpec:
+    """Compiling would take longer than it saves."""
+    settings = spec.settings.model_copy(update={"torch_compile": False})
+    if settings.ref_model is None:
+        return replace(spec, settings=settings)
+    settings = settings.model_copy(update=_ONLY_TO_RUN | {"model": settings.ref_model})
+    blueprint = ranks.each(lambda: pretrained_blueprint(settings, len(spec.tokenizer)))
+    blueprint = fitted_to_weights(blueprint, settings, spec.tokenizer, spec.data.prompts, ranks)
+    return replace(spec, settings=settings, blueprint=blueprint, objective=objective_of(settings, {}), fp8=False)
+
+
+def _require_unchanged(spec: RunSpec, measured: LogProbs) -> None:
+    stored = [spec.reference[key] for key in measured]
+    error = sum(abs(new - old) for new, old in zip(measured.values(), stored, strict=True))
+    if not error <= _SAME_MODEL * sum(map(abs, stored)):
+        name = spec.settings.ref_model or spec.settings.warmstart_from or spec.settings.model
+        raise InputError(f"{name} no longer gives the log-probabilities that it gave then.", "Put it back.")
