@@ -46,6 +46,7 @@ class Kernel(Enum):
     FLAT_ATTENTION = "flat batches"
     VARLEN_KERNEL = "the variable-length attention kernel"
     MIXER_KERNELS = "the kernels for convolutions and recurrences"
+    SHARED_PROMPTS = "one prompt for both sides of a pair"
     FUSED_LAYERS = "the fused norms and activations"
     ACCUMULATION = "accumulating gradients in place"
     FP32_OUTPUT = "16-bit matmuls that add into fp32"
@@ -60,6 +61,7 @@ _COMPILED = frozenset({Kernel.COMPILED_BLOCKS, Kernel.COMPILED_LOSS, Kernel.COMP
 _NEEDS = {
     Kernel.VARLEN_KERNEL: Kernel.FLAT_ATTENTION,
     Kernel.MIXER_KERNELS: Kernel.FLAT_ATTENTION,
+    Kernel.SHARED_PROMPTS: Kernel.FLAT_ATTENTION,
     Kernel.FP32_OUTPUT: Kernel.ACCUMULATION,
     Kernel.GROUPED_MATMULS: Kernel.SORTED_EXPERTS,
     Kernel.COMPILED_BLOCKS: Kernel.FLAT_ATTENTION,
@@ -107,6 +109,7 @@ class KernelSet:
         accumulates: bool,
         compiled: bool,
         eager: bool = False,
+        pairs: bool = False,
     ) -> Self:
         """`accumulates` says that the engine sums gradients in the parameters' own `grad`.
 
@@ -119,6 +122,8 @@ class KernelSet:
             Kernel.FLAT_ATTENTION: family is not None and attention in ("sdpa", "eager"),
             Kernel.VARLEN_KERNEL: on_gpu and not eager and not caps_attention(model.config),
             Kernel.MIXER_KERNELS: on_gpu and bool(family and family.mixer and not missing_packages(family.mixer)),
+            # A mixer and a router's counts would each need all positions too.
+            Kernel.SHARED_PROMPTS: pairs and family is not None and not (family.mixer or has_experts),
             Kernel.FUSED_LAYERS: family is not None,
             Kernel.ACCUMULATION: accumulates,
             Kernel.FP32_OUTPUT: on_gpu and dtype != torch.float32,
@@ -229,7 +234,9 @@ class Network(nn.Module):
 
     def target_states(self, batch: Batch) -> Tensor:
         """The last hidden states that predict a target. Only a model of a known family can give them."""
-        return self._hidden_states(batch).flatten(0, 1).index_select(0, batch.target_positions)
+        shared = _shared_positions(batch) if Kernel.SHARED_PROMPTS in self.kernels else None
+        positions = batch.target_positions if shared is None else shared[1][batch.target_positions]
+        return self._hidden_states(batch, shared).flatten(0, 1).index_select(0, positions)
 
     def target_logits(self, batch: Batch) -> Tensor:
         if self.family and Kernel.FLAT_ATTENTION in self.kernels:
@@ -284,21 +291,32 @@ class Network(nn.Module):
             text_tower(self.model).set_experts_implementation(ours if is_ours else self._own_experts)
             experts.give_accumulators(mixtures, self.accumulators if is_ours else None)
 
-    def _hidden_states(self, batch: Batch) -> Tensor:
+    def _hidden_states(self, batch: Batch, shared: tuple[Tensor, Tensor] | None) -> Tensor:
         ids, positions = batch.input_ids, batch.position_ids
         extra: dict[str, object] = {"attention_mask": batch.attention_mask}
         if Kernel.FLAT_ATTENTION in self.kernels:
             # Padded rows go end to end as well, so that all batches have one form.
             ids, positions = ids.view(1, -1), positions.view(1, -1)
+            if shared is not None:
+                ids, positions = ids[:, shared[0]], positions[:, shared[0]]
             varlen = Kernel.VARLEN_KERNEL in self.kernels
             eager = self.kernels.attention == "eager" and not varlen
-            extra = {"boundaries": (boundaries := Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen))}
+            boundaries = Boundaries(batch.boundaries, batch.host_boundaries, eager, varlen, shared)
+            extra = {"boundaries": boundaries}
             if self.mixers:
                 self.mixers.begin(boundaries)
         else:
             assert _has_a_row_for_each_sample(batch)
         hidden: Tensor = self._tower(ids, position_ids=positions, use_cache=False, **extra).last_hidden_state
         return hidden
+
+
+def _shared_positions(batch: Batch) -> tuple[Tensor, Tensor]:
+    """A batch that shares none goes the same way, so that the probe sees its memory and one graph serves all."""
+    if batch.computed is None or batch.sources is None:
+        every = torch.arange(batch.input_ids.numel(), device=batch.input_ids.device)
+        return every, every.clone()
+    return batch.computed, batch.sources
 
 
 def _forget_earlier_lengths(model: nn.Module, on_device: Tensor) -> None:

@@ -31,6 +31,7 @@ _CAPABILITIES = (
     Kernel.FUSED_LOSS,
     Kernel.FLAT_ATTENTION,
     Kernel.MIXER_KERNELS,
+    Kernel.SHARED_PROMPTS,
     Kernel.FUSED_LAYERS,
     Kernel.COMPILED_BLOCKS,
 )

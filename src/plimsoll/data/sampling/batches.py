@@ -40,6 +40,10 @@ class Batch:
     """Where each sample begins in the flattened `input_ids`, and where the last ends. A sample includes its padding."""
     host_boundaries: Tensor
     """The same, and never moved, so that the host can read it without waiting for the device."""
+    computed: Tensor | None = field(default=None, kw_only=True)
+    """Where documents begin alike: the positions that are no repeat of another."""
+    sources: Tensor | None = field(default=None, kw_only=True)
+    """And for every position, which of those stands for it."""
 
     def pinned(self) -> Self:
         """From pageable memory, a copy to the device would wait for all the work that is queued there."""
@@ -49,7 +53,8 @@ class Batch:
         return self.moved(lambda tensor: to_device(tensor, device))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: move(tensor) for name, tensor in vars(self).items() if name != "host_boundaries"})
+        tensors = {name: each for name, each in vars(self).items() if each is not None and name != "host_boundaries"}
+        return replace(self, **{name: move(tensor) for name, tensor in tensors.items()})
 
 
 def collate(samples: Sequence[Sample], batching: Batching) -> Batch:
@@ -74,6 +79,19 @@ def collate(samples: Sequence[Sample], batching: Batching) -> Batch:
         boundaries=torch.from_numpy(boundaries),
         host_boundaries=torch.from_numpy(boundaries.copy()),
     )
+
+
+def _with_shared_prompts(batch: Batch, piece: Sequence[Entry]) -> Batch:
+    """Under causal attention, a pair's sides have the same hidden states for as long as they have the same tokens."""
+    ids, firsts = batch.input_ids.flatten().numpy(), dict[int, int]()
+    origins = np.arange(len(ids))
+    for entry, start in zip(piece, batch.host_boundaries.tolist(), strict=False):
+        # The longer side comes first.
+        first = firsts.setdefault(entry.number, start)
+        is_alike = np.logical_and.accumulate(ids[start : start + entry.length] == ids[first : first + entry.length])
+        origins[start : start + entry.length][is_alike] += first - start
+    computed, sources = np.unique(origins, return_inverse=True)
+    return replace(batch, computed=torch.from_numpy(computed), sources=torch.from_numpy(sources))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -216,7 +234,8 @@ class RankShare:
         if ready := self._ready.get((tuple(piece), batching)):
             return ready
         digests = {entry.number: self._samples[entry.number].digest() for entry in piece if not entry.document}
-        return collate(self.read(piece), batching), digests
+        batch = collate(self.read(piece), batching)
+        return _with_shared_prompts(batch, piece) if self.corpus.sides > 1 else batch, digests
 
     def read(self, piece: Sequence[Entry]) -> list[Sample]:
         return [self.documents[entry.number][entry.document] for entry in piece]

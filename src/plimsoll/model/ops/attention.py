@@ -210,6 +210,8 @@ class Boundaries(NamedTuple):
     on_host: Tensor
     eager: bool = False
     varlen: bool = False
+    shared: tuple[Tensor, Tensor] | None = None
+    """A batch's `computed` and `sources`, if the model is given only the former. The boundaries are of all."""
 
 
 def attend(
@@ -238,12 +240,16 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (tensor.to(value.dtype).squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    on_device, on_host, eager, varlen = boundaries
+    on_device, on_host, eager, varlen, shared = boundaries
+    if shared is not None:
+        query, key, value = (tensor.index_select(0, shared[1]) for tensor in (query, key, value))
     call = _Call(s_aux, on_device, on_host, varlen, scale, dropout, sliding_window, softcap, alibi, eager)
     if torch.compiler.is_compiling() or call.kernel(query, value) is not None:
-        return _attention(query, key, value, *call)[0][None], None
-    # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
-    return call.by_group(query, key, value)[None], None
+        output = _attention(query, key, value, *call)[0]
+    else:
+        # Outside the operator, autograd keeps what backward needs, and nothing is computed twice.
+        output = call.by_group(query, key, value)
+    return (output if shared is None else output.index_select(0, shared[0]))[None], None
 
 
 AttentionInterface.register(ATTENTION, attend)

@@ -102,7 +102,8 @@ class CompiledBlocks:
         hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
         for leaf in tree_leaves((hidden, args, kwargs), lambda each: isinstance(each, Boundaries)):
             if isinstance(leaf, Boundaries):
-                may_vary(leaf.on_device, 0), may_vary(leaf.on_host, 0)
+                for tensor in (leaf.on_device, leaf.on_host, *(leaf.shared or ())):
+                    may_vary(tensor, 0)
             elif isinstance(leaf, Tensor):
                 may_vary(leaf, 1)
         for tensor in shared_tensors(kwargs):

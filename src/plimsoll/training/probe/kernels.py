@@ -43,9 +43,9 @@ def choose_kernels(spec: RunSpec, engine: Engine, notes: Notes) -> None:
 
 def _wanted(spec: RunSpec, engine: Engine, compiled: bool) -> KernelSet:
     model = engine.network.model
-    eager = spec.settings.attn == "eager"
+    eager, pairs = spec.settings.attn == "eager", spec.data.sides > 1
     kernels = KernelSet.fastest(
-        model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled, eager
+        model, engine.ranks.device, DTYPES[spec.precision], engine.accumulates_in_place, compiled, eager, pairs
     )
     if compiled:
         keep_compiled_code_in(cache_folder(spec.settings.cache_dir))
