@@ -166,7 +166,7 @@ def test_new_validation_pairs_are_scored_against_the_model_as_it_began():
     train("run", **preference_run("dpo", stop_after_steps=1))
     Path("base").rename("kept")
     save_model("base", initializer_range=0.5)
-    with pytest.raises(InputError, match="needs its reference.* no longer gives"):
+    with pytest.raises(InputError, match=r"needs its reference.* no longer gives"):
         train("run", **preference_run("dpo", val_data=held))
     shutil.rmtree("base"), Path("kept").rename("base")
     last = train("run", **preference_run("dpo", val_data=held))[-1]
