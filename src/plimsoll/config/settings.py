@@ -259,8 +259,8 @@ class Settings(BaseModel):
         "What to validate on. Of the same folder or data set as --data: its validation split.")] = None
     val_frac: Annotated[BelowOne, About("Data", _FIXED, "SHARE",
         "The share of the documents to hold out for validation.")] = 0.0
-    split_version: Annotated[Literal[1, 2, 3], About(_NO_FLAG, _FIXED, "",
-        "The rules by which files are chosen and rows are held out. A run keeps those that it began with.")] = 3
+    split_version: Annotated[Literal[1, 2, 3, 4], About(_NO_FLAG, _FIXED, "",
+        "The rules by which files are chosen, and rows are read and held out. A run keeps those that it began with.")] = 4
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
     seq_len: Annotated[Length, About("Data", _FIXED, "N",

@@ -67,7 +67,7 @@ class RunData:
 
     def rows_over(self, length: int) -> str:
         """In words, and empty if they cannot be counted."""
-        over = sum(int((corpus.lengths() > length).sum()) for corpus in self.rows)
+        over = sum(int((corpus.longest_sides() > length).sum()) for corpus in self.rows)
         of = counted(sum(corpus.size for corpus in self.rows), "row")
         return f"{over:,} of the {of} {'is' if over == 1 else 'are'} longer than {length:,} tokens" if over else ""
 
@@ -197,8 +197,9 @@ class DataOpener:
             split = replace(split, training=Blocks(split.training)) if growth else split
         splitter.require_as_stored(split)
         of_size = partial(Steps, split.training, settings.data_seed or 0, cycles=settings.split_version > 1)
-        samples = "windows" if growth else counted(split.training.size, "window" if corpus.packed else "row")
-        summary = f"{self._name}: {samples} of up to {corpus.longest:,} tokens"
+        unit = "window" if corpus.packed else "pair" if corpus.sides == 2 else "row"
+        samples = "windows" if growth else counted(split.training.size, unit)
+        summary = f"{self._name}: {samples} of up to {corpus.longest:,} tokens" + " a side" * (corpus.sides == 2)
         longest = validation if validation and validation.corpus.longest > corpus.longest else training
         steps = (
             self._feed(of_size, growth) if growth or not self.fits_batch else of_size(self._batch_size(split.training))

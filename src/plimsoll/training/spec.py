@@ -16,7 +16,7 @@ from plimsoll.checkpoint.log_probs import REFERENCE, LogProbs, read_log_probs
 from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, TrainState
-from plimsoll.config.resolve import geometry_of, is_demo, with_defaults
+from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
@@ -41,9 +41,10 @@ from plimsoll.storage.files import aside
 from plimsoll.training import same_run
 from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint, require_same_tokens
 from plimsoll.training.dataset import DataOpener, RunData
+from plimsoll.training.preferences import find_run_data
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
-from plimsoll.training.sources import FoundData, find_data
+from plimsoll.training.sources import FoundData
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
@@ -91,13 +92,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device, precision))
     own = OwnFiles.of(stored, settings, ranks) if stored else None
     # First the data, so that a typo does not cost the download of a model.
-    training, validation = find_data(settings, ranks)
-    if settings.objective == "auto":
-        given = Settings.model_validate(given.given() | {"objective": "lm"})
-        settings = with_defaults(given, ranks.world_size)
-    if isinstance(training.content, Mix) and not given.streaming:
-        # A preset's habit of streaming is not meant for a mix.
-        settings = settings.model_copy(update={"streaming": False})
+    settings, training, validation = find_run_data(given, settings, ranks)
     settings, tokenizer, blueprint = ranks.each(
         lambda: own.load(settings) if own else load_model_files(settings, given, training)
     )

@@ -22,9 +22,11 @@ from plimsoll.data.reading.rows import (
     BrokenRows,
     Chat,
     ChatOptions,
+    Dialogue,
     Example,
     Exchange,
     PlainText,
+    Preference,
     PromptFormat,
     RowError,
     RowLocation,
@@ -48,7 +50,10 @@ class EncodedRow(NamedTuple):
     example: Example
     """As it is trained on: a pair may have become a chat."""
     samples: list[Sample]
-    """One, but for a chat whose rounds cannot share one. An empty example gives an empty one."""
+    """One, but for a chat whose rounds cannot share one. An empty example gives an empty one.
+
+    A preference's is a `Sample.pair`, or its only side. If a side is empty, so is that.
+    """
 
 
 class Encoder:
@@ -80,7 +85,9 @@ class Encoder:
 
     def encode_batch(self, examples: Sequence[Example]) -> list[EncodedRow | RowError]:
         """For each example, of whatever kind, its whole samples or the reason why it has none."""
-        trained = [self.as_trained(example) for example in examples]
+        return self._encode_trained([self.as_trained(example) for example in examples])
+
+    def _encode_trained(self, trained: Sequence[Example]) -> list[EncodedRow | RowError]:
         outcomes = (each for _, run in groupby(trained, type) for each in self._encode_alike(list(run)))
         return [
             each if isinstance(each, RowError) else self._row(example, each or [_sample([], [])])
@@ -100,14 +107,21 @@ class Encoder:
 
     def as_trained(self, example: Example) -> Example:
         """On a chat model a pair is a chat, unless it has been through the template already."""
-        if not isinstance(example, Exchange) or example.chat is None:
+        if isinstance(example, Preference):
+            return Preference(*(side and self._dialogue(side) for side in (example.chosen, example.rejected)))
+        return self._dialogue(example) if isinstance(example, Exchange) else example
+
+    def _dialogue(self, example: Dialogue) -> Dialogue:
+        if isinstance(example, Chat) or example.chat is None:
             return example
-        if self.options.raw_pairs:
-            has_own = example.chat.messages[0]["role"] == "system"
-            return example if has_own else replace(example, prompt=self._with_system(example.prompt))
-        asked = example.chat.messages[-2]["content"]
-        is_formatted = self._formatting.search("".join(asked.split()))
-        return replace(example, prompt=asked, style="chat") if is_formatted else example.chat
+        if not self.options.raw_pairs:
+            asked = example.chat.messages[-2]["content"]
+            if self._formatting.search("".join(asked.split())):
+                return replace(example, prompt=asked, style="chat")
+            if not example.is_one_text:
+                return replace(example.chat, is_chosen=example.is_chosen)
+        has_own = example.chat.messages[0]["role"] == "system"
+        return example if has_own else replace(example, prompt=self._with_system(example.prompt))
 
     def record(self, prompts: PromptFormat, is_all_seen: bool = True) -> PromptFormat:
         """Give the tokenizer the template that wrote such data, and tell what else to save of how it was written."""
@@ -183,6 +197,10 @@ class Encoder:
         return re.compile("|".join([*signs, re.escape(between) if any(map(str.isalpha, between)) else "(?!)"]))
 
     def _encode_alike(self, examples: Sequence[Example]) -> Iterable[list[Sample] | RowError]:
+        if isinstance(examples[0], Preference):
+            rows = cast(Sequence[Preference], examples)
+            sides = iter(self._encode_trained([side for row in rows for side in row.sides]))
+            return [_judged(row, [next(sides) for _ in row.sides]) for row in rows]
         if isinstance(examples[0], Chat):
             return self._chats.encode(cast(Sequence[Chat], examples))
         if isinstance(examples[0], PlainText):
@@ -272,6 +290,26 @@ class Encoder:
     def _tokenize_whole(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return cast(list[list[int]], encoded.input_ids)
+
+
+def _judged(row: Preference, encoded: Sequence[EncodedRow | RowError]) -> list[Sample] | RowError:
+    sides: list[Sample] = []
+    for side in encoded:
+        if isinstance(side, RowError):
+            return side
+        if len(side.samples) > 1:
+            return RowError(
+                "several turns follow the prompt, and the chat template writes a reply otherwise once the chat goes "
+                "on, so they cannot be scored as one sequence"
+            )
+        sides += side.samples
+    if not all(len(side.targets) for side in sides):
+        return []
+    if len(sides) == 1:
+        return [replace(sides[0], is_good=row.chosen is not None)]
+    if not np.array_equal(sides[0].prompt, sides[1].prompt):
+        return RowError("the chosen and the rejected reply do not follow the same prompt")
+    return [Sample.pair(*sides)]
 
 
 def _sample(ids: list[int], labels: list[int]) -> Sample:

@@ -1,7 +1,11 @@
 """Fitting whole samples to --seq-len, and keeping count of what is lost on the way."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from plimsoll.config.units import counted
-from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, PromptFormat, RowLocation, kind_of
+from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, Preference, PromptFormat, RowLocation, kind_of
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
@@ -13,6 +17,11 @@ class RowCounts(Frozen):
     rows_truncated: int = 0
     rows_broken: int = 0
     first_broken: str | None = None
+    pairs_without_targets: int = 0
+    pairs_alike: int = 0
+    pairs_cut_alike: int = 0
+    pairs_halved: int = 0
+    """Those of which the chosen side is imitated."""
 
     def warnings(self, seq_len: int, packed: bool) -> list[str]:
         rows = counted(self.rows_read + self.rows_broken, "row")
@@ -20,17 +29,31 @@ class RowCounts(Frozen):
         fates = (
             (self.rows_broken, f"are broken, and are left out. The first is {self.first_broken}"),
             (self.rows_without_targets, f"are left out, because {why}"),
+            *((count, f"are left out, because {why}") for count, why in self._pairs_left_out(seq_len)),
             (self.rows_truncated, f"are truncated at --seq-len {seq_len}"),
+            (self.pairs_halved, "are pairs, of which only the chosen side is used"),
         )
         return [f"{count:,} of {rows} {fate}." for count, fate in fates if count]
 
     def nothing_to_learn(self, name: str, seq_len: int) -> InputError:
         if self.rows_broken > self.rows_read:
             return InputError(f"{name} has no usable rows. The first is {self.first_broken}.", "Mend the rows.")
+        if reasons := [f"in {count:,}, {why}" for count, why in self._pairs_left_out(seq_len) if count]:
+            return InputError(
+                f"No pair of {name} can be learned from: {'; '.join(reasons)}.",
+                "Raise --seq-len if it cuts them. Otherwise check that each row has a prompt and two different replies.",
+            )
         return InputError(
             f"None of the {self.rows_read:,} rows of {name} has a target token within --seq-len {seq_len}.",
             "Raise --seq-len if the prompts fill it. Otherwise check that the replies are not empty, marked or masked.",
         )
+
+    def _pairs_left_out(self, seq_len: int) -> list[tuple[int, str]]:
+        return [
+            (self.pairs_without_targets, "a side has no target: it is empty, marked as bad, or cut off by --seq-len"),
+            (self.pairs_alike, "the chosen and the rejected side are the same"),
+            (self.pairs_cut_alike, f"the sides differ only past --seq-len {seq_len}"),
+        ]
 
 
 class TokenizationReport(RowCounts, Record):
@@ -46,7 +69,7 @@ class Fitter:
     def __init__(self, seq_len: int, packed: bool, skip_broken: bool, before: RowCounts | None = None) -> None:
         self._seq_len, self._packed = seq_len, packed
         before = before or RowCounts()
-        self._counts = before.model_dump(include={"rows_read", "rows_without_targets", "rows_truncated"})
+        self._counts = before.model_dump(include=RowCounts.model_fields.keys() - {"rows_broken", "first_broken"})
         self.broken = BrokenRows(skip_broken, before.rows_broken, before.first_broken)
         self._longest = self._highest_id = 0
         self._longest_origin = RowLocation("", 0)
@@ -56,14 +79,36 @@ class Fitter:
 
     def fit(self, origin: RowLocation, example: Example, whole: Sample) -> Sample | None:
         """The sample as it is trained on, or `None` if it has nothing to teach. A row's samples come in turn."""
-        sample = whole if self._packed else whole.part(0, self._seq_len)
         if example is not self._row:
             self._row, self._fates = example, set()
             self._count("rows_read")
+        if isinstance(example, Preference) and len(example.sides) == 2:
+            return self._fit_pair(origin, example, whole.documents())
+        if getattr(example, "is_chosen", False):
+            self._count("pairs_halved")
+        sample = whole if self._packed else replace(whole.part(0, self._seq_len), is_good=whole.is_good)
         # In a packed stream, even a text's only token has something before it to be predicted from.
         if not len(sample.tokens if self._packed and isinstance(example, PlainText) else sample.targets):
             self._count("rows_truncated" if "kept" in self._fates else "rows_without_targets")
             return None
+        self._keep(origin, example, sample, whole)
+        return sample
+
+    def _fit_pair(self, origin: RowLocation, example: Preference, wholes: list[Sample]) -> Sample | None:
+        sides = [whole.part(0, self._seq_len) for whole in wholes]
+        if len(wholes) == 2 and np.array_equal(wholes[0].tokens, wholes[1].tokens):
+            self._count("pairs_alike")
+        elif not all(len(side.targets) for side in sides):
+            self._count("pairs_without_targets")
+        elif np.array_equal(sides[0].tokens, sides[1].tokens):
+            self._count("pairs_cut_alike")
+        else:
+            for side, whole in zip(sides, wholes, strict=True):
+                self._keep(origin, example, side, whole)
+            return Sample.pair(*sides)
+        return None
+
+    def _keep(self, origin: RowLocation, example: Example, sample: Sample, whole: Sample) -> None:
         self._fates.add("kept")
         if len(sample) < len(whole):
             self._count("rows_truncated")
@@ -71,7 +116,6 @@ class Fitter:
         if len(sample) > self._longest:
             self._longest, self._longest_origin = len(sample), origin
         self._one_of_each_kind.setdefault(kind_of(example), example)
-        return sample
 
     def _count(self, fate: str) -> None:
         """Once for a row, however many samples it has."""

@@ -1,6 +1,7 @@
 """Chats as OpenAI and ShareGPT store them, brought into the one form that chat templates take."""
 
 import json
+import re
 from collections import deque
 from typing import Any
 
@@ -29,6 +30,7 @@ _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling 
 _PASSED_ON = ("name", "tool_call_id")
 _TEXT_NAMES = ("content", "value", "text")
 _REASONING_PARTS = ("thinking", "reasoning")
+_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]\s*:.*['"](user|human|assistant|gpt)['"]""", re.S)
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MARKS = ("weight", "train", "training", "loss", "label")
 """Where one of these is false, the reply is not to be learned."""
@@ -36,14 +38,28 @@ BESIDE_MESSAGES = ("system", "system_prompt", "history", "context", "tools", "fu
 
 
 def read_chat(row: RawRow, name: str) -> Chat:
-    return chat_of(row, _messages(row, name))
+    return chat_of(row, messages_in(row, name))
 
 
 def read_chat_exchange(row: RawRow, prompt: str, reply: str) -> Chat:
     """A prompt that is itself a list of messages. Only what comes after it is a target."""
-    context = _messages(row, prompt)
-    replies = _messages(row, reply) if isinstance(value_of(row, reply), list) else [reply_of(row, string(row, reply))]
+    context = messages_in(row, prompt)
+    replies = messages_in(row, reply) if isinstance(value_of(row, reply), list) else [reply_of(row, string(row, reply))]
     return chat_of(row, context + replies, len(context))
+
+
+def has_messages(row: RawRow, name: str) -> bool:
+    """A message or a list of them, perhaps stored as text. A reply may be JSON of its own, which is text."""
+    stored = value_of(row, name)
+    if not isinstance(stored, str):
+        return isinstance(stored, list | dict)
+    value = structure(stored)
+    if isinstance(value, str) and _AS_MESSAGES.match(value):
+        raise RowError(f"`{name}` begins as a list of messages, and is not valid JSON")
+    first = value[0] if isinstance(value, list) and value else value
+    turn = as_row(first) if isinstance(first, dict) else {}
+    has_words = any(each in turn for each in (*_TEXT_NAMES, "tool_calls"))
+    return has_words and key(turn.get("role") or turn.get("from")) in _ROLES
 
 
 def reply_of(row: RawRow, text: str) -> Message:
@@ -91,7 +107,7 @@ def _history(row: RawRow) -> list[Message]:
     """Earlier rounds: as messages, or as pairs of a question and its reply."""
     rounds = structure(row.get("history"))
     if not (isinstance(rounds, list) and all(isinstance(each, list) and len(each) == 2 for each in rounds)):
-        return [each | {"content": each["content"] or ""} for each in _messages(row, "history")] if rounds else []
+        return [each | {"content": each["content"] or ""} for each in messages_in(row, "history")] if rounds else []
     said = (dict(zip(("user", "assistant"), each, strict=True)) for each in rounds)
     return [{"role": role, "content": string(each, role)} for each in said for role in each]
 
@@ -112,7 +128,7 @@ def _is_false(value: object, or_zero: bool = True) -> bool:
     return str(value).strip().lower() in (("false", "0", "0.0") if or_zero else ("false",))
 
 
-def _messages(row: RawRow, name: str) -> list[Message]:
+def messages_in(row: RawRow, name: str) -> list[Message]:
     return [_message(as_row(each)) for each in _objects(value_of(row, name), f"`{name}`")]
 
 

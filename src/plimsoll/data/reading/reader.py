@@ -24,6 +24,7 @@ from plimsoll.data.reading.rows import (
     HeldOutRowError,
     ParsedRow,
     PlainText,
+    Preference,
     RowError,
     RowLocation,
     has_bad_bytes,
@@ -38,6 +39,14 @@ _PIECE_CHARACTERS = 1 << 14
 _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LONG_DIALOGUE = (
     f"this row is longer than {MAX_DIALOGUE_CHARACTERS:,} characters, the limit for a pair, a chat or unpacked text"
+)
+_UNJUDGED = {
+    "pairs": "this row has no `chosen` and `rejected`, and the run's objective compares two replies",
+    "labels": "this row has no `label`, and --objective kto needs one for each reply",
+}
+_LEAVE_IT_OUT = (
+    "Give only files of preferences. --objective kto takes replies with a true or false `label`, and --objective lm "
+    "takes any rows, and of a pair its chosen side."
 )
 _UNDECODED = f"this line has {BAD_BYTES}"
 
@@ -103,7 +112,7 @@ class Reader:
 
     def _checked(self, rows: Iterator[ParsedRow]) -> Iterator[ParsedRow]:
         # Text that is packed may be a book. A row that is one sample cannot be.
-        limited = (Exchange, Chat, PlainText) if self._by_line else (Exchange, Chat)
+        limited = (Exchange, Chat, Preference) + (PlainText,) * self._by_line
         for origin, example in rows:
             if isinstance(example, HeldOutRowError):
                 if self._drops_held_out:
@@ -112,6 +121,8 @@ class Reader:
                     f"{origin}: {example}, so it seems to be held out.",
                     "Leave such rows out with --data-split train, or read every row with --data-split all.",
                 )
+            if self._chosen.are_preferences and not isinstance(example, Preference | RowError):
+                raise InputError(f"{origin}: {_UNJUDGED[self._chosen.feedback]}.", _LEAVE_IT_OUT)
             is_limited = self._is_strict and isinstance(example, limited)
             too_long = is_limited and len(cast(Example, example).plain_text) > MAX_DIALOGUE_CHARACTERS
             yield origin, RowError(_LONG_DIALOGUE) if too_long else example

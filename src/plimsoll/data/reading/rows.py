@@ -1,4 +1,4 @@
-"""A row of data: what it means (a text, a prompt with its reply, a chat, or token ids), and its fields' values."""
+"""A row of data: what it means (a text, a prompt with its reply, a chat, a preference, token ids), and its values."""
 
 import ast
 import itertools
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TextIO, get_args
 
 from pydantic import Field, JsonValue
 
-from plimsoll.config.settings import Settings, plain_name
+from plimsoll.config.settings import PREFERENCES, Settings, plain_name
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
 
@@ -32,6 +32,8 @@ Feature = Literal["system", "reasoning", "tools"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 TrainOn = Literal["replies", "last", "all"]
 NO_TEMPLATE = "none"
+Feedback = Literal["unread", "chosen", "pairs", "labels"]
+"""What is taken of rows that judge replies: nothing, the good reply to imitate, both sides, or replies with labels."""
 
 Message = dict[str, Any]
 
@@ -67,6 +69,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     context: int = 0
     """How many of the messages are the row's prompt, even if they are the assistant's."""
+    is_chosen: bool = field(default=False, compare=False)
+    """Whether the row has a rejected reply too."""
 
     @property
     def plain_text(self) -> str:
@@ -96,6 +100,9 @@ class Exchange:
     """The same row, for a chat model. A completion of nothing has none."""
     has_extras: bool = field(default=False, compare=False)
     """Whether the row says more than a prompt and a reply."""
+    is_chosen: bool = field(default=False, compare=False)
+    is_one_text: bool = field(default=False, compare=False)
+    """Whether the prompt is only where two texts begin alike. That is no user's turn."""
 
     @property
     def plain_text(self) -> str:
@@ -115,7 +122,32 @@ class TokenIds:
         return " ".join(map(str, self.input_ids))
 
 
-Example = PlainText | Exchange | Chat | TokenIds
+Dialogue = Exchange | Chat
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Two replies to one prompt, each with that prompt. A row with a label has only the side that it stands for."""
+
+    chosen: Dialogue | None
+    rejected: Dialogue | None
+
+    @property
+    def sides(self) -> list[Dialogue]:
+        return [side for side in (self.chosen, self.rejected) if side is not None]
+
+    @property
+    def plain_text(self) -> str:
+        return "\n".join(side.plain_text for side in self.sides)
+
+
+Example = PlainText | Exchange | Chat | Preference | TokenIds
+
+
+def feedback_for(settings: Settings) -> Feedback:
+    if settings.objective in PREFERENCES:
+        return "labels" if settings.objective == "kto" else "pairs"
+    return "chosen" if settings.split_version > 3 else "unread"
 
 
 @dataclass(frozen=True)
@@ -125,10 +157,19 @@ class FieldNames:
     text: str | None = None
     prompt: str | None = None
     response: str | None = None
+    feedback: Feedback = "chosen"
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        return {"text": self.text, "prompt": self.prompt, "response": self.response}
 
     @property
     def are_given(self) -> bool:
-        return any(name is not None for name in vars(self).values())
+        return any(name is not None for name in self.names.values())
+
+    @property
+    def are_preferences(self) -> bool:
+        return self.feedback in ("pairs", "labels")
 
 
 @dataclass(frozen=True)
@@ -214,6 +255,8 @@ class PromptFormat(Record):
 
     @classmethod
     def of(cls, example: Example) -> Self:
+        if isinstance(example, Preference):
+            return cls.leading(map(cls.of, example.sides))
         if isinstance(example, Exchange):
             return cls(kind=example.style, template=PROMPT_TEMPLATES[example.style])
         if isinstance(example, Chat):
@@ -240,6 +283,8 @@ class PromptFormat(Record):
 
 def kind_of(example: Example) -> object:
     """Equal for examples that have the same `PromptFormat`, and quicker to find."""
+    if isinstance(example, Preference):
+        return tuple(map(kind_of, example.sides))
     if isinstance(example, Chat):
         return example.features
     return example.style if isinstance(example, Exchange) else type(example)

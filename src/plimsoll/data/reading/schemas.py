@@ -12,16 +12,27 @@ from plimsoll.data.reading.messages import (
     BESIDE_MESSAGES,
     REASONING_FIELDS,
     chat_of,
+    has_messages,
     paragraphs,
     passage,
     read_chat,
     read_chat_exchange,
     reply_of,
 )
+from plimsoll.data.reading.preferences import (
+    LABEL_FIELDS,
+    PROMPT_FIELDS,
+    SIDE_FIELDS,
+    read_labelled,
+    read_preference,
+    read_reply,
+    unless_tagged_bad,
+)
 from plimsoll.data.reading.rows import (
     IGNORE,
     PROMPT_TEMPLATES,
     Chat,
+    Dialogue,
     EveryField,
     Example,
     Exchange,
@@ -30,6 +41,7 @@ from plimsoll.data.reading.rows import (
     IgnoringMedia,
     MindingSplits,
     PlainText,
+    Preference,
     RawRow,
     RowError,
     Style,
@@ -134,8 +146,11 @@ def _read_without_media(schema: RowSchema, chosen: FieldNames, row: RawRow) -> E
     if not (is_text and chosen.text) and (name := media_in(row, apart_from=schema.needs)):
         way_out = f" (for its text alone, give --text-field {schema.needs[0]})" * is_text
         raise RowError(f"this row has `{name}`, and only text can be trained on{way_out}")
-    for name in schema.needs if isinstance(example, Chat) else ():
-        require_text_only(structure(row[name]))
+    sides = example.sides if isinstance(example, Preference) else [example]
+    if any(isinstance(side, Chat) for side in sides):
+        is_judged = isinstance(example, Preference) or getattr(example, "is_chosen", False)
+        for name in schema.needs + PROMPT_FIELDS * is_judged:
+            require_text_only(structure(row.get(name)))
     return example
 
 
@@ -145,12 +160,49 @@ def unrecognised(where: object, names: Collection[str], chosen: FieldNames) -> I
 
 def missing_fields(names: Collection[str], chosen: FieldNames) -> str:
     found = ", ".join(name[:40] for name in list(names)[:30] if name.strip())
-    wanted = [f"`{name}`" for name in vars(chosen).values() if name and key(name) not in map(key, names)]
+    wanted = [f"`{name}`" for name in chosen.names.values() if name and key(name) not in map(key, names)]
     problem = f"there is no {' or '.join(wanted)}" if wanted else "cannot tell what to train on"
     return f"{problem} among the fields {found}"
 
 
 def _candidates(chosen: FieldNames) -> Iterator[RowSchema]:
+    """Two sides come first: what else a row has beside them is their prompt, or one of them again."""
+    if chosen.feedback == "unread":
+        yield from _unjudged(chosen)
+        return
+    if not chosen.are_given:
+        yield from (_sides(names, PROMPT_FIELDS, chosen) for names in SIDE_FIELDS)
+    elif chosen.are_preferences and chosen.prompt and chosen.response:
+        yield from (_sides((key(chosen.response), other), (key(chosen.prompt),), chosen) for _, other in SIDE_FIELDS)
+    judge = read_labelled if chosen.feedback == "labels" else unless_tagged_bad
+    for schema in _unjudged(chosen):
+        reader = partial(_with_messages_parsed, schema) if chosen.feedback == "labels" else schema.reader
+        yield RowSchema(schema.needs, partial(judge, read=reader), (*schema.may_use, *LABEL_FIELDS))
+
+
+def _sides(names: tuple[str, str], prompts: tuple[str, ...], chosen: FieldNames) -> RowSchema:
+    def read(row: RawRow) -> Example:
+        both = read_preference(row, names, prompts, _read_side)
+        return both if chosen.are_preferences else replace(both.sides[0], is_chosen=True)
+
+    return RowSchema(names + prompts * chosen.are_given, read, (*prompts, *_BESIDE_A_PAIR))
+
+
+def _read_side(row: RawRow, prompt: str, reply: str) -> Dialogue:
+    if prompt == "instruction":
+        return _read_alpaca(row, reply)
+    return _read_pair(row, prompt, reply, "question" if prompt in ("question", "query", "input") else "completion")
+
+
+def _with_messages_parsed(schema: RowSchema, row: RawRow) -> Example:
+    """A prompt and its reply may each be text or messages, and those may be stored as text."""
+    if len(schema.needs) != 2 or not any(has_messages(row, name) for name in schema.needs):
+        return schema.reader(row)
+    prompt, reply = schema.needs
+    return read_reply(row, prompt, reply)
+
+
+def _unjudged(chosen: FieldNames) -> Iterator[RowSchema]:
     """In order of precedence: a `text` beside other known fields is usually those, formatted for another model."""
     if chosen.text is not None:
         yield _text(key(chosen.text))
@@ -178,7 +230,7 @@ def _read_text(row: RawRow, name: str) -> Example:
     return read_chat(row, name) if _holds_messages(value_of(row, name)) else PlainText(string(row, name))
 
 
-def _read_pair(row: RawRow, prompt: str, reply: str, style: Style) -> Example:
+def _read_pair(row: RawRow, prompt: str, reply: str, style: Style) -> Dialogue:
     if _holds_messages(value_of(row, prompt)):
         return read_chat_exchange(row, prompt, reply)
     asked, answer = string(row, prompt), string(row, reply)
@@ -190,7 +242,7 @@ def _read_pair(row: RawRow, prompt: str, reply: str, style: Style) -> Example:
     return _exchange(beside, asked, asked, answer, style)
 
 
-def _read_alpaca(row: RawRow, reply: str) -> Example:
+def _read_alpaca(row: RawRow, reply: str) -> Exchange:
     instruction = string(row, "instruction")
     given = paragraphs(*dict.fromkeys(passage(row, name) for name in ("context", "input")))
     if not (prompt := instruction + (f"\n\n### Input:\n{given}" if given else "")):

@@ -25,6 +25,7 @@ from plimsoll.data.reading.rows import (
     MindingSplits,
     RowError,
     RowLocation,
+    feedback_for,
 )
 from plimsoll.data.reading.selection import ChosenFiles, FileChoice, names_a_held_out_split, names_no_split
 from plimsoll.data.reading.splits import ALL, CARD, TRAIN
@@ -56,7 +57,7 @@ class Source:
     """`None` only for a run that was stored before there was --encoding."""
     is_trained_on: bool = True
     """If so, a folder or a glob does not take in test and validation files."""
-    split_version: int = 3
+    split_version: int = 4
     out: Path | None = None
     cache: Path | None = None
     """The command's own folders, in which nothing is data."""
@@ -64,7 +65,7 @@ class Source:
     @classmethod
     def of(cls, name: str, settings: Settings) -> Self:
         choice = FieldNames if settings.split_version > 1 else IgnoringMedia
-        fields = choice(settings.text_field, settings.prompt_field, settings.response_field)
+        fields = choice(settings.text_field, settings.prompt_field, settings.response_field, feedback_for(settings))
         where = (name, settings.data_config, settings.data_split, settings.data_revision)
         manner = cls(*where, fields, settings.skip_broken_rows, encoding=settings.encoding)
         return replace(manner, patience=settings.hub_patience, split_version=settings.split_version)
@@ -136,7 +137,7 @@ class Listing:
         Nor does it cover the encoding, which may be named once a late row has stopped the run. The pool's hash does.
         """
         content = [(format_of(file.name), file.digest(quickly=streamed)) for file in self.files]
-        manner: list[object] = [asdict(self.source.fields), self.source.by_line]
+        manner: list[object] = [self.source.fields.names, self.source.by_line]
         # The default adds nothing, so that the hashes in stored mixes and results hold.
         manner += [] if streamed or self.source.encoding == UTF8 else [self.source.encoding]
         return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
-from plimsoll.data.reading.rows import ChatOptions, PlainText
+from plimsoll.data.reading.rows import ChatOptions, PlainText, Preference
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.corpus import (
     SHARD_MANIFEST,
@@ -25,6 +25,7 @@ from plimsoll.data.shards.corpus import (
     ShardStats,
     open_corpus,
 )
+from plimsoll.data.shards.preferences import LabelledRows, Pairs, stored_sides
 from plimsoll.data.shards.writer import ShardWriter, int32_bytes
 from plimsoll.errors import InputError
 from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, sweep
@@ -97,6 +98,8 @@ def open_tokenized(folder: Path, listing: Listing, name: str, seq_len: int) -> t
         log.warning("%s: %s", name, warning)
     if shards.tokens < 2:
         raise InputError(f"{name} has only one token.", "Check that it is the right file.")
+    if (fields := listing.source.fields).are_preferences:
+        return (Pairs if fields.feedback == "pairs" else LabelledRows)(shards), report
     return open_corpus(shards, seq_len), report
 
 
@@ -106,6 +109,7 @@ def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, encoder: Encoder,
     # Packed rows are stored whole, so they serve every --seq-len.
     settings = [listing.source.skip_broken, None if packed else seq_len, tokenizer.chat_template]
     settings += [encoder.options.model_dump(), encoder.placeholders, listing.source.split_version]
+    settings += [listing.source.fields.feedback]
     settings += map(listing.marked_rows, listing.files)
     parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
@@ -135,9 +139,11 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
             if not (labelled or isinstance(example, PlainText)):
                 return False
             if sample := fitter.fit(origin, example, whole):
-                labels = int32_bytes(sample.labels) if labelled else None
                 follows = not example.opens if isinstance(example, PlainText) else origin is last_stored
-                writer.add(int32_bytes(sample.tokens), labels, len(sample.targets), RowKind.of(example, follows))
+                is_judged = isinstance(example, Preference)
+                for row, kind in stored_sides(sample) if is_judged else [(sample, RowKind.of(example, follows))]:
+                    labels = int32_bytes(row.labels) if labelled else None
+                    writer.add(int32_bytes(row.tokens), labels, len(row.targets), kind)
                 last_stored = origin
         shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
     findings = _Findings(**dict(fitter.findings()), files=[file.name for file in listing.files])

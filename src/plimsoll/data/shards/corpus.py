@@ -46,6 +46,10 @@ class RowKind(IntEnum):
     """It has a prompt, so no window's edge may divide it."""
     ROUND = 3
     """The same, and it is of one chat with the row before."""
+    REJECTED = 4
+    """The other side of the row before."""
+    BAD = 5
+    """A reply whose label is false."""
 
     @classmethod
     def of(cls, example: Example, follows: bool) -> "RowKind":
@@ -54,6 +58,8 @@ class RowKind(IntEnum):
             return cls.PIECE if follows else cls.TEXT
         return cls.ROUND if follows else cls.WHOLE
 
+
+_OF_THE_ROW_BEFORE = (RowKind.ROUND, RowKind.REJECTED)
 
 # How a packed token stands to the one before: the text goes on, a document begins, or a row goes on that stays whole.
 GOES_ON, BEGINS, BOUND = range(3)
@@ -84,6 +90,11 @@ class Sample:
     def targets(self) -> Ids:
         is_target = self.labels[1:] != IGNORE
         return np.extract(is_target if self.seams is None else is_target & (self.seams[1:] != BEGINS), self.labels[1:])
+
+    @property
+    def prompt(self) -> Ids:
+        """The tokens before the first that has a label."""
+        return self.tokens[: np.argmax(self.labels != IGNORE)]
 
     def part(self, start: int, stop: int) -> "Sample":
         """A copy, so that it does not keep the whole in memory."""
@@ -193,6 +204,13 @@ class TokenFiles:
         start, length, targets = self._read(shard, "index", offset, _INDEX_FIELDS).tolist()
         return self._first_token[shard] + start, Entry(row, length, targets)
 
+    def lines(self, first: int, count: int) -> Numbers:
+        """Those of `index` for some rows in a row."""
+        shard = bisect.bisect_right(self._first_row, first) - 1
+        here = min(count, self._first_row[shard + 1] - first)
+        lines = self._lines(shard, first - self._first_row[shard], here)
+        return lines if here == count else np.concatenate([lines, self.lines(first + here, count - here)])
+
     def index(self) -> Iterator[Numbers]:
         """(row, start in the stream, length, targets, kind) for all rows, a bounded number at a time."""
         for shard, stored in enumerate(self._shards):
@@ -206,7 +224,7 @@ class TokenFiles:
                 tokens = self.read(first, stop).tokens
                 for row, start, length, targets, kind in lines.tolist():
                     own = tokens[start - first : start - first + length]
-                    yield StoredRow(row, own, targets == length - 1 and kind < RowKind.WHOLE, kind == RowKind.ROUND)
+                    yield StoredRow(row, own, targets == length - 1 and kind < RowKind.WHOLE, kind in _OF_THE_ROW_BEFORE)
 
     def seams(self, start: int, stop: int) -> Seams:
         lines = np.concatenate([self._lines_over(*span) for span in self._spans(start, stop)])
@@ -336,6 +354,13 @@ class Corpus(ABC):
     def lengths(self) -> Ids:
         """Of all samples."""
         return np.fromiter((entry.length for slab in self.slabs() for entry in slab), INT32)
+
+    def longest_sides(self) -> Ids:
+        """For each sample, the length that --seq-len limits."""
+        if self.sides == 1:
+            return self.lengths()
+        samples = (self.read(entry) for slab in self.slabs() for entry in slab)
+        return np.fromiter((max(map(len, sample.documents())) for sample in samples), INT32)
 
     def scan(self) -> Iterator[StoredRow]:
         """All rows in order: the samples, or what was packed into them."""
