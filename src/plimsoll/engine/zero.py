@@ -155,7 +155,8 @@ class ZeroEngine(Engine):
                 yield private.trained_slice(name, tensor)
             elif private.is_sharded(tensor) or self.ranks.is_lead:
                 yield private.untrained_slice(name, tensor)
-        example = next(iter(self._optimizer.state.values()))
+        # SGD without momentum has none.
+        example: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
         for name, parameter in self._parameters.items():
             for key, value in example.items():
                 if value.ndim:
