@@ -88,18 +88,20 @@ def test_other_kinds_of_model_follow_the_formula(family):
     assert_follows(rows, train_plainly("dpo", tiny_model(family), steps=2), 1e-3)
 
 
-def test_a_pairs_prompt_is_computed_once_and_compiled_blocks_agree():
+def test_a_pairs_prompt_is_computed_once_and_compiled_blocks_agree(capsys):
     save_model("base")
     lengths = []
 
     def note(layer, inputs):
-        lengths.extend([inputs[0].numel()] * isinstance(layer, torch.nn.Embedding))
+        if isinstance(layer, torch.nn.Embedding):
+            lengths.append(inputs[0].numel())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         rows = train("run", **preference_run("dpo"))
     assert rows[0]["tokens"] - sum(len(row["prompt"]) + 1 for row in preference_rows("dpo")) in lengths
     with without_code_generation():
         assert_matches(train("compiled", **preference_run("dpo", torch_compile=True)), rows, CLOSE)
+    assert "compiled (blocks" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.02), ("bf16", 0.1)])
