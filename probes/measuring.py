@@ -31,6 +31,23 @@ def read_metrics(out: Path) -> list[dict]:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def write_jsonl(path: Path | str, rows: Iterable[dict]) -> Path:
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def alpaca_pairs(path: Path, longest_reply: int, earlier_rounds: int = 0) -> list[dict]:
+    """Of the rows whose reply has at most so many characters. The rejected reply is that of the next row."""
+    rows = [row for row in json.loads(path.read_text()) if len(row["output"]) <= longest_reply]
+    rounds = [(f"{row['instruction']}\n{row['input']}\n", row["output"]) for row in rows]
+    pairs = []
+    for number in range(0, len(rounds) - earlier_rounds - 1, earlier_rounds + 2):
+        *earlier, (prompt, reply), (_, other) = rounds[number : number + earlier_rounds + 2]
+        history = "".join(f"{asked}{answer}\n\n" for asked, answer in earlier)
+        pairs.append({"prompt": history + prompt, "chosen": reply, "rejected": other})
+    return pairs
+
+
 def tokens_per_second(metrics: Sequence[dict]) -> float:
     return sum(row["tokens"] for row in metrics) / sum(row["seconds"] for row in metrics)
 
