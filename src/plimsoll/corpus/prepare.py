@@ -1,6 +1,7 @@
 """All that can be learned of a row without knowing any other, which is the work that the cores share."""
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -19,11 +20,14 @@ from plimsoll.data.reading.rows import (
     PromptFormat,
     RowError,
     RowLocation,
+    judged,
     kind_of,
 )
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.writer import int32_bytes
+
+log = logging.getLogger(__name__)
 
 _BATCH_CHARACTERS = 1 << 18
 _ROW_OVERHEAD_CHARACTERS = 64
@@ -71,6 +75,8 @@ def batches(listing: Listing, broken: BrokenRows, skip: int) -> Iterator[RowBatc
     batch, size, text = RowBatch(), 0, ""
     opening, piece = b"", 0
     for number, (origin, example) in enumerate(listing.examples(broken)):
+        if not number and judged(example) == "chosen":
+            log.info("%s has pairs, of which a mix takes only the chosen side.", listing.source.name)
         before, text = text, example.plain_text
         piece = piece + 1 if isinstance(example, PlainText) and not example.opens else 0
         opening = _hash(before) if piece == 1 else opening

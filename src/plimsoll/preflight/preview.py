@@ -12,20 +12,21 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.config.resolve import with_defaults
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.config.units import counted
 from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, RowLocation, TokenIds
+from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, Preference, RowLocation, TokenIds
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.configs import position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
-from plimsoll.training.sources import FoundData, find_data
+from plimsoll.training.preferences import find_run_data, warn_of_one_label
+from plimsoll.training.sources import FoundData
 from plimsoll.training.spec import load_model_files
 
 log = logging.getLogger(__name__)
@@ -70,12 +71,14 @@ class _Survey:
     """The rows that became several samples."""
     whole: list[int] = field(default_factory=list)
     """The lengths of the samples that packing does not divide."""
+    good: int = 0
+    bad: int = 0
+    """Of preferences, the chosen and the rejected replies that are trained on."""
     is_all: bool = True
 
 
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
-    settings = with_defaults(given, world_size=1)
-    found, _ = find_data(settings, Ranks(torch.device("cpu")))
+    settings, found, _ = find_run_data(given, with_defaults(given, world_size=1), Ranks(torch.device("cpu")))
     settings, tokenizer, blueprint = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
@@ -94,7 +97,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     if not findings.longest:
         raise losses.nothing_to_learn(found.source.name, seq_len)
     prompts = prompts if isinstance(found.content, Mix) else encoder.record(findings.prompts)
-    lengths, unit = survey.lengths, "sample" if survey.divided else "row"
+    is_judged = settings.objective in PREFERENCES
+    lengths, unit = survey.lengths, "side" if is_judged else "sample" if survey.divided else "row"
     extent = "the first " * (not survey.is_all) + counted(survey.rows, "row")
     extent += f" as {len(lengths):,} samples" * bool(survey.divided)
     median = statistics.median_low(length for length in lengths if length)
@@ -109,6 +113,8 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
         ),
         ("Tokenizer", f"{settings.tokenizer}: {len(tokenizer):,} tokens"),
     ]
+    if is_judged:
+        facts.append(("Objective", _judged_replies(settings, survey, found.source.name)))
     if prompts.kind == "chat":
         facts.append(("Stops at", ", ".join(tokenizer.decode([token]) for token in encoder.stop_ids(prompts))))
     if survey.divided:
@@ -136,6 +142,12 @@ def _survey(
         origins, examples, wholes = zip(*group, strict=True)
         origin, example = origins[0], examples[0]
         tokens += sum(map(len, wholes))
+        if isinstance(example, Preference):
+            sides = _sides(survey, fitter, origin, example, wholes[0])
+            if sides and rows_shown < most_shown:
+                rows_shown += 1
+                survey.shown += [show(f"{origin}, {name}", side) for name, side in sides.items()]
+            continue
         if survey.lengths and isinstance(example, PlainText) and not example.opens:
             survey.lengths[-1] += len(wholes[0])
         else:
@@ -149,6 +161,26 @@ def _survey(
             for number, sample in enumerate(kept, start=1):
                 survey.shown.append(show(f"{origin}" + f", sample {number} of {len(kept)}" * (len(kept) > 1), sample))
     return survey
+
+
+def _sides(survey: _Survey, fitter: Fitter, origin: RowLocation, row: Preference, whole: Sample) -> dict[str, Sample]:
+    """Those that are trained on, by their names."""
+    survey.rows += 1
+    survey.lengths += map(len, whole.documents())
+    if (kept := fitter.fit(origin, row, whole)) is None:
+        return {}
+    survey.good += row.chosen is not None
+    survey.bad += row.rejected is not None
+    names = ["chosen", "rejected"] if len(row.sides) == 2 else [f"label {str(kept.is_good).lower()}"]
+    return dict(zip(names, kept.documents(), strict=True))
+
+
+def _judged_replies(settings: Settings, survey: _Survey, name: str) -> str:
+    if settings.objective != "kto":
+        return f"{settings.objective}, on {counted(survey.good, 'pair')}"
+    if survey.is_all:
+        warn_of_one_label(name, survey.good, survey.good + survey.bad)
+    return f"kto, on {survey.good:,} good and {survey.bad:,} bad replies"
 
 
 def _rows(

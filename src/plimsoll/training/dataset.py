@@ -27,8 +27,10 @@ from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
 from plimsoll.data.shards.corpus import Corpus, Windows
 from plimsoll.data.shards.mix import Mix
 from plimsoll.data.shards.packing import DocumentWindows, by_document, longest_whole_row
+from plimsoll.data.shards.preferences import LabelledRows
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
+from plimsoll.training.preferences import warn_of_one_label
 from plimsoll.training.sources import FoundData
 from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
 
@@ -68,7 +70,7 @@ class RunData:
     def rows_over(self, length: int) -> str:
         """In words, and empty if they cannot be counted."""
         over = sum(int((corpus.longest_sides() > length).sum()) for corpus in self.rows)
-        of = counted(sum(corpus.size for corpus in self.rows), "row")
+        of = counted(sum(corpus.size for corpus in self.rows), "pair" if self.sides == 2 else "row")
         return f"{over:,} of the {of} {'is' if over == 1 else 'are'} longer than {length:,} tokens" if over else ""
 
 
@@ -115,6 +117,8 @@ class DataOpener:
             data = self._streamed(listing, packed, PromptFormat.of(encoder.as_trained(example)), validation)
         else:
             opened = self._tokenized(listing, packed, self._name)
+            if isinstance(opened.corpus, LabelledRows):
+                warn_of_one_label(self._name, opened.corpus.count_good(), opened.corpus.size)
             data = self._fixed(opened, self._validation(validation, packed) if validation else None, by_row=False)
         return replace(data, prompts=encoder.record(data.prompts, is_all_seen=not self.settings.streaming))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from plimsoll.checkpoint.state import Records
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import format_of
 from plimsoll.data.reading.source import Listing
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _NOTHING_HELD_OUT = "validating on the training rows, so nothing is held out"
 _BYTES_PER_TOKEN = 4
+_MOST_FOR_WHOLE_PROMPTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class CorpusSplitter:
     def _by_share(self, corpus: Corpus, share: float) -> Split:
         if self.settings.split_version == 1:
             return Split.of(*(hold_out_samples if corpus.packed else hold_out_rows)(corpus, share))
+        if self.settings.objective in PREFERENCES:
+            return self._by_prompt(corpus, share)
         spans, ends = self.ranks.once_per_node(lambda: choose(corpus, share, self.eos))
         training, validation = hold_out(corpus, spans, share)
         if not corpus.packed:
@@ -78,6 +81,14 @@ class CorpusSplitter:
         parts[f"the end of {counted(ends, 'document')} too long to hold out whole"] = ends
         held = " and ".join(words for words, count in parts.items() if count)
         return Split.of(training, validation, f": {held}, {validation.tokens / corpus.tokens:.1%} of the tokens")
+
+    def _by_prompt(self, corpus: Corpus, share: float) -> Split:
+        """Other replies to a prompt that was trained on would flatter the model."""
+        spans, _ = self.ranks.once_per_node(lambda: choose(corpus, share, None, by_prompt=True))
+        if 0 < spans["rows"].sum() / corpus.size <= max(2 * share, _MOST_FOR_WHOLE_PROMPTS):
+            return Split.of(*hold_out(corpus, spans, share))
+        spans, _ = self.ranks.once_per_node(lambda: choose(corpus, share, None))
+        return Split.of(*hold_out(corpus, spans, share), ", from too few prompts to hold any out whole")
 
     def _against(self, corpus: Corpus, validation: Corpus, name: str) -> Split:
         copies = self.ranks.once_per_node(lambda: copies_in(corpus, validation, self.eos))

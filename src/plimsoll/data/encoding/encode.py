@@ -108,7 +108,10 @@ class Encoder:
     def as_trained(self, example: Example) -> Example:
         """On a chat model a pair is a chat, unless it has been through the template already."""
         if isinstance(example, Preference):
-            return Preference(*(side and self._dialogue(side) for side in (example.chosen, example.rejected)))
+            chosen, rejected = (side and self._dialogue(side) for side in (example.chosen, example.rejected))
+            if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+                return Preference(replace(chosen, shared=rejected.features), replace(rejected, shared=chosen.features))
+            return Preference(chosen, rejected)
         return self._dialogue(example) if isinstance(example, Exchange) else example
 
     def _dialogue(self, example: Dialogue) -> Dialogue:
@@ -119,7 +122,7 @@ class Encoder:
             if self._formatting.search("".join(asked.split())):
                 return replace(example, prompt=asked, style="chat")
             if not example.is_one_text:
-                return replace(example.chat, is_chosen=example.is_chosen)
+                return replace(example.chat, judged=example.judged)
         has_own = example.chat.messages[0]["role"] == "system"
         return example if has_own else replace(example, prompt=self._with_system(example.prompt))
 

@@ -1,14 +1,32 @@
 """Fitting whole samples to --seq-len, and keeping count of what is lost on the way."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from plimsoll.config.units import counted
-from plimsoll.data.reading.rows import BrokenRows, Example, PlainText, Preference, PromptFormat, RowLocation, kind_of
+from plimsoll.data.reading.rows import (
+    BrokenRows,
+    Example,
+    PlainText,
+    Preference,
+    PromptFormat,
+    RowLocation,
+    judged,
+    kind_of,
+)
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
+
+# A stream's cursor holds these counts, and one with no such rows is stored as it always was.
+_Rare = Annotated[int, Field(exclude_if=lambda count: not count)]
+_LABELLED_0 = (
+    "have a `label` of 0, which is taken for a class, and their replies are learned. If it marks a bad reply, write "
+    "false in its place, or give --objective kto"
+)
 
 
 class RowCounts(Frozen):
@@ -17,11 +35,12 @@ class RowCounts(Frozen):
     rows_truncated: int = 0
     rows_broken: int = 0
     first_broken: str | None = None
-    pairs_without_targets: int = 0
-    pairs_alike: int = 0
-    pairs_cut_alike: int = 0
-    pairs_halved: int = 0
+    pairs_without_targets: _Rare = 0
+    pairs_alike: _Rare = 0
+    pairs_cut_alike: _Rare = 0
+    pairs_halved: _Rare = 0
     """Those of which the chosen side is imitated."""
+    rows_labelled_0: _Rare = 0
 
     def warnings(self, seq_len: int, packed: bool) -> list[str]:
         rows = counted(self.rows_read + self.rows_broken, "row")
@@ -32,6 +51,7 @@ class RowCounts(Frozen):
             *((count, f"are left out, because {why}") for count, why in self._pairs_left_out(seq_len)),
             (self.rows_truncated, f"are truncated at --seq-len {seq_len}"),
             (self.pairs_halved, "are pairs, of which only the chosen side is used"),
+            (self.rows_labelled_0, _LABELLED_0),
         )
         return [f"{count:,} of {rows} {fate}." for count, fate in fates if count]
 
@@ -41,7 +61,7 @@ class RowCounts(Frozen):
         if reasons := [f"in {count:,}, {why}" for count, why in self._pairs_left_out(seq_len) if count]:
             return InputError(
                 f"No pair of {name} can be learned from: {'; '.join(reasons)}.",
-                "Raise --seq-len if it cuts them. Otherwise check that each row has a prompt and two different replies.",
+                "Raise --seq-len if it cuts them. Otherwise check that a row has a prompt and two different replies.",
             )
         return InputError(
             f"None of the {self.rows_read:,} rows of {name} has a target token within --seq-len {seq_len}.",
@@ -69,7 +89,7 @@ class Fitter:
     def __init__(self, seq_len: int, packed: bool, skip_broken: bool, before: RowCounts | None = None) -> None:
         self._seq_len, self._packed = seq_len, packed
         before = before or RowCounts()
-        self._counts = before.model_dump(include=RowCounts.model_fields.keys() - {"rows_broken", "first_broken"})
+        self._counts = {name: count for name, count in before if name not in ("rows_broken", "first_broken")}
         self.broken = BrokenRows(skip_broken, before.rows_broken, before.first_broken)
         self._longest = self._highest_id = 0
         self._longest_origin = RowLocation("", 0)
@@ -84,8 +104,8 @@ class Fitter:
             self._count("rows_read")
         if isinstance(example, Preference) and len(example.sides) == 2:
             return self._fit_pair(origin, example, whole.documents())
-        if getattr(example, "is_chosen", False):
-            self._count("pairs_halved")
+        if said := judged(example):
+            self._count("pairs_halved" if said == "chosen" else "rows_labelled_0")
         sample = whole if self._packed else replace(whole.part(0, self._seq_len), is_good=whole.is_good)
         # In a packed stream, even a text's only token has something before it to be predicted from.
         if not len(sample.tokens if self._packed and isinstance(example, PlainText) else sample.targets):

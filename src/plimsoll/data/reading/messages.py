@@ -30,7 +30,7 @@ _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling 
 _PASSED_ON = ("name", "tool_call_id")
 _TEXT_NAMES = ("content", "value", "text")
 _REASONING_PARTS = ("thinking", "reasoning")
-_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]\s*:.*['"](user|human|assistant|gpt)['"]""", re.S)
+_AS_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*['"](role|from|content)['"]\s*:.*['"](user|human|assistant|gpt)['"]""")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MARKS = ("weight", "train", "training", "loss", "label")
 """Where one of these is false, the reply is not to be learned."""

@@ -40,13 +40,10 @@ _LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
 _LONG_DIALOGUE = (
     f"this row is longer than {MAX_DIALOGUE_CHARACTERS:,} characters, the limit for a pair, a chat or unpacked text"
 )
-_UNJUDGED = {
-    "pairs": "this row has no `chosen` and `rejected`, and the run's objective compares two replies",
-    "labels": "this row has no `label`, and --objective kto needs one for each reply",
-}
-_LEAVE_IT_OUT = (
-    "Give only files of preferences. --objective kto takes replies with a true or false `label`, and --objective lm "
-    "takes any rows, and of a pair its chosen side."
+_NO_PAIR = "this row has no `chosen` and `rejected`, and the run's objective compares two replies"
+_GIVE_PAIRS = (
+    "Give only files of pairs. --objective kto takes replies with a true or false `label`, and --objective lm takes "
+    "any rows, and of a pair its chosen side."
 )
 _UNDECODED = f"this line has {BAD_BYTES}"
 
@@ -122,7 +119,7 @@ class Reader:
                     "Leave such rows out with --data-split train, or read every row with --data-split all.",
                 )
             if self._chosen.are_preferences and not isinstance(example, Preference | RowError):
-                raise InputError(f"{origin}: {_UNJUDGED[self._chosen.feedback]}.", _LEAVE_IT_OUT)
+                raise InputError(f"{origin}: {_NO_PAIR}.", _GIVE_PAIRS)
             is_limited = self._is_strict and isinstance(example, limited)
             too_long = is_limited and len(cast(Example, example).plain_text) > MAX_DIALOGUE_CHARACTERS
             yield origin, RowError(_LONG_DIALOGUE) if too_long else example

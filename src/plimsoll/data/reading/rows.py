@@ -34,6 +34,8 @@ TrainOn = Literal["replies", "last", "all"]
 NO_TEMPLATE = "none"
 Feedback = Literal["unread", "chosen", "pairs", "labels"]
 """What is taken of rows that judge replies: nothing, the good reply to imitate, both sides, or replies with labels."""
+Judged = Literal["chosen", "label 0"] | None
+"""What a row says of a reply that is imitated: that it is one side of a pair, or has a label that may mean bad."""
 
 Message = dict[str, Any]
 
@@ -69,8 +71,9 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     context: int = 0
     """How many of the messages are the row's prompt, even if they are the assistant's."""
-    is_chosen: bool = field(default=False, compare=False)
-    """Whether the row has a rejected reply too."""
+    judged: Judged = field(default=None, compare=False)
+    shared: tuple[Feature, ...] = field(default=(), compare=False)
+    """Features of the other side of its pair. They may switch the template, and both sides need one prompt."""
 
     @property
     def plain_text(self) -> str:
@@ -86,7 +89,8 @@ class Chat:
         replies = [each for each in self.messages if each["role"] == "assistant"]
         reasons = any("reasoning_content" in each or "</think>" in each["content"] for each in replies)
         calls = bool(self.tools) or "tool" in roles or any("tool_calls" in each for each in replies)
-        return tuple(itertools.compress(FEATURES, ("system" in roles, reasons, calls)))
+        own = zip(FEATURES, ("system" in roles, reasons, calls), strict=True)
+        return tuple(feature for feature, has in own if has or feature in self.shared)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Exchange:
     """The same row, for a chat model. A completion of nothing has none."""
     has_extras: bool = field(default=False, compare=False)
     """Whether the row says more than a prompt and a reply."""
-    is_chosen: bool = field(default=False, compare=False)
+    judged: Judged = field(default=None, compare=False)
     is_one_text: bool = field(default=False, compare=False)
     """Whether the prompt is only where two texts begin alike. That is no user's turn."""
 
@@ -142,6 +146,10 @@ class Preference:
 
 
 Example = PlainText | Exchange | Chat | Preference | TokenIds
+
+
+def judged(example: Example) -> Judged:
+    return example.judged if isinstance(example, Exchange | Chat) else None
 
 
 def feedback_for(settings: Settings) -> Feedback:

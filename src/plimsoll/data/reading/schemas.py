@@ -23,10 +23,11 @@ from plimsoll.data.reading.preferences import (
     LABEL_FIELDS,
     PROMPT_FIELDS,
     SIDE_FIELDS,
+    is_blank,
     read_labelled,
     read_preference,
     read_reply,
-    unless_tagged_bad,
+    read_to_imitate,
 )
 from plimsoll.data.reading.rows import (
     IGNORE,
@@ -49,6 +50,7 @@ from plimsoll.data.reading.rows import (
     checked,
     integers,
     is_null,
+    judged,
     key,
     string,
     structure,
@@ -148,7 +150,7 @@ def _read_without_media(schema: RowSchema, chosen: FieldNames, row: RawRow) -> E
         raise RowError(f"this row has `{name}`, and only text can be trained on{way_out}")
     sides = example.sides if isinstance(example, Preference) else [example]
     if any(isinstance(side, Chat) for side in sides):
-        is_judged = isinstance(example, Preference) or getattr(example, "is_chosen", False)
+        is_judged = isinstance(example, Preference) or judged(example) == "chosen"
         for name in schema.needs + PROMPT_FIELDS * is_judged:
             require_text_only(structure(row.get(name)))
     return example
@@ -171,21 +173,28 @@ def _candidates(chosen: FieldNames) -> Iterator[RowSchema]:
         yield from _unjudged(chosen)
         return
     if not chosen.are_given:
-        yield from (_sides(names, PROMPT_FIELDS, chosen) for names in SIDE_FIELDS)
+        for sides, prompt in itertools.product(SIDE_FIELDS, (*PROMPT_FIELDS, None)):
+            yield _two_sides(sides, PROMPT_FIELDS, prompt, chosen)
     elif chosen.are_preferences and chosen.prompt and chosen.response:
-        yield from (_sides((key(chosen.response), other), (key(chosen.prompt),), chosen) for _, other in SIDE_FIELDS)
-    judge = read_labelled if chosen.feedback == "labels" else unless_tagged_bad
+        for _, rejected in SIDE_FIELDS:
+            yield _two_sides((key(chosen.response), rejected), (key(chosen.prompt),), key(chosen.prompt), chosen)
     for schema in _unjudged(chosen):
-        reader = partial(_with_messages_parsed, schema) if chosen.feedback == "labels" else schema.reader
-        yield RowSchema(schema.needs, partial(judge, read=reader), (*schema.may_use, *LABEL_FIELDS))
+        if chosen.feedback == "labels":
+            reader: Callable[[RawRow], Example] = partial(read_labelled, read=partial(_read_any_side, schema))
+        else:
+            reader = partial(read_to_imitate, read=schema.reader)
+        yield RowSchema(schema.needs, reader, (*schema.may_use, *LABEL_FIELDS))
 
 
-def _sides(names: tuple[str, str], prompts: tuple[str, ...], chosen: FieldNames) -> RowSchema:
+def _two_sides(sides: tuple[str, str], prompts: tuple[str, ...], expected: str | None, chosen: FieldNames) -> RowSchema:
     def read(row: RawRow) -> Example:
-        both = read_preference(row, names, prompts, _read_side)
-        return both if chosen.are_preferences else replace(both.sides[0], is_chosen=True)
+        if chosen.are_preferences:
+            return read_preference(row, sides, prompts, expected, _read_side)
+        # To be imitated, a reply needs no rival.
+        rival = sides[0] if is_blank(row.get(sides[1])) else sides[1]
+        return replace(read_preference(row, (sides[0], rival), prompts, expected, _read_side).sides[0], judged="chosen")
 
-    return RowSchema(names + prompts * chosen.are_given, read, (*prompts, *_BESIDE_A_PAIR))
+    return RowSchema((*sides, expected) if expected else sides, read, (*prompts, *_BESIDE_A_PAIR))
 
 
 def _read_side(row: RawRow, prompt: str, reply: str) -> Dialogue:
@@ -194,7 +203,7 @@ def _read_side(row: RawRow, prompt: str, reply: str) -> Dialogue:
     return _read_pair(row, prompt, reply, "question" if prompt in ("question", "query", "input") else "completion")
 
 
-def _with_messages_parsed(schema: RowSchema, row: RawRow) -> Example:
+def _read_any_side(schema: RowSchema, row: RawRow) -> Example:
     """A prompt and its reply may each be text or messages, and those may be stored as text."""
     if len(schema.needs) != 2 or not any(has_messages(row, name) for name in schema.needs):
         return schema.reader(row)

@@ -48,10 +48,13 @@ def key_of(tokens: Ids) -> int:
     return int.from_bytes(hashlib.sha256(int32_bytes(tokens)).digest()[:8])
 
 
-def documents_of(corpus: Corpus, eos: int | None = None, joins_rounds: bool = False) -> Iterator[Document]:
+def documents_of(
+    corpus: Corpus, eos: int | None = None, joins_rounds: bool = False, by_prompt: bool = False
+) -> Iterator[Document]:
     """Each row is one. But a long text is stored in pieces, and given `eos`, it goes on up to that which ends so.
 
-    With `joins_rounds` the samples of a chat are one too, whose key is that of the first.
+    With `joins_rounds` the samples of a chat are one too, whose key is that of the first. With `by_prompt`, those
+    that have one prompt are copies.
     """
     digest, first, rows, start, stop, is_open = hashlib.sha256(), 0, 0, 0, 0, True
     for row in corpus.scan():
@@ -60,7 +63,7 @@ def documents_of(corpus: Corpus, eos: int | None = None, joins_rounds: bool = Fa
             yield Document(first, start, stop - start, int.from_bytes(digest.digest()[:8]), rows)
             digest, first, rows, start = hashlib.sha256(), first + rows, 0, stop
         if not (is_round and rows):
-            digest.update(int32_bytes(row.tokens))
+            digest.update(int32_bytes(row.prompt if by_prompt else row.tokens))
         rows, stop = rows + 1, stop + len(row.tokens)
         is_open = eos is not None and row.is_plain and row.tokens[-1] != eos
     if rows:
@@ -96,9 +99,9 @@ def only_copies(name: str) -> InputError:
     )
 
 
-def choose(corpus: Corpus, share: float, eos: int | None) -> HeldOut:
+def choose(corpus: Corpus, share: float, eos: int | None, by_prompt: bool = False) -> HeldOut:
     """Whole documents with their copies. Packed text gives the ends of those that cannot be held out whole."""
-    table = _on_disk(documents_of(corpus, eos, joins_rounds=True))
+    table = _on_disk(documents_of(corpus, eos, joins_rounds=True, by_prompt=by_prompt))
     longest = LONGEST_DOCUMENT if corpus.packed else corpus.tokens
     keys = _drawn_keys(table, share, longest, corpus.tokens)
     whole = _select(table, lambda slab: _find(slab["key"], keys) >= 0)

@@ -147,6 +147,11 @@ class StoredRow(NamedTuple):
     is_plain: bool
     """Whether it has no prompt, and all its tokens are targets."""
     is_round: bool = False
+    labels: Ids | None = None
+
+    @property
+    def prompt(self) -> Ids:
+        return self.tokens if self.labels is None else Sample(self.tokens, self.labels).prompt
 
 
 def batch_sha(digests: Iterable[bytes]) -> str:
@@ -221,10 +226,11 @@ class TokenFiles:
         for slab in self.index():
             for lines in np.split(slab, np.flatnonzero(np.diff(slab[:, 1] // _SCAN_TOKENS)) + 1):
                 first, stop = int(lines[0, 1]), int(lines[-1, 1] + lines[-1, 2])
-                tokens = self.read(first, stop).tokens
+                span = self.read(first, stop)
                 for row, start, length, targets, kind in lines.tolist():
-                    own = tokens[start - first : start - first + length]
-                    yield StoredRow(row, own, targets == length - 1 and kind < RowKind.WHOLE, kind in _OF_THE_ROW_BEFORE)
+                    own = slice(start - first, start - first + length)
+                    is_plain = targets == length - 1 and kind < RowKind.WHOLE
+                    yield StoredRow(row, span.tokens[own], is_plain, kind in _OF_THE_ROW_BEFORE, span.labels[own])
 
     def seams(self, start: int, stop: int) -> Seams:
         lines = np.concatenate([self._lines_over(*span) for span in self._spans(start, stop)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from plimsoll.data.shards.corpus import (
     Shards,
     StoredRow,
     fingerprint_of,
+    joined,
 )
 
 
@@ -49,6 +50,12 @@ class Pairs(Corpus):
         lengths: Ids = Rows(self._shards).lengths().reshape(-1, 2).sum(1, dtype=INT32)
         return lengths
 
+    def scan(self) -> Iterator[StoredRow]:
+        sides = self._shards.scan()
+        for number, both in enumerate(zip(sides, sides, strict=True)):
+            pair = joined([Sample(side.tokens, cast(Ids, side.labels)) for side in both])
+            yield StoredRow(number, pair.tokens, is_plain=False, labels=pair.labels)
+
 
 class LabelledRows(Rows):
     """A pair is two of them."""
@@ -64,28 +71,3 @@ class LabelledRows(Rows):
 
     def count_good(self) -> int:
         return sum(int(np.count_nonzero(slab[:, 4] == RowKind.WHOLE)) for slab in self._shards.index())
-
-
-class Prompts(Corpus):
-    """Another corpus's samples less their replies, so that those with one prompt count as copies."""
-
-    packed = False
-
-    def __init__(self, whole: Corpus) -> None:
-        self._whole, self.size, self.longest = whole, whole.size, whole.longest
-        self.fingerprint = fingerprint_of(whole.fingerprint, "prompts")
-
-    def entries(self, positions: Sequence[int]) -> list[Entry]:
-        return [self.read(entry).entry(entry.number) for entry in self._whole.entries(positions)]
-
-    def read(self, entry: Entry) -> Sample:
-        sample = self._whole.read(entry)
-        return sample.part(0, len(sample.prompt))
-
-    @cached_property
-    def tokens(self) -> int:
-        return int(self.lengths().sum())
-
-    def scan(self) -> Iterator[StoredRow]:
-        for slab in self._whole.slabs():
-            yield from (StoredRow(entry.number, self.read(entry).tokens, is_plain=False) for entry in slab)
