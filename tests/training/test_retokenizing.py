@@ -54,7 +54,7 @@ def test_rows_that_nothing_was_mended_for_must_be_the_same_and_so_must_new_setti
 class Rounds:
     """A corpus in which row `n` has `rounds[n]` samples."""
 
-    longest, packed, fingerprint = 2, False, ""
+    longest, packed, fingerprint, sides = 2, False, "", 1
 
     def __init__(self, rounds):
         self.rows = [row for row, count in enumerate(rounds) for _ in range(count)]

@@ -45,6 +45,11 @@ _OF_OBJECTIVES: dict[str, dict[str, Any]] = {
 }
 # Of a whole model, and of adapters. ORPO is a supervised fine-tune as well, and so takes more.
 _PREFERENCE_RATES = dict.fromkeys(PREFERENCES, (1e-6, 5e-6)) | {"orpo": (8e-6, 4e-5)}
+_NOT_FOR_PREFERENCES = {
+    **dict.fromkeys(("pack", "auto_grow", "halve_on_oom"), "each reply is scored whole, and not in windows of text"),
+    "streaming": "its rows are all tokenized, and scored by any reference, before step 1",
+    "train_on": "it judges replies, and not their prompts",
+}
 _DEMO = {"seq_len": 128, "lr": 5e-3, "warmup_frac": 0.05, "decay_frac": 0.4}
 _DEMO_BATCH_SIZE = 16
 _DEMO_STEPS = 500
@@ -252,7 +257,7 @@ def _new_model_defaults(given: Settings) -> dict[str, Any]:
 
 def _streams(given: Settings) -> bool:
     """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
-    if given.preset is None or PRESETS[given.preset].data is None or given.epochs:
+    if given.preset is None or PRESETS[given.preset].data is None or given.epochs or given.objective in PREFERENCES:
         return False
     return not any(glob.glob(os.path.expanduser(name), recursive=True) for name in given.data or ())  # noqa: PTH111, PTH207
 
@@ -330,6 +335,13 @@ def _check_objective(settings: Settings) -> None:
         raise InputError(
             f"{objective} compares log-probabilities, and so trains without any dropout.", "Drop --lora-dropout."
         )
+    for name, reason in _NOT_FOR_PREFERENCES.items() if objective in PREFERENCES else ():
+        if getattr(settings, name) in (True, "all"):
+            asked = flag(name) + " all" * (name == "train_on")
+            raise InputError(
+                f"{asked} does not go with this run's objective, {objective}: {reason}.",
+                f"Drop {asked}, or give --objective lm to imitate the good replies.",
+            )
 
 
 @dataclass(frozen=True)

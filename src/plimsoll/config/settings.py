@@ -260,7 +260,7 @@ class Settings(BaseModel):
     val_frac: Annotated[BelowOne, About("Data", _FIXED, "SHARE",
         "The share of the documents to hold out for validation.")] = 0.0
     split_version: Annotated[Literal[1, 2, 3, 4], About(_NO_FLAG, _FIXED, "",
-        "The rules by which files are chosen, and rows are read and held out. A run keeps those that it began with.")] = 4
+        "How files are chosen, and rows are read and held out. A run keeps the rules that it began with.")] = 4
     val_every: Annotated[Count | None, About("Data", _ADJUSTABLE, "STEPS",
         "Steps between validations. Default: a tenth of the run. The last step is always validated.")] = None
     seq_len: Annotated[Length, About("Data", _FIXED, "N",

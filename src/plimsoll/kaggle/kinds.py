@@ -14,6 +14,7 @@ from plimsoll.config.resolve import is_demo, with_defaults
 from plimsoll.config.settings import ABOUT, REPEATABLE, Settings, flag
 from plimsoll.corpus.overlap import refuse_test_split_by_name
 from plimsoll.corpus.recipe import MixRecipe
+from plimsoll.data.reading.auto_objective import foreseen
 from plimsoll.engine.specs import OPTIMIZERS, first_engine, width
 from plimsoll.errors import InputError, first_line
 from plimsoll.hub.repo import Repo
@@ -72,10 +73,11 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Job
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep the run in.")
     _require_fit_for_sessions(given, uses_gpus)
     ranks = given.nproc or (GPUS if uses_gpus else 1)
-    settled = with_defaults(given, ranks)
+    planned = foreseen(given)
+    settled = with_defaults(planned, ranks)
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
     if uses_gpus:
-        require_room_in_a_session(given)
+        require_room_in_a_session(planned)
     bundle, sized = Bundle(), with_step_size(given, ranks)
     # A run that has begun keeps its step, and --micro-batch is then only its budget.
     values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, bundle)

@@ -12,6 +12,7 @@ from plimsoll.config.settings import LENGTHS, Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
+from plimsoll.data.reading.auto_objective import foreseen
 from plimsoll.engine.precision import training_precision
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import CheckpointError, InputError
@@ -47,7 +48,9 @@ def dry_run(given: Settings) -> TrainResult:
         settings = inherited(given, stored.settings, world_size)[0]
     else:
         require_no_run_in_the_demos_way(given)
-        settings = with_defaults(shaped_by_earlier_model(given), world_size)
+        settings = with_defaults(foreseen(shaped_by_earlier_model(given)), world_size)
+        if settings.objective == "auto" and given.data:
+            announce("Objective", "taken to be lm, as the data is not read here. For pairs, give --objective dpo")
     first_engine(settings).check(settings)
     if stored and Path(stored.where).is_dir() and not settings.trust_remote_code:
         # As on a resume, the model's own folder may be gone, unless its code is needed.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted, format_size
+from plimsoll.data.reading.auto_objective import foreseen
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution
@@ -34,7 +35,7 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
         )
     ranks = ranks_of(question, given)[0]
     given = Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False})
-    settings = with_defaults(shaped_by_earlier_model(given), ranks)
+    settings = with_defaults(foreseen(shaped_by_earlier_model(given)), ranks)
     first_engine(settings).check(settings)
     settings, blueprint, assumption = outline(settings)
     machine = describe_machine(settings, question.gpu, ranks, question.host_memory)

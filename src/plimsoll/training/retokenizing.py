@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.checkpoint.state import Records
 from plimsoll.config.resolve import storable
 from plimsoll.config.settings import Settings
-from plimsoll.data.reading.rows import Chat, Example, Exchange, PlainText
+from plimsoll.data.reading.rows import Chat, Example, Exchange, PlainText, Preference
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.bookmark import StreamState
 from plimsoll.data.sampling.pools import PoolChangedError
@@ -72,4 +72,6 @@ def _has_mended_rows(listing: Listing, tokenizer: PreTrainedTokenizerBase) -> bo
 
 def _any_mended(examples: Iterable[Example], adds_a_space: bool) -> bool:
     others = (each for each in examples if not isinstance(each, PlainText))
-    return any(isinstance(e, Chat) or e.has_extras or (isinstance(e, Exchange) and adds_a_space) for e in others)
+    return any(
+        isinstance(e, Chat | Preference) or e.has_extras or (isinstance(e, Exchange) and adds_a_space) for e in others
+    )
