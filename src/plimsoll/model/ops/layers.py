@@ -10,7 +10,7 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -352,9 +352,22 @@ HeadOperation = Callable[[FusedHead, Tensor, Tensor, int, torch.dtype, float | N
 def _summed_loss(
     head: FusedHead, hidden: Tensor, targets: Tensor, chunk: int, dtype: torch.dtype, factor: float | None
 ) -> Any:
+    return summed(lambda each, gradients: each.run(targets, chunk, gradients).sum(), head, hidden, dtype, factor)
+
+
+Walk = Callable[["HeadPass", "HeadGradients | None"], Tensor]
+"""Gives a summed loss, and adds its gradients to those that it is given."""
+
+
+def summed(
+    walk: Walk, head: FusedHead, hidden: Tensor, dtype: torch.dtype, factor: float | None, largest_error: float = 1.0
+) -> Any:
+    """What `walk` gives, for autograd. No logit's gradient may be beyond the `largest_error`."""
+    with torch.no_grad():
+        computation = HeadPass(head, hidden, dtype, largest_error)
     if not torch.is_grad_enabled():
-        return HeadPass(head, hidden, dtype).run(targets, chunk).sum()
-    return _FusedLoss.apply(hidden, head.weight, head.bias, head.token_rows, head, targets, chunk, dtype, factor)
+        return walk(computation, None)
+    return _FusedLoss.apply(hidden, head.weight, head.bias, head.token_rows, computation, walk, factor)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -365,17 +378,14 @@ class _FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         token_rows: Tensor | None,
-        head: FusedHead,
-        targets: Tensor,
-        chunk: int,
-        dtype: torch.dtype,
+        computation: "HeadPass",
+        walk: Walk,
         factor: float | None,
     ) -> Tensor:
-        computation = HeadPass(head, hidden, dtype)
-        ctx.factor = head.transform.scale / computation.lift
+        ctx.factor = computation.head.transform.scale / computation.lift
         gradients = computation.gradients(ctx.needs_input_grad, factor)
         ctx.gradients = gradients.for_autograd()
-        return computation.run(targets, chunk, gradients).sum()
+        return walk(computation, gradients)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -383,7 +393,7 @@ class _FusedLoss(torch.autograd.Function):
         # input's dtype.
         gradients, factor = ctx.gradients, upstream * ctx.factor
         del ctx.gradients
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 5
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 3
 
 
 @dataclass(frozen=True)
@@ -407,11 +417,11 @@ class HeadGradients:
 class HeadPass:
     """One walk over the targets. Matmuls run in `dtype`; the softmax and all sums are in fp32."""
 
-    def __init__(self, head: FusedHead, hidden: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, head: FusedHead, hidden: Tensor, dtype: torch.dtype, largest_error: float = 1.0) -> None:
         self.head, self.hidden = head, hidden.to(dtype)
         self.weight = (head.accumulator.cast if head.accumulator else head.weight).to(dtype)
         self.token_rows = None if head.token_rows is None else head.token_rows.to(dtype)
-        self.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+        self.lift = _FP16_LIFT / largest_error if dtype == torch.float16 else 1.0
         # Rows of logits are padded to an aligned stride, and the vocabulary's odd end gets a small matmul of its own.
         # Unlike padding the weight, that copies nothing.
         vocabulary, alignment = len(self.weight), 1 if dtype == torch.float32 else _ALIGNMENT
@@ -434,26 +444,35 @@ class HeadPass:
     def run(self, targets: Tensor, chunk: int, gradients: HeadGradients | None = None) -> Tensor:
         """Each target's loss."""
         losses = self.hidden.new_empty(len(targets), dtype=torch.float32)
-        buffer = self.hidden.new_empty(min(chunk, len(targets)), self.stride)[:, : len(self.weight)]
-        for start in range(0, len(targets), chunk):
-            rows = slice(start, start + chunk)
-            logits = buffer[: len(targets[rows])]
+        for rows, logits in self.chunks(len(targets), chunk):
+            if gradients is None:
+                log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
+                losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
+            else:
+                losses[rows] = self.head.to_errors(logits, targets[rows], self.lift)
+                self.propagate(gradients, rows, logits)
+        return losses
+
+    def chunks(self, targets: int, chunk: int) -> Iterator[tuple[slice, Tensor]]:
+        """Some targets at a time, with their logits before the bias and the transform. All are in one buffer."""
+        buffer = self.hidden.new_empty(min(chunk, targets), self.stride)[:, : len(self.weight)]
+        for start in range(0, targets, chunk):
+            rows = slice(start, min(start + chunk, targets))
+            logits = buffer[: rows.stop - start]
             for span in self.spans:
                 torch.mm(self.hidden[rows], self.weight[span].T, out=logits[:, span])
             if self.token_rows is not None:
                 logits.index_copy_(1, self.head.token_ids, self.hidden[rows] @ self.token_rows.T)
-            if gradients is None:
-                log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
-                losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
-                continue
-            losses[rows] = self.head.to_errors(logits, targets[rows], self.lift)
-            if gradients.of_bias is not None:
-                gradients.of_bias.add_(_weighted(logits, gradients, rows).sum(dim=0, dtype=torch.float32))
-            if self.token_rows is not None:
-                self._take_token_errors(gradients, rows, self.token_rows, logits)
-            for span in self.spans:
-                self._accumulate(gradients, rows, span, logits[:, span])
-        return losses
+            yield rows, logits
+
+    def propagate(self, gradients: HeadGradients, rows: slice, errors: Tensor) -> None:
+        """`errors` is the gradient of a chunk's logits, times the `lift`, and not yet times the transform's scale."""
+        if gradients.of_bias is not None:
+            gradients.of_bias.add_(_weighted(errors, gradients, rows).sum(dim=0, dtype=torch.float32))
+        if self.token_rows is not None:
+            self._take_token_errors(gradients, rows, self.token_rows, errors)
+        for span in self.spans:
+            self._accumulate(gradients, rows, span, errors[:, span])
 
     def _take_token_errors(self, gradients: HeadGradients, rows: slice, token_rows: Tensor, errors: Tensor) -> None:
         """And leave none for the frozen rows that these stand in for."""
@@ -475,7 +494,7 @@ class HeadPass:
             accumulate(total, errors.T, hidden, gradients.fp32_output, factor)
         else:
             # No loss scale could cure an overflow here, so the inputs shrink until even the worst sum fits in fp16.
-            worst_sum = self.lift * hidden.abs().sum(dim=0, dtype=torch.float32).max()
+            worst_sum = _FP16_LIFT * hidden.abs().sum(dim=0, dtype=torch.float32).max()
             shrink = (worst_sum / _FP16_LARGEST_SUM).clamp(min=1)
             total.addcmul_(errors.T @ (hidden.float() / shrink).half(), shrink.view(1, 1), value=factor)
 
@@ -497,7 +516,7 @@ def _to_errors(logits: Tensor, targets: Tensor, bias: Tensor | None, transform: 
 
 
 def _log_softmax(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
-    wide, squashed = _transform(logits.float(), bias, transform)
+    wide, squashed = transformed(logits.float(), bias, transform)
     return torch.log_softmax(wide, dim=1, out=wide), squashed
 
 
@@ -505,7 +524,7 @@ def _to_errors_fused(
     logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float
 ) -> Tensor:
     """The same, written for the compiler, which widens each logit as it reads it and stores none in fp32."""
-    wide, squashed = _transform(logits.to(torch.float32, copy=True), bias, transform)
+    wide, squashed = transformed(logits.to(torch.float32, copy=True), bias, transform)
     log_sum = wide.logsumexp(dim=1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     # Not `gather`, after which the compiler would write the result beside the logits and copy it over them.
@@ -515,7 +534,7 @@ def _to_errors_fused(
     return -of_targets[:, 0]
 
 
-def _transform(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+def transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
     """Apply the family's bias, scale and cap in place. Also gives the cap's tanh, which its derivative needs."""
     if bias is not None:
         logits.add_(bias)
