@@ -20,7 +20,8 @@ from plimsoll.plan.sheet import Sheet, SheetRow, size_by_the_textbook
 _DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from numbers such as 32B, 5.5T or 1e9.
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,
 --batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
---lr and --schedule. CONFIG may hold any of them. As a flag, --encoding NAME is that of CONFIG."""
+--teacher, --teacher-in-4bit, --lr and --schedule. CONFIG may hold any of them. As a flag,
+--encoding NAME is that of CONFIG."""
 _MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", *GEOMETRY)
 # What an answer takes beside the figure that asks for it.
 _NEEDS = {

@@ -68,6 +68,8 @@ class ModelSize:
     """Of those weights. Loaded in that same precision, they stay mapped from their files and cost nothing."""
     is_packed: bool = False
     """They are in MXFP4 or FP8, and are decoded as they load."""
+    teacher_bytes: int = 0
+    """Of the model that it is distilled from."""
 
     @property
     def is_adapted(self) -> bool:
@@ -81,7 +83,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class ModelState:
-    """One rank's bytes, whatever the batch. The first three are on the device for the whole run."""
+    """One rank's bytes, whatever the batch. The first three, and the teacher, are on the device for the whole run."""
 
     weights: int
     gradients: int
@@ -94,10 +96,11 @@ class ModelState:
     """In host memory."""
     loading: int = 0
     """In host memory, until the model is on the device."""
+    teacher: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer_state
+        return self.weights + self.gradients + self.optimizer_state + self.teacher
 
     @property
     def peak(self) -> int:
@@ -130,8 +133,12 @@ class EngineSpec(ABC):
     def zero_stage(self) -> int:
         return self.shards_optimizer + self.shards_gradients + self.shards_weights
 
+    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+        """No engine shards a teacher."""
+        return replace(self._memory(model, placement, machine), teacher=model.teacher_bytes)
+
     @abstractmethod
-    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState: ...
+    def _memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState: ...
 
     def takes(self, optimizer: OptimizerSpec) -> bool:
         return True
@@ -166,7 +173,7 @@ class EngineSpec(ABC):
 
 
 class _DdpSpec(EngineSpec):
-    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+    def _memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
         """Offloading takes the linear maps' masters too. A model goes straight to the device, so loading is free."""
         masters = FP32_BYTES * model.n_trained * model.optimizer.has_masters
         # In half precision it computes with resident 16-bit copies.
@@ -205,7 +212,7 @@ class _ZeroSpec(EngineSpec):
     def takes(self, optimizer: OptimizerSpec) -> bool:
         return optimizer.takes_flat_slices
 
-    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+    def _memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
         ranks, each, stays = machine.world_size, width(machine.precision), not placement.offload
         working, full = model.frozen_bytes + each * model.n_trained, FP32_BYTES * model.n_trained
         shard = stays * full // ranks
@@ -246,7 +253,7 @@ class _FsdpSpec(EngineSpec):
     def shards(self, placement: Placement, machine: Machine) -> int:
         return machine.world_size if placement.across_machines else machine.on_node
 
-    def memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
+    def _memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState:
         ranks, each = self.shards(placement, machine), width(machine.precision)
         master = FP32_BYTES if model.optimizer.has_masters else each
         full, offloaded = FP32_BYTES * model.n_trained, model.optimizer_bytes * placement.offload

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 # Few enough to forget an earlier machine, and enough to include the odd validation or save.
 _STEPS_TIMED = 200
 
+BUNDLED_MODELS: tuple[str, ...] = ("model", "warmstart_from", "ref_model", "teacher")
+"""The settings whose folder, if they name one, goes with the job."""
 GPUS = 2
 """Kaggle's T4s come in pairs."""
 REHEARSAL_VARIABLE = "PLIMSOLL_REHEARSAL"
@@ -110,9 +112,11 @@ def _at_checkpoint(store: Store[Any], checkpoint: Stored, given: Settings) -> Jo
 
 def _with_stored_model_name(given: Settings, stored: Mapping[str, Any]) -> Settings:
     """Only a session has the folder of a bundled model. Anywhere else, its name has to do."""
-    model, earlier = given.model or "", stored.get("model") or ""
-    is_bundled = model.startswith(f"{INPUTS}/") and model_name(model) == model_name(earlier)
-    return given.model_copy(update={"model": earlier}) if is_bundled else given
+    for setting in BUNDLED_MODELS:
+        model, earlier = getattr(given, setting) or "", stored.get(setting) or ""
+        if model.startswith(f"{INPUTS}/") and model_name(model) == model_name(earlier):
+            given = given.model_copy(update={setting: earlier})
+    return given
 
 
 def _recent_step_seconds(store: Store[Any], checkpoint: Stored, scratch: Path) -> float | None:

@@ -20,7 +20,15 @@ from plimsoll.errors import InputError, first_line
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import RepoMissingError
 from plimsoll.kaggle.bundle import SCRIPTS, Bundle
-from plimsoll.kaggle.job_spec import GPUS, PLIMSOLL, Command, CommandTask, TrainingTask, before_first_step
+from plimsoll.kaggle.job_spec import (
+    BUNDLED_MODELS,
+    GPUS,
+    PLIMSOLL,
+    Command,
+    CommandTask,
+    TrainingTask,
+    before_first_step,
+)
 from plimsoll.memory.machine import Host, Machine
 from plimsoll.plan.arithmetic import NF4_BYTES
 from plimsoll.plan.gpus import T4
@@ -32,7 +40,6 @@ from plimsoll.store.remote import HubStore
 
 log = logging.getLogger(__name__)
 
-_MODEL_SETTINGS: tuple[str, ...] = ("model", "warmstart_from")
 _REHEARSED = ("Data", "Chats", "Growth", "Optimizer")
 _OF_TOKENS = ("tokenizer", "chat_template")
 # They are about this machine, and a session has folders of its own.
@@ -205,7 +212,7 @@ def _extras(given: Settings) -> list[str]:
         first_engine(given).extra: True,
         "8bit": given.optim == "adamw_8bit",
         "lora": given.lora_rank,
-        "qlora": given.load_in_4bit,
+        "qlora": given.load_in_4bit or given.teacher_in_4bit,
         "fp8": given.precision == "fp8",
     }
     return [*(extra for extra, is_needed in needs.items() if extra and is_needed), *given.report_to]
@@ -215,7 +222,7 @@ def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
     if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
         values.setdefault("tokenizer", tokenizer)
-    included = {name: bundle.include_model(values[name], name) for name in _MODEL_SETTINGS if name in values}
+    included = {name: bundle.include_model(values[name], name) for name in BUNDLED_MODELS if name in values}
     included |= {name: bundle.include(values[name], name, tokenizer_files) for name in _OF_TOKENS if values.get(name)}
     places = bundle.include_together([name for setting in REPEATABLE for name in getattr(given, setting) or ()], "data")
     data = {setting: [places[name] for name in names] for setting in REPEATABLE if (names := getattr(given, setting))}
@@ -269,7 +276,7 @@ def _as_flags(values: dict[str, object]) -> Command:
 def require_room_in_a_session(given: Settings) -> None:
     """A model that the cards or the host cannot hold is better learnt before the queue and the quota."""
     # Nothing else takes much, and the count needs torch.
-    if not (given.model or given.offload):
+    if not (given.model or given.teacher or given.offload):
         return
     from plimsoll.engine.optimizers import Footprint
     from plimsoll.model.quantization.four_bit import is_stored_quantized
@@ -277,6 +284,7 @@ def require_room_in_a_session(given: Settings) -> None:
     from plimsoll.training.memory_use import size_of
     from plimsoll.training.order import CostOrder
     from plimsoll.training.probe.refusal import model_refusal
+    from plimsoll.training.teaching import describe_teacher
     from plimsoll.training.warmstart import shaped_by_earlier_model
 
     ranks = given.nproc or GPUS
@@ -286,6 +294,7 @@ def require_room_in_a_session(given: Settings) -> None:
         settings = with_defaults(shaped_by_earlier_model(given), ranks)
         # Adapters are small, and building them would need peft on this machine.
         blueprint = outline(settings.model_copy(update={"lora_rank": None}))[1]
+        teacher = describe_teacher(settings, blueprint.vocabulary)
     except InputError as error:
         log.warning("Only a session can check the run's memory, since this fails here: %s", error.cause)
         return
@@ -293,11 +302,11 @@ def require_room_in_a_session(given: Settings) -> None:
     host = Host("a Kaggle session", T4.host_bytes(GPUS), ranks)
     machine = Machine(T4.name, "cuda", precision, T4.usable_bytes, ranks, ranks, host=host)
     optimizer = Footprint(OPTIMIZERS[settings.optim].state_bytes * blueprint.n_params, scratch=0)
-    size = size_of(settings, blueprint, optimizer, precision)
+    size = size_of(settings, blueprint, optimizer, precision, teacher)
     if settings.lora_rank:
         is_rounded = settings.load_in_4bit or is_stored_quantized(blueprint.config)
         base = round((NF4_BYTES if is_rounded else width(precision)) * size.n_params)
         size = replace(size, n_trained=0, largest_trained=1, frozen_bytes=base, optimizer_bytes=0)
-    order = CostOrder(settings, blueprint, size, machine, workload_of(settings, ranks))
+    order = CostOrder(settings, blueprint, size, machine, workload_of(settings, ranks), teacher=teacher)
     if not any(order.has_room_for_model(rung.placement) for rung in order.rungs):
         raise model_refusal(order)

@@ -178,7 +178,7 @@ def size_by_the_textbook(question: Question, settings: Settings) -> Sizing:
     """The memory of a model of which only the parameter count is known."""
     if question.params is None:
         return Sizing()
-    if beyond := [name for name in ("lora_rank", "offload") if getattr(settings, name)]:
+    if beyond := [name for name in ("lora_rank", "offload", "teacher") if getattr(settings, name)]:
         raise InputError(
             f"{flag(beyond[0])} changes the memory in ways that --params alone does not tell.",
             "Give the --model in place of --params.",

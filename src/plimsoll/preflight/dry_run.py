@@ -18,11 +18,12 @@ from plimsoll.engine.specs import first_engine
 from plimsoll.errors import CheckpointError, InputError
 from plimsoll.memory.machine import Host, Machine
 from plimsoll.model.blueprint import Blueprint
+from plimsoll.model.teacher import TeacherBlueprint, cost_of
 from plimsoll.objectives.balancing import with_balance_weight
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION, n_steps
 from plimsoll.plan.schedule import RunLength, Schedule
 from plimsoll.store.layout import POINTER
-from plimsoll.training.banner import advise, announce_model, announce_optimizer
+from plimsoll.training.banner import advise, announce_model, announce_optimizer, announce_teacher
 from plimsoll.training.launches import (
     Glimpse,
     has_gone_on_from_named,
@@ -36,6 +37,7 @@ from plimsoll.training.order import CostOrder, Workload
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import inherited
 from plimsoll.training.spec import describe_model
+from plimsoll.training.teaching import describe_teacher
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 
@@ -64,6 +66,9 @@ def dry_run(given: Settings) -> TrainResult:
     announce_model(settings, blueprint)
     embeddings = blueprint.n_embedding_params
     announce("", f"{embeddings:,} in the embeddings and the head, {blueprint.n_params - embeddings:,} in the rest")
+    revision = stored.progress.teacher_revision if stored else None
+    if teacher := describe_teacher(settings, blueprint.vocabulary, revision):
+        announce_teacher(settings, teacher)
     _announce_step(settings, world_size)
     if not (stored or settings.cuts_rows or settings.streaming) and settings.data:
         announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
@@ -71,9 +76,9 @@ def dry_run(given: Settings) -> TrainResult:
         total_steps: int | None = stored.progress.total_steps
         announce("Length", counted(stored.progress.total_steps, "step"))
     else:
-        total_steps = _announce_length(settings, blueprint)
+        total_steps = _announce_length(settings, blueprint, teacher)
     announce_optimizer(settings, Schedule.of(settings, total_steps) if total_steps else None)
-    _announce_memory(settings, blueprint, world_size)
+    _announce_memory(settings, blueprint, teacher, world_size)
     advise(settings)
     return TrainResult(out=run_folder(given), total_steps=total_steps)
 
@@ -127,27 +132,30 @@ def _announce_step(settings: Settings, world_size: int) -> None:
     announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
 
 
-def _announce_length(settings: Settings, blueprint: Blueprint) -> int | None:
+def _announce_length(settings: Settings, blueprint: Blueprint, teacher: TeacherBlueprint | None) -> int | None:
     length, step_tokens = RunLength.of(settings, blueprint.n_params), _samples_in_a_step(settings) * settings.seq_len
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")
         return None
     tokens = steps * step_tokens
     announce("Length", f"{'at most ' if settings.epochs else ''}{counted(steps, 'step')}, if every sample is full")
-    flops = FLOPS_PER_MULTIPLICATION * blueprint.cost.of_a_target * tokens
+    flops = FLOPS_PER_MULTIPLICATION * cost_of(blueprint, teacher).of_a_target * tokens
     announce("", f"{tokens:,} tokens, {tokens / blueprint.n_params:.1f} per parameter, {flops:.2e} FLOPs")
     return steps
 
 
-def _announce_memory(settings: Settings, blueprint: Blueprint, world_size: int) -> None:
+def _announce_memory(
+    settings: Settings, blueprint: Blueprint, teacher: TeacherBlueprint | None, world_size: int
+) -> None:
     # A precision that is asked for is taken at its word: the plan may be for another machine.
     device = torch.device("cuda" if settings.precision == "auto" and torch.cuda.is_available() else "cpu")
     precision = training_precision(settings, device)
     machine = Machine("any", device.type, precision, 2**62, world_size, world_size, host=Host("any", 2**62, world_size))
-    order = CostOrder.of(settings, blueprint, machine, workload_of(settings, world_size))
+    order = CostOrder.of(settings, blueprint, machine, workload_of(settings, world_size), teacher)
     placement = order.rungs[0].placement
     state = order.state(placement)
     sizes = {"weights": state.weights, "gradients": state.gradients, "optimizer state": state.optimizer_state}
+    sizes["teacher"] = state.teacher
     parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
     parts += f"; and {format_size(state.offloaded)} in host memory" * bool(state.offloaded)
     announce("Memory", f"{format_size(state.total)} per rank under {placement.engine} in {precision}: {parts}")

@@ -10,6 +10,7 @@ from plimsoll.data.reading.auto_objective import foreseen
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution
+from plimsoll.model.teacher import cost_of
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import SheetRow, Sizing, count_row, ranks_of, switch_row
 from plimsoll.preflight.dry_run import outline, workload_of
@@ -21,6 +22,7 @@ from plimsoll.training.probe.estimate import LONGEST_TRIED, Estimate
 from plimsoll.training.probe.refusal import least_execution, more_host_memory, other_flags, smaller_budget
 from plimsoll.training.probe.search import Attempt, Search
 from plimsoll.training.probe.shapes import BatchShape
+from plimsoll.training.teaching import describe_teacher
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 _PLAIN = "nothing is sharded, recomputed or offloaded"
@@ -34,23 +36,25 @@ def size_real_model(question: Question, given: Settings) -> tuple[Settings, Sizi
             "Give --params in place of the model, or drop them.",
         )
     ranks = ranks_of(question, given)[0]
-    given = Settings.model_validate(given.given() | {"dry_run": True, "probe_only": False})
+    implied = {"objective": "distill"} if given.teacher and given.objective == "auto" else {}
+    given = Settings.model_validate(given.given() | implied | {"dry_run": True, "probe_only": False})
     settings = with_defaults(foreseen(shaped_by_earlier_model(given)), ranks)
     first_engine(settings).check(settings)
     settings, blueprint, assumption = outline(settings)
     machine = describe_machine(settings, question.gpu, ranks, question.host_memory)
-    order = CostOrder.of(settings, blueprint, machine, workload_of(settings, ranks))
+    teacher = describe_teacher(settings, blueprint.vocabulary)
+    order = CostOrder.of(settings, blueprint, machine, workload_of(settings, ranks), teacher)
     search, estimate = Search(order), Estimate(order, is_patient=True)
     found = search.by(estimate)
     stored = checkpoint_bytes(blueprint, order.size.optimizer_bytes)
     rows = [*_rows(search, estimate, found), _size_row("checkpoint", stored)]
     assumptions = [f"the tokenizer {assumption}"] if assumption else []
-    if settings.load_in_4bit or settings.precision == "fp8":
+    if settings.load_in_4bit or settings.teacher_in_4bit or settings.precision == "fp8":
         assumptions.append("4-bit and FP8 layers are taken to have the activations of plain ones")
     if assumptions:
         rows.append(SheetRow("assumptions", assumptions, "", "; ".join(assumptions)))
     largest = math.ceil(found.execution.micro_tokens / settings.seq_len) if found else None
-    return settings, Sizing(blueprint.n_params, stored, largest, rows, blueprint.cost.of_a_target)
+    return settings, Sizing(blueprint.n_params, stored, largest, rows, cost_of(blueprint, teacher).of_a_target)
 
 
 def _rows(search: Search, estimate: Estimate, found: Attempt | None) -> Iterator[SheetRow]:

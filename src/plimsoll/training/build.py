@@ -1,7 +1,10 @@
-"""From a run's spec to an engine that holds its model, in one order: load, adapt, quantize, shard, fill in, compile."""
+"""From a run's spec to an engine that holds its model, in one order: load, adapt, quantize, shard, fill in, compile.
+
+A teacher is loaded once the engine has its model, so ZeRO-3, which shards all that loads meanwhile, leaves it whole.
+"""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 
@@ -19,9 +22,11 @@ from plimsoll.memory.execution import Placement
 from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network, turn_dropout_off
 from plimsoll.model.ops.fp8 import convert_to_fp8
+from plimsoll.model.teacher import Student, TeacherBlueprint
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.kernels import choose_kernels
 from plimsoll.training.spec import RunSpec
+from plimsoll.training.teaching import naming_the_teacher
 from plimsoll.training.warmstart import warm_start
 
 
@@ -36,7 +41,9 @@ def build(
     engine: Engine = resolve_name(spec_of(placement).implementation)(settings, placement, spec.precision, ranks, meter)
     recipe = OptimizerRecipe.of(settings, blueprint)
     engine.load(partial(_network, spec, engine, is_overwritten), recipe, spec.objective.n_sums)
-    with closing(engine):
+    with closing(engine), ExitStack() as stack:
+        if spec.teacher is not None:
+            stack.enter_context(_teaching(spec, spec.teacher, engine))
         if engine.spec.loads_piecewise and (blueprint.lora is not None or not is_overwritten):
             ranks.each(lambda: engine.load_weights(*blueprint.pretrained_weights()))
         if stored is not None:
@@ -51,9 +58,25 @@ def build(
         yield engine
 
 
+@contextmanager
+def _teaching(spec: RunSpec, teacher: TeacherBlueprint, engine: Engine) -> Iterator[None]:
+    student, ranks = engine.network, engine.ranks
+    assert isinstance(student, Student)
+    with naming_the_teacher():
+        student.learn_from(ranks.each(lambda: teacher.build(DTYPES[spec.precision], _attention(spec), ranks.device)))
+    try:
+        yield
+    finally:
+        del student.teacher
+
+
+def _attention(spec: RunSpec) -> str | None:
+    return None if spec.settings.attn == "auto" else spec.settings.attn
+
+
 def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.dtype) -> Network:
     settings, blueprint, device = spec.settings, spec.blueprint, engine.ranks.device
-    attention = None if settings.attn == "auto" else settings.attn
+    attention = _attention(spec)
     # An engine that shards places the model itself.
     target = None if engine.spec.shards_optimizer else device
     if engine.spec.loads_piecewise:
@@ -69,4 +92,4 @@ def _network(spec: RunSpec, engine: Engine, is_overwritten: bool, dtype: torch.d
     if spec.fp8:
         layers = convert_to_fp8(model, emulate=device.type != "cuda")
         announce("FP8", f"the matmuls of {counted(layers, 'linear layer')}")
-    return Network(model, spec.objective.score)
+    return (Student if spec.teacher else Network)(model, spec.objective.score)

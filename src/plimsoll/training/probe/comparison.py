@@ -16,8 +16,9 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine, Rehearsal
 from plimsoll.memory.execution import Recomputation
 from plimsoll.memory.meter import is_oom
-from plimsoll.model.network import Kernel, KernelSet
+from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.recompute import recomputable_blocks
+from plimsoll.model.teacher import readable_ids
 from plimsoll.training.overflow import not_finite, widen_at_start
 from plimsoll.training.probe.routes import following_routes, noting_routes
 from plimsoll.training.spec import RunSpec
@@ -29,11 +30,11 @@ _TUNING_TOKENS = {"cpu": 0, "cuda": 4096}
 _FP16_SCALES = (2.0**10, 1.0, 2.0**-10)
 # A kernel may come nearer to an overflow than the model's own forward does, so that is tried at a higher scale.
 _OVERFLOW_MARGIN = 4
-_TIMES_THE_NOISE = 4
+TIMES_THE_NOISE = 4
 
 
 @dataclass(frozen=True)
-class _Rounding:
+class Rounding:
     """What it may do to a well-behaved model. All three are relative."""
 
     of_an_activation: float
@@ -41,11 +42,11 @@ class _Rounding:
     of_a_gradient: float
 
 
-_ROUNDING = {
-    "fp32": _Rounding(0.0, 1e-4, 1e-2),
-    "fp16": _Rounding(2**-10, 1e-2, 0.1),
-    "bf16": _Rounding(2**-7, 3e-2, 0.3),
-    "fp8": _Rounding(2**-3, 5e-2, 0.5),
+ROUNDING = {
+    "fp32": Rounding(0.0, 1e-4, 1e-2),
+    "fp16": Rounding(2**-10, 1e-2, 0.1),
+    "bf16": Rounding(2**-7, 3e-2, 0.3),
+    "fp8": Rounding(2**-3, 5e-2, 0.5),
 }
 
 
@@ -70,13 +71,8 @@ class Comparison:
     def __init__(self, spec: RunSpec, engine: Engine, own: KernelSet) -> None:
         self._spec, self._engine, device = spec, engine, engine.ranks.device.type
         blueprint, longest = spec.blueprint, spec.data.longest_trained
-        self._rounding = _ROUNDING["fp8" if spec.settings.precision == "fp8" else spec.precision]
-        # Samples that are scaled differently never share a micro-batch.
-        most = max(2, min(longest, engine.network.cut_rules.unscaled or longest))
-        first, second = (
-            synthetic_samples([min(length, most) for length in lengths], blueprint.embedding_rows)
-            for lengths in _LENGTHS[device]
-        )
+        self._rounding = ROUNDING["fp8" if spec.settings.precision == "fp8" else spec.precision]
+        first, second = compared_samples(spec, engine)
         # No more tokens than the longest sample, and with every block recomputed, so that it fits.
         repeats = max(1, min(longest, _TUNING_TOKENS[device]) // sum(map(len, first)))
         whole_blocks = Recomputation(blocks=len(recomputable_blocks(blueprint.skeleton)))
@@ -121,7 +117,7 @@ class Comparison:
                 continue
             if not self._rounding.of_an_activation:
                 return _Reference(scale, plain, plain)
-            with self._jittering():
+            with jittering(self._engine.network, self._rounding):
                 return _Reference(scale, plain, self._run(case, scale, each_alone=True))
         raise not_finite(self._spec, self._engine)
 
@@ -143,23 +139,33 @@ class Comparison:
         gradients = {name: each.cpu() / scale for name, each in result.gradients.items() if each.numel()}
         return Rehearsal(result.loss / targets, gradients, result.grad_norm / scale)
 
-    @contextmanager
-    def _jittering(self) -> Iterator[None]:
-        generator = torch.Generator().manual_seed(0)
 
-        def jitter(_layer: object, _inputs: object, embedded: Tensor) -> Tensor:
-            signs = 2 * torch.randint(2, embedded.shape, generator=generator) - 1
-            return embedded * (1 + self._rounding.of_an_activation * signs).to(embedded)
-
-        with self._engine.network.model.get_input_embeddings().register_forward_hook(jitter):
-            yield
+def compared_samples(spec: RunSpec, engine: Engine) -> list[list[Sample]]:
+    """Those of each micro-batch."""
+    longest, ids = spec.data.longest_trained, readable_ids(spec.blueprint, spec.teacher)
+    # Samples that are scaled differently never share a micro-batch.
+    most = max(2, min(longest, engine.network.cut_rules.unscaled or longest))
+    batches = _LENGTHS[engine.ranks.device.type]
+    return [synthetic_samples([min(length, most) for length in lengths], ids) for lengths in batches]
 
 
-def _differences(actual: Rehearsal, reference: _Reference, rounding: _Rounding) -> Iterator[str]:
+@contextmanager
+def jittering(network: Network, rounding: Rounding) -> Iterator[None]:
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_layer: object, _inputs: object, embedded: Tensor) -> Tensor:
+        signs = 2 * torch.randint(2, embedded.shape, generator=generator) - 1
+        return embedded * (1 + rounding.of_an_activation * signs).to(embedded)
+
+    with network.model.get_input_embeddings().register_forward_hook(jitter):
+        yield
+
+
+def _differences(actual: Rehearsal, reference: _Reference, rounding: Rounding) -> Iterator[str]:
     plain, jittered = reference.plain, reference.jittered
 
     def agrees(error: float, noise: float, allowed: float) -> bool:
-        return abs(error) <= max(allowed, _TIMES_THE_NOISE * abs(noise))
+        return abs(error) <= max(allowed, TIMES_THE_NOISE * abs(noise))
 
     if not agrees(actual.loss - plain.loss, jittered.loss - plain.loss, rounding.of_the_loss * plain.loss):
         yield f"it gave a loss of {actual.loss:.6g} where the model gives {plain.loss:.6g}"

@@ -8,6 +8,7 @@ from torch import nn
 from plimsoll.engine.specs import spec_of, width
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Execution, Placement
+from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import family_of
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.compile import compilable_blocks
@@ -71,10 +72,11 @@ class Estimate:
     @cached_property
     def has_to_scan(self) -> bool:
         """A recurrence that cannot be extrapolated is traced to its end, which for long samples takes hours."""
-        model = self._order.blueprint.skeleton
+        order = self._order
+        models = [order.blueprint.skeleton, *([order.teacher.model.skeleton] if order.teacher else [])]
         # In Mamba and its kin, a convolution precedes each recurrence.
-        is_recurrent = any(isinstance(layer, nn.Conv1d) for layer in model.modules())
-        return is_recurrent and (family_of(model) is None or self._order.settings.attn == "eager")
+        recurrent = (model for model in models if any(isinstance(layer, nn.Conv1d) for layer in model.modules()))
+        return any(family_of(model) is None or order.settings.attn == "eager" for model in recurrent)
 
     def _may_compile(self, placement: Placement) -> bool:
         order, asked = self._order, self._order.settings.torch_compile
@@ -90,11 +92,13 @@ class Estimate:
 
     @cached_property
     def _widened(self) -> int:
+        blueprint, teacher = self._order.blueprint, self._order.teacher
+        own = self._widened_in(blueprint, blueprint.lora.four_bit) if blueprint.lora else 0
+        return max(own, self._widened_in(teacher.model, teacher.rounded) if teacher else 0)
+
+    def _widened_in(self, blueprint: Blueprint, asked: FourBit | None) -> int:
         """A 4-bit layer is widened for its matmul. Experts are a few at a time, and on a CPU one by one."""
-        blueprint, machine = self._order.blueprint, self._order.machine
-        if blueprint.lora is None:
-            return 0
-        model, asked = blueprint.skeleton, blueprint.lora.four_bit
+        model, machine = blueprint.skeleton, self._order.machine
         stacks = {*expert_stacks(model)} if asked is FourBit.TEXT else set()
         at_once = WIDENED_AT_ONCE if machine.device == "cuda" else 0
         sizes = [model.get_parameter(name).numel() for name in {*in_4bit(model, blueprint.config, asked)} - stacks]

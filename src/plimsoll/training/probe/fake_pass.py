@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,7 +22,9 @@ from plimsoll.model.network import Kernel, KernelSet, Network
 from plimsoll.model.ops.attention import backward_scratch
 from plimsoll.model.ops.recompute import wrapping
 from plimsoll.model.ops.varlen import backward_bytes
+from plimsoll.model.teacher import Student, Teacher
 from plimsoll.objectives.base import CausalLm
+from plimsoll.objectives.choice import objective_of
 from plimsoll.training.order import CostOrder
 from plimsoll.training.probe.shapes import BatchShape
 
@@ -45,18 +47,29 @@ class FakeModel:
         with torch.device("meta"):
             # A frozen base needs no master weights.
             stored = torch.float32 if autocast and blueprint.lora is None else self._dtype
-            model = blueprint.build_empty(stored, "eager" if eager else None)
+            model = blueprint.build_empty(stored, attention := "eager" if eager else None)
+            taught_by = order.teacher.model.build_empty(self._dtype, attention) if order.teacher else None
         with self._explaining_faults(), fake_tensors() as self._mode:
             is_wide = autocast and order.size.optimizer.has_masters
             _fill_with_fakes(model, None if is_wide else self._dtype, engine.counts_all_gradients and accumulates)
-            self._network = network = Network(model, CausalLm().loss).train()
-            kernels = KernelSet.fastest(model, _DEVICE, self._dtype, engine.counts_all_gradients, compiled=False)
-            network.use(replace(kernels, attention="sdpa") if network.family and not eager else kernels, self._dtype)
+            if taught_by is None:
+                self._networks = [Network(model, CausalLm().score).train()]
+            else:
+                _fill_with_fakes(taught_by.requires_grad_(False), None, sums_in_fp32=False)
+                student = Student(model, objective_of(order.settings, {}).score).train()
+                student.learn_from(Teacher(taught_by, self._dtype))
+                self._networks = [student, student.teacher.network]
+            self._network = self._networks[0]
+            for each in self._networks:
+                sums = engine.counts_all_gradients and each is self._network
+                kernels = KernelSet.fastest(each.model, _DEVICE, self._dtype, sums, compiled=False)
+                each.use(replace(kernels, attention="sdpa") if each.family and not eager else kernels, self._dtype)
 
     def activations(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> int:
         """The peak above the weights and their gradients, which is what the probe measures."""
         tiles = 4 * (recomputation.tile_tokens or 0)
-        traced = max(_LONGEST_TRACED_WITH_MIXERS, tiles) if self._network.mixers else _LONGEST_TRACED
+        has_mixers = any(each.mixers for each in self._networks)
+        traced = max(_LONGEST_TRACED_WITH_MIXERS, tiles) if has_mixers else _LONGEST_TRACED
         if shape.length <= traced or not self._is_linear:
             return max(self._peaks(shape, recomputation, loss_chunk).values())
         # What is live at each operator is linear in the length, so two passes serve every longer one.
@@ -66,8 +79,9 @@ class FakeModel:
 
     @property
     def _is_linear(self) -> bool:
-        kernels = self._network.kernels
-        return Kernel.FLAT_ATTENTION in kernels and kernels.attention != "eager"
+        return all(
+            Kernel.FLAT_ATTENTION in each.kernels and each.kernels.attention != "eager" for each in self._networks
+        )
 
     def _trace(self, shape: BatchShape, recomputation: Recomputation, loss_chunk: int) -> dict[Hashable, int]:
         batch = collate(synthetic_samples([shape.length] * shape.samples, self._blueprint.embedding_rows), "pad")
@@ -75,13 +89,16 @@ class FakeModel:
             # It walks over the targets, and every later chunk takes what the second does.
             batch = replace(batch, target_ids=batch.target_ids[: 2 * loss_chunk])
         tracker = _Tracker(shape.length, self._gpu_scratch)
-        with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels():
+        with self._explaining_faults(), fake_tensors(self._mode), without_gpu_kernels(), ExitStack() as stack:
             # The host's boundaries are read, so they stay real.
             batch = batch.moved(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
             self._network.configure(recomputation, loss_chunk)
-            with _skipping_repeats(self._network, tracker), _skipping_tiles(self._network), tracker:
+            for network in self._networks:
+                stack.enter_context(_skipping_repeats(network, tracker))
+                stack.enter_context(_skipping_tiles(network))
+            with tracker:
                 with torch.autocast(_DEVICE.type, self._dtype, enabled=self._autocast):
-                    loss = self._network(batch, 1.0)
+                    loss = self._network(batch, 1.0).loss
                 loss.backward()
         return tracker.peaks
 

@@ -16,7 +16,7 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.machine import Host, Machine
 from plimsoll.memory.meter import Meter
-from plimsoll.model.network import Kernel
+from plimsoll.model.teacher import goes_flat
 from plimsoll.storage.files import Record
 from plimsoll.training.build import build
 from plimsoll.training.memory_use import MemoryUse, size_of
@@ -80,9 +80,9 @@ def order_here(spec: RunSpec, optimizer: Footprint, stored: Records | None, rank
         ragged=not (feed.packed and spec.settings.cross_document),
         sides=data.sides,
     )
-    size = size_of(spec.settings, spec.blueprint, optimizer, spec.precision)
+    size = size_of(spec.settings, spec.blueprint, optimizer, spec.precision, spec.teacher)
     size = replace(size, is_loaded=False) if stored and spec.blueprint.lora is None else size
-    return CostOrder(spec.settings, spec.blueprint, size, machine, workload, resumes=stored is not None)
+    return CostOrder(spec.settings, spec.blueprint, size, machine, workload, stored is not None, spec.teacher)
 
 
 @contextmanager
@@ -137,7 +137,7 @@ def _kept(order: CostOrder, stored: Records | None) -> Execution | None:
 
 def _batching(order: CostOrder, engine: Engine, earlier: Execution | None) -> Batching:
     asked = order.settings.batching
-    if Kernel.FLAT_ATTENTION not in engine.network.kernels:
+    if not goes_flat(engine.network):
         if asked == "flat":
             log.warning("--batching flat needs Plimsoll's own attention, so this model's batches are padded.")
         return "pad"

@@ -15,6 +15,7 @@ from plimsoll.engine.specs import first_engine
 from plimsoll.errors import DoesNotFitError, InputError
 from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.mixtures import expert_stacks
+from plimsoll.model.quantization.four_bit import FourBit, is_stored_quantized
 from plimsoll.training.adapting import pretrained_blueprint
 from plimsoll.training.dataset import RunData
 from plimsoll.training.measures import FlagChange, measures_in_words, restrictions
@@ -94,7 +95,7 @@ def model_refusal(order: CostOrder) -> DoesNotFitError:
     with suppress(InputError):
         least = least_execution(built)
         advice += _more_room(built, Estimate(built).need(least, BatchShape(1, order.workload.longest)))
-    what = "The model does not fit in memory, before any activations."
+    what = f"The model{' with its teacher' * bool(order.teacher)} does not fit in memory, before any activations."
     return _error(what, parts, order, advice, _one_at_a_time(order))
 
 
@@ -165,6 +166,14 @@ def _same_run(order: CostOrder) -> Iterator[FlagChange]:
 
 
 def _other_runs(order: CostOrder) -> Iterator[FlagChange]:
+    yield from (own := list(_other_students(order)))
+    if order.teacher and not (order.teacher.rounded or is_stored_quantized(order.teacher.model.config)):
+        yield (rounded := FlagChange("--teacher-in-4bit", {"teacher_in_4bit": True}))
+        if not any(_fits(order, each.settings) for each in (rounded, *own)):
+            yield from (FlagChange(f"{rounded.flags} {each.flags}", rounded.settings | each.settings) for each in own)
+
+
+def _other_students(order: CostOrder) -> Iterator[FlagChange]:
     settings, machine, lora = order.settings, order.machine, order.blueprint.lora
     if settings.lora_rank is None:
         has_bf16 = machine.precision == "bf16" or (machine.device == "cpu" and settings.precision == "auto")
@@ -190,7 +199,8 @@ def _fits(order: CostOrder, changes: dict[str, Any]) -> bool:
         first_engine(settings).check(settings.model_copy(update={"dry_run": True}))
         if any(name.startswith(("lora", "load")) for name in changes):
             blueprint = pretrained_blueprint(settings, blueprint.vocabulary)
-        return Estimate(CostOrder.of(settings, blueprint, machine, order.workload)).fits_at_all()
+        teacher = order.teacher and replace(order.teacher, rounded=FourBit.TEXT if settings.teacher_in_4bit else None)
+        return Estimate(CostOrder.of(settings, blueprint, machine, order.workload, teacher)).fits_at_all()
     except InputError:
         return False
 

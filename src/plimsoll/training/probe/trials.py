@@ -17,6 +17,7 @@ from plimsoll.engine.optimizers import Footprint
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import Kernel
+from plimsoll.model.teacher import readable_ids
 from plimsoll.training.measures import measures_in_words
 from plimsoll.training.memory_use import MemoryUse
 from plimsoll.training.oom import restart_after
@@ -121,11 +122,13 @@ class Trials:
         return self._parts(max((trial.activations for trial in done), default=0))
 
     def _parts(self, activations: int) -> MemoryUse:
+        state = self._state
         return MemoryUse(
-            runtime=self._resident - self._state.weights - self._state.gradients - self._resident_state,
-            weights=self._state.weights,
-            gradients=self._state.gradients,
+            runtime=self._resident - state.weights - state.gradients - state.teacher - self._resident_state,
+            weights=state.weights,
+            gradients=state.gradients,
             optimizer_state=self._footprint.state,
+            teacher=state.teacher,
             activations=activations,
             optimizer_scratch=self._footprint.scratch,
             reduction_buffers=self._footprint.reduction,
@@ -151,7 +154,7 @@ class Trials:
         lengths = [shape.length] * shape.samples
         if self._order.workload.ragged:
             lengths = shape.uneven_lengths(execution.batching, Kernel.VARLEN_KERNEL in self._engine.network.kernels)
-        samples = synthetic_samples(lengths, self._spec.blueprint.embedding_rows)
+        samples = synthetic_samples(lengths, readable_ids(self._spec.blueprint, self._spec.teacher))
         try:
             self._engine.backward(
                 collate(samples, execution.batching).to(self._engine.ranks.device),
