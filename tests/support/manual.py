@@ -16,6 +16,7 @@ from support.tasks import write_task
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _TEXTS = [{"text": f"Ship {number} draws {number % 29} feet. " * 8} for number in range(1500)]
 _MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B")
+_MODELS += ("HuggingFaceTB/SmolLM2-360M-Instruct",)
 _FINEWEB_CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files: sample/*\n---\n"
 
 

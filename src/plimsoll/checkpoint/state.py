@@ -65,6 +65,7 @@ class Progress(Record):
     validation_sha: str | None
     base_revision: str | None = None
     """Under LoRA, that of the frozen weights."""
+    teacher_revision: str | None = Field(default=None, exclude_if=lambda revision: revision is None)
     backoff: Backoff = Field(alias="ladder")
     health: Health = Health()
     skipped_steps: int = 0

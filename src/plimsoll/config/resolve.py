@@ -300,6 +300,8 @@ def _check(settings: Settings) -> None:
             raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
     if settings.objective != "auto":
         _check_objective(settings)
+    elif settings.teacher:
+        raise InputError("--teacher means nothing without --objective distill.", "Give both or neither.")
     if settings.min_lr > settings.lr:
         raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
     if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:

@@ -4,7 +4,9 @@ from functools import partial
 
 from plimsoll.checkpoint.log_probs import LogProbs
 from plimsoll.config.settings import Settings
+from plimsoll.model.ops.kl import SoftLoss
 from plimsoll.objectives.base import CausalLm, Objective
+from plimsoll.objectives.distill import Distill
 from plimsoll.objectives.kto import Kto
 from plimsoll.objectives.preference import Pairwise, dpo, ipo, orpo, simpo
 
@@ -24,5 +26,8 @@ def objective_of(settings: Settings, reference: LogProbs) -> Objective:
         case "kto":
             assert settings.kto_weights is not None
             return Kto(beta, settings.kto_weights, reference, settings.seq_len)
+        case "distill":
+            assert settings.distill_weight is not None
+            return Distill(SoftLoss(settings.distill_weight, settings.temperature or 1.0))
     assert settings.objective == "lm"
     return CausalLm()

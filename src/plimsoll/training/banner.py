@@ -16,6 +16,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import family_of
 from plimsoll.model.network import Kernel, Network, obstacles
 from plimsoll.model.ops.mixers import missing_packages
+from plimsoll.model.teacher import Teacher, TeacherBlueprint, goes_flat, teacher_of
 from plimsoll.model.towers import other_towers
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
@@ -62,6 +63,13 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
         announce("LoRA", trained + f", and {rounded:,} are in 4 bits" * bool(rounded))
 
 
+def announce_teacher(settings: Settings, teacher: TeacherBlueprint) -> None:
+    rounded = f", of which {teacher.n_in_4bit:,} are in 4 bits" * bool(teacher.n_in_4bit)
+    announce("Teacher", f"{settings.teacher}: {teacher.model.n_params:,} parameters{rounded}, whole on each rank")
+    kl = f"{settings.distill_weight:g} x KL at a temperature of {settings.temperature:g}"
+    announce("", f"the loss is {kl}, and {1 - (settings.distill_weight or 0):g} x the cross-entropy")
+
+
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
     clipping = f"clipping at {settings.max_grad_norm:g}" if settings.max_grad_norm else "no clipping"
     betas = f"betas {settings.betas[0]:g},{settings.betas[1]:g}"
@@ -77,6 +85,8 @@ def announce_run(spec: RunSpec) -> None:
     if spec.blueprint.lora and (ids := spec.blueprint.lora.tokens):
         some = ", ".join(spec.tokenizer.convert_ids_to_tokens(ids[:8])) + f" and {len(ids) - 8:,} more" * (len(ids) > 8)
         announce("", f"with the rows of {some}: new, or never trained in the base")
+    if spec.teacher:
+        announce_teacher(settings, spec.teacher)
     announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
     announce("Data", f"{data.summary} (--seq-len {settings.seq_len})" + f"; {data.held_out}" * bool(data.held_out))
     if data.prompts.kind == "chat":
@@ -106,9 +116,18 @@ def _announce_family(network: Network, device: torch.device, pads: bool = False)
         )
 
 
+def _announce_teachers_kernels(teacher: Teacher) -> None:
+    kernels, parts = teacher.network.kernels, teacher.network.fp32_parts
+    head = "its head in chunks" if Kernel.FUSED_LOSS in kernels else "its own forward, with full logits"
+    padding = "; it cannot take flat batches, so all are padded" * (not teacher.goes_flat)
+    announce("", f"the teacher: {head}{padding}" + f"; in fp32: {parts}" * bool(parts.names))
+
+
 def announce_execution(settings: Settings, engine: Engine) -> None:
     ranks = engine.ranks
-    _announce_family(engine.network, ranks.device, pads=settings.batching == "pad")
+    _announce_family(engine.network, ranks.device, pads=settings.batching == "pad" or not goes_flat(engine.network))
+    if teacher := teacher_of(engine.network):
+        _announce_teachers_kernels(teacher)
     where = f"{counted(ranks.world_size, 'rank')} on {ranks.device.type}"
     extras = ", offloaded" * engine.placement.offload
     announce("Execution", f"{engine.spec.name}, {where}, {engine.precision}, {engine.network.kernels}{extras}")

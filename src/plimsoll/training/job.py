@@ -101,12 +101,17 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
 def _require_good_start(store: LocalStore, given: Settings) -> None:
     require_inputs_to_stay(store, given)
     require_no_model_in(store.root)
+    if given.teacher and (Path(given.teacher).expanduser() / PROGRESS).exists():
+        fix = f"Give what `plimsoll export {given.teacher} --out DIR` makes."
+        raise InputError(f"--teacher {given.teacher} is a checkpoint, not a model.", fix)
+    if given.teacher:
+        require_one_model(given.teacher, is_adapted=False)
     if given.model and (Path(given.model).expanduser() / PROGRESS).exists():
         fix = f"Give what `plimsoll export {given.model} --out DIR` makes. To go on with its run, give it to --resume."
         raise InputError(f"{given.model} is a checkpoint, not a model.", fix)
     if given.model:
         require_one_model(given.model, is_adapted=bool(given.lora_rank))
-    for model in filter(None, (given.model, given.warmstart_from)):
+    for model in filter(None, (given.model, given.warmstart_from, given.teacher)):
         require_current_final(Path(model).expanduser(), None, takes_step=False)
 
 

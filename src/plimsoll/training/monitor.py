@@ -16,6 +16,7 @@ from plimsoll.config.resolve import storable
 from plimsoll.config.units import format_duration, format_size
 from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
+from plimsoll.model.teacher import cost_of
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION
 from plimsoll.plan.gpus import find_gpu
 from plimsoll.store.layout import METRICS
@@ -32,7 +33,8 @@ _BAR_WIDTH = 20
 class Monitor:
     def __init__(self, spec: RunSpec, engine: Engine, checkpointer: Checkpointer, first_step: int) -> None:
         self._spec, self._checkpointer, self._first_step = spec, checkpointer, first_step
-        self._cost, self._peak_flops, self._limit_bytes = spec.blueprint.cost, _peak_flops(engine), engine.meter.limit
+        self._cost = cost_of(spec.blueprint, spec.teacher)
+        self._peak_flops, self._limit_bytes = _peak_flops(engine), engine.meter.limit
         self._steps, self._tokens, self._seconds, self._seconds_at_peak = 0, 0, 0.0, 0.0
         self._last_shown = -math.inf
         self._trackers: list[Tracker] = []

@@ -32,6 +32,7 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import most_recomputation
 from plimsoll.model.ops.layers import default_chunk
 from plimsoll.model.quantization.four_bit import is_stored_quantized
+from plimsoll.model.teacher import TeacherBlueprint
 from plimsoll.plan.host import HostState
 from plimsoll.training.memory_use import MemoryUse, size_of, whole_optimizer
 
@@ -73,12 +74,21 @@ class CostOrder:
     machine: Machine
     workload: Workload
     resumes: bool = False
+    teacher: TeacherBlueprint | None = None
 
     @classmethod
-    def of(cls, settings: Settings, blueprint: Blueprint, machine: Machine, workload: Workload) -> Self:
+    def of(
+        cls,
+        settings: Settings,
+        blueprint: Blueprint,
+        machine: Machine,
+        workload: Workload,
+        teacher: TeacherBlueprint | None = None,
+    ) -> Self:
         """For a new run on a machine that need not be this one."""
         optimizer = whole_optimizer(settings, blueprint, torch.device("cpu"))
-        return cls(settings, blueprint, size_of(settings, blueprint, optimizer, machine.precision), machine, workload)
+        size = size_of(settings, blueprint, optimizer, machine.precision, teacher)
+        return cls(settings, blueprint, size, machine, workload, teacher=teacher)
 
     @cached_property
     def rungs(self) -> list[Rung]:

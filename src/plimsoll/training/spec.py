@@ -32,6 +32,7 @@ from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import load_config, new_config, position_limit
+from plimsoll.model.teacher import TeacherBlueprint, readable_ids
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective
@@ -45,6 +46,7 @@ from plimsoll.training.preferences import find_run_data
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData
+from plimsoll.training.teaching import resolve_teacher
 from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,7 @@ class RunSpec:
     model_files: ModelFiles
     resumed_at: Cursor | None
     """The checkpoint's cursor, in the samples that its rows give today."""
+    teacher: TeacherBlueprint | None = None
 
     def first_state(self, backoff: Backoff) -> TrainState:
         progress = Progress(
@@ -77,6 +80,7 @@ class RunSpec:
             tokenizer_sha=self.tokenizer_sha,
             validation_sha=self.data.validation.fingerprint if self.data.validation else None,
             base_revision=self.blueprint.revision,
+            teacher_revision=self.teacher.model.revision if self.teacher else None,
             backoff=backoff,
         )
         return TrainState(self.data.steps.start(self.settings.seq_len), progress)
@@ -98,11 +102,14 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     )
     if settings.ref_model and not stored:
         ranks.on_lead(lambda: require_same_tokens(settings, "ref_model", tokenizer))
+    teacher = resolve_teacher(settings, tokenizer, records, ranks)
     fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
-    opener = DataOpener(settings, tokenizer, blueprint.embedding_rows, ranks, records, fits_batch)
+    opener = DataOpener(settings, tokenizer, readable_ids(blueprint, teacher), ranks, records, fits_batch)
     # A run from before that was checked goes on with the rows that it had.
     opener = replace(opener, placeholders=placeholder_ids(blueprint.config)) if settings.split_version > 1 else opener
     settings, blueprint, data = _open_data(opener, training, validation, blueprint)
+    if teacher is not None:
+        _check_positions(teacher.model.config, data.longest, "teacher")
     if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):
         records = retokenized(records, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
     sha, start = tokenizer_sha(tokenizer), data.steps.start(settings.seq_len)
@@ -126,9 +133,10 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, stored))
     files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
-    return RunSpec(
+    spec = RunSpec(
         run_id, settings, tokenizer, sha, blueprint, data, objective, reference, schedule, precision, fp8, files, cursor
     )
+    return replace(spec, teacher=teacher)
 
 
 def describe_model(
@@ -251,10 +259,12 @@ def _fitted_to_rows(
     return settings.model_copy(update={"seq_len": seq_len}), replace(blueprint, config=config)
 
 
-def _check_positions(config: PreTrainedConfig, longest: int) -> None:
+def _check_positions(config: PreTrainedConfig, longest: int, role: str = "model") -> None:
     limit = position_limit(config)
     if limit is None or longest <= limit:
         return
     if getattr(config.get_text_config(), "rope_parameters", None) is None:
-        raise InputError(f"The model has {limit:,} positions, and a sample has {longest:,}.", f"Use --seq-len {limit}.")
-    log.warning("Samples of up to %d tokens are longer than the %d that the model was made for.", longest, limit)
+        raise InputError(
+            f"The {role} has {limit:,} positions, and a sample has {longest:,}.", f"Use --seq-len {limit}."
+        )
+    log.warning("Samples of up to %d tokens are longer than the %d that the %s was made for.", longest, limit, role)

@@ -18,6 +18,7 @@ from plimsoll.engine.base import Engine, Update
 from plimsoll.memory.execution import Execution
 from plimsoll.memory.meter import is_oom
 from plimsoll.model.network import seed_for
+from plimsoll.model.teacher import cost_of
 from plimsoll.objectives.replies import document_log_probs
 from plimsoll.training.measures import change_in_words
 from plimsoll.training.oom import (
@@ -75,7 +76,8 @@ class _Pass:
 
 def loader_for(spec: RunSpec, engine: Engine) -> StepLoader:
     ranks, rules = engine.ranks, engine.network.cut_rules
-    return StepLoader(spec.data.steps, spec.blueprint.cost, rules, ranks.rank, ranks.world_size, ranks.device)
+    cost = cost_of(spec.blueprint, spec.teacher)
+    return StepLoader(spec.data.steps, cost, rules, ranks.rank, ranks.world_size, ranks.device)
 
 
 def train_step(

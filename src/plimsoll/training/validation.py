@@ -19,6 +19,7 @@ from plimsoll.training.step import Forwards
 _FORWARD_SHARE_OF_A_STEP = 0.5
 _SHOWN = {
     "loss": "loss {:.4f}",
+    "kl": "KL {:.4f}",
     "perplexity": "perplexity {:,.2f}",
     "bits_per_byte": "{:.3f} bits per byte",
     "reward_accuracy": "reward accuracy {:.1%}",
