@@ -14,6 +14,7 @@ from plimsoll.checkpoint.tensors import Slice
 from plimsoll.config.settings import Precision, Settings
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe
+from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import spec_of
 from plimsoll.memory.execution import Placement
@@ -80,6 +81,9 @@ class Engine(ABC):
         self.scaler = Scaler() if precision == "fp16" else None
         self.writers: Sequence[int] = range(ranks.world_size)
         """The ranks that write a checkpoint's files. A save finds out which."""
+        self.narrowed: Sequence[str] = ()
+        """The frozen parameters that a checkpoint holds, and of which `load` has left only 16 bits."""
+        self._originals: dict[str, Slice] = {}
         self._settings = settings
 
     @abstractmethod
@@ -150,6 +154,14 @@ class Engine(ABC):
             loads[writer] += tensor.nbytes
             if writer == self.ranks.rank:
                 yield Slice.whole(name, tensor)
+
+    def _keep_original(self, name: str, whole: Tensor) -> None:
+        """Of one of the `narrowed`, so that it is saved as it came. Each rank keeps a part, if a bit would be lost."""
+        self._originals.pop(name, None)
+        if not torch.equal(whole.to(DTYPES[self.precision]).to(whole.dtype), whole):
+            size, ranks = whole.numel(), self.ranks
+            start, stop = (size * rank // ranks.world_size for rank in (ranks.rank, ranks.rank + 1))
+            self._originals[name] = Slice(name, tuple(whole.shape), start, whole.flatten()[start:stop].clone())
 
     @abstractmethod
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:

@@ -34,6 +34,7 @@ from plimsoll.engine.offload import on_host
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, Parameters, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.ranks import Ranks
+from plimsoll.model.freezing import frozen_names
 from plimsoll.model.network import Kernel, KernelSet, named_state
 from plimsoll.model.ops.compile import compiled
 from plimsoll.model.ops.layers import total_of
@@ -124,7 +125,8 @@ class DdpEngine(Engine):
         return replace(footprint, reduction=max(0, reduction))
 
     def slices(self) -> Iterator[Slice]:
-        yield from self._dealt(self.weights())
+        yield from self._originals.values()
+        yield from self._dealt((name, tensor) for name, tensor in self.weights() if name not in self._originals)
         yield from self._dealt((state_name(name, key), tensor) for name, key, tensor in self.optimizer_state())
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -143,6 +145,8 @@ class DdpEngine(Engine):
             attrgetter(name)(self.network.model).copy_(weight)
             if name in self._masters:
                 self._masters[name].copy_(weight)
+            if name in self.narrowed:
+                self._keep_original(name, weight)
         self._cast_weights()
 
     def load_optimizer_state(self, source: StateSource) -> None:
@@ -172,6 +176,11 @@ class DdpEngine(Engine):
                 masters[name] = on_host(parameter, self.ranks.device)
             if name in moved or not recipe.has_masters:
                 parameter.data = parameter.data.to(DTYPES[self.precision])
+        if not recipe.has_masters:
+            # The model computes in one precision.
+            self.narrowed = frozen_names(self.network.model)
+            for frozen in map(self.network.model.get_parameter, self.narrowed):
+                frozen.data = frozen.data.to(DTYPES[self.precision])
         return masters
 
     @torch.no_grad()

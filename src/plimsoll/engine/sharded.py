@@ -21,6 +21,7 @@ from plimsoll.engine.muon import ShardedMatrices
 from plimsoll.engine.optimizers import Footprint, OptimizerRecipe, offloaded_scratch
 from plimsoll.engine.precision import DTYPES
 from plimsoll.engine.specs import OPTIMIZERS
+from plimsoll.model.freezing import frozen_names
 from plimsoll.model.network import named_state
 from plimsoll.objectives.base import Scored
 
@@ -53,11 +54,12 @@ class ShardedEngine(Engine):
         self.network = ranks.each(lambda: build(dtype)).train()
         size = ranks.world_size if self.placement.across_machines else ranks.on_node
         self._team = ranks.team_of(size, self._settings.collective_timeout)
-        parameters, stored = dict(self.network.model.named_parameters()), named_state(self.network.model)
-        self._stored_names = list(stored)
+        parameters = dict(self.network.model.named_parameters())
+        self._stored_names = list(named_state(self.network.model))
+        self.narrowed = frozen_names(self.network.model) if dtype != torch.float32 else ()
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
         masters = torch.float32 if recipe.has_masters else dtype
-        local = self._place({name: masters if name in stored else dtype for name in parameters})
+        local = self._place({name: masters if p.requires_grad else dtype for name, p in parameters.items()})
         self._shards = {
             name: OwnRows(shapes[name], self._team.rows(shapes[name]), each) for name, each in local.items()
         }
@@ -135,9 +137,10 @@ class ShardedEngine(Engine):
         return Footprint(*map(max, zip(*self.ranks.together(lambda: needs), strict=True)))
 
     def slices(self) -> Iterator[Slice]:
+        yield from self._originals.values()
         if not self._team.is_first:
             return
-        for name in self._stored_names:
+        for name in (each for each in self._stored_names if each not in self._originals):
             if name in self._shards:
                 yield from self._slices_of(name, name, self._shards[name].values)
             elif self.ranks.is_lead:
@@ -150,7 +153,9 @@ class ShardedEngine(Engine):
     def load_weights(self, source: WeightSource, names: Iterable[str] | None = None) -> None:
         """`names` may be those of a frozen base too."""
         for name in self._stored_names if names is None else names:
-            self._write(name, source(name))
+            self._write(name, whole := source(name))
+            if name in self.narrowed:
+                self._keep_original(name, whole)
 
     def load_optimizer_state(self, source: StateSource) -> None:
         for name, state in states_of(self._trained, self._optimizers).items():

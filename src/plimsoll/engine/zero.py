@@ -35,6 +35,7 @@ from plimsoll.engine.precision import DTYPES, wider_precisions
 from plimsoll.engine.specs import spec_of
 from plimsoll.errors import InputError
 from plimsoll.memory.execution import Placement
+from plimsoll.model.freezing import frozen_names
 from plimsoll.model.network import KernelSet, named_state
 from plimsoll.objectives.base import Scored
 
@@ -61,6 +62,7 @@ class ZeroEngine(Engine):
         self.network = ranks.each(lambda: build(DTYPES[precision])).train()
         del sharded_loading
         self._parameters = {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        self.narrowed = frozen_names(self.network.model) if precision != "fp32" else ()
         if self.spec.shards_weights:
             mixers = self.network.mixers.layers if self.network.mixers else []
             _gather_whole([*mixers, *self.network.recomputer.feed_forwards])
@@ -153,6 +155,8 @@ class ZeroEngine(Engine):
         for name, tensor in named_state(self.network.model).items():
             if tensor.requires_grad:
                 yield private.trained_slice(name, tensor)
+            elif name in self._originals:
+                yield self._originals[name]
             elif private.is_sharded(tensor) or self.ranks.is_lead:
                 yield private.untrained_slice(name, tensor)
         # SGD without momentum has none.
@@ -170,7 +174,9 @@ class ZeroEngine(Engine):
             self._engine.empty_partition_cache()
         state = named_state(self.network.model)
         for name in state if names is None else names:
-            private.write_weight(state[name], source(name))
+            private.write_weight(state[name], whole := source(name))
+            if name in self.narrowed:
+                self._keep_original(name, whole)
 
     def load_optimizer_state(self, source: StateSource) -> None:
         self._reset_state()
@@ -227,7 +233,8 @@ def _gather_whole(layers: Sequence[nn.Module]) -> None:
 
     for layer in layers:
         set_z3_leaf_module(layer, True)
-        layer.register_forward_pre_hook(by_position, with_kwargs=True)
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            layer.register_forward_pre_hook(by_position, with_kwargs=True)
 
 
 def zero_config(settings: Settings, placement: Placement, precision: Precision, world_size: int) -> dict[str, Any]:

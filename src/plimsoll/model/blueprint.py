@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -26,6 +26,7 @@ from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import auto_class, load_config, unbuildable, unloadable
 from plimsoll.model.families import blocks_of, caps_attention, is_wrapper, text_tower
+from plimsoll.model.freezing import freeze, nothing_to_train, require_matches
 from plimsoll.model.lora.adapters import Lora, initial_adapter
 from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state, seed_for
@@ -54,6 +55,8 @@ class Blueprint:
     """Of the weights that an adapter is for."""
     whole: bool = False
     """A wrapper's other towers are built too, since what is stored of the model differs from its base in them."""
+    frozen: tuple[str, ...] = ()
+    """Globs of the parameters that are stored with the rest, and do not train."""
 
     @classmethod
     def of_base(cls, source: str, vocabulary: int, trust_remote_code: bool, revision: str | None = None) -> Self:
@@ -80,6 +83,17 @@ class Blueprint:
                 config.quantization_config = self.config.quantization_config
             return replace(self, config=config)
         return replace(self, whole=True) if in_other_towers(self.skeleton, names) else self
+
+    def freezing(self, globs: Sequence[str]) -> Self:
+        """Raises unless each matches a parameter, and some are left to train."""
+        if not globs:
+            return self
+        # Whoever freezes a wrapper's other towers has asked for what happens anyway.
+        require_matches(self.whole_skeleton(torch.float32) if is_wrapper(self.config) else self.skeleton, globs)
+        frozen = replace(self, frozen=tuple(globs))
+        if not frozen.n_trained:
+            raise nothing_to_train(self.skeleton, globs)
+        return frozen
 
     def untied(self) -> Self:
         config = copy.deepcopy(self.config)
@@ -126,6 +140,10 @@ class Blueprint:
     def n_stored(self) -> int:
         """The parameters that a checkpoint holds: all, or under LoRA the adapters'."""
         return sum(p.numel() for name, p in self.skeleton.named_parameters() if name in self.shapes)
+
+    @property
+    def n_trained(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters() if parameter.requires_grad)
 
     def n_in_4bit(self, asked: four_bit.FourBit | None) -> int:
         names = four_bit.in_4bit(self.skeleton, self.config, asked)
@@ -230,6 +248,7 @@ class Blueprint:
             log.info(_GROWING, rows, self.embedding_rows)
             torch.manual_seed(seed)
             grow_tables(model, self.embedding_rows)
+        freeze(model, self.frozen)
         return model
 
     def held_tensors(self) -> PretrainedTensors:
@@ -309,6 +328,7 @@ class Blueprint:
             )
         model.tie_weights()
         set_aside(model, self.whole)
+        freeze(model, self.frozen)
         if self.lora is not None:
             self.lora.attach(model, dtype)
         return model
