@@ -77,8 +77,13 @@ class Progress(Record):
     val_loss: float | None = None
     best_val_loss: float | None = None
     best_step: int | None = None
+    validations_since_best: int = Field(default=0, exclude_if=lambda count: count == 0)
     expert_shares: list[float] | None = Field(default=None, exclude_if=lambda shares: shares is None)
     """In a mixture, the share of the last step's tokens that each expert got, as a mean over the layers."""
+
+    def has_stalled(self, early_stop: int) -> bool:
+        """Whether --early-stop, at this value, ends the run here."""
+        return 0 < early_stop <= self.validations_since_best
 
 
 class Scaler(Record):

@@ -17,6 +17,7 @@ from plimsoll.config.settings import (
     PREFERENCES,
     REPEATABLE,
     STEP_SIZES,
+    WARMUPS,
     WIDEST_LAYER,
     OnResume,
     Settings,
@@ -63,12 +64,13 @@ _DEPENDENT = (
     ("auto_grow", "grow_every_steps"),
 )
 
-_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "tokenizer", "ref_model", "teacher")
+_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "continue_from", "tokenizer", "ref_model", "teacher")
 _SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
     LENGTHS,
     STEP_SIZES,
+    WARMUPS,
     _SHAPE,
     ("val_data", "val_frac"),
     ("text_field", "prompt_field", "response_field"),
@@ -85,6 +87,15 @@ _AS_BEFORE_THEY_EXISTED = {
     "objective": "lm",
 }
 _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
+# Under --continue-from, the first are what the earlier run's tensors are of, and the others are only defaults.
+_OF_THE_TENSORS = (
+    *(*_SHAPE, "add_tokens", "optim", "grouping_version"),
+    *("lora_rank", "lora_alpha", "lora_targets", "lora_also", "load_in_4bit", "rounds_experts"),
+)
+_CARRIED_ON = (
+    *("tokenizer", "freeze", "cross_document", "chat_template", "template_args", "system", "train_on"),
+    *("betas", "eps", "weight_decay", "max_grad_norm"),
+)
 
 
 def run_folder(given: Settings) -> Path:
@@ -94,7 +105,9 @@ def run_folder(given: Settings) -> Path:
     if origin and is_demo(given):
         # The rest is the stored run's, which the demo must not find in its own folder.
         return Path("runs", Path(origin).expanduser().resolve().name)
-    if given.model is not None:
+    if given.continue_from is not None:
+        model = f"{_folder_of_run(given.continue_from).name}-continued"
+    elif given.model is not None:
         model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
@@ -114,6 +127,22 @@ def require_usable_paths(given: Settings) -> None:
             raise InputError(f"{flag(name)} {path} is in no user's home.", "For your own, begin it with ~/.") from None
         except OSError as error:
             raise InputError(f"Cannot look for {flag(name)} {path}: {error.strerror}.", "Check the path.") from None
+    if given.continue_from is not None:
+        _require_place_of_its_own(given, given.continue_from)
+
+
+def _folder_of_run(name: str) -> Path:
+    """`name` may be that of one of its checkpoints."""
+    folder = Path(name).expanduser().resolve()
+    return folder.parent.parent if folder.parent.name == "checkpoints" else folder
+
+
+def _require_place_of_its_own(given: Settings, earlier: str) -> None:
+    if earlier == given.hub_repo or _folder_of_run(earlier) == run_folder(given).resolve():
+        raise InputError(
+            f"--continue-from begins a new run, and that would be kept where {earlier} is.",
+            "Give it an --out and a --hub-repo of its own. To go on with the earlier run, drop --continue-from.",
+        )
 
 
 def model_name(model: str) -> str:
@@ -130,7 +159,8 @@ def _short_name(data: str) -> str:
 
 def is_demo(settings: Settings) -> bool:
     """Whether this is the default preset, unchanged, with no data of the user's."""
-    if settings.data or settings.model or settings.head_rank or settings.preset not in (None, DEFAULT_PRESET):
+    is_users = settings.data or settings.model or settings.head_rank or settings.continue_from
+    if is_users or settings.preset not in (None, DEFAULT_PRESET):
         return False
     sizes = _given_geometry(settings)
     return not sizes or (settings.preset is not None and sizes == asdict(PRESETS[DEFAULT_PRESET].geometry))
@@ -216,9 +246,12 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     if given.lora_rank:
         values |= _LORA
     values |= _OF_OBJECTIVES.get(given.objective, {})
-    if given.model and given.objective in _PREFERENCE_RATES:
+    if (given.model or given.continue_from) and given.objective in _PREFERENCE_RATES:
         values["lr"] = _PREFERENCE_RATES[given.objective][bool(given.lora_rank)]
-    values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps}
+    if given.earlier_run and given.objective in ("auto", given.earlier_run.objective):
+        # A decay phase. The rate of another objective would be no guide.
+        values |= {"lr": given.earlier_run.lr, "schedule": "linear", "warmup_frac": 0.0}
+    values |= {"data_seed": given.seed, "save_every_steps": given.push_every_steps, "keep_best": given.early_stop > 0}
     values["cuts_rows"] = "seq_len" in given.model_fields_set
     if given.batch_tokens is None:
         values["batch_size"] = _default_batch_size(given, world_size)
@@ -226,6 +259,8 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
         values |= _DEMO
         if not any(getattr(given, name) for name in LENGTHS):
             values["max_steps"] = _DEMO_STEPS
+    if given.warmup_steps is not None:
+        values["warmup_frac"] = 0.0
     settings = Settings.model_validate(values | given.given())
     if settings.auto_grow:
         plan = _grow_plan(settings, given)
@@ -315,10 +350,26 @@ def _check(settings: Settings) -> None:
             f"{settings.save_every_steps}, so there would be no checkpoint to upload.",
             f"Give --save-every-steps {settings.push_every_steps}, or a number that divides it.",
         )
-    if settings.streaming and settings.model is not None and not (settings.max_steps or settings.tokens):
+    if settings.freeze and settings.lora_rank:
         raise InputError(
-            "A fine-tune lasts one epoch by default, and the length of a stream is not known.",
+            "--freeze is for a run that trains the model's own weights, and LoRA freezes them all.",
+            "Drop --freeze, and say with --lora-targets which layers get adapters.",
+        )
+    if settings.streaming:
+        _check_stream(settings)
+
+
+def _check_stream(settings: Settings) -> None:
+    if (settings.model or settings.continue_from) and not (settings.max_steps or settings.tokens):
+        kind = "A run under --continue-from" if settings.continue_from else "A fine-tune"
+        raise InputError(
+            f"{kind} lasts one epoch by default, and the length of a stream is not known.",
             "Give --tokens or --max-steps.",
+        )
+    if settings.save_every_epochs:
+        raise InputError(
+            "This run streams its data, so the length of an epoch is not known, and --save-every-epochs needs it.",
+            "Give --save-every-steps.",
         )
 
 
@@ -359,8 +410,8 @@ class Change:
 
     @property
     def refused(self) -> bool:
-        if self.name in ("model", "teacher", "warmstart_from", "ref_model") and self.old and self.new:
-            # A resume does not read a warm start's model or the reference, so those need not be anywhere.
+        if self.name in ("model", "teacher", "warmstart_from", "continue_from", "ref_model") and self.old and self.new:
+            # A resume does not read an earlier model or the reference, so those need not be anywhere.
             return not _has_moved(str(self.old), str(self.new), must_exist=self.name in ("model", "teacher"))
         return ABOUT[self.name].on_resume is OnResume.FIXED
 
@@ -379,19 +430,68 @@ def storable(settings: Settings) -> dict[str, Any]:
     )
 
 
+def _completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return storable(Settings()) | _AS_BEFORE_THEY_EXISTED | dict(stored)
+
+
+def continued_settings(given: Settings, stored: Mapping[str, Any], step: int) -> Settings:
+    """`given`, with what it takes from the run that --continue-from names. That has these settings at this step."""
+    values, old = given.given(), _completed(stored)
+    if given.data is None and not given.dry_run:
+        raise InputError(
+            "--continue-from begins a new run, which needs data of its own.",
+            f"Give --data. To go on with the same data and run, give --resume {given.continue_from} in its place.",
+        )
+    changes = [
+        Change(name, old[name], values[name]) for name in _OF_THE_TENSORS if values.get(name, old[name]) != old[name]
+    ]
+    if refused := [change for change in changes if change.refused]:
+        raise InputError(
+            f"These settings differ from those of {given.continue_from}, whose weights and optimizer state this run "
+            "would begin with:\n" + "\n".join(f"  {change}" for change in refused),
+            "Drop them. To take only the weights, give --warmstart-from in place of --continue-from.",
+        )
+    if given.objective == "auto" and old["objective"] != "lm":
+        values["objective"] = old["objective"]
+    taken = {name: old[name] for name in _taken_on(values, old) if old[name] is not None}
+    earlier = {"step": step, "objective": old["objective"], "lr": old["lr"]}
+    return Settings.model_validate(taken | values | {"earlier_run": earlier})
+
+
+def _taken_on(values: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
+    names = {*_OF_THE_TENSORS, *_CARRIED_ON}
+    if "model" in values and old["tokenizer"] == old["model"]:
+        names.remove("tokenizer")
+    if not values.keys() & {*STEP_SIZES, "accum"}:
+        names.update(STEP_SIZES)
+    # Where no row was cut, a fine-tune's length is only that of its longest.
+    if not values.keys() & {"seq_len", "grow_plan"} and (old["cuts_rows"] or old["model"] is None):
+        names.update(("seq_len", "cuts_rows"))
+    if values.get("objective", "auto") in ("auto", old["objective"]):
+        names.update(_OF_OBJECTIVES[old["objective"]].keys() - {"ref_model"})
+    if values.get("objective") not in PREFERENCES:
+        names.add("lora_dropout")
+    # The routers may be among what is frozen now.
+    if not old["balance_weight"] or "freeze" not in values:
+        names.add("balance_weight")
+    return names
+
+
 def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
-    values, stored = given.given(), storable(Settings()) | _AS_BEFORE_THEY_EXISTED | dict(stored)
+    values, stored = given.given(), _completed(stored)
     if given.objective == "auto":
         values.pop("objective", None)
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
-    if stored.get("warmstart_from"):
+    if stored.get("warmstart_from") or stored.get("continue_from"):
         # The shape may have come from the earlier model, which a resume does not need.
         replaced -= set(_SHAPE)
     if "model" in values and stored.get("tokenizer") == stored.get("model"):
         replaced.add("tokenizer")
     if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
         replaced.add("save_every_steps")
+    if given.early_stop and not stored["early_stop"]:
+        replaced.add("keep_best")
     if values.get("data", stored["data"]) != stored["data"]:
         replaced |= _WITHIN_THE_DATA
     inherited = {

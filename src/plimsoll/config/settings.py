@@ -132,7 +132,7 @@ def _split_list(value: object) -> object:
 
 
 def _split_at_commas(value: object) -> object:
-    """A token may have brackets and spaces in it."""
+    """A token or a glob may have brackets and spaces in it."""
     return [token.strip() for token in value.split(",")] if isinstance(value, str) else value
 
 
@@ -170,6 +170,7 @@ Sources = Annotated[
 RepoName = Annotated[str, BeforeValidator(repo_name)]
 Encoding = Annotated[str, AfterValidator(encoding_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, lt=_LARGEST_COUNT)]
+CountOrZero = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=_LARGEST_COUNT)]
 Width = Annotated[Count, Field(le=WIDEST_LAYER)]
 Length = Annotated[Count, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -184,6 +185,7 @@ Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
 TwoWeights = Annotated[tuple[NonNegative, NonNegative], BeforeValidator(_split_list)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
 Tokens = Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)]
+Globs = Tokens
 WholeParts = Annotated[tuple[Literal["embeddings", "head"], ...], BeforeValidator(_split_list)]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json)]
 Lengths = Annotated[tuple[Length, ...], BeforeValidator(_split_list)]
@@ -205,9 +207,20 @@ PAIRWISE = ("dpo", "ipo", "simpo", "orpo")
 PREFERENCES = (*PAIRWISE, "kto")
 WITH_A_REFERENCE = ("dpo", "ipo", "kto")
 STEP_SIZES = ("batch_size", "batch_tokens")
+WARMUPS = ("warmup_frac", "warmup_steps")
 
 _FIXED, _ADJUSTABLE, _FOLDER, _MACHINE, _LAUNCH = OnResume
 _NO_FLAG = "Stored"
+
+
+class EarlierRun(BaseModel):
+    """Where --continue-from found that run."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    step: int
+    objective: ObjectiveName
+    lr: float
 
 
 class Settings(BaseModel):
@@ -231,6 +244,13 @@ class Settings(BaseModel):
     warmstart_from: Annotated[Text | None, About("Model", _FIXED, "RUN_OR_MODEL",
         "Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.")] = None
     x2: Annotated[bool, About("Model", _FIXED, "", "With --warmstart-from: twice the earlier model's layers.")] = False
+    continue_from: Annotated[Text | None, About("Model", _FIXED, "RUN",
+        "Begin a new run, on its own data and schedule, with the weights and the optimizer's state of this one."
+        )] = None
+    earlier_run: Annotated[EarlierRun | None, About(_NO_FLAG, _FIXED, "",
+        "The step that --continue-from took, and what the defaults follow.")] = None
+    freeze: Annotated[Globs, About("Model", _FIXED, "GLOB,...",
+        "Do not train the parameters whose whole names match, such as '*.layers.[0-3].*'.")] = ()
     tokenizer: Annotated[IdOrFolder | None, About("Model", _ADJUSTABLE, "ID_OR_DIR",
         "`bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.")] = None
     add_tokens: Annotated[Tokens, About("Model", _FIXED, "A,B",
@@ -356,6 +376,8 @@ class Settings(BaseModel):
         "The run's length in steps. Of several lengths, the shortest counts.")] = None
     tokens: Annotated[Count | None, About("Length", _ADJUSTABLE, "N", "Its length in tokens, less padding.")] = None
     epochs: Annotated[Positive | None, About("Length", _ADJUSTABLE, "N", "Its length in passes over the data.")] = None
+    early_stop: Annotated[CountOrZero, About("Length", _ADJUSTABLE, "N",
+        "End the run when N validations in a row have not improved on the best. It turns --keep-best on.")] = 0
     stop_after_steps: Annotated[Count | None, About("Length", _LAUNCH, "N",
         "Stop on a checkpoint after this many steps of this launch.")] = None
     max_time: Annotated[Seconds | None, About("Length", _LAUNCH, "TIME",
@@ -380,6 +402,8 @@ class Settings(BaseModel):
         "The learning-rate schedule. wsd is warmup, stable, decay.")] = "wsd"
     warmup_frac: Annotated[Proportion, About("Optimizer", _ADJUSTABLE, "SHARE",
         "The warmup ratio: the share of the steps in which the learning rate rises.")] = 0.02
+    warmup_steps: Annotated[CountOrZero | None, About("Optimizer", _ADJUSTABLE, "N",
+        "The warmup as a number of steps, in place of --warmup-frac.")] = None
     decay_frac: Annotated[Proportion, About("Optimizer", _ADJUSTABLE, "SHARE",
         "The share of the run that wsd spends decaying.")] = 0.2
     seed: Annotated[Seed, About("Optimizer", _FIXED, "N", "Seed of new weights and of dropout.")] = 0
@@ -411,6 +435,8 @@ class Settings(BaseModel):
     resume: Annotated[Text, About("Saving", _LAUNCH, "auto|never|PATH",
         "Continue the run in --out, start afresh, or continue from this checkpoint or run folder.")] = "auto"
     save_every_steps: Annotated[Count | None, About("Saving", _ADJUSTABLE, "N", "Steps between checkpoints.")] = None
+    save_every_epochs: Annotated[Positive | None, About("Saving", _ADJUSTABLE, "X",
+        "Passes over the data between checkpoints, such as 1 or 0.25.")] = None
     save_every_sec: Annotated[Seconds, About("Saving", _ADJUSTABLE, "TIME",
         "Training time between checkpoints.")] = 900.0
     keep: Annotated[Count, About("Saving", _ADJUSTABLE, "N", "How many of the newest checkpoints to keep.")] = 2
@@ -443,6 +469,8 @@ class Settings(BaseModel):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"{flag(first)} and {flag(second)} contradict each other.", "Give only one of them.")
+        if self.warmup_steps is not None and self.warmup_frac and "warmup_frac" in self.model_fields_set:
+            raise InputError("--warmup-steps and --warmup-frac contradict each other.", "Give only one of them.")
         for name, needed in _NEEDS:
             if getattr(self, name) and not getattr(self, needed):
                 raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
@@ -455,6 +483,7 @@ class Settings(BaseModel):
 _EXCLUSIVE = (
     *(("model", name) for name in ("preset", "head_rank", *GEOMETRY)),
     ("model", "x2"),
+    ("continue_from", "warmstart_from"),
     ("val_data", "val_frac"),
     ("text_field", "prompt_field"),
     ("batch_size", "batch_tokens"),

@@ -29,7 +29,7 @@ class RunLength:
     def of(cls, settings: Settings, n_params: int) -> Self:
         if settings.max_steps or settings.tokens or settings.epochs:
             return cls(settings.max_steps, settings.tokens, settings.epochs)
-        if settings.model:
+        if settings.model or settings.continue_from:
             return cls(epochs=1, is_default=True)
         return cls(tokens=TOKENS_PER_PARAMETER * n_params, is_default=True)
 
@@ -85,8 +85,9 @@ class Schedule:
 
     @classmethod
     def of(cls, settings: Settings, total_steps: int) -> Self:
-        warmup = round(settings.warmup_frac * total_steps)
-        after_warmup = total_steps - warmup
+        """A warm-up that is longer than the run keeps its slope, so a short trial begins as the real run would."""
+        warmup = round(settings.warmup_frac * total_steps) if settings.warmup_steps is None else settings.warmup_steps
+        after_warmup = max(0, total_steps - warmup)
         decay = {"wsd": min(after_warmup, round(settings.decay_frac * total_steps)), "constant": 0}
         return cls(
             shape=settings.schedule,
@@ -114,4 +115,6 @@ class Schedule:
 
     def __str__(self) -> str:
         decay = f", {self.decay_steps:,} decaying to {self.floor:g}" if self.decay_steps else ""
+        if self.warmup_steps > self.total_steps:
+            decay = f", so the run ends before the peak, at {self.rate(self.total_steps):.3g}"
         return f"{self.shape} with peak {self.peak:g}: {counted(self.warmup_steps, 'step')} warming up{decay}"

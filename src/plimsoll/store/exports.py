@@ -35,7 +35,7 @@ _TOKENIZER = (
     "additional_chat_templates/*.jinja", "vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "tekken.json",
     "tokenizer*.model", "spiece.model", "spm.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken",
 )  # fmt: skip
-MODEL_SETTINGS = ("model", "tokenizer", "warmstart_from", "ref_model", "teacher")
+MODEL_SETTINGS = ("model", "tokenizer", "warmstart_from", "continue_from", "ref_model", "teacher")
 _MAY_BE_PATHS = (*MODEL_SETTINGS, *REPEATABLE, "chat_template")
 
 

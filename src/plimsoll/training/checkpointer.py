@@ -7,6 +7,7 @@ healthy step has followed it. Only then is it uploaded, and only then are older 
 
 import errno
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +28,7 @@ from plimsoll.config.resolve import run_folder, storable
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import FP32_BYTES, counted
 from plimsoll.console import announce
+from plimsoll.data.sampling.steps import Cursor
 from plimsoll.engine.base import Engine, WeightSource
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError
@@ -40,6 +42,7 @@ from plimsoll.store.outputs import make_way, require_no_foreign_files
 from plimsoll.store.remote import HubStore
 from plimsoll.store.retention import Retention
 from plimsoll.store.space import require_disk_space
+from plimsoll.training.continuing import earlier_checkpoint
 from plimsoll.training.launches import place_of
 from plimsoll.training.recording import TrialRecorder
 from plimsoll.training.saving import Staging
@@ -75,6 +78,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="plimsoll-save")
         self._saved_step: int | None = None
         self._save_is_owed = False
+        self._step_began: Cursor | None = None
         self._told: set[str] = set()
         self._reading = ExitStack()
         self._background: _InBackground | None = None
@@ -108,6 +112,15 @@ class Checkpointer:
 
         return self._ranks.on_lead(on_lead)
 
+    def find_earlier(self, given: Settings) -> Checkpoint:
+        """The one that --continue-from names. If that is on the Hub, a copy lasts until `take_optimizer_of`."""
+
+        def on_lead() -> Checkpoint:
+            with self.explaining_faults(f"read {given.continue_from} for the run"):
+                return self._reading.enter_context(earlier_checkpoint(str(given.continue_from), self.folder))
+
+        return self._ranks.on_lead(on_lead)
+
     def restore(self, checkpoint: Checkpoint, engine: Engine, has_weights: bool = False) -> TrainState:
         """Put the engine and metrics.jsonl back to a checkpoint, for a resume or a rollback.
 
@@ -115,15 +128,20 @@ class Checkpointer:
         """
         if not has_weights:
             engine.load_weights(self.weights_of(checkpoint, self._spec.blueprint.shapes))
-        stored, records = StoredTensors(checkpoint.files.folder, checkpoint.files.manifest), checkpoint.records
+        self.take_optimizer_of(checkpoint, engine)
+        self._go_on_from(checkpoint)
+        records = checkpoint.records
+        return TrainState(records.cursor, records.progress.model_copy(), checkpoint.files.manifest.val_loss)
+
+    def take_optimizer_of(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        """Its state, and the loss scale. It is the last that is read of a checkpoint."""
+        stored = StoredTensors(checkpoint.files.folder, checkpoint.files.manifest)
         read = self._reader(stored)
         engine.load_optimizer_state(
             lambda name: ((key, read(state_name(name, key))) for key in stored.state_keys(name))
         )
         self._reading.close()
-        engine.load_scaler(records.scaler)
-        self._go_on_from(checkpoint)
-        return TrainState(records.cursor, records.progress.model_copy(), checkpoint.files.manifest.val_loss)
+        engine.load_scaler(checkpoint.records.scaler)
 
     def weights_of(self, checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> WeightSource:
         """Raises unless they have these shapes."""
@@ -181,7 +199,10 @@ class Checkpointer:
         period = settings.save_every_sec
         by_clock = progress.seconds // period > (progress.seconds - step_seconds) // period
         by_steps = _is_multiple(step, settings.save_every_steps) or _is_multiple(step, settings.milestone_steps)
-        is_due = self._save_is_owed or by_clock or by_steps or (settings.keep_best and progress.best_step == step)
+        by_epochs = self._epoch_periods(state.cursor) > self._epoch_periods(self._step_began)
+        self._step_began = state.cursor
+        is_best = settings.keep_best and progress.best_step == step
+        is_due = self._save_is_owed or by_clock or by_steps or by_epochs or is_best
         # Nothing is pruned while the run is in trouble, so further saves wait, or they would fill the disk.
         self._save_is_owed = is_due and has_unproven_save and progress.health.trouble is not None
         if is_due and not self._save_is_owed:
@@ -300,6 +321,11 @@ class Checkpointer:
                 f"{'Free some space' if is_full else 'Check the disk'}, and run the same command again.",
             ) from None
 
+    def _epoch_periods(self, cursor: Cursor | None) -> int:
+        """How often --save-every-epochs has gone by. Rounded first, since 0.3 / 0.1 is less than 3."""
+        period = self._spec.settings.save_every_epochs
+        return math.floor(round(self._spec.data.steps.epochs_at(cursor) / period, 9)) if period and cursor else 0
+
     def _find(self, resume: str) -> Checkpoint | None:
         with self.explaining_faults("read a checkpoint"):
             if resume != "never" and not self.store.catalogue().holds_a_run:
@@ -328,7 +354,7 @@ class Checkpointer:
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
         manifest, home = checkpoint.files.manifest, _run_of(checkpoint)
-        self.newest, self._saved_step = checkpoint.files, manifest.step
+        self.newest, self._saved_step, self._step_began = checkpoint.files, manifest.step, checkpoint.records.cursor
         self._save_seconds = self._save_seconds or checkpoint.records.progress.save_seconds
 
         def on_lead() -> None:

@@ -15,6 +15,7 @@ from plimsoll.checkpoint.state import Records
 from plimsoll.checkpoint.trial import TextTrial
 from plimsoll.config.resolve import is_demo
 from plimsoll.config.settings import Settings
+from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import DivergedError, DoesNotFitError, PlimsollError, first_line
@@ -40,17 +41,24 @@ def conclude(spec: RunSpec, checkpointer: Checkpointer) -> TrainResult:
     settings, total_steps, checkpoint = spec.settings, spec.schedule.total_steps, checkpointer.newest
     if checkpoint is None:
         return TrainResult(out=checkpointer.folder, total_steps=total_steps)
-    progress, step, final = Records.read(checkpoint.folder).progress, checkpoint.manifest.step, None
+    records, step, final = Records.read(checkpoint.folder), checkpoint.manifest.step, None
+    progress, is_complete = records.progress, step == spec.final_step(records)
     announce("Checkpoint", f"{checkpoint.folder}: {len(checkpoint.manifest.files)} files verified by SHA-256")
     if settings.hub_repo:
         check = "downloaded again and hashed" if settings.hub_verify == "download" else "checked by the Hub's hashes"
         announce("Hub", f"{settings.hub_repo}: step {step:,}, {check}" + "; no copy stays here" * settings.prune)
-    if settings.keep_best and progress.best_step is not None:
+    if is_complete and step < total_steps:
+        stalled = f"it has not improved for {counted(progress.validations_since_best, 'validation')}"
+        goes_on = f"--early-stop {progress.validations_since_best + 1} or more trains on"
+        announce("Early stop", f"at step {step:,} of {total_steps:,}, as {stalled}; {goes_on}")
+    if (settings.keep_best or settings.early_stop) and progress.best_step is not None:
         where = _place_of(progress.best_step, spec, checkpointer)
         announce("Best", f"step {progress.best_step:,}, with a validation loss of {progress.best_val_loss:.4f}{where}")
-    if step == total_steps:
+    if is_complete:
         final = _write_final(spec, checkpointer, checkpoint)
         announce("Final", f"{final}, of step {step:,}, for transformers' from_pretrained")
+        if settings.early_stop and (best := progress.best_step) and best != step and _is_kept(best, spec, checkpointer):
+            announce("", f"for the best in its place: plimsoll export {checkpointer.folder} --step {best} --out DIR")
         if is_demo(settings):
             announce("Sample", _sample_text(final))
     if checkpointer.mirror is not None:
@@ -65,6 +73,11 @@ def conclude(spec: RunSpec, checkpointer: Checkpointer) -> TrainResult:
         checkpoint=checkpoint.folder if checkpoint.folder.exists() else None,
         final=final,
     )
+
+
+def _is_kept(step: int, spec: RunSpec, checkpointer: Checkpointer) -> bool:
+    is_here = any(each.manifest.step == step for each in checkpointer.store.catalogue().of_run(spec.run_id))
+    return is_here or (checkpointer.mirror is not None and checkpointer.mirror.holds(step))
 
 
 def _place_of(step: int, spec: RunSpec, checkpointer: Checkpointer) -> str:

@@ -12,7 +12,7 @@ import transformers
 
 from plimsoll.checkpoint.choice import require_current_final, require_one_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, TrainState
-from plimsoll.config.resolve import require_usable_paths, storable
+from plimsoll.config.resolve import continued_settings, require_usable_paths, storable
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
 from plimsoll.engine.base import Engine
@@ -31,6 +31,7 @@ from plimsoll.store.outputs import (
 )
 from plimsoll.training.banner import announce_execution, announce_measures, announce_origin, announce_run
 from plimsoll.training.checkpointer import Checkpointer
+from plimsoll.training.continuing import warn_of_seams
 from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.launches import has_gone_on_from_named, origin_of, require_whole_command, with_its_repo
@@ -79,12 +80,17 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
         if stored is None:
             ranks.on_lead(lambda: _require_good_start(checkpointer.store, given))
         announce_origin(checkpointer.folder, stored)
-        spec = resolve_run(given, stored, ranks)
+        earlier = checkpointer.find_earlier(given) if given.continue_from and stored is None else None
+        if earlier is not None:
+            given = continued_settings(given, earlier.records.settings.settings, earlier.records.cursor.step)
+        spec = resolve_run(given, stored, ranks, earlier)
         announce_run(spec)
+        if earlier is not None:
+            warn_of_seams(earlier.records, spec.schedule, spec.data.steps.start(spec.settings.seq_len))
         stack.enter_context(reviewing(spec.settings, checkpointer.folder, ranks))
         stack.enter_context(closing(spec.data.steps))
         if stored and not spec.settings.probe_only:
-            require_sound_end(stored.records, spec.settings, spec.schedule.total_steps)
+            require_sound_end(stored.records, spec.settings, spec.final_step(stored.records))
         if stored and _is_complete(spec, stored):
             announce("Complete", "the run has no steps left")
             checkpointer.finish_again(spec, stored)
@@ -93,7 +99,7 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
                 restarting_after_an_oom("loading or saving the model"),
                 _going_back_if_ruined(spec, stored, checkpointer, ranks),
             ):
-                _train(spec, stored, checkpointer, ranks, notes, listener)
+                _train(spec, stored, earlier, checkpointer, ranks, notes, listener)
         # The engine is gone by now, which leaves memory for the export.
         return ranks.on_lead(lambda: conclude(spec, checkpointer))
 
@@ -117,7 +123,7 @@ def _require_good_start(store: LocalStore, given: Settings) -> None:
 
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
     has_other_work = stored.is_named or spec.settings.probe_only
-    return stored.records.cursor.step == spec.schedule.total_steps and not has_other_work
+    return stored.records.cursor.step == spec.final_step(stored.records) and not has_other_work
 
 
 @contextmanager
@@ -143,6 +149,7 @@ def _going_back_if_ruined(
 def _train(
     spec: RunSpec,
     stored: Checkpoint | None,
+    earlier: Checkpoint | None,
     checkpointer: Checkpointer,
     ranks: Ranks,
     notes: Notes,
@@ -164,7 +171,7 @@ def _train(
             compute_apart(spec, lacks_reference, ranks, meter, notes)
             lacks_reference = []
         order = order_here(spec, optimizer, records, ranks, meter)
-        weights = checkpointer.weights_of(stored, spec.blueprint.shapes) if stored else None
+        weights = checkpointer.weights_of(source, spec.blueprint.shapes) if (source := stored or earlier) else None
         engine, backoff, result = stack.enter_context(fitted(spec, order, records, weights, ranks, meter, notes))
         announce_execution(settings, engine)
         with checkpointer.explaining_faults(f"write {PROBE}"):
@@ -176,10 +183,13 @@ def _train(
         with checkpointer.explaining_faults("open the tensors that do not train"):
             ranks.on_lead(spec.model_files.open)
         stack.callback(checkpointer.stop_saving)
+        if earlier is not None:
+            checkpointer.take_optimizer_of(earlier, engine)
         state = _starting_state(spec, stored, engine, backoff, checkpointer)
         checkpointer.begin(spec, n_bytes, stored)
-        # A named checkpoint becomes the folder's own. A rollback needs somewhere to go back to from the first step on.
-        if stored.is_named if stored else settings.on_divergence == "rollback":
+        # A named checkpoint becomes the folder's own, and so does what an earlier run has given. A rollback needs
+        # somewhere to go back to from the first step on.
+        if stored.is_named if stored else earlier or settings.on_divergence == "rollback":
             checkpointer.save(engine, state)
         notes.put("began", True)
         _run_trainer(spec, order, engine, checkpointer, state, notes, listener, lacks_reference)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.checkpoint.model_files import cached_copy, read_adapter_config, read_model_files
 from plimsoll.checkpoint.state import Checkpoint, Progress, Records, TrainState
 from plimsoll.config.resolve import Change, another_run, resumed_settings, storable, with_defaults, without_effect
-from plimsoll.config.settings import ABOUT, LENGTHS, OnResume, Settings
+from plimsoll.config.settings import ABOUT, LENGTHS, WARMUPS, OnResume, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import choose_template
@@ -30,11 +30,12 @@ from plimsoll.training.dataset import RunData
 
 log = logging.getLogger(__name__)
 
-_OF_THE_SCHEDULE = ("lr", "min_lr", "schedule", "warmup_frac", "decay_frac")
+_OF_THE_SCHEDULE = ("lr", "min_lr", "schedule", *WARMUPS, "decay_frac")
+_OF_STOPPING = ("early_stop", "keep_best")
 # Where the inputs lie, the length, and what is kept and pushed: these mean something to a complete run too.
 _WITHOUT_STEPS = (
     *("data", "data_config", "data_split", "data_revision", "encoding", "tokenizer", *LENGTHS),
-    *("keep", "hub_keep", "push_every_steps", "save_every_steps"),
+    *("keep", "hub_keep", "push_every_steps", "save_every_steps", "save_every_epochs"),
 )
 
 
@@ -74,7 +75,8 @@ class OwnFiles:
         if not self.has_the_tokenizer:
             choose_template(tokenizer, settings.chat_template, trusted)
         base = Blueprint(stored_config(self.folder, model, trusted), len(tokenizer), model, trusted)
-        return settings, tokenizer, resumed_blueprint(base, settings, self.adapter_config, self.tensors)
+        blueprint = resumed_blueprint(base, settings, self.adapter_config, self.tensors)
+        return settings, tokenizer, blueprint.freezing(settings.freeze)
 
 
 def with_base_revision(blueprint: Blueprint, stored: Records | None, ranks: Ranks) -> Blueprint:
@@ -102,16 +104,30 @@ def require_same_run(stored: Records, new: Settings, tokenizer_sha: str, start: 
             )
 
 
-def require_effect(changes: Sequence[Change], stored: Records, schedule: Schedule, data: RunData) -> None:
+def final_step(stored: Records, settings: Settings, schedule: Schedule, data: RunData) -> int:
+    """The schedule's last, or the checkpoint's own if --early-stop ends the run there."""
+    has_stalled = _validates_alike(stored, data) and stored.progress.has_stalled(settings.early_stop)
+    return stored.cursor.step if has_stalled else schedule.total_steps
+
+
+def _validates_alike(stored: Records, data: RunData) -> bool:
+    return data.validation is not None and data.validation.fingerprint == stored.progress.validation_sha
+
+
+def require_effect(
+    changes: Sequence[Change], stored: Records, settings: Settings, schedule: Schedule, data: RunData
+) -> None:
     """Or the user would take the old model for what the new settings give."""
     step, old = stored.cursor.step, Settings.model_construct(**stored.settings.settings)
-    if step == schedule.total_steps:
-        is_same = data.validation is not None and data.validation.fingerprint == stored.progress.validation_sha
-        harmless = (*_WITHOUT_STEPS, *(["val_data"] if is_same else []))
+    if step == final_step(stored, settings, schedule, data):
+        is_early = step < schedule.total_steps
+        harmless = (*_WITHOUT_STEPS, *["val_data"] * _validates_alike(stored, data), *_OF_STOPPING * is_early)
         if idle := [c for c in changes if ABOUT[c.name].on_resume is OnResume.ADJUSTABLE and c.name not in harmless]:
             anew = "another --out and --hub-repo" if old.hub_repo else "another --out or --resume never"
-            fix = f"Give a longer length too, to train on with them. To train anew, give {anew}."
-            raise without_effect(idle, f"on a run that has done all of its {counted(step, 'step')}", fix)
+            more = "a higher --early-stop" if is_early else "a longer length"
+            state = f"stopped early, at step {step:,}" if is_early else f"done all of its {counted(step, 'step')}"
+            fix = f"Give {more} too, to train on with them. To train anew, give {anew}."
+            raise without_effect(idle, f"on a run that has {state}", fix)
     elif idle := [change for change in changes if change.name in _OF_THE_SCHEDULE]:
         before, left = Schedule.of(old, schedule.total_steps), range(step + 1, schedule.total_steps + 1)
         if all(before.rate(each) == schedule.rate(each) for each in (*left[:: 1 + len(left) // 100], left[-1])):
@@ -147,6 +163,6 @@ def carried_over(stored: TrainState, fresh: Progress) -> TrainState:
     if stored.progress.backoff.top != fresh.backoff.top:
         renewed.append("backoff")
     if has_new_validation := stored.progress.validation_sha != fresh.validation_sha:
-        renewed += ["validation_sha", "val_loss", "best_val_loss", "best_step"]
+        renewed += ["validation_sha", "val_loss", "best_val_loss", "best_step", "validations_since_best"]
     progress = stored.progress.model_copy(update={name: getattr(fresh, name) for name in renewed})
     return TrainState(stored.cursor, progress, None if has_new_validation else stored.val_loss)

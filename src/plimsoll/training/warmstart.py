@@ -31,6 +31,7 @@ from plimsoll.model.lora.adapters import Lora, beyond_plain_lora, require_peft
 from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.tables import Tables, is_tied
 from plimsoll.store.exports import TOKENIZER_CONFIG
+from plimsoll.training.continuing import as_continued
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ _MOST_LISTED = 20
 
 def shaped_by_earlier_model(given: Settings) -> Settings:
     """With no model flags, the new model has the earlier one's shape and tokenizer. With --x2, twice its layers."""
+    if given.continue_from is not None:
+        return given if given.earlier_run else as_continued(given)
     if given.warmstart_from is not None and given.model:
         return _on_its_base(given, open_model(given.warmstart_from, given.trust_remote_code))
     has_shape = given.preset or any(getattr(given, name) for name in (*GEOMETRY, "head_rank"))
