@@ -22,7 +22,7 @@ Beside the flags below it takes those of `plimsoll train`, above all --model, --
 --batch-size, --batch-tokens, --micro-batch, --accum, --seq-len, --pack, --engine, --optim, --grad-ckpt, --memory-limit,
 --teacher, --teacher-in-4bit, --lr and --schedule. CONFIG may hold any of them. As a flag,
 --encoding NAME is that of CONFIG."""
-_MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", *GEOMETRY)
+_MODEL_SETTINGS = ("model", "preset", "head_rank", "warmstart_from", "continue_from", *GEOMETRY)
 # What an answer takes beside the figure that asks for it.
 _NEEDS = {
     "price": ("cost_usd", "--segments, or a length and --tokens-per-sec"),

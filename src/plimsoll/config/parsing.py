@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from plimsoll.config.documents import Section, read_sections, unparsable
-from plimsoll.config.settings import ABOUT, FLAGS, Settings, flag, plain_name, reason_of
+from plimsoll.config.settings import ABOUT, FLAGS, WARMUPS, Settings, flag, plain_name, reason_of
 from plimsoll.errors import InputError
 
 
@@ -48,9 +48,10 @@ _TRAINERS_NAMES = {
     "max_length": "seq_len",
     "lr_scheduler_type": "schedule",
     "dataset_name": "data",
-    "warmup_steps": "warmup_frac",
     "warmup_ratio": "warmup_frac",
     "save_steps": "save_every_steps",
+    "save_strategy": "save_every_epochs",
+    "early_stopping_patience": "early_stop",
     "load_best_model_at_end": "keep_best",
     "push_to_hub": "hub_repo",
     "save_total_limit": "keep",
@@ -104,7 +105,10 @@ def load_settings(config: str | Path | None, overrides: Mapping[str, object], en
     if config is not None and overrides.get("encoding"):
         encoding = parse_settings({"encoding": overrides["encoding"]}).encoding
     from_file = {} if config is None else _read_config(Path(config), encoding)
-    return parse_settings(from_file | _by_name(overrides.items(), "The settings"))
+    named = _by_name(overrides.items(), "The settings")
+    if any(named.get(name) is not None for name in WARMUPS):
+        from_file |= dict.fromkeys(WARMUPS)
+    return parse_settings(from_file | named)
 
 
 def _read_config(path: Path, encoding: str | None) -> dict[str, object]:

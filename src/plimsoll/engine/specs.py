@@ -57,6 +57,8 @@ class ModelSize:
     n_linear: int = 0
     """In the linear maps that train, which the tables and the routers are not."""
     largest_linear: int = 0
+    n_frozen: int = 0
+    """Those that are stored with the ones that train, as a LoRA's base is not."""
     frozen_bytes: int = 0
     """In the run's precision, or in 4 bits."""
     optimizer: OptimizerSpec = OPTIMIZERS["adamw"]
@@ -73,7 +75,7 @@ class ModelSize:
 
     @property
     def is_adapted(self) -> bool:
-        return self.n_trained < self.n_params
+        return self.n_trained + self.n_frozen < self.n_params
 
     def converted_bytes(self, precision: Precision) -> int:
         """What it takes of host memory to load the whole model there."""
@@ -180,8 +182,10 @@ class _DdpSpec(EngineSpec):
         copies = 0 if machine.precision == "fp32" else HALF_BYTES * model.n_trained
         moves_masters = bool(placement.offload and masters and copies) and not model.is_adapted
         moved, offloaded = FP32_BYTES * model.n_linear * moves_masters, model.optimizer_bytes * placement.offload
+        # Beside masters, what --freeze names stays in fp32 too.
+        frozen = model.frozen_bytes + (FP32_BYTES - width(machine.precision)) * model.n_frozen * bool(masters)
         return ModelState(
-            weights=model.frozen_bytes + masters - moved + copies,
+            weights=frozen + masters - moved + copies,
             gradients=(FP32_BYTES if placement.accumulates else HALF_BYTES) * model.n_trained,
             optimizer_state=model.optimizer_bytes - offloaded,
             scratch=self._streaming(model, moves_masters) if placement.offload else model.optimizer_scratch,

@@ -106,7 +106,8 @@ def _at_checkpoint(store: Store[Any], checkpoint: Stored, given: Settings) -> Jo
     found = replace(before_first_step(settings), step=manifest.step, step_seconds=seconds)
     total = found.total_steps if any(change.name in LENGTHS for change in changes) else progress.total_steps
     # A session that died after its last checkpoint still owes `final/`.
-    is_complete = manifest.step == total and exported_from(store) == checkpoint.manifest_sha256
+    has_ended = manifest.step == total or progress.has_stalled(settings.early_stop)
+    is_complete = has_ended and exported_from(store) == checkpoint.manifest_sha256
     return replace(found, total_steps=total, is_complete=is_complete)
 
 

@@ -78,14 +78,15 @@ class JobDraft:
 def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> JobDraft:
     if given.hub_repo is None:
         raise InputError("A session's disk is lost when it ends.", "Give --hub-repo OWNER/NAME, to keep the run in.")
-    _require_fit_for_sessions(given, uses_gpus)
+    whole = _with_earlier_run(given, given.hub_repo) if given.continue_from else given
+    _require_fit_for_sessions(whole, uses_gpus)
     ranks = given.nproc or (GPUS if uses_gpus else 1)
-    planned = foreseen(given)
+    planned = foreseen(whole)
     settled = with_defaults(planned, ranks)
     require_whole_cadences(session_steps, before_first_step(settled).cadence or 1)
     if uses_gpus:
         require_room_in_a_session(planned)
-    bundle, sized = Bundle(), with_step_size(given, ranks)
+    bundle, sized = Bundle(), given if whole.batch_size or whole.batch_tokens else with_step_size(given, ranks)
     # A run that has begun keeps its step, and --micro-batch is then only its budget.
     values = _for_a_session(given if sized != given and _has_begun(given.hub_repo) else sized, bundle)
     bundle.add(json.dumps(values).encode(), "run.json")
@@ -102,7 +103,7 @@ def training(given: Settings, session_steps: int | None, uses_gpus: bool) -> Job
             [*PLIMSOLL, "train", "--config", "rehearsal.json", "--out", "run"],
         ],
         bundle=bundle,
-        extras=_extras(given),
+        extras=_extras(whole),
         session_steps=session_steps,
     )
 
@@ -201,6 +202,18 @@ def _require_fit_for_sessions(given: Settings, uses_gpus: bool) -> None:
         )
 
 
+def _with_earlier_run(given: Settings, repo: str) -> Settings:
+    """With what --continue-from gives it. Once the run has begun, its own checkpoints say that too."""
+    from plimsoll.training.continuing import as_continued
+
+    if Path(str(given.continue_from)).expanduser().is_dir():
+        raise InputError(
+            f"A session cannot reach the checkpoints in {given.continue_from}.",
+            "Give --continue-from the --hub-repo of that run.",
+        )
+    return as_continued(given.model_copy(update={"continue_from": repo}) if _has_begun(repo) else given)
+
+
 def _has_begun(repo: str) -> bool:
     with suppress(RepoMissingError):
         return HubStore(repo, _PATIENCE_SECONDS).catalogue().holds_a_run
@@ -220,7 +233,9 @@ def _extras(given: Settings) -> list[str]:
 
 def _for_a_session(given: Settings, bundle: Bundle) -> dict[str, Any]:
     values = {name: value for name, value in given.given().items() if name not in _LOCAL_SETTINGS}
-    if not (given.model or given.warmstart_from) and (tokenizer := os.environ.get("TOKENIZER_ID")):
+    if not (given.model or given.warmstart_from or given.continue_from) and (
+        tokenizer := os.environ.get("TOKENIZER_ID")
+    ):
         values.setdefault("tokenizer", tokenizer)
     included = {name: bundle.include_model(values[name], name) for name in BUNDLED_MODELS if name in values}
     included |= {name: bundle.include(values[name], name, tokenizer_files) for name in _OF_TOKENS if values.get(name)}
@@ -301,7 +316,7 @@ def require_room_in_a_session(given: Settings) -> None:
     precision = settings.precision if settings.precision == "fp32" else "fp16"
     host = Host("a Kaggle session", T4.host_bytes(GPUS), ranks)
     machine = Machine(T4.name, "cuda", precision, T4.usable_bytes, ranks, ranks, host=host)
-    optimizer = Footprint(OPTIMIZERS[settings.optim].state_bytes * blueprint.n_params, scratch=0)
+    optimizer = Footprint(OPTIMIZERS[settings.optim].state_bytes * blueprint.n_trained, scratch=0)
     size = size_of(settings, blueprint, optimizer, precision, teacher)
     if settings.lora_rank:
         is_rounded = settings.load_in_4bit or is_stored_quantized(blueprint.config)

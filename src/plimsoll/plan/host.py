@@ -28,9 +28,9 @@ class HostState:
         largest = FP32_BYTES * model.largest_trained
         on_each = max(largest, width(precision) * model.largest, state.loading)
         # The lead alone reads an earlier model.
-        earlier = FP32_BYTES * model.n_trained * warm_starts
+        earlier = FP32_BYTES * (model.n_trained + model.n_frozen) * warm_starts
         # Snapshots are taken only where there is room. Otherwise each rank holds one file, which a slice overfills.
-        stored = FP32_BYTES * model.n_trained + model.optimizer_bytes
+        stored = FP32_BYTES * (model.n_trained + model.n_frozen) + model.optimizer_bytes
         saving = min(stored, host.ranks * (full_file_bytes(stored, host.ranks) + largest // shards))
         return cls(host.runtime * host.ranks, on_each * host.ranks + earlier, state.offloaded * host.ranks, saving)
 

@@ -14,6 +14,7 @@ from plimsoll.engine.base import Engine
 from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.families import family_of
+from plimsoll.model.freezing import frozen_in_words
 from plimsoll.model.network import Kernel, Network, obstacles
 from plimsoll.model.ops.mixers import missing_packages
 from plimsoll.model.teacher import Teacher, TeacherBlueprint, goes_flat, teacher_of
@@ -57,6 +58,8 @@ def announce_model(settings: Settings, blueprint: Blueprint) -> None:
     if towers := [tower.rpartition(".")[2] for tower in other_towers(blueprint.skeleton)]:
         share = "only its text tower trains" if family_of(blueprint.skeleton) is None else "those are its text tower's"
         announce("", f"{share}; the rest is exported as it is: {', '.join(towers)}")
+    if blueprint.frozen:
+        _announce_frozen(blueprint)
     if lora := blueprint.lora:
         trained = f"{lora.described(blueprint.skeleton)}: {blueprint.n_stored:,} train"
         rounded = blueprint.n_in_4bit(lora.four_bit)
@@ -68,6 +71,15 @@ def announce_teacher(settings: Settings, teacher: TeacherBlueprint) -> None:
     announce("Teacher", f"{settings.teacher}: {teacher.model.n_params:,} parameters{rounded}, whole on each rank")
     kl = f"{settings.distill_weight:g} x KL at a temperature of {settings.temperature:g}"
     announce("", f"the loss is {kl}, and {1 - (settings.distill_weight or 0):g} x the cross-entropy")
+
+
+def _announce_frozen(blueprint: Blueprint) -> None:
+    model, trained = blueprint.skeleton, blueprint.n_trained
+    share = f"{trained:,} parameters train, {trained / blueprint.n_params:.1%} of all"
+    announce("Frozen", f"{frozen_in_words(model, blueprint.frozen)}: {share}")
+    has_grown = blueprint.embedding_rows > blueprint.config.get_text_config().vocab_size
+    if has_grown and not model.get_input_embeddings().weight.requires_grad:
+        log.warning("The embeddings are frozen, so the rows of the tokens that are new to the model will not train.")
 
 
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
@@ -96,6 +108,8 @@ def announce_run(spec: RunSpec) -> None:
         announce("Growth", f"windows of {lengths} tokens, for {counted(settings.grow_every_steps or 0, 'step')} each")
     size = counted(steps.batch_size, "sample") if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
     announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
+    if settings.early_stop:
+        announce("", f"or until it has not improved for {counted(settings.early_stop, 'validation')}")
     announce_optimizer(settings, schedule)
 
 
@@ -132,6 +146,8 @@ def announce_execution(settings: Settings, engine: Engine) -> None:
     extras = ", offloaded" * engine.placement.offload
     announce("Execution", f"{engine.spec.name}, {where}, {engine.precision}, {engine.network.kernels}{extras}")
     cadence = f"{counted(settings.save_every_steps, 'step')} and " if settings.save_every_steps else ""
+    if epochs := settings.save_every_epochs:
+        cadence += "epoch and " if epochs == 1 else f"{epochs:g} epochs and "
     kept = f"keeping {settings.keep}" + " and the best" * settings.keep_best
     announce("Saving", f"every {cadence}{format_duration(settings.save_every_sec)}, {kept}")
     if settings.hub_repo:

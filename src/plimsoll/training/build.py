@@ -23,6 +23,7 @@ from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network, turn_dropout_off
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.model.teacher import Student, TeacherBlueprint
+from plimsoll.training.continuing import first_weights
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.kernels import choose_kernels
 from plimsoll.training.spec import RunSpec
@@ -37,6 +38,8 @@ def build(
     """With the `stored` weights, or a new run's, and on the fastest kernels that pass on this machine."""
     settings, blueprint = spec.settings, spec.blueprint
     configure_cuda(ranks.device, spec.precision)
+    if stored is None and settings.continue_from is not None:
+        stored = first_weights(settings, ranks)
     is_overwritten = stored is not None or blueprint.pretrained is None
     engine: Engine = resolve_name(spec_of(placement).implementation)(settings, placement, spec.precision, ranks, meter)
     recipe = OptimizerRecipe.of(settings, blueprint)
@@ -46,6 +49,9 @@ def build(
             stack.enter_context(_teaching(spec, spec.teacher, engine))
         if engine.spec.loads_piecewise and (blueprint.lora is not None or not is_overwritten):
             ranks.each(lambda: engine.load_weights(*blueprint.pretrained_weights()))
+        elif blueprint.frozen and engine.narrowed and not is_overwritten:
+            # The engine has seen them only in 16 bits.
+            ranks.each(lambda: engine.load_weights(blueprint.pretrained_weights()[0], engine.narrowed))
         if stored is not None:
             engine.load_weights(stored)
         elif blueprint.new_names:

@@ -1,6 +1,5 @@
 """Where a run's memory goes, and what is known of that before any weight is loaded."""
 
-import math
 from typing import Self
 
 import torch
@@ -70,8 +69,8 @@ def size_of(
     precision: Precision,
     teacher: TeacherBlueprint | None = None,
 ) -> ModelSize:
-    """A frozen base has no master copy, no gradient and no optimizer state."""
-    model, frozen = blueprint.skeleton, blueprint.n_params - blueprint.n_stored
+    """What is frozen has no master copy, no gradient and no optimizer state."""
+    model, frozen = blueprint.skeleton, blueprint.n_params - blueprint.n_trained
     quantized = blueprint.n_in_4bit(blueprint.lora.four_bit) if blueprint.lora else 0
     blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in separable_blocks(model)]
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -79,9 +78,10 @@ def size_of(
     linear = [parameter.numel() for name, parameter in trained.items() if name in maps]
     return ModelSize(
         n_params=blueprint.n_params,
-        n_trained=blueprint.n_stored,
+        n_trained=blueprint.n_trained,
+        n_frozen=blueprint.n_stored - blueprint.n_trained,
         largest=max(parameter.numel() for parameter in model.parameters()),
-        largest_trained=max(map(math.prod, blueprint.shapes.values())),
+        largest_trained=max(parameter.numel() for parameter in trained.values()),
         largest_block=max(blocks, default=0),
         outside_blocks=blueprint.n_params - sum(blocks),
         n_linear=sum(linear),

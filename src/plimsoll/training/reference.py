@@ -43,6 +43,7 @@ _ONLY_TO_RUN = {
     "lora_targets": (),
     "lora_also": (),
     "warmstart_from": None,
+    "continue_from": None,
     "optim": "adamw",
 }
 
@@ -134,5 +135,6 @@ def _require_unchanged(spec: RunSpec, measured: LogProbs) -> None:
     stored = [spec.reference[key] for key in measured]
     error = sum(abs(new - old) for new, old in zip(measured.values(), stored, strict=True))
     if not error <= _SAME_MODEL * sum(map(abs, stored)):
-        name = spec.settings.ref_model or spec.settings.warmstart_from or spec.settings.model
+        settings = spec.settings
+        name = settings.ref_model or settings.continue_from or settings.warmstart_from or settings.model
         raise InputError(f"{name} no longer gives the log-probabilities that it gave then.", "Put it back.")

@@ -15,9 +15,9 @@ from plimsoll.checkpoint.carried import CARRIED, Carried
 from plimsoll.checkpoint.log_probs import REFERENCE, LogProbs, read_log_probs
 from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
-from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, TrainState
+from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, Records, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
-from plimsoll.config.settings import Precision, Settings
+from plimsoll.config.settings import Precision, Settings, flag
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
@@ -41,6 +41,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.storage.files import aside
 from plimsoll.training import same_run
 from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint, require_same_tokens
+from plimsoll.training.continuing import fitted_to_earlier
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
 from plimsoll.training.retokenizing import is_from_before, retokenized
@@ -85,21 +86,31 @@ class RunSpec:
         )
         return TrainState(self.data.steps.start(self.settings.seq_len), progress)
 
+    def final_step(self, stored: Records) -> int:
+        return same_run.final_step(stored, self.settings, self.schedule, self.data)
 
-def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> RunSpec:
-    """Loads the tokenizer, the model's config and the data, and no weights. Raises if `stored` is of another run."""
-    records = stored.records if stored else None
+
+def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlier: Checkpoint | None = None) -> RunSpec:
+    """Loads the tokenizer, the model's config and the data, and no weights. Raises if `stored` is of another run.
+
+    `earlier` is what a new run continues from.
+    """
+    records, origin = stored.records if stored else None, stored or earlier
     given = given if stored else ranks.on_lead(lambda: shaped_by_earlier_model(given))
     settings, changes = same_run.settled(given, records, ranks.world_size)
     first_engine(settings).check(settings)
     precision = ranks.on_lead(lambda: training_precision(settings, ranks.device))
     fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device, precision))
-    own = OwnFiles.of(stored, settings, ranks) if stored else None
+    own = OwnFiles.of(origin, settings, ranks) if origin else None
     # First the data, so that a typo does not cost the download of a model.
     settings, training, validation = find_run_data(given, settings, ranks)
     settings, tokenizer, blueprint = ranks.each(
         lambda: own.load(settings) if own else load_model_files(settings, given, training)
     )
+    if earlier is not None:
+        settings, blueprint = ranks.each(
+            partial(fitted_to_earlier, earlier.records, settings, tokenizer, blueprint, training)
+        )
     if settings.ref_model and not stored:
         ranks.on_lead(lambda: require_same_tokens(settings, "ref_model", tokenizer))
     teacher = resolve_teacher(settings, tokenizer, records, ranks)
@@ -116,10 +127,10 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
     identity = (sha, start.dataset_files_sha, data.validation and data.validation.fingerprint)
     if len(set(ranks.together(lambda: identity))) > 1:
         raise InputError("The nodes have different data or tokenizers.", "Give every node the same files.")
-    blueprint = same_run.with_base_revision(blueprint, records, ranks)
-    if records is None:
+    blueprint = same_run.with_base_revision(blueprint, origin.records if origin else None, ranks)
+    if origin is None:
         blueprint = fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks)
-    else:
+    elif records is not None:
         same_run.require_same_run(records, settings, sha, start)
     settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
     reference = _stored_reference(stored, ranks)
@@ -128,9 +139,9 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks) -> Run
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
     )
     if records is not None:
-        same_run.require_effect(changes, records, schedule, data)
+        same_run.require_effect(changes, records, settings, schedule, data)
     run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
-    source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, stored))
+    source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, origin))
     files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
     spec = RunSpec(
@@ -145,8 +156,8 @@ def describe_model(
     """The blueprint, and the settings with a default --seq-len lowered to the model's limit."""
     if settings.model is None:
         config = new_config(geometry_of(settings), settings.head_rank, vocabulary, settings.seq_len, tokenizer)
-        return settings, Blueprint(config, vocabulary)
-    blueprint = pretrained_blueprint(settings, vocabulary)
+        return settings, Blueprint(config, vocabulary).freezing(settings.freeze)
+    blueprint = pretrained_blueprint(settings, vocabulary).freezing(settings.freeze)
     config = blueprint.config
     if "seq_len" not in settings.model_fields_set:
         settings = settings.model_copy(update={"seq_len": min(settings.seq_len, position_limit(config) or 2**31)})
@@ -192,11 +203,9 @@ def _open_data(
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})
     _check_positions(blueprint.config, data.longest)
-    if (settings.keep_best or settings.val_every) and data.validation is None:
-        raise InputError(
-            f"{'--keep-best' if settings.keep_best else '--val-every'} needs data to validate on.",
-            "Give --val-frac 0.05, or --val-data FILE.",
-        )
+    for name in ("early_stop", "keep_best", "val_every") if data.validation is None else ():
+        if getattr(settings, name):
+            raise InputError(f"{flag(name)} needs data to validate on.", "Give --val-frac 0.05, or --val-data FILE.")
     return settings, blueprint, data
 
 

@@ -105,7 +105,15 @@ class Trainer:
 
     @property
     def _is_complete(self) -> bool:
-        return self.state.cursor.step >= self.spec.schedule.total_steps
+        return self.state.cursor.step >= self._final_step
+
+    @property
+    def _final_step(self) -> int:
+        """The schedule's last, unless --early-stop ends the run at this one."""
+        patience, state = self.spec.settings.early_stop, self.state
+        return (
+            state.cursor.step if patience and state.progress.has_stalled(patience) else self.spec.schedule.total_steps
+        )
 
     def _agreed_signal(self) -> str | None:
         """The name of one that any rank has received."""
@@ -223,9 +231,8 @@ class Trainer:
         return "--max-time" if self._deadline.is_near(step_seconds, to_come) else None
 
     def _has_diverged(self) -> bool:
-        progress, patience = self.state.progress, self.spec.settings.divergence_patience
-        trouble = progress.health.trouble
-        return trouble is not None and has_diverged(trouble, patience, self.state.cursor.step, progress.total_steps)
+        trouble, patience = self.state.progress.health.trouble, self.spec.settings.divergence_patience
+        return trouble is not None and has_diverged(trouble, patience, self.state.cursor.step, self._final_step)
 
     def _roll_back(self) -> None:
         """Point to a checkpoint from before the trouble. Then go back to it, or raise."""

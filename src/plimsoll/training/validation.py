@@ -45,10 +45,12 @@ class Validator:
         figures = self._figures(forwards, state)
         self._measured_seconds = time.monotonic() - started
         progress.oom_retries += forwards.oom_retries
+        progress.validations_since_best += 1
         if math.isfinite(loss := figures["loss"]):
             state.val_loss = progress.val_loss = loss
             if progress.best_val_loss is None or loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = loss, state.cursor.step
+                progress.validations_since_best = 0
         words = ", ".join(form.format(figures[name]) for name, form in _SHOWN.items() if name in figures)
         announce("Validation", f"step {state.cursor.step:,}: {words}")
         return {f"val_{name}": value for name, value in figures.items()} | {"oom_retries": forwards.oom_retries}

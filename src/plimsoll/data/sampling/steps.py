@@ -222,6 +222,11 @@ class Feed(ABC):
         assert self.epoch_tokens is not None
         return self.count_for_tokens(math.ceil(epochs * self.epoch_tokens))
 
+    def epochs_at(self, cursor: Cursor) -> float:
+        """The passes that are done, measured as `count_for_epochs` measures them."""
+        assert self.epoch_tokens is not None
+        return cursor.tokens_consumed / self.epoch_tokens
+
     @property
     def mean_length(self) -> float:
         """For a stream of rows, the longest."""
@@ -292,6 +297,9 @@ class Steps(Feed):
         if self.batch_size is not None:
             return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
         return self._count(self.corpus.lengths(), whole, rest)
+
+    def epochs_at(self, cursor: Cursor) -> float:
+        return cursor.samples_consumed / self.corpus.size
 
     def count_for_tokens(self, tokens: int) -> int:
         """The fewest steps that hold `tokens` real tokens."""

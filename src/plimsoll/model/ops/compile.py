@@ -99,7 +99,8 @@ class CompiledBlocks:
         if not torch.is_grad_enabled() or hidden.shape[1] == 1:
             return _own_forward(block, hidden, args, kwargs)
         # On frozen embeddings, the first block would otherwise need a graph of its own too.
-        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        if not hidden.requires_grad and any(parameter.requires_grad for parameter in block.parameters()):
+            hidden = hidden.detach().requires_grad_()
         for leaf in tree_leaves((hidden, args, kwargs), lambda each: isinstance(each, Boundaries)):
             if isinstance(leaf, Boundaries):
                 for tensor in (leaf.on_device, leaf.on_host, *(leaf.shared or ())):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from plimsoll.plan.doctor.case import Case, Finding, Note, UnknownFactsError
-from plimsoll.plan.doctor.facts import DEEPSPEED, TRANSFORMERS
+from plimsoll.plan.doctor.facts import DEEPSPEED, PLIMSOLL, TRANSFORMERS
 from plimsoll.plan.doctor.symptoms import SPIKING_NORM, Divergence, Sign
 from plimsoll.plan.gpus import find_gpu
 
@@ -67,7 +67,8 @@ def _warmup(case: Case) -> dict[str, object]:
     share = facts.warmup_ratio or (steps if steps < 1 else steps / total if total else math.inf)
     if share >= _WARMUP_SHARE:
         return {}
-    in_steps = has_field("warmup_steps") and (steps or not has_field("warmup_ratio"))
+    # Plimsoll takes only one of the two.
+    in_steps = has_field("warmup_steps") and (steps or case.config.dialect is PLIMSOLL or not has_field("warmup_ratio"))
     if in_steps and total:
         return {"warmup_steps": math.ceil(round(_WARMUP_SHARE * total, 6))}
     if in_steps and case.config.dialect is TRANSFORMERS:
