@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from plimsoll.plan.doctor import memory_rules, plan_rules, training_rules
+from plimsoll.plan.doctor import memory_rules, plan_rules, preference_rules, training_rules
 from plimsoll.plan.doctor.case import Case, Finding, Note, Rule, UnknownFactsError, show
 from plimsoll.plan.doctor.configs import TrainerConfig
 from plimsoll.plan.doctor.facts import PLIMSOLL
@@ -19,6 +19,9 @@ _RULES: dict[str, Rule] = {
     "the checkpoints' disk": plan_rules.checkpoint_retention,
     "the shards": plan_rules.shard_per_rank,
     "the learning rate": training_rules.learning_rate,
+    "a loss that stays at ln 2": preference_rules.stuck_loss,
+    "the chosen replies": preference_rules.collapse,
+    "the validation loss": preference_rules.rising_validation,
     "clipping": training_rules.clipping,
     "bf16 support": training_rules.precision,
     "loss scaling": training_rules.loss_scaling,

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from plimsoll.config.settings import UTF8
 from plimsoll.config.text import BLOCK_BYTES, text_stream
 from plimsoll.errors import InputError
+from plimsoll.plan.doctor.trends import Trends, Validation
 
 SPIKING_NORM = 50.0
 
@@ -36,6 +37,18 @@ _LIMIT = re.compile(r"(?:max|clip)\w*[-_ ]$")
 _RATE = re.compile(rf"(?<![a-z_])(?:lr|learning[_ ]rate){_VALUE}")
 _STEP = re.compile(r"""(?<![a-z])(?:step|iter|iteration)['"]?\s*[:= ]\s*['"]?(\d{1,3}(?:,\d{3})+\b|\d{1,18})""")
 _EPOCH = re.compile(rf"epoch{_VALUE}")
+_VALIDATION_LOSS = re.compile(rf"(?:\b(?:eval|val)[_/ ]|^validation\W+step [\d,]+: )loss{_VALUE}")
+# In Plimsoll's names and in TRL's. Those of a validation have a prefix.
+_OF_PREFERENCES = {
+    trend: re.compile(rf"(?<![\w/])(?:train/)?(?:{names}){_VALUE}(%?)")
+    for trend, names in {
+        "accuracy": "reward[_ ]accuracy|rewards/accuracies",
+        "margin": "reward_margin|rewards/margins",
+        "chosen_reward": "reward_chosen|rewards/chosen",
+        "chosen_log_prob": "logp_chosen|logps/chosen",
+        "lr": "lr|learning[_ ]rate",
+    }.items()
+}
 _RETRIES = re.compile(r'"oom_retries": ([1-9]\d{0,8})')
 _EVALUATION = re.compile(r"\b(?:eval|val|valid|validation|evaluation)\b[^=|]*$|\b(?:test|best|lowest) $")
 # The ids of devices are the same on every rank, and so are the shape and the first tokens of a batch.
@@ -154,6 +167,7 @@ _ANY_SIGN = re.compile("|".join(f"(?P<{sign.name}>{sign.value})" for sign in Sig
 @dataclass
 class Symptoms:
     curve: Curve = field(default_factory=Curve)
+    trends: Trends = field(default_factory=Trends)
     signs: dict[Sign, str] = field(default_factory=dict)
     """The first line with each sign. An OOM that training went on after is counted below instead."""
     recovered_ooms: int = 0
@@ -227,6 +241,8 @@ class _Reader:
             self._add_reading(number, lowered, _number(loss[1]))
         elif loss is None and "norm" in lowered and (norm := _norm(lowered)) is not None:
             self._add_norm(_step(lowered), norm)
+        if "val" in lowered and (validation := _VALIDATION_LOSS.search(lowered)):
+            self._add_validation(number, _step(lowered), _number(validation[1]))
         # A progress bar leaves its line open for the error that ends it. To search every step's line would be slow.
         if loss is None or "error" in lowered or "trainable" in lowered:
             self._look_for_signs(lowered, line)
@@ -245,12 +261,27 @@ class _Reader:
             # The lines of several ranks may cross by a step, and some trainers count the steps of each epoch anew.
             if step < self._step - 1 and not _epoch(line) > _epoch(self._step_line):
                 symptoms.curve.restart()
+                symptoms.trends.go_back_to(step)
             self._step, self._step_line = step, line
         self._open = step, LogPoint(f"line {number}" if step is None else f"step {step}", loss, norm)
+        self._add_to_trends(step, line, loss)
         if symptoms.signs.pop(Sign.OUT_OF_MEMORY, None):
             symptoms.recovered_ooms += 1
         if retries := _RETRIES.search(line):
             symptoms.recovered_ooms += int(retries[1])
+
+    def _add_to_trends(self, step: int | None, line: str, loss: float) -> None:
+        trends = self.symptoms.trends
+        trends.loss.add(step, loss)
+        for name, pattern in _OF_PREFERENCES.items() if "reward" in line else ():
+            if found := pattern.search(line):
+                getattr(trends, name).add(step, _number(found[1]) / (100 if found[2] else 1))
+
+    def _add_validation(self, number: int, step: int | None, loss: float) -> None:
+        validations = self.symptoms.trends.validations
+        # Each rank may print it.
+        if math.isfinite(loss) and not (validations and (validations[-1].step, validations[-1].loss) == (step, loss)):
+            validations.append(Validation(step, f"line {number}" if step is None else f"step {step}", loss))
 
     def _add_norm(self, step: int | None, norm: float) -> None:
         if self._open and self._open[1].grad_norm is None and _may_be_one(step, self._open[0]):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from plimsoll.plan.doctor import preference_rules
 from plimsoll.plan.doctor.case import Case, Finding, Note, UnknownFactsError
 from plimsoll.plan.doctor.facts import DEEPSPEED, PLIMSOLL, TRANSFORMERS
 from plimsoll.plan.doctor.symptoms import SPIKING_NORM, Divergence, Sign
@@ -18,6 +19,9 @@ _WHOLE_DATASET = ("random", "sequential", "shuffle", "default")
 
 def learning_rate(case: Case) -> Iterator[Finding | Note]:
     facts, curve, rate = case.facts, case.log.curve, case.facts.learning_rate or 0
+    if objective := preference_rules.preference_loss(case):
+        yield from _rate_on_preferences(case, objective)
+        return
     may_be_full = not facts.uses_adapters and facts.method != "pretrain"
     is_high, divergence = may_be_full and rate > _FINE_TUNING_RATE, curve.divergence
     if is_high and divergence and divergence.climbed and divergence.spike is None:
@@ -30,11 +34,7 @@ def learning_rate(case: Case) -> Iterator[Finding | Note]:
             advice="" if facts.method else "This takes the run for a full fine-tune. If it is none, give its `method`.",
         )
     elif divergence:
-        spike = f", after a gradient norm of {divergence.spike.grad_norm:g}" if divergence.spike else ""
-        advice = "Go on from an earlier checkpoint, with a lower rate or a longer warm-up."
-        if facts.dtype == "fp16" and not (divergence.climbed or divergence.spike):
-            advice = f"With no climb before it, that is likely an overflow of fp16. Use {_wider_than_fp16(case)}."
-        yield Note(f"The run diverged: {_describe(divergence)}{spike}. {advice}", is_warning=True)
+        yield _unexplained(case, divergence)
     # Other optimizers take rates on other scales.
     elif is_high and curve.last is None and facts.method == "full" and (facts.optimizer or "adamw").startswith("adamw"):
         advice = f"If the loss climbs, go down to {_FINE_TUNING_RATE:g}, with {_WARMUP_SHARE:.0%} of warm-up."
@@ -43,6 +43,28 @@ def learning_rate(case: Case) -> Iterator[Finding | Note]:
         case.need("learning_rate")
     if is_high and curve.last is None:
         raise UnknownFactsError("a log with losses")
+
+
+def _rate_on_preferences(case: Case, objective: str) -> Iterator[Finding | Note]:
+    """Their gradient norms are of sums over whole replies, so one above 50 is no spike."""
+    usual, divergence = preference_rules.usual_rate(case), preference_rules.divergence_of(case)
+    if not preference_rules.is_far_too_high(case):
+        yield from [_unexplained(case, divergence)] if divergence else []
+        return
+    times = f"{case.says('learning_rate')} is {(case.facts.learning_rate or 0) / usual:,.0f} times the {usual:g}"
+    excess = f"{times} that is usual for {objective}" + " with adapters" * (case.facts.method != "full")
+    if divergence:
+        yield Finding("LR_TOO_HIGH_NO_WARMUP", _describe(divergence), excess, {"learning_rate": usual} | _warmup(case))
+    elif case.log.curve.last is None:
+        yield Note(f"{excess}. The loss may fall while the model decays: watch logp_chosen.", is_warning=True)
+
+
+def _unexplained(case: Case, divergence: Divergence) -> Note:
+    spike = f", after a gradient norm of {divergence.spike.grad_norm:g}" if divergence.spike else ""
+    advice = "Go on from an earlier checkpoint, with a lower rate or a longer warm-up."
+    if case.facts.dtype == "fp16" and not (divergence.climbed or divergence.spike):
+        advice = f"With no climb before it, that is likely an overflow of fp16. Use {_wider_than_fp16(case)}."
+    return Note(f"The run diverged: {_describe(divergence)}{spike}. {advice}", is_warning=True)
 
 
 def _wider_than_fp16(case: Case) -> str:
