@@ -147,3 +147,15 @@ def test_a_page_that_plimsoll_did_not_write_is_kept(capsys):
     Path("run/report.html").write_text("mine")
     train("run", data=ragged_file())
     assert [path.read_text() for path in sorted(Path().glob("*/replaced-*/*"))] == [edited, "mine"]
+
+
+def test_a_run_on_preferences_has_its_own_charts_also_beside_another():
+    made_up_run("plain", 3), made_up_run("kto", 3, objective="kto", beta=0.1)
+    row = {"loss": 0.5, "reward_accuracy": 0.6, "reward_margin": None, "reward_chosen": None, "reward_rejected": -2.0}
+    row |= {"logp_chosen": None, "logp_rejected": -90.0, "val_reward_accuracy": 0.625}
+    write_jsonl("kto/metrics.jsonl", (row | {"step": n} for n in (1, 2, 3)))
+    assert main(["report", "plain", "kto", "--out", "both.html"]) == 0
+    page = Page("both.html")
+    assert page.tags.count("svg") == 8, "all but the margin, which no step has"
+    assert {"Held-out accuracy", "62.5%", "kto", "lm", "-90"} <= {*page.cells}
+    assert "on different scales" in page.source

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from plimsoll.checkpoint.state import Records
 from plimsoll.storage.files import DamageError, Record, sha256_of
 from plimsoll.store.base import Store
@@ -22,6 +24,7 @@ class RunSummary(Record):
     seconds: float
     loss: float | None
     val_loss: float | None
+    val_reward_accuracy: float | None = Field(default=None, exclude_if=lambda share: share is None)
     best_val_loss: float | None
     best_step: int | None
     skipped_steps: int

@@ -8,12 +8,14 @@ import yaml
 from transformers import PreTrainedConfig
 
 from plimsoll.checkpoint.run_summary import RunSummary
+from plimsoll.config.settings import WITH_A_REFERENCE
 from plimsoll.config.units import format_duration
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.hub.markdown import as_code, as_text
 from plimsoll.model.configs import auto_class
 from plimsoll.model.families import is_wrapper
+from plimsoll.plan.objectives import sample_noun
 from plimsoll.release.evaluation.results import EvalResult, as_table
 from plimsoll.release.identity import Release
 from plimsoll.store.layout import SUMMARY
@@ -24,6 +26,13 @@ _SHAPE = {
     "Heads": "num_attention_heads",
     "Key/value heads": "num_key_value_heads",
     "Vocabulary": "vocab_size",
+}
+_METHODS = {"dpo": "DPO", "ipo": "IPO", "simpo": "SimPO", "orpo": "ORPO", "kto": "KTO", "distill": "distillation"}
+_OF_OBJECTIVES = {
+    "Beta": "beta",
+    "SimPO's margin": "simpo_gamma",
+    "Weight of the KL divergence": "distill_weight",
+    "Temperature": "temperature",
 }
 
 
@@ -69,21 +78,24 @@ class ModelCard:
         return {
             "library_name": "peft" if self.is_adapter else "transformers",
             "pipeline_tag": "text-generation",
-            "tags": ["plimsoll"],
+            "tags": ["plimsoll", *([self._method.lower()] if self._method else [])],
             **({"base_model": base} if base in self.on_hub else {}),
             **({"datasets": datasets} if datasets else {}),
         }
 
+    @property
+    def _method(self) -> str | None:
+        """`None` for next-token prediction."""
+        return _METHODS.get(self.summary.settings.get("objective", "lm"))
+
     def _lead(self) -> str:
-        settings = self.summary.settings
+        settings, how = self.summary.settings, f"by {self._method} with Plimsoll" if self._method else "with Plimsoll"
         if not settings.get("model"):
-            return f"A language model of {self.parameters:,} parameters, trained with Plimsoll."
+            return f"A language model of {self.parameters:,} parameters, trained {how}."
         base, rank = self._source("model"), settings.get("lora_rank")
         if self.is_adapter:
-            return f"A LoRA adapter of rank {rank} for {base}, trained with Plimsoll. Loading it needs peft."
-        return f"{base}, fine-tuned with Plimsoll" + (
-            f" through LoRA of rank {rank}, which is merged in." if rank else "."
-        )
+            return f"A LoRA adapter of rank {rank} for {base}, trained {how}. Loading it needs peft."
+        return f"{base}, fine-tuned {how}" + (f" through LoRA of rank {rank}, which is merged in." if rank else ".")
 
     def _example(self) -> str:
         source = f'"{self.repo}"' + ", trust_remote_code=True" * self.has_code
@@ -134,11 +146,12 @@ class ModelCard:
         return {"Architecture": as_text(self.config.model_type), "Parameters": self.parameters, **shape}
 
     def _training(self) -> dict[str, object]:
-        summary, settings = self.summary, self.summary.settings
+        summary, settings, accuracy = self.summary, self.summary.settings, self.summary.val_reward_accuracy
         return {
             "Data": self._source("data") if settings.get("data") else "Python's docstrings",
+            **self._objective(),
             "Tokens": summary.tokens,
-            "Samples": summary.samples,
+            f"{sample_noun(settings.get('objective')).title()}s": summary.samples,
             "Sequence length": self.cursor.seq_len,
             "Steps": summary.steps,
             "Skipped steps": summary.skipped_steps or None,
@@ -148,11 +161,23 @@ class ModelCard:
             "Time in training": format_duration(summary.seconds),
             "Loss of the last step": None if summary.loss is None else f"{summary.loss:.4f}",
             "Last validation loss": None if summary.val_loss is None else f"{summary.val_loss:.4f}",
+            "Last held-out reward accuracy": None if accuracy is None else f"{accuracy:.1%}",
+        }
+
+    def _objective(self) -> dict[str, object]:
+        settings = self.summary.settings
+        weights, reference = settings.get("kto_weights"), self._source("ref_model") or "The model as the run began"
+        return {
+            "Objective": self._method,
+            **{label: settings.get(name) for label, name in _OF_OBJECTIVES.items()},
+            "Weights of good and bad rows": weights and " and ".join(f"{each:g}" for each in weights),
+            "Reference": reference if settings.get("objective") in WITH_A_REFERENCE else None,
+            "Teacher": self._source("teacher") or None,
         }
 
     def _source(self, setting: str) -> str:
         """A local path says nothing to a reader, and may say too much about its owner."""
-        names = names_in(self.summary.settings[setting])
+        names = names_in(self.summary.settings.get(setting))
         return ", ".join(as_code(name if name in self.on_hub else Path(name).name or name) for name in names)
 
 

@@ -16,7 +16,14 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 from plimsoll.report.history import History
 
 _MOST_BUCKETS = 600
-_CHARTED = ("loss", "val_loss", "lr", "grad_norm", "peak_bytes", "balance_loss", "busiest_expert", "idle_experts")
+_VALIDATED = (
+    *("loss", "kl", "cross_entropy", "reward_accuracy", "reward_margin"),
+    *("reward_chosen", "reward_rejected", "logp_chosen", "logp_rejected"),
+)
+_CHARTED = (
+    *(prefix + name for name in _VALIDATED for prefix in ("", "val_")),
+    *("lr", "grad_norm", "peak_bytes", "balance_loss", "busiest_expert", "idle_experts"),
+)
 _SUMMED = ("tokens", "seconds", "oom_retries", "skipped")
 
 # They can be told apart with any kind of colour vision, on a light page and on a dark one.
@@ -142,10 +149,25 @@ class Chart:
     unit: float = 1
     is_optional: bool = False
     """Left out unless one of the runs has its series."""
+    dashed: str | None = None
+    """A second series."""
+    chance: float | None = None
+    """Where a model lies that has learnt nothing."""
+
+    @property
+    def lines(self) -> dict[str, str]:
+        """Each series, with its style."""
+        return {self.series: "solid"} | ({self.dashed: "dashed"} if self.dashed else {})
 
 
 CHARTS = (
     Chart("Loss", "loss", is_wide=True, may_be_logarithmic=True),
+    Chart("Reward accuracy, %", "reward_accuracy", unit=0.01, is_optional=True, chance=0.5),
+    Chart("Reward margin", "reward_margin", is_optional=True, chance=0),
+    Chart("Rewards: chosen, and rejected (dashed)", "reward_chosen", is_optional=True, dashed="reward_rejected"),
+    Chart("Log-probabilities: chosen, and rejected (dashed)", "logp_chosen", is_optional=True, dashed="logp_rejected"),
+    Chart("KL divergence from the teacher", "kl", may_be_logarithmic=True, is_optional=True),
+    Chart("Cross-entropy", "cross_entropy", may_be_logarithmic=True, is_optional=True),
     Chart("Learning rate", "lr"),
     Chart("Gradient norm, before clipping", "grad_norm", may_be_logarithmic=True),
     Chart("Real tokens per second", "tokens_per_sec"),
@@ -158,7 +180,7 @@ CHARTS = (
 
 def charts_of(runs: Sequence[PlottedRun]) -> list[Chart]:
     logged = {name for run in runs for name, series in run.metrics.series.items() if series.last is not None}
-    return [chart for chart in CHARTS if not chart.is_optional or chart.series in logged]
+    return [chart for chart in CHARTS if not chart.is_optional or logged & chart.lines.keys()]
 
 
 def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
@@ -169,7 +191,9 @@ def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
         last_step = max(1, *(run.metrics.last_step for run in runs))
         for run in runs:
             _draw_run(axes, chart, run, last_step)
-        _scale(axes, chart, [run.metrics.series[chart.series] for run in runs], last_step)
+        if chart.chance is not None:
+            axes.axhline(chart.chance / chart.unit, color=_GREY, linewidth=0.8, gid="chance-line")
+        _scale(axes, chart, [run.metrics.series[name] for run in runs for name in chart.lines], last_step)
         svg = io.StringIO()
         figure.savefig(
             svg, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -179,19 +203,25 @@ def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
 
 
 def _draw_run(axes: Axes, chart: Chart, run: PlottedRun, last_step: int) -> None:
-    buckets = run.metrics.series[chart.series].buckets
-    steps = [each.step for each in buckets]
-    axes.plot(steps, [each.mean / chart.unit for each in buckets], color=run.colour, marker="o" * (len(steps) == 1))
-    if any(each.count > 1 for each in buckets):
-        lows, highs = ([getattr(each, end) / chart.unit for each in buckets] for end in ("low", "high"))
-        axes.fill_between(steps, lows, highs, color=run.colour, alpha=0.25, linewidth=0.8)
-    if chart.series == "loss" and (checks := run.metrics.series["val_loss"].buckets):
-        points = [each.step for each in checks], [each.mean for each in checks]
-        axes.plot(*points, "o", color=run.colour, markerfacecolor="white", markersize=4.5, clip_on=False)
+    for name, style in chart.lines.items():
+        _draw_series(axes, run, name, style, chart.unit)
     if chart.series == "peak_bytes" and (probe := run.history.probe):
         axes.axhline(probe.limit_bytes / _GIB, color=_ALARM, linewidth=1, gid="limit-line")
         axes.axhline(probe.estimate_bytes / _GIB, color=run.colour, linewidth=1, linestyle=":", gid="estimate-line")
     _mark_events(axes, run, last_step, in_full=chart.is_wide)
+
+
+def _draw_series(axes: Axes, run: PlottedRun, name: str, style: str, unit: float) -> None:
+    buckets = run.metrics.series[name].buckets
+    steps, means = [each.step for each in buckets], [each.mean / unit for each in buckets]
+    axes.plot(steps, means, color=run.colour, linestyle=style, marker="o" * (len(steps) == 1))
+    if any(each.count > 1 for each in buckets):
+        lows, highs = ([getattr(each, end) / unit for each in buckets] for end in ("low", "high"))
+        axes.fill_between(steps, lows, highs, color=run.colour, alpha=0.25, linewidth=0.8)
+    if checks := run.metrics.series[f"val_{name}"].buckets:
+        points = [each.step for each in checks], [each.mean / unit for each in checks]
+        marker = "o" if style == "solid" else "s"
+        axes.plot(*points, marker, color=run.colour, markerfacecolor="white", markersize=4.5, clip_on=False)
 
 
 def _mark_events(axes: Axes, run: PlottedRun, last_step: int, in_full: bool) -> None:
@@ -225,7 +255,7 @@ def _scale(axes: Axes, chart: Chart, series: Sequence[Series], last_step: int) -
         axes.yaxis.set_minor_locator(NullLocator())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-        if chart.series != "loss":
+        if chart.series not in _VALIDATED:
             axes.set_ylim(0, max(high / chart.unit, axes.get_ylim()[1]) * 1.06)
     axes.set_xlim(0, last_step)
     axes.xaxis.set_major_locator(MaxNLocator(10 if chart.is_wide else 5, integer=True, steps=[1, 2, 5, 10]))

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from plimsoll.config.settings import ABOUT
 from plimsoll.config.units import format_duration, format_size
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.case import show
@@ -62,7 +63,8 @@ def _render(runs: Sequence[PlottedRun]) -> str:
     )
     return environment.get_template("page.html").render(
         runs=runs,
-        summaries=[_summary(run) for run in runs],
+        summaries=[_summary(run) | _of_objective(run, runs) for run in runs],
+        has_unlike_losses=len({_loss_of(run) for run in runs}) > 1,
         charts=[(chart, Markup(draw(chart, runs))) for chart in charts_of(runs)],
         diagnoses=[None if run.history.start.settings is None else run.history.diagnose() for run in runs],
         settings=_settings(runs),
@@ -87,6 +89,26 @@ def _summary(run: PlottedRun) -> dict[str, str]:
         "Resumes": f"{len(run.marks('start')):,}",
         "Checkpoints": f"{len(set(run.marks('checkpoint'))):,}",
     }
+
+
+def _objective(run: PlottedRun) -> str:
+    return str((run.history.start.settings or {}).get("objective") or "lm")
+
+
+def _loss_of(run: PlottedRun) -> tuple[str, ...]:
+    """All that defines it."""
+    settings = run.history.start.settings or {}
+    own = (name for name, about in ABOUT.items() if about.group == "Objective" and name != "objective")
+    return _objective(run), *(str(settings.get(name) or "") for name in own)
+
+
+def _of_objective(run: PlottedRun, runs: Sequence[PlottedRun]) -> dict[str, str]:
+    """The columns that any of the runs has something to put in."""
+    columns = {"Objective": _objective(run)} if any(_objective(each) != "lm" for each in runs) else {}
+    if any(each.metrics.series["val_reward_accuracy"].last is not None for each in runs):
+        accuracy = run.metrics.series["val_reward_accuracy"].last
+        columns["Held-out accuracy"] = "" if accuracy is None else f"{accuracy:.1%}"
+    return columns
 
 
 def _settings(runs: Sequence[PlottedRun]) -> dict[str, list[str]]:

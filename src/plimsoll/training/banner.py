@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from plimsoll.checkpoint.state import Checkpoint
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import PREFERENCES, WITH_A_REFERENCE, Settings
 from plimsoll.config.units import counted, format_duration, format_size
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
@@ -22,6 +22,7 @@ from plimsoll.model.towers import other_towers
 from plimsoll.plan.doctor.configs import config_of_run
 from plimsoll.plan.doctor.diagnosis import diagnose
 from plimsoll.plan.doctor.symptoms import Symptoms
+from plimsoll.plan.objectives import sample_noun
 from plimsoll.plan.schedule import Schedule
 from plimsoll.training.measures import measures
 from plimsoll.training.order import CostOrder, Rung
@@ -38,6 +39,15 @@ _CAPABILITIES = (
     Kernel.COMPILED_BLOCKS,
 )
 _FLAT = (Kernel.FLAT_ATTENTION, Kernel.MIXER_KERNELS)
+_LOSSES = {
+    "lm": "next-token cross-entropy",
+    "dpo": "the sigmoid loss",
+    "ipo": "the squared loss, per token",
+    "simpo": "per token, with no reference",
+    "orpo": "cross-entropy and the odds ratio, with no reference",
+    "kto": "with a baseline over each step",
+    "distill": "the KL divergence from a teacher, and cross-entropy",
+}
 
 
 def announce_origin(folder: Path, stored: Checkpoint | None) -> None:
@@ -80,6 +90,17 @@ def _announce_frozen(blueprint: Blueprint) -> None:
     has_grown = blueprint.embedding_rows > blueprint.config.get_text_config().vocab_size
     if has_grown and not model.get_input_embeddings().weight.requires_grad:
         log.warning("The embeddings are frozen, so the rows of the tokens that are new to the model will not train.")
+def announce_objective(settings: Settings) -> None:
+    parts = [f"{settings.objective}: {_LOSSES[settings.objective]}"]
+    parts += [f"beta {settings.beta:g}"] if settings.beta is not None else []
+    parts += [f"gamma {settings.simpo_gamma:g}"] if settings.simpo_gamma is not None else []
+    parts += (
+        ["weights {:g} for good rows and {:g} for bad".format(*settings.kto_weights)] if settings.kto_weights else []
+    )
+    if settings.objective in WITH_A_REFERENCE:
+        parts.append(f"against {settings.ref_model or 'the model as the run began'}")
+    parts += ["no dropout"] * (settings.objective in PREFERENCES)
+    announce("Objective", ", ".join(parts))
 
 
 def announce_optimizer(settings: Settings, schedule: Schedule | None) -> None:
@@ -106,7 +127,9 @@ def announce_run(spec: RunSpec) -> None:
     if settings.auto_grow:
         lengths = ", ".join(f"{length:,}" for length in settings.grow_plan)
         announce("Growth", f"windows of {lengths} tokens, for {counted(settings.grow_every_steps or 0, 'step')} each")
-    size = counted(steps.batch_size, "sample") if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
+    announce_objective(settings)
+    noun = sample_noun(settings.objective)
+    size = counted(steps.batch_size, noun) if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
     announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
     if settings.early_stop:
         announce("", f"or until it has not improved for {counted(settings.early_stop, 'validation')}")
@@ -167,7 +190,8 @@ def announce_measures(order: CostOrder, execution: Execution, cheapest_bytes: in
 def _reason(order: CostOrder, execution: Execution, cheapest_bytes: int | None) -> str:
     if cheapest_bytes is not None:
         need = f"at least {format_size(cheapest_bytes)}, and {format_size(order.allowed)} is allowed"
-        return f"without the following, a sample of {order.workload.longest:,} tokens would need {need}"
+        noun = "sample" if order.workload.sides == 1 else "pair's side"
+        return f"without the following, a {noun} of {order.workload.longest:,} tokens would need {need}"
     if order.position(execution):
         return "the run has needed the following before, and keeps it"
     if order.host_holds(Rung(order.placements[0], Recomputation())):

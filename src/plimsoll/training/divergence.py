@@ -3,10 +3,12 @@
 import logging
 
 from plimsoll.checkpoint.state import Health, Records, TrainState, Trouble
-from plimsoll.config.settings import Settings
+from plimsoll.config.resolve import preference_rate
+from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.config.units import counted
 from plimsoll.data.sampling.steps import Skip
 from plimsoll.errors import DivergedError
+from plimsoll.plan.objectives import sample_noun
 from plimsoll.store.layout import POINTER
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,8 @@ def samples_to_skip(state: TrainState, settings: Settings, wider: str | None, go
     if len(recent) >= _MAX_ROLLBACKS:
         raise DivergedError(f"{error.cause} {counted(len(recent), 'rollback')} did not help.", error.fix)
     stop = cursor.samples_consumed + bool(cursor.block_offset)
-    log.warning("%s Going back to it, and leaving out %d samples.", error.cause, stop - trouble.skip_from)
+    left_out = counted(stop - trouble.skip_from, sample_noun(settings.objective))
+    log.warning("%s Going back to it, and leaving out %s.", error.cause, left_out)
     return Skip(step=trouble.first_step, start=trouble.skip_from, stop=stop)
 
 
@@ -85,8 +88,16 @@ def _cause(state: TrainState, trouble: Trouble, good_step: int | None) -> str:
     return f"The run has diverged. Of the steps from {trouble.first_step:,} on, {' and '.join(symptoms)}. {saved}"
 
 
+def _usual_rate(settings: Settings) -> str:
+    """A preference loss takes far less than a fine-tune, whose rate is easily carried over."""
+    if settings.objective not in PREFERENCES or settings.model is None:
+        return ""
+    usual = preference_rate(settings.objective, bool(settings.lora_rank))
+    return f" ({settings.objective} usually takes {usual:g})" * (settings.lr > usual)
+
+
 def _fix(trouble: Trouble, settings: Settings, wider: str | None) -> str:
-    advice = [f"a lower --lr than {settings.lr:g}"]
+    advice = [f"a lower --lr than {settings.lr:g}{_usual_rate(settings)}"]
     advice += ["--max-grad-norm 1"] if not settings.max_grad_norm else []
     if wider and trouble.skipped:
         # With no spike before it, a gradient that is not finite is more likely an overflow than a divergence.

@@ -59,7 +59,10 @@ class Perplexity:
             self._keep_rows_whole(self._content.manifest.pack if self._pack is None else self._pack, saved, options)
             content = self._corpus.fingerprint
         else:
-            prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(self._content.first()))
+            first = self._content.first()
+            if getattr(first, "is_chosen", False):
+                log.info("%s has pairs. The perplexity is that of their chosen replies.", self.name)
+            prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(first))
             packs = _packs(prompts, trained, saved, options)
             self._pack = prompts.kind == "text" if packs is None else packs
             self._content = self._content.packed(self._pack)
