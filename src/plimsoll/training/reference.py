@@ -19,11 +19,13 @@ from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
 from plimsoll.objectives.choice import objective_of
+from plimsoll.plan.objectives import sample_noun
 from plimsoll.training.adapting import fitted_to_weights, pretrained_blueprint
 from plimsoll.training.memory_use import whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.overflow import not_finite
 from plimsoll.training.probe.fitting import fitted, order_here
+from plimsoll.training.reference_model import find_reference
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import Forwards, loader_for
 
@@ -35,17 +37,6 @@ _FEWEST_SAMPLES = 256
 _SECONDS_BETWEEN_LINES = 30
 # Relative. Another precision or card moves a step's log-probabilities by less than this.
 _SAME_MODEL = 0.01
-# A frozen model with an adapter that adds nothing can be sharded and probed like any other, and has no optimizer to
-# speak of.
-_ONLY_TO_RUN = {
-    "lora_rank": 1,
-    "lora_alpha": None,
-    "lora_targets": (),
-    "lora_also": (),
-    "warmstart_from": None,
-    "continue_from": None,
-    "optim": "adamw",
-}
 
 
 def lacking(spec: RunSpec, ranks: Ranks) -> list[Samples]:
@@ -60,7 +51,8 @@ def computing(spec: RunSpec, work: Sequence[Samples], forwards: Forwards) -> Ite
     """Adds to the spec's `reference` as it is iterated, and gives the seconds that each piece of `work` took."""
     total, done = sum(len(entries) for _, entries in work), 0
     name = spec.settings.ref_model or "the model as the run began"
-    announce("Reference", f"{name}: the log-probabilities of {counted(total, 'sample')}, which checkpoints then hold")
+    samples = counted(total, sample_noun(spec.settings.objective))
+    announce("Reference", f"{name}: the log-probabilities of {samples}, which checkpoints then hold")
     started = last_line = time.monotonic()
     for corpus, entries in work:
         before, measured = time.monotonic(), forwards.log_probs(corpus, entries)
@@ -125,8 +117,8 @@ def _spec_of_reference(spec: RunSpec, ranks: Ranks) -> RunSpec:
     settings = spec.settings.model_copy(update={"torch_compile": False})
     if settings.ref_model is None:
         return replace(spec, settings=settings)
-    settings = settings.model_copy(update=_ONLY_TO_RUN | {"model": settings.ref_model})
-    blueprint = ranks.each(lambda: pretrained_blueprint(settings, len(spec.tokenizer)))
+    settings, revision = ranks.on_lead(lambda: find_reference(settings))
+    blueprint = replace(ranks.each(lambda: pretrained_blueprint(settings, len(spec.tokenizer))), revision=revision)
     blueprint = fitted_to_weights(blueprint, settings, spec.tokenizer, spec.data.prompts, ranks)
     return replace(spec, settings=settings, blueprint=blueprint, objective=objective_of(settings, {}), fp8=False)
 
