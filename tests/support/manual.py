@@ -36,6 +36,7 @@ def lay_out_files():
         Path(name).symlink_to(ROOT / name)
     pairs = [(f"How deep is dock {number}?", f"{number % 13} feet.") for number in range(40)]
     write_jsonl("my-data.jsonl", [{"prompt": prompt, "completion": reply} for prompt, reply in pairs])
+    write_jsonl("pairs.jsonl", [{"prompt": prompt, "chosen": reply, "rejected": "Deep."} for prompt, reply in pairs])
     chats = [[{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}] for prompt, reply in pairs]
     Path("chats.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
     lines = write_jsonl("articles.jsonl", _TEXTS).read_bytes()

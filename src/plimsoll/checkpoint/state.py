@@ -78,6 +78,7 @@ class Progress(Record):
     best_val_loss: float | None = None
     best_step: int | None = None
     validations_since_best: int = Field(default=0, exclude_if=lambda count: count == 0)
+    val_reward_accuracy: float | None = Field(default=None, exclude_if=lambda share: share is None)
     expert_shares: list[float] | None = Field(default=None, exclude_if=lambda shares: shares is None)
     """In a mixture, the share of the last step's tokens that each expert got, as a mean over the layers."""
 

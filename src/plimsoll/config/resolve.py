@@ -113,6 +113,8 @@ def run_folder(given: Settings) -> Path:
         model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     sources = given.data or [PRESETS[given.preset or DEFAULT_PRESET].data or "demo"]
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
+    # Also for lm, since on a file of pairs `auto` is dpo.
+    name += f"-{given.objective}" * (given.objective != "auto")
     return Path("runs", f"{name}-{'+'.join(map(_short_name, sources))[:_LONGEST_NAME]}")
 
 
@@ -269,6 +271,10 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     return settings
 
 
+def preference_rate(objective: str, has_adapters: bool) -> float:
+    return _PREFERENCE_RATES[objective][has_adapters]
+
+
 def _given_geometry(settings: Settings) -> dict[str, int]:
     return {name: getattr(settings, name) for name in GEOMETRY if getattr(settings, name) is not None}
 
@@ -386,7 +392,7 @@ def _check_objective(settings: Settings) -> None:
         raise InputError("--objective distill has no model to learn from.", "Give --teacher ID_OR_DIR.")
     if objective in PREFERENCES and settings.lora_dropout:
         raise InputError(
-            f"{objective} compares log-probabilities, and so trains without any dropout.", "Drop --lora-dropout."
+            f"{objective} compares log-probabilities, and so trains without any dropout.", "Give --lora-dropout 0."
         )
     for name, reason in _NOT_FOR_PREFERENCES.items() if objective in PREFERENCES else ():
         if getattr(settings, name) in (True, "all"):

@@ -358,7 +358,8 @@ class Settings(BaseModel):
     batch_tokens: Annotated[Count | None, About("Step", _FIXED, "N",
         "The global batch in tokens instead: whole samples up to this many, not counting padding.")] = None
     micro_batch: Annotated[Count | None, About("Step", _MACHINE, "N",
-        "The per-device micro-batch size, as a budget of N x --seq-len tokens. Default: see --micro-tokens.")] = None
+        "The per-device micro-batch size, as a budget of N x --seq-len tokens, or twice that for pairs. "
+        "Default: see --micro-tokens.")] = None
     accum: Annotated[Count | None, About("Step", _MACHINE, "N",
         "Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.")] = None
 

@@ -224,7 +224,7 @@ def _extras(given: Settings) -> list[str]:
     needs = {
         first_engine(given).extra: True,
         "8bit": given.optim == "adamw_8bit",
-        "lora": given.lora_rank,
+        "lora": given.lora_rank or given.ref_model,
         "qlora": given.load_in_4bit or given.teacher_in_4bit,
         "fp8": given.precision == "fp8",
     }
@@ -248,6 +248,8 @@ def _for_a_rehearsal(values: dict[str, Any], settled: Settings) -> dict[str, Any
     """The run's own data, tokenizer and optimizer, for two small steps of a tiny model that goes nowhere."""
     kept = {name: value for name, value in values.items() if ABOUT[name].group in _REHEARSED}
     kept |= {"keep_best": settled.keep_best, "add_tokens": list(settled.add_tokens)}
+    # It decides how the rows are read. A teacher is too large to rehearse with.
+    kept |= {"objective": "lm" if settled.teacher else settled.objective}
     model = {"preset": settled.preset, "tokenizer": values.get("tokenizer") or values.get("model")}
     model |= {} if is_demo(settled) else _TINY
     return kept | model | {"trust_remote_code": settled.trust_remote_code, "batch_size": 2, "max_steps": 2}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from plimsoll.config.settings import Settings
 from plimsoll.plan.arithmetic import n_steps
+from plimsoll.plan.objectives import Passes
 from plimsoll.plan.question import Question
 from plimsoll.plan.schedule import RunLength
 
@@ -18,9 +19,14 @@ class Length:
     steps_how: str = ""
 
 
+def full_sample(settings: Settings) -> int:
+    """Its tokens. --seq-len is that of each side of a pair."""
+    return Passes.of(settings).sides * settings.seq_len
+
+
 def samples_per_step(settings: Settings, data_ranks: int) -> int | None:
     if settings.batch_tokens:
-        return max(1, settings.batch_tokens // settings.seq_len)
+        return max(1, settings.batch_tokens // full_sample(settings))
     if settings.batch_size is None and settings.micro_batch:
         return settings.micro_batch * (settings.accum or 1) * data_ranks
     return settings.batch_size
@@ -28,11 +34,11 @@ def samples_per_step(settings: Settings, data_ranks: int) -> int | None:
 
 def tokens_per_example(question: Question, settings: Settings) -> float:
     """Those that are computed: without packing, an example is padded to the full length."""
-    return question.avg_len if settings.pack and question.avg_len else settings.seq_len
+    return question.avg_len if settings.pack and question.avg_len else full_sample(settings)
 
 
 def shortest_length(question: Question, settings: Settings, samples: int | None, n_params: int | None) -> Length:
-    step_tokens = settings.batch_tokens or (samples and samples * settings.seq_len)
+    step_tokens = settings.batch_tokens or (samples and samples * full_sample(settings))
     lengths = list(_given_lengths(question, settings, step_tokens))
     if not lengths and n_params and (default := RunLength.of(settings, n_params).tokens):
         return _of_tokens(default, "the target", step_tokens)

@@ -25,6 +25,7 @@ from plimsoll.plan.arithmetic import (
     train_flops,
 )
 from plimsoll.plan.length import samples_per_step, shortest_length, tokens_per_example
+from plimsoll.plan.objectives import Passes, sample_noun
 from plimsoll.plan.question import Question
 from plimsoll.plan.schedule import Schedule
 
@@ -86,6 +87,9 @@ class Sheet:
         self._ranks, self._data_ranks = ranks_of(question, settings)
         self._samples = samples_per_step(settings, self._data_ranks)
         self._length = shortest_length(question, settings, self._samples, sizing.n_params)
+        self._passes, tokens = Passes.of(settings), self._length.tokens or 0
+        in_data = question.examples and question.examples * tokens_per_example(question, settings)
+        self._first_epoch = min(tokens, in_data or tokens)
 
     def rows(self) -> list[SheetRow]:
         sections = (self._work(), self._batch(), self._sizing.rows, self._time(), self._rate(), self._storage())
@@ -101,9 +105,11 @@ class Sheet:
         if length.tokens:
             yield count_row("tokens", round(length.tokens), length.tokens_how)
         if length.tokens and n_params:
-            flops = float(self._sizing.flops(length.tokens))
-            is_plain = math.isclose(flops, train_flops(n_params, length.tokens))
+            flops = float(self._sizing.flops(self._passes.in_all(length.tokens, self._first_epoch)))
+            is_plain = math.isclose(self._sizing.flops(1), train_flops(n_params, 1))
             how = "6 x parameters x tokens" if is_plain else "6 x active parameters x tokens, or 4 x for frozen ones"
+            how += ", and the reference's pass" * bool(self._passes.of_reference)
+            how += ", and the forwards for kto's baseline" * (self._passes.in_a_step > 1)
             yield SheetRow("flops", flops, f"{flops:.3g}", how)
         if length.steps:
             yield count_row("steps", length.steps, length.steps_how)
@@ -112,8 +118,12 @@ class Sheet:
         settings, samples, ranks = self._settings, self._samples, self._data_ranks
         if samples is None:
             return
-        yield count_row("effective_batch", samples, f"samples of {settings.seq_len:,} tokens in a step, over all ranks")
-        if largest := min(filter(None, [settings.micro_batch, self._sizing.largest_batch]), default=None):
+        sides, sequences = self._passes.sides, self._sizing.largest_batch
+        each = f"{sample_noun(settings.objective)}s of {f'{sides} x ' * (sides > 1)}{settings.seq_len:,} tokens"
+        yield count_row("effective_batch", samples, f"{each} in a step, over all ranks")
+        if sequences and sequences < sides:
+            yield switch_row("whole_pairs", False, "a side at a time, for one more forward, which the time leaves out")
+        if largest := min(filter(None, [settings.micro_batch, sequences and max(1, sequences // sides)]), default=None):
             batch, accum = split_batch(samples, ranks, largest) or (largest, n_steps(samples, largest * ranks))
             relation = "=" if batch * ranks * accum == samples else "covers"
             yield count_row(
@@ -122,7 +132,8 @@ class Sheet:
 
     def _time(self) -> Iterator[SheetRow]:
         question, n_params, tokens = self._question, self._sizing.n_params, self._length.tokens
-        at_peak = question.gpu.peak_flops / self._sizing.flops(1) if question.gpu and n_params else None
+        in_a_step = self._passes.in_a_step
+        at_peak = question.gpu.peak_flops / self._sizing.flops(in_a_step) if question.gpu and n_params else None
         speed = question.tokens_per_sec or (at_peak and at_peak * question.mfu)
         segments: Sequence[tuple[float, int]] = question.segments
         if speed:
@@ -131,7 +142,7 @@ class Sheet:
         if speed and at_peak:
             yield SheetRow("mfu", speed / at_peak, f"{speed / at_peak:.1%}", "of the GPU's peak, by 6ND")
         if speed and tokens:
-            days = ideal_days(tokens, speed, self._ranks)
+            days = ideal_days(self._passes.in_all(tokens, self._first_epoch) / in_a_step, speed, self._ranks)
             segments = segments or [(days, self._ranks)]
             yield _amount_row("ideal_days", days, f"on {counted(self._ranks, 'GPU')}, never stopping")
             yield from self._hours(days * HOURS_PER_DAY)
@@ -141,9 +152,12 @@ class Sheet:
     def _hours(self, hours: float) -> Iterator[SheetRow]:
         question, settings = self._question, self._settings
         yield _amount_row("hours", hours)
+        if before := self._passes.in_all(0, self._first_epoch):
+            share = before / self._passes.in_all(self._length.tokens or 0, self._first_epoch)
+            yield _amount_row("reference_hours", hours * share, "of those, before step 1, for a reference of this size")
         if question.avg_len and question.examples and not (settings.tokens or settings.max_steps):
             for key, length in (("hours_padded", settings.seq_len), ("hours_packed", question.avg_len)):
-                share = length / tokens_per_example(question, settings)
+                share = self._passes.sides * length / tokens_per_example(question, settings)
                 yield _amount_row(key, hours * share, f"at {length:,g} tokens an example")
 
     def _cost(self, segments: Sequence[tuple[float, int]]) -> Iterator[SheetRow]:
@@ -209,7 +223,8 @@ def _fit(question: Question, settings: Settings, state: float) -> tuple[int | No
         how = "before activations, which --activations or a real model gives"
         return None, [size_row("limit_bytes", limit), switch_row("fits", state < limit, how)]
     per_sample = question.activations * (CHECKPOINTED_SHARE if settings.grad_ckpt else 1)
-    largest, wanted = how_many_fit(limit - state, per_sample), settings.micro_batch or 1
+    largest = how_many_fit(limit - state, per_sample)
+    wanted = Passes.of(settings).sides * (settings.micro_batch or 0) or 1
     return largest, [
         size_row("limit_bytes", limit),
         count_row("largest_batch", largest, f"(limit - state) / {per_sample / GB:.4g} GB a sample"),

@@ -8,7 +8,7 @@ import torch
 
 from plimsoll.config.presets import DEFAULT_VOCABULARY, VOCABULARIES
 from plimsoll.config.resolve import is_demo, run_folder, with_defaults
-from plimsoll.config.settings import LENGTHS, Settings
+from plimsoll.config.settings import LENGTHS, PAIRWISE, Settings
 from plimsoll.config.units import counted, format_size
 from plimsoll.console import announce, printing_notes
 from plimsoll.data.encoding.tokenizer import load_tokenizer
@@ -21,9 +21,11 @@ from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.teacher import TeacherBlueprint, cost_of
 from plimsoll.objectives.balancing import with_balance_weight
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION, n_steps
+from plimsoll.plan.length import full_sample
+from plimsoll.plan.objectives import Passes
 from plimsoll.plan.schedule import RunLength, Schedule
 from plimsoll.store.layout import POINTER
-from plimsoll.training.banner import advise, announce_model, announce_optimizer, announce_teacher
+from plimsoll.training.banner import advise, announce_model, announce_objective, announce_optimizer, announce_teacher
 from plimsoll.training.launches import (
     Glimpse,
     has_gone_on_from_named,
@@ -119,27 +121,34 @@ def outline(settings: Settings) -> tuple[Settings, Blueprint, str | None]:
 
 def workload_of(settings: Settings, world_size: int) -> Workload:
     """With no data to ask, every sample is taken to be full."""
-    return Workload(settings.seq_len, math.ceil(_samples_in_a_step(settings) / world_size) * settings.seq_len)
+    most_tokens = math.ceil(_samples_in_a_step(settings) / world_size) * full_sample(settings)
+    return Workload(settings.seq_len, most_tokens, sides=Passes.of(settings).sides)
 
 
 def _samples_in_a_step(settings: Settings) -> int:
-    return settings.batch_size or max(1, (settings.batch_tokens or 0) // settings.seq_len)
+    return settings.batch_size or max(1, (settings.batch_tokens or 0) // full_sample(settings))
 
 
 def _announce_step(settings: Settings, world_size: int) -> None:
     samples = _samples_in_a_step(settings)
-    step_tokens = samples * settings.seq_len
-    announce("Step", f"{samples:,} x {settings.seq_len:,} = {step_tokens:,} tokens, over {counted(world_size, 'rank')}")
+    count = f"{counted(samples, 'pair')} x 2" if settings.objective in PAIRWISE else f"{samples:,}"
+    tokens = f"{count} x {settings.seq_len:,} = {samples * full_sample(settings):,} tokens"
+    announce("Step", f"{tokens}, over {counted(world_size, 'rank')}")
+    if settings.objective != "auto":
+        announce_objective(settings)
 
 
 def _announce_length(settings: Settings, blueprint: Blueprint, teacher: TeacherBlueprint | None) -> int | None:
-    length, step_tokens = RunLength.of(settings, blueprint.n_params), _samples_in_a_step(settings) * settings.seq_len
+    length = RunLength.of(settings, blueprint.n_params)
+    step_tokens = _samples_in_a_step(settings) * full_sample(settings)
     if (steps := length.in_steps(lambda tokens: n_steps(tokens, step_tokens), of_epochs=None)) is None:
         announce("Length", f"{length.epochs:g} x the data")
         return None
     tokens = steps * step_tokens
     announce("Length", f"{'at most ' if settings.epochs else ''}{counted(steps, 'step')}, if every sample is full")
-    flops = FLOPS_PER_MULTIPLICATION * cost_of(blueprint, teacher).of_a_target * tokens
+    flops = (
+        FLOPS_PER_MULTIPLICATION * cost_of(blueprint, teacher).of_a_target * Passes.of(settings).in_all(tokens, tokens)
+    )
     announce("", f"{tokens:,} tokens, {tokens / blueprint.n_params:.1f} per parameter, {flops:.2e} FLOPs")
     return steps
 

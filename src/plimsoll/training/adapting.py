@@ -30,11 +30,14 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Collection[str]) -> N
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
 
 
-def require_same_tokens(settings: Settings, name: str, tokenizer: PreTrainedTokenizerBase) -> None:
+def require_same_tokens(
+    settings: Settings, name: str, tokenizer: PreTrainedTokenizerBase, source: str | None = None
+) -> None:
     """The model that this setting names is given the run's token ids, so each must mean the same to it."""
     place, own = getattr(settings, name), tokenizer.get_vocab()
-    load_config(place, settings.trust_remote_code)
-    other = load_tokenizer(place, settings.trust_remote_code).get_vocab()
+    if source is None:
+        load_config(place, settings.trust_remote_code)
+    other = load_tokenizer(source or place, settings.trust_remote_code).get_vocab()
     if differing := sorted(own.items() ^ other.items(), key=lambda each: each[::-1]):
         raise InputError(
             f"{flag(name)} {place} has another tokenizer than this run: {len(other):,} tokens against {len(own):,}, "

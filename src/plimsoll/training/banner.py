@@ -90,6 +90,8 @@ def _announce_frozen(blueprint: Blueprint) -> None:
     has_grown = blueprint.embedding_rows > blueprint.config.get_text_config().vocab_size
     if has_grown and not model.get_input_embeddings().weight.requires_grad:
         log.warning("The embeddings are frozen, so the rows of the tokens that are new to the model will not train.")
+
+
 def announce_objective(settings: Settings) -> None:
     parts = [f"{settings.objective}: {_LOSSES[settings.objective]}"]
     parts += [f"beta {settings.beta:g}"] if settings.beta is not None else []

@@ -34,6 +34,7 @@ from plimsoll.model.ops.layers import default_chunk
 from plimsoll.model.quantization.four_bit import is_stored_quantized
 from plimsoll.model.teacher import TeacherBlueprint
 from plimsoll.plan.host import HostState
+from plimsoll.plan.length import full_sample
 from plimsoll.training.memory_use import MemoryUse, size_of, whole_optimizer
 
 # The budget beyond which a larger one is no faster. It is a constant, not a timing, so that the same command always
@@ -133,7 +134,7 @@ class CostOrder:
     @property
     def explicit_budget(self) -> int | None:
         settings = self.settings
-        return settings.micro_tokens or (settings.micro_batch and settings.micro_batch * settings.seq_len)
+        return settings.micro_tokens or (settings.micro_batch and settings.micro_batch * full_sample(settings))
 
     @property
     def budget(self) -> int:

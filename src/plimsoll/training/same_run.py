@@ -10,7 +10,15 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.model_files import cached_copy, read_adapter_config, read_model_files
 from plimsoll.checkpoint.state import Checkpoint, Progress, Records, TrainState
-from plimsoll.config.resolve import Change, another_run, resumed_settings, storable, with_defaults, without_effect
+from plimsoll.config.resolve import (
+    Change,
+    another_run,
+    resumed_settings,
+    run_folder,
+    storable,
+    with_defaults,
+    without_effect,
+)
 from plimsoll.config.settings import ABOUT, LENGTHS, WARMUPS, OnResume, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
@@ -47,7 +55,8 @@ def inherited(given: Settings, stored: Mapping[str, Any], world_size: int) -> tu
     settings, changes = resumed_settings(given, stored, world_size)
     for change in changes:
         announce("Changed", change)
-    return settings, changes
+    # The default folder goes by what was given, and not by what is inherited.
+    return settings.model_copy(update={"out": str(run_folder(given))}), changes
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,13 @@ def carried_over(stored: TrainState, fresh: Progress) -> TrainState:
     if stored.progress.backoff.top != fresh.backoff.top:
         renewed.append("backoff")
     if has_new_validation := stored.progress.validation_sha != fresh.validation_sha:
-        renewed += ["validation_sha", "val_loss", "best_val_loss", "best_step", "validations_since_best"]
+        renewed += [
+            "validation_sha",
+            "val_loss",
+            "val_reward_accuracy",
+            "best_val_loss",
+            "best_step",
+            "validations_since_best",
+        ]
     progress = stored.progress.model_copy(update={name: getattr(fresh, name) for name in renewed})
     return TrainState(stored.cursor, progress, None if has_new_validation else stored.val_loss)

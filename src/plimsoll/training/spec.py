@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -37,13 +37,15 @@ from plimsoll.model.towers import placeholder_ids
 from plimsoll.objectives.balancing import balanced, with_balance_weight
 from plimsoll.objectives.base import Objective
 from plimsoll.objectives.choice import objective_of
+from plimsoll.plan.objectives import sound_loss
 from plimsoll.plan.schedule import Schedule
 from plimsoll.storage.files import aside
 from plimsoll.training import same_run
-from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint, require_same_tokens
+from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
 from plimsoll.training.continuing import fitted_to_earlier
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
+from plimsoll.training.reference_model import require_usable_reference
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData
@@ -89,6 +91,10 @@ class RunSpec:
     def final_step(self, stored: Records) -> int:
         return same_run.final_step(stored, self.settings, self.schedule, self.data)
 
+    @cached_property
+    def sound_loss(self) -> float:
+        return sound_loss(self.settings.objective, self.settings.beta, self.settings.kto_weights)
+
 
 def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlier: Checkpoint | None = None) -> RunSpec:
     """Loads the tokenizer, the model's config and the data, and no weights. Raises if `stored` is of another run.
@@ -112,7 +118,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
             partial(fitted_to_earlier, earlier.records, settings, tokenizer, blueprint, training)
         )
     if settings.ref_model and not stored:
-        ranks.on_lead(lambda: require_same_tokens(settings, "ref_model", tokenizer))
+        ranks.on_lead(lambda: require_usable_reference(settings, tokenizer))
     teacher = resolve_teacher(settings, tokenizer, records, ranks)
     fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
     opener = DataOpener(settings, tokenizer, readable_ids(blueprint, teacher), ranks, records, fits_batch)

@@ -104,7 +104,7 @@ def train_step(
     losses = spec.objective.end_step(update.sums, divisor, state.progress)
     _advance(order, state, step, totals, update, losses["loss"])
     if divisor:
-        state.progress.health = _health_after(state.progress.health, step, losses["loss"], update)
+        state.progress.health = _health_after(state.progress.health, step, losses["loss"], update, spec.sound_loss)
     return {
         "step": step.number,
         **losses,
@@ -306,10 +306,11 @@ def _advance(order: CostOrder, state: TrainState, step: Step, totals: Totals, up
         progress.backoff = next_backoff(order, progress.backoff, totals.execution)
 
 
-def _health_after(health: Health, step: Step, loss: float, update: Update) -> Health:
+def _health_after(health: Health, step: Step, loss: float, update: Update, sound: float) -> Health:
     """A skipped step or a spike in the loss begins a stretch of trouble, and a good step ends it."""
     start, level = step.first_position, health.loss_level
-    spiked = level is not None and loss > max(_SPIKE_RATIO * level, level + _SPIKE_GAP)
+    usual = math.inf if level is None else max(level, sound)
+    spiked = loss > max(_SPIKE_RATIO * usual, usual + _SPIKE_GAP)
     if update.applied and math.isfinite(loss) and not spiked:
         level = loss if level is None else _LEVEL_MEMORY * level + (1 - _LEVEL_MEMORY) * loss
         return Health(loss_level=level, last_step_start=start)

@@ -48,6 +48,7 @@ class Validator:
         progress.validations_since_best += 1
         if math.isfinite(loss := figures["loss"]):
             state.val_loss = progress.val_loss = loss
+            progress.val_reward_accuracy = figures.get("reward_accuracy")
             if progress.best_val_loss is None or loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = loss, state.cursor.step
                 progress.validations_since_best = 0

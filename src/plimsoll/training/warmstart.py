@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from plimsoll.checkpoint.piecewise import LazyTensors, on_demand
 from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.presets import BYTE_TOKENIZER
-from plimsoll.config.settings import GEOMETRY, Settings
+from plimsoll.config.settings import GEOMETRY, PREFERENCES, Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.tokenizer import bare_template, load_tokenizer
@@ -137,7 +137,8 @@ def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
     for setting, own in (("lora_rank", config["r"]), ("lora_alpha", config["lora_alpha"])):
         if getattr(given, setting) not in (None, own):
             raise _cannot_continue(given, f"has --{setting.replace('_', '-')} {own:g}", "Give that value")
-    values |= {"lora_alpha": config["lora_alpha"], "lora_dropout": config.get("lora_dropout", 0.0)}
+    dropout = 0.0 if given.objective in PREFERENCES else config.get("lora_dropout", 0.0)
+    values |= {"lora_alpha": config["lora_alpha"], "lora_dropout": dropout}
     values["load_in_4bit"] = bool(earlier.settings.get("load_in_4bit"))
     values["rounds_experts"] = bool(earlier.settings.get("rounds_experts")) or not values["load_in_4bit"]
     return Settings.model_validate(values | given.given())

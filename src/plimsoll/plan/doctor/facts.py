@@ -45,6 +45,7 @@ Optimizer = Annotated[
         muon=("muon",),
     ),
 ]
+Loss = Annotated[str, _keyword(dpo=("sigmoid",), ipo=("ipo",), kto=("kto",))]
 ScheduleShape = Annotated[
     str, _keyword(other=("restart",), linear=("linear", "warmupdecay"), cosine=("cosine",), constant=("constant",))
 ]
@@ -57,6 +58,8 @@ class Facts(BaseModel):
 
     params_billions: PositiveQuantity | None = None
     method: TrainingMethod | None = None
+    objective: Loss | None = None
+    beta: Quantity | None = None
     lora_r: Whole | None = None
     adapter_requires_grad: bool | None = None
     base_model_frozen: bool | None = None
@@ -197,6 +200,7 @@ _OTHER_NAMES = {
     "zero_stage": "zero_optimization.stage",
     "lora_r": "lora_rank",
     "method": "finetuning_type",
+    "objective": "loss_type",
     "max_checkpoints_to_keep": "save_total_limit keep",
     "dataloader_num_workers": "num_workers",
     "dataset_initialises_cuda": "dataset_initializes_cuda",

@@ -16,6 +16,7 @@ from plimsoll.errors import DoesNotFitError, InputError
 from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.quantization.four_bit import FourBit, is_stored_quantized
+from plimsoll.plan.length import full_sample
 from plimsoll.training.adapting import pretrained_blueprint
 from plimsoll.training.dataset import RunData
 from plimsoll.training.measures import FlagChange, measures_in_words, restrictions
@@ -73,7 +74,7 @@ def smaller_budget(settings: Settings, tokens: int) -> list[str]:
         return [f"--micro-tokens {tokens}", "--micro-tokens auto"]
     # Or the step would shrink with the micro-batch.
     step = f" --batch-size {settings.batch_size}" if settings.batch_size else ""
-    if samples := tokens // settings.seq_len:
+    if samples := tokens // full_sample(settings):
         return [f"--micro-batch {samples}{step}"]
     return [f"--micro-tokens {tokens}{step} in place of --micro-batch" + " and --accum" * bool(settings.accum)]
 
