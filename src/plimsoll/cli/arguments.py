@@ -2,18 +2,23 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from plimsoll.config.parsing import Alias, other_names
+from plimsoll.config.recipes import MIXES, file_or_recipe
 from plimsoll.config.settings import UTF8, Count, Encoding, Seconds, flag, repo_name
 from plimsoll.errors import InputError
 from plimsoll.release.options import STEP_HELP, ModelOptions, Step
 
 M = TypeVar("M", bound=BaseModel)
+
+_asked_for_help: ContextVar[list["Parser"] | None] = ContextVar("asked_for_help", default=None)
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,6 +34,24 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the flags.")
 
+    def print_help(self, file: Any = None) -> None:
+        if (parsers := _asked_for_help.get()) is None:
+            super().print_help(file)
+        else:
+            parsers.append(self)
+
+
+def parser_of(run: Callable[[Sequence[str]], int], words: Sequence[str]) -> Parser:
+    """The one that would answer `--help` after these words. A command builds it only when it runs."""
+    parsers: list[Parser] = []
+    token = _asked_for_help.set(parsers)
+    try:
+        with suppress(SystemExit):
+            run([*words, "--help"])
+    finally:
+        _asked_for_help.reset(token)
+    return parsers[0]
+
 
 def _with_dashes(word: str) -> str:
     name, equals, value = word.partition("=")
@@ -37,6 +60,10 @@ def _with_dashes(word: str) -> str:
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def mix_recipe(text: str) -> Path:
+    return file_or_recipe(text, MIXES)
 
 
 def repo(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from plimsoll.cli.arguments import Parser
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings, other_names
+from plimsoll.config.recipes import RUNS, recipes_in
 from plimsoll.config.settings import ABOUT, FLAGS, REPEATABLE, Compiling, Settings, flag
 from plimsoll.errors import InputError
 
@@ -45,11 +46,10 @@ def build_parser(
     command: str = "plimsoll train", description: str = _TRAIN, shown: Collection[str] | None = None
 ) -> argparse.ArgumentParser:
     """All flags are accepted, and --help lists those of the groups that are `shown`."""
-    usage = "%(prog)s [--config FILE] [flags]"
+    usage = "%(prog)s [--config FILE|RECIPE] [flags]"
     parser = Parser(prog=command, usage=usage, description=description, argument_default=argparse.SUPPRESS)
-    parser.add_argument(
-        "--config", action=_Once, metavar="FILE", help="Settings in TOML, YAML or JSON. Flags override them."
-    )
+    text = f"Settings in TOML, YAML or JSON, or a recipe: {', '.join(recipes_in(RUNS))}. Flags override them."
+    parser.add_argument("--config", action=_Once, metavar="FILE|RECIPE", help=text)
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(a.group for a in FLAGS.values())}
     for name, about in FLAGS.items():
         spellings = [

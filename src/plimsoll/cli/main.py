@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
 
@@ -13,11 +13,12 @@ from plimsoll.version import __version__
 
 # Each is `run(argv)` in a module of its name, or is in `_IN_SHARED_MODULES`.
 # Only the chosen one is imported, so the light ones are quick.
-_COMMANDS = {
+COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
     "generate": "Continue a prompt with a trained model.",
     "eval": "Run benchmarks, or measure perplexity on a file.",
     "export": "Turn a checkpoint into a transformers folder, or GGUF.",
+    "import": "Turn a config of axolotl, LLaMA-Factory or TRL into one of Plimsoll's.",
     "plan": "Will it fit, how long will it take, and what will it cost?",
     "doctor": "Diagnose a run from its settings and its log.",
     "report": "Draw one or more runs on a self-contained HTML page.",
@@ -29,9 +30,10 @@ _COMMANDS = {
     "publish": "Publish a mix or a model on the Hub.",
     "verify": "Hash a mix again, against its manifest.",
     "sync": "Copy a folder to or from a Hub repo, verified.",
+    "completion": "Print the script that completes these commands in bash or zsh.",
 }
 COMMAND_ALIASES = {"infer": "generate"}
-_IN_SHARED_MODULES = {"eval": "release:run_eval", "export": "release:run_export"}
+_IN_SHARED_MODULES = {"eval": "release:run_eval", "export": "release:run_export", "import": "migrate:run"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,18 +62,22 @@ def _leave(status: int, message: str) -> int:
     return status
 
 
+def command(name: str) -> Callable[[Sequence[str]], int]:
+    run: Callable[[Sequence[str]], int] = resolve_name("plimsoll.cli." + _IN_SHARED_MODULES.get(name, f"{name}:run"))
+    return run
+
+
 def _dispatch(argv: Sequence[str]) -> int:
     name = COMMAND_ALIASES.get(argv[0], argv[0]) if argv else "--help"
-    if name in _COMMANDS:
-        status: int = resolve_name("plimsoll.cli." + _IN_SHARED_MODULES.get(name, f"{name}:run"))(argv[1:])
-        return status
+    if name in COMMANDS:
+        return command(name)(argv[1:])
     if name == "--version":
         print(f"plimsoll {__version__}")
     elif name in ("-h", "--help"):
-        commands = "".join(f"  {name:<13}{summary}\n" for name, summary in _COMMANDS.items())
+        commands = "".join(f"  {name:<13}{summary}\n" for name, summary in COMMANDS.items())
         print(f"usage: plimsoll COMMAND [flags]\n\n{commands}\n`plimsoll COMMAND --help` lists a command's flags.")
     else:
-        close = get_close_matches(name, _COMMANDS, n=1)
-        fix = f"Did you mean `plimsoll {close[0]}`?" if close else f"The commands are: {', '.join(_COMMANDS)}."
+        close = get_close_matches(name, COMMANDS, n=1)
+        fix = f"Did you mean `plimsoll {close[0]}`?" if close else f"The commands are: {', '.join(COMMANDS)}."
         raise InputError(f"There is no command called {name!r}.", fix)
     return 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from plimsoll.cli import arguments
 from plimsoll.cli.arguments import Parser
 from plimsoll.cli.progress_bar import showing_progress
+from plimsoll.config.recipes import MIXES, recipes_in
 from plimsoll.console import printable
 from plimsoll.corpus.description import log_overview, outline
 from plimsoll.corpus.recipe import in_recipe_terms, load_mix_recipe
@@ -48,7 +49,8 @@ def _parser() -> Parser:
         prog="plimsoll mix",
         description="Build a deduplicated, tokenized corpus. After an interruption, the same command continues.",
     )
-    parser.add_argument("recipe", type=arguments.path, metavar="RECIPE", help="A file like those in config/mixes/.")
+    text = f"A file in TOML, YAML or JSON, or one of the package's: {', '.join(recipes_in(MIXES))}."
+    parser.add_argument("recipe", type=arguments.mix_recipe, metavar="RECIPE", help=text)
     parser.add_argument("--out", type=arguments.path, metavar="DIR", help="The mix's folder.")
     parser.add_argument("--dry-run", action="store_true", help="Check the recipe and show its quotas, reading no data.")
     arguments.add_encoding(parser, "the sources and benchmarks that name none", default=None)

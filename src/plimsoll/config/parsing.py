@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from plimsoll.config.documents import Section, read_sections, unparsable
+from plimsoll.config.recipes import RUNS, file_or_recipe
 from plimsoll.config.settings import ABOUT, FLAGS, WARMUPS, Settings, flag, plain_name, reason_of
 from plimsoll.errors import InputError
 
@@ -101,10 +102,10 @@ def parse_settings(values: Mapping[str, object]) -> Settings:
 
 
 def load_settings(config: str | Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> Settings:
-    """The settings of the file `config`, if any, and `overrides`. Their --encoding goes before `encoding`."""
+    """The settings of the file or recipe `config`, and `overrides`. Their --encoding goes before `encoding`."""
     if config is not None and overrides.get("encoding"):
         encoding = parse_settings({"encoding": overrides["encoding"]}).encoding
-    from_file = {} if config is None else _read_config(Path(config), encoding)
+    from_file = {} if config is None else _read_config(file_or_recipe(config, RUNS), encoding)
     named = _by_name(overrides.items(), "The settings")
     if any(named.get(name) is not None for name in WARMUPS):
         from_file |= dict.fromkeys(WARMUPS)
