@@ -109,8 +109,12 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 
 def read_document(path: Path, encoding: str | None = None) -> FlatConfig:
     """The values by dotted name."""
+    return flattened(read_sections(path, encoding), path)
+
+
+def flattened(section: Section, path: Path) -> FlatConfig:
     document: FlatConfig = {}
-    for name, value in _flatten(read_sections(path, encoding)):
+    for name, value in _flatten(section):
         if name in document or len(document) > _MOST_FIELDS:
             raise unparsable(path, f"{name} is given twice" if name in document else "it has too many fields")
         document[name] = value

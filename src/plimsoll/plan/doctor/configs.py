@@ -68,7 +68,7 @@ def read_config(path: Path, further: FlatConfig, encoding: str | None = None) ->
         raise InputError(f"{path} is a pickle, which is never opened.", "Save `args.to_json_string()` as a .json file.")
     document = read_document(path, encoding)
     names = {plain_name(name) for name in document}
-    if _is_plimsolls(names):
+    if is_plimsolls(names):
         given = load_settings(path, {"dry_run": True, "probe_only": False}, encoding)
         return config_of_run(with_defaults(given, given.nproc or 1).model_dump(mode="json"), further)
     if not any(name.removeprefix(_NESTED) in _READ for name in names):
@@ -77,7 +77,7 @@ def read_config(path: Path, further: FlatConfig, encoding: str | None = None) ->
     if dialect is TRANSFORMERS and "eval_batch_size" in names:
         # The Trainer adds these two when it reports its arguments. Unlike DeepSpeed's, they are of one process.
         document.pop("train_batch_size", None)
-    document, remarks = _with_deepspeed_file(document, path.parent, encoding)
+    document, remarks = with_deepspeed_file(document, path.parent, encoding)
     if dialect is FLAT and (unread := [name for name in document if plain_name(name) not in _READ]):
         remarks.append(f"No rule uses {', '.join(unread[:8])}{' and others' * (len(unread) > 8)}.")
     return _interpret(document, further, dialect, remarks)
@@ -89,14 +89,14 @@ def config_of_run(settings: Mapping[str, Any], further: FlatConfig) -> TrainerCo
     return _interpret({"method": method, **settings}, further, PLIMSOLL, [])
 
 
-def _is_plimsolls(names: set[str]) -> bool:
+def is_plimsolls(names: set[str]) -> bool:
     """A misspelt setting does not make it someone else's config. A field of another trainer does."""
     unknown = names - ABOUT.keys() - ALIASES["train"].keys()
     foreign = _READ | TRANSFORMERS.signs
     return bool(names & PLIMSOLL.signs) and not unknown & foreign and 2 * len(unknown) <= len(names)
 
 
-def _with_deepspeed_file(document: FlatConfig, folder: Path, encoding: str | None) -> tuple[FlatConfig, list[str]]:
+def with_deepspeed_file(document: FlatConfig, folder: Path, encoding: str | None) -> tuple[FlatConfig, list[str]]:
     name = document.get("deepspeed")
     if not isinstance(name, str) or name.lower() in _SAYS_NOTHING:
         return document, []

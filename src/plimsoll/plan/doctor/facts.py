@@ -137,7 +137,7 @@ class Facts(BaseModel):
         return bool(self.lora_r) or self.adapter_requires_grad is not None
 
 
-def _is_on(value: object) -> bool:
+def is_on(value: object) -> bool:
     return TypeAdapter(bool).validate_python(value)
 
 
@@ -160,7 +160,7 @@ def _precision_switches(suffix: str) -> list[Spelling]:
         return Spelling(
             dtype + suffix,
             "dtype",
-            read=lambda value: dtype if _is_on(value) else None,
+            read=lambda value: dtype if is_on(value) else None,
             write=lambda wanted: {each + suffix: each == wanted for each in ("bf16", "fp16")},
         )
 
@@ -171,7 +171,7 @@ def _named_precision(value: object) -> object:
     return None if str(value).lower() in ("no", "true", "false") else value
 
 
-def _length(value: object) -> object:
+def run_length(value: object) -> object:
     """Of steps and epochs, the one that does not count is written -1 or 0."""
     return None if str(value).removesuffix(".0") in ("-1", "0") else value
 
@@ -213,9 +213,9 @@ SPELLINGS = (
     *_precision_switches(".enabled"),
     *(Spelling(fact, fact) for fact in Facts.model_fields),
     *(Spelling(name, fact) for fact, names in _OTHER_NAMES.items() for name in names.split()),
-    Spelling("max_steps", "total_steps", _length),
-    Spelling("num_train_epochs", "epochs", _length),
-    Spelling("use_peft", "method", lambda value: "lora" if _is_on(value) else None),
+    Spelling("max_steps", "total_steps", run_length),
+    Spelling("num_train_epochs", "epochs", run_length),
+    Spelling("use_peft", "method", lambda value: "lora" if is_on(value) else None),
     Spelling(
         "fp16.loss_scale",
         "use_grad_scaler",

@@ -1,0 +1,1 @@
+"""Other trainers' configs, as Plimsoll's. Start at `convert.py`."""
