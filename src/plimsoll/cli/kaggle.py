@@ -31,12 +31,12 @@ from plimsoll.release.options import EvaluationOptions
 def run(argv: Sequence[str]) -> int:
     verb = argv[0] if argv else "--help"
     if verb in ("-h", "--help"):
-        verbs = "".join(f"  {name:<10}{summary}\n" for name, (_, summary) in _VERBS.items())
+        verbs = "".join(f"  {name:<10}{summary}\n" for name, (_, summary) in VERBS.items())
         print(f"usage: plimsoll kaggle VERB [flags]\n\n{verbs}\n`plimsoll kaggle VERB --help` lists a verb's flags.")
         return 0
-    if verb not in _VERBS:
-        raise InputError(f"`plimsoll kaggle` has no verb {verb!r}.", f"The verbs are: {', '.join(_VERBS)}.")
-    act, summary = _VERBS[verb]
+    if verb not in VERBS:
+        raise InputError(f"`plimsoll kaggle` has no verb {verb!r}.", f"The verbs are: {', '.join(VERBS)}.")
+    act, summary = VERBS[verb]
     with printing_notes():
         act(Parser(prog=f"plimsoll kaggle {verb}", description=summary), argv[1:])
     return 0
@@ -153,7 +153,7 @@ def _draft_train(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.JobD
 
 def _draft_mix(parser: Parser, argv: list[str]) -> tuple[Namespace, kinds.JobDraft]:
     add = parser.add_argument
-    add("recipe", type=arguments.path, metavar="RECIPE", help="As for `plimsoll mix`.")
+    add("recipe", type=arguments.mix_recipe, metavar="RECIPE", help="As for `plimsoll mix`.")
     add("--repo", type=arguments.repo, required=True, metavar="OWNER/NAME", help="The data set to publish it as.")
     arguments.add_public(parser)
     text = "The repo for the job's files and its heartbeat. Default: --repo, followed by -job."
@@ -235,7 +235,7 @@ def _add_run(parser: Parser) -> None:
     parser.add_argument("--session-steps", type=arguments.count, metavar="N", help=text)
 
 
-_VERBS: dict[str, tuple[Callable[[Parser, Sequence[str]], None], str]] = {
+VERBS: dict[str, tuple[Callable[[Parser, Sequence[str]], None], str]] = {
     "plan": (_plan, "Split a run's remaining steps into sessions within the weekly quota, and print the next command."),
     "token": (_token, "Put your Hugging Face token in a private Kaggle dataset, where sessions find it."),
     "render": (_render, "Upload a job's code and files to the Hub, and write the script that runs it."),

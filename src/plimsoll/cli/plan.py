@@ -5,12 +5,12 @@ import json
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
-from pathlib import Path
 
 from plimsoll.cli.arguments import Parser, validated
 from plimsoll.cli.flags import build_parser
 from plimsoll.config.documents import read_document
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings
+from plimsoll.config.recipes import PLANS, RUNS, file_or_recipe
 from plimsoll.config.settings import ABOUT, GEOMETRY, Settings, flag, plain_name
 from plimsoll.console import printable
 from plimsoll.errors import InputError
@@ -67,7 +67,7 @@ def _parse(argv: Sequence[str]) -> tuple[Question, Settings, bool]:
     overridden = {_name(name) for name in given}
     # The config is the only text that a plan reads.
     encoding = load_settings(None, {"encoding": given.get("encoding")}).encoding
-    from_file = read_document(Path(config), encoding) if config else {}
+    from_file = read_document(file_or_recipe(config, RUNS, PLANS), encoding) if config else {}
     values = {name: value for name, value in from_file.items() if _name(name) not in overridden} | given
     numbers = {_name(name): values.pop(name) for name in list(values) if _name(name) in Question.model_fields}
     question = validated(Question, {name: value for name, value in numbers.items() if value is not None})
