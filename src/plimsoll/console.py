@@ -78,7 +78,9 @@ def never_fail_to_print() -> None:
 def printing_notes() -> Iterator[None]:
     logger, handler = logging.getLogger("plimsoll"), _Handler()
     level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
+    # A callback may call a command in the middle of a run.
+    if not any(isinstance(each, _Handler) for each in logger.handlers):
+        logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
     logger.propagate = False
     try:
@@ -88,6 +90,11 @@ def printing_notes() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel, as it is on Kaggle and Colab too."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def announce(topic: str, text: object) -> None:

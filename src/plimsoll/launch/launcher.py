@@ -8,14 +8,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from plimsoll.config.settings import Settings
 from plimsoll.engine.specs import first_engine
 from plimsoll.errors import InputError, PlimsollError
 from plimsoll.launch import slurm
+from plimsoll.launch.relay import Relay
 from plimsoll.launch.restarts import MAX_RESTARTS, Attempts
+from plimsoll.training.callers import Caller
 from plimsoll.training.notes import NOTES_VARIABLE, Notes, notes_of_launcher
 from plimsoll.training.result import TrainResult
 from plimsoll.training.stopping import handling_stops, is_listening
@@ -54,7 +56,7 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def launch(settings: Settings, nproc: int, started: float) -> TrainResult:
+def launch(settings: Settings, nproc: int, started: float, caller: Caller | None = None) -> TrainResult:
     with tempfile.TemporaryDirectory(prefix="plimsoll-launch-") as folder:
         notes = notes_of_launcher(folder)
         notes.put("settings", settings.given())
@@ -65,16 +67,26 @@ def launch(settings: Settings, nproc: int, started: float) -> TrainResult:
         defaults = {"OMP_NUM_THREADS": threads} if nproc > 1 else {}
         command = [sys.executable, "-m", "plimsoll.launch.agent", str(os.getpid()), "--log-dir", folder]
         command += [*slurm.rendezvous(), f"--nproc-per-node={nproc}", f"--max-restarts={_NO_LIMIT}"]
-        # In a session of its own, the agent is out of the terminal's reach.
-        with subprocess.Popen(
-            command, env=defaults | os.environ.copy() | {NOTES_VARIABLE: folder}, start_new_session=True
-        ) as agent:
-            signals = _supervise(agent, notes, nproc, Attempts(Path(folder), notes, nproc))
+        environment = defaults | os.environ.copy() | {NOTES_VARIABLE: folder}
+        with (
+            closing(Relay(folder, notes, caller)) as relay,
+            # In a session of its own, the agent is out of the terminal's reach.
+            subprocess.Popen(
+                command, env=environment, stdout=relay.output, stderr=relay.output, start_new_session=True
+            ) as agent,
+        ):
+            relay.show_output_of(agent)
+            try:
+                signals = _supervise(agent, relay, notes, nproc, Attempts(Path(folder), notes, nproc))
+            finally:
+                # Should the launcher itself fail, the workers would wait for its answer, and it for their end.
+                agent.kill()
+            relay.drain()
         _note_the_end(notes, signals)
         return _outcome(notes, signals)
 
 
-def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int, attempts: Attempts) -> list[int]:
+def _supervise(agent: subprocess.Popen[bytes], relay: Relay, notes: Notes, nproc: int, attempts: Attempts) -> list[int]:
     """Wait for the agent, passing a stop on to the workers. Returns the signals that came.
 
     A stop goes past torchrun, which would give the workers 30 s to finish their step, save and push.
@@ -105,10 +117,10 @@ def _supervise(agent: subprocess.Popen[bytes], notes: Notes, nproc: int, attempt
         return has_stopped() or attempts.are_used_up or notes.shared.get("failure") is not None
 
     with handling_stops(on_signal):
-        _wait(agent, until=is_over, seconds=_POLL_SECONDS if notes.shared is notes else _SHARED_POLL_SECONDS)
+        _wait(agent, relay, until=is_over, seconds=_POLL_SECONDS if notes.shared is notes else _SHARED_POLL_SECONDS)
         # A rank that failed alone may have left the others inside a collective.
         deadline = time.monotonic() + (0 if attempts.are_used_up else _GRACE_SECONDS)
-        _wait(agent, until=lambda: has_stopped() or time.monotonic() > deadline)
+        _wait(agent, relay, until=lambda: has_stopped() or time.monotonic() > deadline)
         agent.kill()
         # The agent may have ended since the last look, for a stop on another node.
         is_over()
@@ -133,9 +145,11 @@ def _signal_workers(notes: Notes, nproc: int, number: int) -> int:
     return alive
 
 
-def _wait(agent: subprocess.Popen[bytes], until: Callable[[], bool], seconds: float = _POLL_SECONDS) -> None:
+def _wait(
+    agent: subprocess.Popen[bytes], relay: Relay, until: Callable[[], bool], seconds: float = _POLL_SECONDS
+) -> None:
     while agent.poll() is None and not until():
-        time.sleep(seconds)
+        relay.serve(seconds)
 
 
 def _note_the_end(notes: Notes, signals: list[int]) -> None:

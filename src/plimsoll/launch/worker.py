@@ -14,6 +14,7 @@ from plimsoll.console import never_fail_to_print, printable
 from plimsoll.errors import PlimsollError, first_line
 from plimsoll.launch.causes import curable_cause
 from plimsoll.launch.launcher import die_with_parent
+from plimsoll.launch.relay import RemoteCaller
 from plimsoll.launch.restarts import restarts_left
 from plimsoll.libraries import loading_for_good, quieten_libraries
 from plimsoll.memory.execution import Execution
@@ -30,6 +31,7 @@ def work(settings: Settings, notes: Notes) -> int:
     if has_launcher():
         _report_to_launcher(notes)
         _refuse_a_third_death(notes)
+        notes.caller = RemoteCaller.of(notes)
     quieten_libraries()
     prefer_huge_pages()
     try:

@@ -20,6 +20,7 @@ from plimsoll.model.teacher import cost_of
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION
 from plimsoll.plan.gpus import find_gpu
 from plimsoll.store.layout import METRICS
+from plimsoll.training.callers import Caller
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.trackers import TrackedRun, Tracker, tracking
@@ -31,15 +32,17 @@ _BAR_WIDTH = 20
 
 
 class Monitor:
-    def __init__(self, spec: RunSpec, engine: Engine, checkpointer: Checkpointer, first_step: int) -> None:
+    def __init__(
+        self, spec: RunSpec, engine: Engine, checkpointer: Checkpointer, first_step: int, caller: Caller | None = None
+    ) -> None:
         self._spec, self._checkpointer, self._first_step = spec, checkpointer, first_step
         self._cost = cost_of(spec.blueprint, spec.teacher)
         self._peak_flops, self._limit_bytes = _peak_flops(engine), engine.meter.limit
         self._steps, self._tokens, self._seconds, self._seconds_at_peak = 0, 0, 0.0, 0.0
         self._last_shown = -math.inf
         self._trackers: list[Tracker] = []
-        self._bar = None
-        if sys.stdout.isatty():
+        self._bar, self._is_shown = None, not (caller and caller.is_notebook)
+        if self._is_shown and sys.stdout.isatty():
             self._bar = Progress(
                 BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), auto_refresh=False
             )
@@ -61,9 +64,10 @@ class Monitor:
         for tracker in self._trackers:
             tracker.put(step.number, {**metrics, **rates})
         self._steps, self._tokens, self._seconds = self._steps + 1, self._tokens + step.tokens, self._seconds + seconds
-        if is_last or time.monotonic() - self._last_shown >= (0.1 if self._bar else _SECONDS_BETWEEN_LINES):
+        is_due = is_last or time.monotonic() - self._last_shown >= (0.1 if self._bar else _SECONDS_BETWEEN_LINES)
+        if is_due and self._is_shown:
             self._last_shown = time.monotonic()
-            self._show(step.number, self._describe(metrics))
+            self._show(step.number, self.describe(metrics))
 
     def _append(self, metrics: Mapping[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
@@ -81,7 +85,7 @@ class Monitor:
         else:
             self._bar.update(self._task, completed=step, description=description, refresh=True)
 
-    def _describe(self, metrics: Mapping[str, Any]) -> str:
+    def describe(self, metrics: Mapping[str, Any]) -> str:
         left = self._seconds / self._steps * (self._spec.schedule.total_steps - metrics["step"])
         fields = [
             f"loss {metrics['loss']:.4f}",

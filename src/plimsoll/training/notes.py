@@ -8,6 +8,7 @@ from typing import Any
 
 from plimsoll.storage.files import write_atomically
 from plimsoll.storage.locks import locked
+from plimsoll.training.callers import Caller
 
 NOTES_VARIABLE = "PLIMSOLL_LAUNCH_NOTES"
 SHARED_NOTES_VARIABLE = "PLIMSOLL_SHARED_NOTES"
@@ -21,6 +22,8 @@ class Notes:
         self._in_memory: dict[str, Any] = {}
         self.shared: Notes = self if shared is None else Notes(shared)
         """Those of all nodes. They are written with `first`: on NFS, a file that is replaced fails its readers."""
+        self.caller: Caller | None = None
+        """Who is to hear of each step from this process."""
 
     def lock(self, name: str = "first") -> AbstractContextManager[None]:
         return nullcontext() if self._folder is None else locked(self._folder / f"{name}.lock")

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from plimsoll.console import in_notebook
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
 
 # From a scheduler, a user, a terminal that has gone, and schedulers that warn before their time limit.
@@ -64,6 +65,9 @@ class StopListener:
         interrupts = self.received.count(signal.SIGINT)
         # The launcher counts for its workers, which get a signal twice if it is sent to every process.
         if interrupts > 1 and not has_launcher():
+            if in_notebook():
+                # The kernel holds the rest of the user's work.
+                raise KeyboardInterrupt
             os._exit(128 + signal.SIGINT)
         if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
