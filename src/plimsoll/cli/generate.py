@@ -1,10 +1,10 @@
 """`plimsoll generate MODEL --prompt TEXT`. Standard output gets the continuation, and nothing else."""
 
 import os
-import signal
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
 
 from plimsoll.cli.arguments import Parser, add_encoding, add_model, add_options, read_options
 from plimsoll.config.parsing import ALIASES, other_names
@@ -20,27 +20,32 @@ def run(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if (args.model is None) == (args.ckpt is None):
         parser.error("name one model, as MODEL or with --ckpt")
-    options, prompt, output = (
-        read_options(args, GenerationOptions),
-        _read_prompt(args.prompt, args.encoding),
-        sys.stdout,
-    )
+    options, prompt = read_options(args, GenerationOptions), _read_prompt(args.prompt, args.encoding)
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from plimsoll.release.generation import generate
+
+    output = sys.stdout
+    with writing_to(output) as write:
+        generate(args.model or args.ckpt, prompt, options, write, args.trust_remote_code)
+        if output.isatty():
+            write("\n")
+    return 0
+
+
+@contextmanager
+def writing_to(output: TextIO) -> Iterator[Callable[[str], None]]:
+    """For a model's text. All else that is printed goes to standard error."""
 
     def write(text: str) -> None:
         print(printable(text) if output.isatty() else text, end="", file=output, flush=True)
 
     try:
         with redirect_stdout(sys.stderr), printing_notes():
-            generate(args.model or args.ckpt, prompt, options, write, args.trust_remote_code)
+            yield write
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again when it flushes at the exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
-        return 128 + signal.SIGPIPE
-    if output.isatty():
-        write("\n")
-    return 0
+        raise
 
 
 def _read_prompt(given: str, encoding: str) -> str:

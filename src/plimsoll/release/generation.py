@@ -1,7 +1,10 @@
 """`plimsoll generate`: a prompt, formatted as in training, and its continuation as it comes."""
 
+import gc
 import logging
-from collections.abc import Callable, Collection
+import secrets
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 
 import torch
@@ -11,18 +14,20 @@ from transformers import (
     LogitsProcessorList,
     MaxLengthCriteria,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
     RepetitionPenaltyLogitsProcessor,
 )
 
+from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.config.presets import PRESETS
-from plimsoll.data.encoding.encode import Encoder
-from plimsoll.data.reading.rows import PromptFormat
+from plimsoll.data.reading.rows import Message
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import position_limit
 from plimsoll.release.loading import Compute, last_position, muting, prompts_of, stop_ids, tokenizer_of, using
-from plimsoll.release.options import COLDEST, GenerationOptions
+from plimsoll.release.options import COLDEST, GenerationOptions, ReplyOptions
+from plimsoll.release.prompting import Manner, Prompter
 
 log = logging.getLogger(__name__)
 
@@ -36,31 +41,96 @@ _CONFIG_NAMES = {
 
 
 def generate(
-    where: str, prompt: str, options: GenerationOptions, write: Callable[[str], None], trust_remote_code: bool = False
+    where: str,
+    prompt: str | Sequence[Message],
+    options: GenerationOptions,
+    write: Callable[[str], None],
+    trust_remote_code: bool = False,
 ) -> None:
-    compute = Compute.choose(options.precision, options.fp8_fallback)
-    with using(where, trust_remote_code, options.step) as saved:
-        config = saved.blueprint.config
+    if options.raw and not isinstance(prompt, str):
+        raise InputError("--raw continues a text, and the prompt is a list of messages.", "Drop it.")
+    manner: Manner = (
+        "raw" if options.raw else "prompt" if isinstance(prompt, str) and not options.system else "dialogue"
+    )
+    with replying(where, options, manner, trust_remote_code) as replier:
         if options.preset is not None:
-            _require_preset(options.preset, config, where)
-        tokenizer = tokenizer_of(saved)
-        prompts = PromptFormat() if options.raw else prompts_of(saved, tokenizer)
-        # With nothing to continue, a new text begins: in training, each came after the EOS of the one before.
-        ids = Encoder(tokenizer).prompt_ids(prompts, prompt) or [tokenizer.eos_token_id]
-        length = _room_for(options.max_new_tokens, len(ids), config)
-        model = compute.load(saved, ids)
-        stops = stop_ids(model, tokenizer, prompts)
+            _require_preset(options.preset, replier.config, where)
+        ids = replier.prompter.ids(prompt)
+        length = replier.room_after(ids)
+        replier.load(ids)
+        replier.reply(ids, length, write)
+
+
+@contextmanager
+def replying(where: str, options: ReplyOptions, manner: Manner, trust_remote_code: bool) -> Iterator["Replier"]:
+    """It leaves torch's generators and the GPU's memory as they were, since a program may go on to train."""
+    compute = Compute.choose(options.precision, options.fp8_fallback)
+    gpus = [torch.cuda.current_device()] if compute.device.type == "cuda" else []
+    with (
+        using(where, trust_remote_code, options.step) as saved,
+        torch.random.fork_rng(gpus),
+        closing(Replier(saved, compute, options, manner)) as replier,
+    ):
+        yield replier
+
+
+def release_gpu_memory() -> None:
+    """torch would keep it for this process, and the workers of the next run would find that much less."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+class Replier:
+    """A model that is loaded once, for any number of replies."""
+
+    _model: PreTrainedModel
+    """Set by `load`, which comes after all that can be refused without it."""
+
+    def __init__(self, saved: SavedModel, compute: Compute, options: ReplyOptions, manner: Manner) -> None:
+        self._saved, self._compute, self._options = saved, compute, options
+        self.config, self.tokenizer = saved.blueprint.config, tokenizer_of(saved)
+        self.prompter = Prompter(self.tokenizer, prompts_of(saved, self.tokenizer), manner, options.system)
+        self._has_warned = False
+
+    def load(self, first_prompt: Sequence[int] = ()) -> None:
+        self._model = self._compute.load(self._saved, first_prompt)
+        self._stops = stop_ids(self._model, self.tokenizer, self.prompter.prompts)
+        seed = secrets.randbits(63) if self._options.seed is None else self._options.seed
+        torch.default_generator.manual_seed(seed)
+        if self._compute.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def close(self) -> None:
+        vars(self).pop("_model", None)
+        release_gpu_memory()
+
+    def room_after(self, prompt: Sequence[int]) -> int:
+        """The most tokens that a reply may have."""
+        wanted, length = self._options.max_new_tokens, len(prompt)
+        end, made_for = last_position(self.config), position_limit(self.config)
+        if length >= end:
+            raise InputError(
+                f"The prompt has {length:,} tokens, and the model has {end:,} positions.", "Shorten the prompt."
+            )
+        if length + wanted > end:
+            log.warning("The model has %d positions, which leaves room for %d new tokens.", end, end - length)
+        elif made_for and length + wanted > made_for and self.config.model_type != ALIBI and not self._has_warned:
+            log.warning("The model is made for %d tokens in all, and what it writes past those will be poor.", made_for)
+            self._has_warned = True
+        return min(wanted, end - length)
+
+    def reply(self, prompt: Sequence[int], length: int, write: Callable[[str], None]) -> None:
         # Not an argument of `generate`, which would fill what that leaves unset from the model's own.
-        model.generation_config = generation_config(options, length, stops)
-        torch.manual_seed(torch.seed() if options.seed is None else options.seed)
-        inputs = torch.tensor([ids], device=compute.device)
+        self._model.generation_config = generation_config(self._options, length, self._stops)
+        inputs = torch.tensor([prompt], device=self._compute.device)
         # It would warn of the length in mid-text, and also where ALiBi makes that harmless.
         with muting(MaxLengthCriteria.__module__):
-            model.generate(
+            self._model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
-                logits_processor=LogitsProcessorList([Penalties(options)]),
-                streamer=Streamer(tokenizer, stops, write, shows_markers=prompts.kind == "chat"),
+                logits_processor=LogitsProcessorList([Penalties(self._options)]),
+                streamer=Streamer(self.tokenizer, self._stops, write, self.prompter.prompts.kind == "chat"),
             )
 
 
@@ -102,19 +172,6 @@ class Streamer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skips, clean_up_tokenization_spaces=False))
 
 
-def _room_for(wanted: int, prompt_length: int, config: PreTrainedConfig) -> int:
-    end, made_for = last_position(config), position_limit(config)
-    if prompt_length >= end:
-        raise InputError(
-            f"The prompt has {prompt_length:,} tokens, and the model has {end:,} positions.", "Shorten the prompt."
-        )
-    if prompt_length + wanted > end:
-        log.warning("The model has %d positions, which leaves room for %d new tokens.", end, end - prompt_length)
-    elif made_for and prompt_length + wanted > made_for and config.model_type != ALIBI:
-        log.warning("The model is made for %d tokens in all, and what it writes past those will be poor.", made_for)
-    return min(wanted, end - prompt_length)
-
-
 def _require_preset(name: str, config: PreTrainedConfig, where: str) -> None:
     if name not in PRESETS:
         raise InputError(f"There is no preset called {name!r}.", f"The presets are {', '.join(PRESETS)}.")
@@ -129,7 +186,7 @@ def _require_preset(name: str, config: PreTrainedConfig, where: str) -> None:
             )
 
 
-def generation_config(options: GenerationOptions, max_new_tokens: int, stops: list[int]) -> GenerationConfig:
+def generation_config(options: ReplyOptions, max_new_tokens: int, stops: list[int]) -> GenerationConfig:
     """The options alone decide, so the same flags mean the same for every model."""
     sampling = options.model_dump(include={"temperature", "top_k", "top_p", "min_p"})
     is_greedy = options.greedy or options.temperature < COLDEST
@@ -146,7 +203,7 @@ def generation_config(options: GenerationOptions, max_new_tokens: int, stops: li
 class Penalties:
     """transformers runs this before the temperature and the cut-offs."""
 
-    def __init__(self, options: GenerationOptions) -> None:
+    def __init__(self, options: ReplyOptions) -> None:
         self._options = options
         self._repetition = RepetitionPenaltyLogitsProcessor(options.repetition_penalty)
 

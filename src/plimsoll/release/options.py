@@ -1,12 +1,16 @@
 """The options of the commands on a model. They load no torch, so that `--help` and a typo are answered at once."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self, get_args
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from plimsoll.config.settings import UTF8, Count, Encoding, Proportion, RepoName, Seed, Text
+from plimsoll.config.settings import UTF8, Count, Encoding, Proportion, RepoName, Seed, Text, flag, reason_of
 from plimsoll.errors import InputError
+
+M = TypeVar("M", bound=BaseModel)
 
 DEFAULT_TASKS = ("arc_easy", "arc_challenge", "hellaswag", "piqa", "winogrande", "lambada_openai")
 EVALS = "evals"
@@ -29,33 +33,66 @@ _Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 _Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
-def _split_at_commas(words: list[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, (name.strip() for word in words for name in word.split(",")))))
+def _one_or_more(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportOptions:
-    step: int | None = None
-    merge: bool = False
-    dtype: Dtype = "auto"
-    check: bool = True
-    trust_remote_code: bool = False
+def _split_at_commas(value: object) -> object:
+    if not isinstance(words := _one_or_more(value), Iterable):
+        return value
+    return list(dict.fromkeys(filter(None, (name.strip() for word in words for name in str(word).split(",")))))
 
 
-class ModelOptions(BaseModel):
+def validated(schema: type[M], values: Mapping[str, object]) -> M:
+    """Each of the schema's fields is a flag."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise InputError(
+            f"{flag(name)} cannot be {values[name]!r}: {reason_of(error)}.",
+            f"Correct {flag(name)}. {schema.model_fields[name].description}",
+        ) from None
+
+
+class _Options(BaseModel):
     """Each field is a flag, and its title stands for the value in `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     step: Step | None = Field(None, title="N", description=STEP_HELP)
+
+
+class ExportOptions(_Options):
+    merge: bool = Field(False, description="Merge a LoRA adapter into its base. GGUF always does.")
+    dtype: Dtype = Field(
+        "auto", description="Of the weights. auto is the base model's own, and fp32 for an adapter or a new model."
+    )
+    gguf_type: GgufType | None = Field(
+        None, description="How a GGUF file stores matrices. Default: f16. The 4-bit types need llama-quantize."
+    )
+    check: bool = Field(True, description="Load the export, and compare it with what the model computed in training.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+
+    def gguf_type_for(self, out: Path) -> GgufType | None:
+        """`None` if that is to be a folder."""
+        is_gguf = out.suffix.lower() == ".gguf"
+        if self.gguf_type and not is_gguf:
+            raise InputError("--gguf-type needs an --out that ends in .gguf.", "Name the file so, or drop the type.")
+        if self.gguf_type and self.dtype != "auto":
+            raise InputError("--gguf-type and --dtype contradict each other.", "Give only one of them.")
+        return (self.gguf_type or GGUF_TYPE_OF[self.dtype]) if is_gguf else None
+
+
+class ModelOptions(_Options):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = Field(
         "auto", description="auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."
     )
     fp8_fallback: bool = Field(False, description="Where the GPU has no FP8, go on in the best precision there is.")
 
 
-class GenerationOptions(ModelOptions):
-    raw: bool = Field(False, description="Continue the prompt as plain text, whatever the model was trained on.")
+class ReplyOptions(ModelOptions):
+    system: Text | None = Field(None, title="TEXT", description="A system message. Default: the run's --system.")
     max_new_tokens: Count = Field(256, title="N", description="Stop after so many tokens, if no EOS comes first.")
     greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
     temperature: _Temperature = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
@@ -76,8 +113,18 @@ class GenerationOptions(ModelOptions):
     )
     no_repeat_ngram_size: _Whole = Field(0, title="N", description="No run of N tokens may occur twice. 0 allows any.")
     seed: Seed | None = Field(None, title="N", description="Makes sampling repeatable. Default: new every time.")
+
+
+class GenerationOptions(ReplyOptions):
+    raw: bool = Field(False, description="Continue the prompt as plain text, whatever the model was trained on.")
     preset: Text | None = Field(None, title="NAME", description="Refuse a model that has another shape than this.")
     mode: Literal["ar"] = Field("ar", description="Autoregressive decoding, which is the only kind.")
+
+    @model_validator(mode="after")
+    def _refuse_a_system_with_no_place(self) -> Self:
+        if self.raw and self.system:
+            raise InputError("--raw leaves no place for --system.", "Write it into the prompt, or drop --raw.")
+        return self
 
 
 class EvaluationOptions(ModelOptions):
@@ -90,7 +137,7 @@ class EvaluationOptions(ModelOptions):
     include_path: Text | None = Field(None, title="DIR", description="A folder of further tasks for lm-eval.")
     num_fewshot: _Whole | None = Field(None, title="N", description="Solved examples first. Default: the task's own.")
     chat: bool = Field(False, description="Put each task's questions through the model's chat template.")
-    data: tuple[Text, ...] = Field(
+    data: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = Field(
         (), title="PATH_OR_ID", description="Measure perplexity on this, read as `plimsoll train` reads its data."
     )
     data_config: Text | None = Field(None, title="NAME", description="The config of a data set.")
