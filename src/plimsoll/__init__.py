@@ -3,7 +3,7 @@
 The names here are the public interface. Everything in the submodules may change.
 """
 
-from plimsoll.api import train
+from plimsoll.api import evaluate, export, generate, preview, train
 from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, InputError, PlimsollError
 from plimsoll.training.result import TrainResult
 from plimsoll.version import __version__
@@ -16,5 +16,9 @@ __all__ = [
     "PlimsollError",
     "TrainResult",
     "__version__",
+    "evaluate",
+    "export",
+    "generate",
+    "preview",
     "train",
 ]

@@ -6,11 +6,12 @@ Each imports its job late, so that --help and a mistyped flag do not wait for to
 from collections.abc import Callable, Sequence
 from typing import get_args
 
+from plimsoll import api
 from plimsoll.cli import arguments
 from plimsoll.cli.arguments import Parser, add_model, add_options, read_options
 from plimsoll.cli.progress_bar import showing_progress
 from plimsoll.console import printing_notes
-from plimsoll.release.options import GGUF_TYPE_OF, Dtype, EvaluationOptions, ExportOptions, GgufType
+from plimsoll.release.options import Dtype, EvaluationOptions, ExportOptions, GgufType
 
 
 def run_eval(argv: Sequence[str]) -> int:
@@ -35,25 +36,14 @@ def run_export(argv: Sequence[str]) -> int:
     arguments.add_step(parser)
     add = parser.add_argument
     add("--out", type=arguments.path, required=True, metavar="PATH", help="A new folder, or a file called NAME.gguf.")
-    add("--merge", action="store_true", help="Merge a LoRA adapter into its base. GGUF always does.")
+    add("--merge", action="store_true", help=_help_of("merge"))
     storage = parser.add_mutually_exclusive_group()
     _add_dtype(storage.add_argument)
-    text = "How a GGUF file stores matrices. Default: f16. The 4-bit types need llama-quantize."
-    storage.add_argument("--gguf-type", type=str.lower, choices=get_args(GgufType), help=text)
+    storage.add_argument("--gguf-type", type=str.lower, choices=get_args(GgufType), help=_help_of("gguf_type"))
     text = "Do not load the export and compare it with what the model computed in training."
     add("--no-check", dest="check", action="store_false", help=text)
     given = vars(parser.parse_args(argv))
-    model, out, gguf_type = given.pop("model"), given.pop("out"), given.pop("gguf_type")
-    is_gguf, options = out.suffix.lower() == ".gguf", ExportOptions(**given)
-    if gguf_type and not is_gguf:
-        parser.error("--gguf-type needs an --out that ends in .gguf")
-    from plimsoll.release.export import export_folder, export_gguf
-
-    with printing_notes():
-        if is_gguf:
-            export_gguf(model, out, gguf_type or GGUF_TYPE_OF[options.dtype], options)
-        else:
-            export_folder(model, out, options)
+    api.export(given.pop("model"), **given)
     return 0
 
 
@@ -99,5 +89,8 @@ def _publish_parser() -> Parser:
 
 
 def _add_dtype(add: Callable[..., object]) -> None:
-    text = "Of the weights. auto is the base model's own, and fp32 for an adapter or a new model."
-    add("--dtype", type=str.lower, choices=get_args(Dtype), default="auto", help=text)
+    add("--dtype", type=str.lower, choices=get_args(Dtype), default="auto", help=_help_of("dtype"))
+
+
+def _help_of(name: str) -> str | None:
+    return ExportOptions.model_fields[name].description

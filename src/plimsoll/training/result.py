@@ -16,3 +16,7 @@ class TrainResult:
     """The verified checkpoint of `step`. `None` if `prune` has left it to the Hub."""
     final: Path | None = None
     """The trained model for transformers. `None` until the run is complete."""
+
+    def __fspath__(self) -> str:
+        """It stands for its run wherever a path does."""
+        return str(self.out)
