@@ -66,9 +66,10 @@ def test_every_command_runs(page, reader, capsys):
 
 
 def test_the_python_examples_run_and_give_what_their_comments_say(reader, capsys):
-    training, arithmetic = (block for page in manual.PAGES for block in manual.blocks(page, "python"))
-    exec(training, {})
-    assert "runs/mine/final" in capsys.readouterr().out.splitlines()[-1]
+    *training, arithmetic = (block for page in manual.PAGES for block in manual.blocks(page, "python"))
+    exec("\n".join(training), names := {})
+    assert "\nruns/mine/final " in capsys.readouterr().out
+    assert names["losses"] and names["perplexity"] > 1 and names["first"].targets
     lines = [line.split("  # ") for line in arithmetic.splitlines() if "  # " in line]
     assert len(lines) == 4
     for call, said in lines:

@@ -162,6 +162,8 @@ def preview(
     head_rank: int | float | str | None = None,
     warmstart_from: str | PathLike[str] | None = None,
     x2: bool | None = None,
+    continue_from: str | PathLike[str] | None = None,
+    freeze: Sequence[str] | str | None = None,
     tokenizer: str | PathLike[str] | None = None,
     add_tokens: Sequence[str] | str | None = None,
     attn: Literal['auto', 'sdpa', 'eager', 'flash_attention_2'] | None = None,
@@ -220,6 +222,7 @@ def preview(
     max_steps: int | float | str | None = None,
     tokens: int | float | str | None = None,
     epochs: float | None = None,
+    early_stop: int | float | str | None = None,
     stop_after_steps: int | float | str | None = None,
     max_time: int | float | str | None = None,
     optim: Literal['adamw', 'muon', 'adafactor', 'sgd', 'adamw_8bit', 'adamw_bf16'] | None = None,
@@ -232,6 +235,7 @@ def preview(
     balance_weight: float | None = None,
     schedule: Literal['wsd', 'cosine', 'linear', 'constant'] | None = None,
     warmup_frac: float | None = None,
+    warmup_steps: int | float | str | None = None,
     decay_frac: float | None = None,
     seed: int | None = None,
     on_divergence: Literal['stop', 'rollback'] | None = None,
@@ -247,6 +251,7 @@ def preview(
     out: str | PathLike[str] | None = None,
     resume: str | PathLike[str] | None = None,
     save_every_steps: int | float | str | None = None,
+    save_every_epochs: float | None = None,
     save_every_sec: int | float | str | None = None,
     keep: int | float | str | None = None,
     keep_best: bool | None = None,
@@ -285,6 +290,9 @@ def preview(
         head_rank: Make it a low-rank ALiBi decoder, whose heads work at this rank.
         warmstart_from: Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.
         x2: With --warmstart-from: twice the earlier model's layers.
+        continue_from: Begin a new run, on its own data and schedule, with the weights and the optimizer's state of this
+            one.
+        freeze: Do not train the parameters whose whole names match, such as '*.layers.[0-3].*'.
         tokenizer: `bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.
         add_tokens: New tokens for the tokenizer. The model gets rows for them, which train under LoRA too.
         attn: The attention kernel.
@@ -336,7 +344,8 @@ def preview(
         halve_on_oom: As a last resort, halve the windows of packed text, down to 128. That changes the run.
         batch_size: The global batch: samples per optimizer step, over all GPUs. Default: 32, or fewer for little data.
         batch_tokens: The global batch in tokens instead: whole samples up to this many, not counting padding.
-        micro_batch: The per-device micro-batch size, as a budget of N x --seq-len tokens. Default: see --micro-tokens.
+        micro_batch: The per-device micro-batch size, as a budget of N x --seq-len tokens, or twice that for pairs.
+            Default: see --micro-tokens.
         accum: Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.
         micro_tokens: Tokens per micro-batch; gradient accumulation does the rest. Default: what fits, up to a cap.
         memory_limit: Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.
@@ -346,6 +355,7 @@ def preview(
         max_steps: The run's length in steps. Of several lengths, the shortest counts.
         tokens: Its length in tokens, less padding.
         epochs: Its length in passes over the data.
+        early_stop: End the run when N validations in a row have not improved on the best. It turns --keep-best on.
         stop_after_steps: Stop on a checkpoint after this many steps of this launch.
         max_time: Stop on a checkpoint within this time of this launch, such as 11.5h.
         optim: The optimizer.
@@ -359,6 +369,7 @@ def preview(
             routers train.
         schedule: The learning-rate schedule. wsd is warmup, stable, decay.
         warmup_frac: The warmup ratio: the share of the steps in which the learning rate rises.
+        warmup_steps: The warmup as a number of steps, in place of --warmup-frac.
         decay_frac: The share of the run that wsd spends decaying.
         seed: Seed of new weights and of dropout.
         on_divergence: Stop with exit status 5, or go back to a good checkpoint and skip the offending steps.
@@ -374,6 +385,7 @@ def preview(
         out: The output directory. Default: one under runs/, named after the model and the data.
         resume: Continue the run in --out, start afresh, or continue from this checkpoint or run folder.
         save_every_steps: Steps between checkpoints.
+        save_every_epochs: Passes over the data between checkpoints, such as 1 or 0.25.
         save_every_sec: Training time between checkpoints.
         keep: How many of the newest checkpoints to keep.
         keep_best: Also keep the checkpoint with the lowest validation loss.
@@ -412,6 +424,8 @@ def train(
     head_rank: int | float | str | None = None,
     warmstart_from: str | PathLike[str] | None = None,
     x2: bool | None = None,
+    continue_from: str | PathLike[str] | None = None,
+    freeze: Sequence[str] | str | None = None,
     tokenizer: str | PathLike[str] | None = None,
     add_tokens: Sequence[str] | str | None = None,
     attn: Literal['auto', 'sdpa', 'eager', 'flash_attention_2'] | None = None,
@@ -470,6 +484,7 @@ def train(
     max_steps: int | float | str | None = None,
     tokens: int | float | str | None = None,
     epochs: float | None = None,
+    early_stop: int | float | str | None = None,
     stop_after_steps: int | float | str | None = None,
     max_time: int | float | str | None = None,
     optim: Literal['adamw', 'muon', 'adafactor', 'sgd', 'adamw_8bit', 'adamw_bf16'] | None = None,
@@ -482,6 +497,7 @@ def train(
     balance_weight: float | None = None,
     schedule: Literal['wsd', 'cosine', 'linear', 'constant'] | None = None,
     warmup_frac: float | None = None,
+    warmup_steps: int | float | str | None = None,
     decay_frac: float | None = None,
     seed: int | None = None,
     on_divergence: Literal['stop', 'rollback'] | None = None,
@@ -497,6 +513,7 @@ def train(
     out: str | PathLike[str] | None = None,
     resume: str | PathLike[str] | None = None,
     save_every_steps: int | float | str | None = None,
+    save_every_epochs: float | None = None,
     save_every_sec: int | float | str | None = None,
     keep: int | float | str | None = None,
     keep_best: bool | None = None,
@@ -537,6 +554,9 @@ def train(
         head_rank: Make it a low-rank ALiBi decoder, whose heads work at this rank.
         warmstart_from: Begin a new run with the tensors of this one that fit. With no model flags, in its shape too.
         x2: With --warmstart-from: twice the earlier model's layers.
+        continue_from: Begin a new run, on its own data and schedule, with the weights and the optimizer's state of this
+            one.
+        freeze: Do not train the parameters whose whole names match, such as '*.layers.[0-3].*'.
         tokenizer: `bytes` is built in. Default: the model's own; for a new model $TOKENIZER_ID, or the preset's.
         add_tokens: New tokens for the tokenizer. The model gets rows for them, which train under LoRA too.
         attn: The attention kernel.
@@ -588,7 +608,8 @@ def train(
         halve_on_oom: As a last resort, halve the windows of packed text, down to 128. That changes the run.
         batch_size: The global batch: samples per optimizer step, over all GPUs. Default: 32, or fewer for little data.
         batch_tokens: The global batch in tokens instead: whole samples up to this many, not counting padding.
-        micro_batch: The per-device micro-batch size, as a budget of N x --seq-len tokens. Default: see --micro-tokens.
+        micro_batch: The per-device micro-batch size, as a budget of N x --seq-len tokens, or twice that for pairs.
+            Default: see --micro-tokens.
         accum: Gradient accumulation steps. The first launch fixes the global batch at --micro-batch x N x GPUs.
         micro_tokens: Tokens per micro-batch; gradient accumulation does the rest. Default: what fits, up to a cap.
         memory_limit: Per process, such as 2GiB; on a CPU, resident memory. Default: what is free.
@@ -598,6 +619,7 @@ def train(
         max_steps: The run's length in steps. Of several lengths, the shortest counts.
         tokens: Its length in tokens, less padding.
         epochs: Its length in passes over the data.
+        early_stop: End the run when N validations in a row have not improved on the best. It turns --keep-best on.
         stop_after_steps: Stop on a checkpoint after this many steps of this launch.
         max_time: Stop on a checkpoint within this time of this launch, such as 11.5h.
         optim: The optimizer.
@@ -611,6 +633,7 @@ def train(
             routers train.
         schedule: The learning-rate schedule. wsd is warmup, stable, decay.
         warmup_frac: The warmup ratio: the share of the steps in which the learning rate rises.
+        warmup_steps: The warmup as a number of steps, in place of --warmup-frac.
         decay_frac: The share of the run that wsd spends decaying.
         seed: Seed of new weights and of dropout.
         on_divergence: Stop with exit status 5, or go back to a good checkpoint and skip the offending steps.
@@ -626,6 +649,7 @@ def train(
         out: The output directory. Default: one under runs/, named after the model and the data.
         resume: Continue the run in --out, start afresh, or continue from this checkpoint or run folder.
         save_every_steps: Steps between checkpoints.
+        save_every_epochs: Passes over the data between checkpoints, such as 1 or 0.25.
         save_every_sec: Training time between checkpoints.
         keep: How many of the newest checkpoints to keep.
         keep_best: Also keep the checkpoint with the lowest validation loss.

@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from plimsoll.config.parsing import Alias, other_names
 from plimsoll.config.recipes import MIXES, file_or_recipe
 from plimsoll.config.settings import UTF8, Count, Encoding, Seconds, flag, repo_name
 from plimsoll.errors import InputError
-from plimsoll.release.options import STEP_HELP, ModelOptions, Step
-
-M = TypeVar("M", bound=BaseModel)
+from plimsoll.release.options import STEP_HELP, M, ModelOptions, Step, validated
 
 _asked_for_help: ContextVar[list["Parser"] | None] = ContextVar("asked_for_help", default=None)
 
@@ -135,18 +133,6 @@ def add_options(parser: argparse.ArgumentParser, schema: type[ModelOptions], ali
 
 def read_options(args: argparse.Namespace, schema: type[M]) -> M:
     return validated(schema, {name: value for name, value in vars(args).items() if name in schema.model_fields})
-
-
-def validated(schema: type[M], values: Mapping[str, object]) -> M:
-    """Each of the schema's fields is a flag."""
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        raise InputError(
-            f"{flag(name)} cannot be {values[name]!r}: {_reason(error)}.",
-            f"Correct {flag(name)}. {schema.model_fields[name].description}",
-        ) from None
 
 
 def _reason(error: ValidationError) -> str:

@@ -16,6 +16,7 @@ from plimsoll.version import __version__
 COMMANDS = {
     "train": "Train a model, or continue a run. With no flags: a one-minute demo.",
     "generate": "Continue a prompt with a trained model.",
+    "chat": "Hold a conversation with a trained model.",
     "eval": "Run benchmarks, or measure perplexity on a file.",
     "export": "Turn a checkpoint into a transformers folder, or GGUF.",
     "import": "Turn a config of axolotl, LLaMA-Factory or TRL into one of Plimsoll's.",

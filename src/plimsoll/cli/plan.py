@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from plimsoll.cli.arguments import Parser, validated
+from plimsoll.cli.arguments import Parser
 from plimsoll.cli.flags import build_parser
 from plimsoll.config.documents import read_document
 from plimsoll.config.parsing import ALIASES, canonical_name, load_settings
@@ -16,6 +16,7 @@ from plimsoll.console import printable
 from plimsoll.errors import InputError
 from plimsoll.plan.question import Question
 from plimsoll.plan.sheet import Sheet, SheetRow, size_by_the_textbook
+from plimsoll.release.options import validated
 
 _DESCRIPTION = """Work out a run with no GPU and no weights, from its config or from numbers such as 32B, 5.5T or 1e9.
 Beside the flags below it takes those of `plimsoll train`, above all --model, --preset, --tokens, --epochs,

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from plimsoll.config.given_rows import names_rows
 from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, OUNCE_100M, PRESETS, Geometry
 from plimsoll.config.settings import (
     ABOUT,
@@ -299,6 +300,8 @@ def _new_model_defaults(given: Settings) -> dict[str, Any]:
 def _streams(given: Settings) -> bool:
     """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
     if given.preset is None or PRESETS[given.preset].data is None or given.epochs or given.objective in PREFERENCES:
+        return False
+    if any(map(names_rows, given.data or ())):
         return False
     return not any(glob.glob(os.path.expanduser(name), recursive=True) for name in given.data or ())  # noqa: PTH111, PTH207
 

@@ -51,8 +51,10 @@ class Shown:
     """The decoded text, and whether it is a target."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Preview:
+    """It has been printed already, so a notebook need not show it again."""
+
     facts: list[tuple[str, str]]
     samples: list[Shown]
     unit: str

@@ -12,6 +12,7 @@ import transformers
 
 from plimsoll.checkpoint.choice import require_current_final, require_one_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, TrainState
+from plimsoll.config.given_rows import require_same_rows
 from plimsoll.config.resolve import continued_settings, require_usable_paths, storable
 from plimsoll.config.settings import Settings
 from plimsoll.console import announce, printing_notes
@@ -69,6 +70,7 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
                 f"torchrun started {ranks.on_node} ranks here, not --nproc {given.nproc}.", "Drop --nproc."
             )
         ranks.each(lambda: require_usable_paths(given))
+        require_same_rows(ranks.together(lambda: given))
         given = ranks.on_lead(lambda: with_its_repo(given))
         checkpointer = Checkpointer(given, ranks)
         stack.enter_context(checkpointer.claimed())
@@ -239,7 +241,7 @@ def _run_trainer(
     # Both limits count from the launch's first attempt, so a restart extends neither.
     last_step = notes.first("first_step", state.cursor.step) + (settings.stop_after_steps or math.inf)
     deadline = Deadline(notes.get("started") + settings.max_time) if settings.max_time else None
-    trainer = Trainer(spec, order, engine, checkpointer, state, listener.received, last_step, deadline)
+    trainer = Trainer(spec, order, engine, checkpointer, state, listener.received, last_step, deadline, notes.caller)
     listener.start()
     reason = trainer.train(lacks_reference)
     listener.close()

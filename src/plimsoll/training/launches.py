@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll.checkpoint.state import Checkpoint, Progress, StoredSettings
+from plimsoll.config.given_rows import names_rows
 from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable, with_folders_repo
 from plimsoll.config.settings import ABOUT, LENGTHS, REPEATABLE, Settings, flag
 from plimsoll.data.reading.source import is_hub_name
@@ -155,6 +156,8 @@ def _require_inherited_data(given: Settings, stored: Settings) -> None:
     for setting in (each for each in REPEATABLE if each not in given.model_fields_set):
         names = getattr(stored, setting) or ()
         for name in [names] if isinstance(names, str) else names:
+            if names_rows(name):
+                continue
             path = Path(name).expanduser()
             # A run on a data set from the Hub has stored its commit.
             may_be_on_hub = is_hub_name(name) and (stored.data_revision or setting != "data")

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from signal import Signals
 from typing import Any
 
@@ -15,6 +15,7 @@ from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import PlimsollError
+from plimsoll.training.callers import Caller, Callers
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import after_ruin, has_diverged, last_good_step, samples_to_skip
 from plimsoll.training.monitor import Monitor
@@ -53,12 +54,14 @@ class Trainer:
         signals: Sequence[Signals],
         last_step: float = math.inf,
         deadline: Deadline | None = None,
+        caller: Caller | None = None,
     ) -> None:
         self.spec, self.engine, self.checkpointer, self.state = spec, engine, checkpointer, state
         self._order, self._signals, self._last_step, self._deadline = order, signals, last_step, deadline
         ranks, data, self._loader = engine.ranks, spec.data, loader_for(spec, engine)
         self._validator = Validator(spec, order, engine, self._loader, data.validation) if data.validation else None
-        self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step) if ranks.is_lead else None
+        self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step, caller) if ranks.is_lead else None
+        self._callers = Callers.among(caller, ranks, checkpointer.folder, spec.schedule.total_steps)
         self._last_tick = 0.0
 
     def train(self, lacks_reference: Sequence[Samples] = ()) -> str | None:
@@ -66,6 +69,8 @@ class Trainer:
         showing = self._monitor.showing() if self._monitor else nullcontext()
         # One may have come while this engine was built to replace another.
         stop_reason = self._agreed_signal()
+        if self._callers and not stop_reason:
+            stop_reason = self._callers.stop_reason(self.state.cursor.step)
         if lacks_reference and not stop_reason:
             stop_reason = self._compute_reference(lacks_reference)
         self.engine.meter.reset_peak()
@@ -206,9 +211,12 @@ class Trainer:
             has_unproven_save=ranks[0].has_unproven_save,
         )
         self.state.progress.seconds += readings.seconds
+        line = metrics | {"seconds": readings.seconds, "peak_bytes": readings.peak_bytes}
         if self._monitor is not None:
-            line = metrics | {"seconds": readings.seconds, "peak_bytes": readings.peak_bytes}
             self._monitor.record(step, line, is_last=self._is_complete or readings.stop_reason is not None)
+        if self._callers:
+            asked = self._callers.stop_reason(step.number, line, self._monitor.describe(line) if self._monitor else "")
+            readings = replace(readings, stop_reason=readings.stop_reason or asked)
         return readings
 
     def _read(self, step: Step, step_seconds: float) -> _Readings:

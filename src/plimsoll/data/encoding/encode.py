@@ -147,7 +147,10 @@ class Encoder:
         text = prompts.template.format(prompt=prompt)
         if prompts.kind != "chat":
             return self._opened(self._tokenize([text])[0])
-        ids = self._tokenize([self._templates.default.prompt(text)])[0]
+        return self.chat_prompt_ids(Chat([{"role": "user", "content": text}]))
+
+    def chat_prompt_ids(self, chat: Chat) -> list[int]:
+        ids = self._tokenize([self._templates.default.prompt_after(chat)])[0]
         return ids[ids[:2] == [self._tokenizer.bos_token_id] * 2 :]
 
     def stop_ids(self, prompts: PromptFormat) -> list[int]:

@@ -61,9 +61,12 @@ class ChatTemplate:
         return self._writers[features]
 
     def prompt(self, question: str) -> str:
+        return self.prompt_after(Chat([{"role": "user", "content": question}]))
+
+    def prompt_after(self, chat: Chat) -> str:
         """With the reasoning switch as the model came."""
-        writer = self._writer("".join(self._stored_switch) + self._adapted(()), {})
-        return writer.render(Chat([{"role": "user", "content": question}]), prompting=True)
+        writer = self._writer("".join(self._stored_switch) + self._adapted(chat.features), {})
+        return writer.render(chat, prompting=True)
 
     def saved(self, features: Collection[Feature], is_all_seen: bool) -> str:
         """With only the remedies that the data needs, where that is known."""

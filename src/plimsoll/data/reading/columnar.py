@@ -192,18 +192,18 @@ def _is_too_long(row: Any) -> bool:
 
 def _examples(batches: Iterable[Any], schema: RowSchema, name: str, rows_before: int) -> Iterator[ParsedRow]:
     for number, row in enumerate(_rows(batches), start=rows_before + 1):
-        cells = {column: _without_absent_keys(cell) for column, cell in (row or {}).items()}
+        cells = {column: without_absent_keys(cell) for column, cell in (row or {}).items()}
         yield RowLocation(name, number, "row"), RowError(TOO_LONG) if row is None else schema.read(as_row(cells))
 
 
-def _without_absent_keys(value: Any) -> Any:
+def without_absent_keys(value: Any) -> Any:
     """A struct has the keys of all its column's rows, and a null for each that this row lacks."""
     if isinstance(value, dict):
         return {
-            name: _without_absent_keys(each) for name, each in value.items() if each is not None or name == "content"
+            name: without_absent_keys(each) for name, each in value.items() if each is not None or name == "content"
         }
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_absent_keys(each) for each in value]
+        return [without_absent_keys(each) for each in value]
     return value
 
 

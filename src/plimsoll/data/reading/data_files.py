@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, BinaryIO, Literal
 
+from plimsoll.config.given_rows import file_of_rows, names_rows
 from plimsoll.config.settings import UTF8
 from plimsoll.config.text import BLOCK_BYTES
 from plimsoll.data.reading.expansion import Stretch, modest
@@ -61,7 +62,7 @@ def stem_of(path: str) -> str:
 
 
 def format_of(path: str) -> Format | None:
-    return _FORMATS.get(suffix_of(path))
+    return "json" if names_rows(path) else _FORMATS.get(suffix_of(path))
 
 
 class DataFile(ABC):
@@ -115,6 +116,18 @@ class LocalFile(DataFile):
             head = file.read(_SAMPLED_BYTES)
             file.seek(max(0, self.size - _SAMPLED_BYTES))
             return hashlib.sha256(b"%d %b%b" % (self.size, head, file.read(_SAMPLED_BYTES))).hexdigest()
+
+
+def given_rows(name: str, cache: Path | None) -> DataFile:
+    """The file that holds rows from Python, under their own name."""
+    if cache is None or not (path := file_of_rows(name, cache)).is_file():
+        raise InputError(
+            f"{name} stands for rows that were given in Python, and this machine's cache does not have them.",
+            f"Give the same rows again, as `{name.partition('@')[0]}`.",
+        )
+    file = LocalFile(path)
+    file.name = name
+    return file
 
 
 def each_once(files: Iterable[DataFile]) -> list[DataFile]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TextIO, get_args
 
 from pydantic import Field, JsonValue
 
+from plimsoll.config.given_rows import names_rows
 from plimsoll.config.settings import PREFERENCES, Settings, plain_name
 from plimsoll.errors import InputError
 from plimsoll.storage.files import Frozen, Record
@@ -202,6 +203,8 @@ class RowLocation(NamedTuple):
     """What `line` counts, from 1: "row" where a file has no lines, as in Parquet."""
 
     def __str__(self) -> str:
+        if names_rows(self.file):
+            return f"{self.file}, row {self.line} (index {self.line - 1})"
         return f"{self.file}, {self.unit} {self.line}"
 
 

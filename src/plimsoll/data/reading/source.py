@@ -12,9 +12,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
+from plimsoll.config.given_rows import names_rows
 from plimsoll.config.settings import UTF8, Settings
 from plimsoll.data.reading import folders, selection_v1
-from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, suffix_of
+from plimsoll.data.reading.data_files import KNOWN_FORMATS, DataFile, LocalFile, format_of, given_rows, suffix_of
 from plimsoll.data.reading.reader import Reader
 from plimsoll.data.reading.rows import (
     BrokenRows,
@@ -102,7 +103,8 @@ class Listing:
     def open(self, file: DataFile) -> Reader:
         source, marked = self.source, self.marked_rows(file)
         fields = source.fields if marked == "read" else MindingSplits(**asdict(source.fields))
-        manner = (source.by_line, source.encoding, source.skip_broken, source.split_version)
+        encoding = UTF8 if names_rows(file.name) else source.encoding
+        manner = (source.by_line, encoding, source.skip_broken, source.split_version)
         return Reader(file, fields, *manner, drops_held_out=marked == "dropped")
 
     def marked_rows(self, file: DataFile) -> Literal["read", "dropped", "refused"]:
@@ -181,6 +183,8 @@ def _local_files(source: Source, validated_on: Collection[Hashable]) -> ChosenFi
             f"{name} is not a folder or a data set, so it has no config or split.",
             "Drop --data-config and --data-split.",
         )
+    if names_rows(name):
+        return ChosenFiles([given_rows(name, source.cache)])
     if path.exists() and not path.is_dir():
         _require_known_format(path)
         return ChosenFiles([LocalFile(path)])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.config.given_rows import names_rows
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
@@ -71,7 +72,9 @@ def tokenized(
     encoder = Encoder(tokenizer, chats, placeholders)
     try:
         home = cache / _key(listing, tokenizer, encoder, seq_len, packed)
-        home.mkdir(parents=True, exist_ok=True)
+        # Tokens can be read as well as the rows that they came from.
+        is_private = any(names_rows(file.name) for file in listing.files)
+        home.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
         folder = home / "shards"
         with locked(home / "lock"):
             if not _intact(folder):

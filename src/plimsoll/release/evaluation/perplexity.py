@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import SavedModel
+from plimsoll.config.given_rows import names_rows
 from plimsoll.config.settings import Settings
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
@@ -143,6 +144,7 @@ def _find(data: str, options: EvaluationOptions) -> Mix | Listing:
     fields = FieldNames(options.text_field, options.prompt_field, options.response_field)
     where = (data, options.data_config, options.data_split, None)
     source = pinned(Source(*where, fields, options.skip_broken_rows, encoding=options.encoding, is_trained_on=False))
+    source = replace(source, cache=cache_folder(None)) if names_rows(data) else source
     if source.config is None and source.split is None and (mix := find_mix(data, cache_folder(None), source.revision)):
         return Mix(mix)
     # Unasked, the training split is the one that nobody wants a score on.
