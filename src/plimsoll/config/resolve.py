@@ -342,10 +342,7 @@ def _check(settings: Settings) -> None:
     for name, needed in _DEPENDENT:
         if getattr(settings, name) and not getattr(settings, needed):
             raise InputError(f"{flag(name)} means nothing without {flag(needed)}.", "Give both or neither.")
-    if settings.objective != "auto":
-        _check_objective(settings)
-    elif settings.teacher:
-        raise InputError("--teacher means nothing without --objective distill.", "Give both or neither.")
+    _check_objective(settings)
     if settings.min_lr > settings.lr:
         raise InputError(f"--min-lr {settings.min_lr:g} is above --lr {settings.lr:g}.", "Lower --min-lr.")
     if settings.schedule == "wsd" and settings.warmup_frac + settings.decay_frac > 1 + 1e-9:
@@ -383,7 +380,11 @@ def _check_stream(settings: Settings) -> None:
 
 
 def _check_objective(settings: Settings) -> None:
-    objective = settings.objective
+    if (objective := settings.objective) == "auto":
+        # The data will decide, and never for distillation.
+        if settings.teacher:
+            raise InputError("--teacher means nothing without --objective distill.", "Give both or neither.")
+        return
     for name in sorted({name for each in _OF_OBJECTIVES.values() for name in each} - {*_OF_OBJECTIVES[objective]}):
         if getattr(settings, name) != Settings.model_fields[name].default:
             takers = " or ".join(each for each, names in _OF_OBJECTIVES.items() if name in names)
