@@ -4,7 +4,9 @@ import gc
 import math
 import re
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,7 @@ from plimsoll.objectives.distill import Distill
 from support.faults import injected, on_step
 from support.models import save_model, tiny_config, tiny_model
 from support.overflowing import at_a_low_loss_scale, rare_file, save_with_a_rare_overflow, scaled
+from support.ranks import Cases
 from support.runs import assert_matches, column, id_rows, settings_for, train, write_jsonl
 
 ROWS = id_rows([23, 9, 17, 4, 12, 20])
@@ -62,18 +65,14 @@ def assert_begins_with(rows, expected, tolerance=1e-5):
 def distilling(**settings):
     """Each step takes all the rows."""
     models = {"objective": "distill", "model": "student", "teacher": "teacher"}
-    return models | {"data": write_jsonl("rows.jsonl", ROWS), "batch_size": len(ROWS), "max_steps": 1} | settings
+    if not Path("rows.jsonl").exists():
+        write_jsonl("rows.jsonl", ROWS)
+    return models | {"data": "rows.jsonl", "batch_size": len(ROWS), "max_steps": 1} | settings
 
 
 def save_both(teacher="qwen2", **overrides):
     save_model("student", **WIDE)
     save_model("teacher", teacher, **overrides)
-
-
-def two_rank_cases():
-    """Settings by name, for `support.runs.train` after `save_both`. Each should match the same run on one rank."""
-    shared = distilling(max_steps=3, temperature=2.0, micro_tokens=24)
-    return {engine: shared | {"engine": engine} for engine in ("ddp", "fsdp", "zero3")}
 
 
 @pytest.mark.parametrize(
@@ -224,3 +223,22 @@ def test_the_teacher_counts_in_a_plan_its_advice_and_a_dry_run(ask, capsys):
 
     plimsoll.train(**settings_for("run", **distilling(dry_run=True, teacher_in_4bit=True)))
     assert f"teacher: {n_params:,} parameters, of which" in capsys.readouterr().out
+
+
+CASES, THREE_STEPS = Cases(), {"max_steps": 3, "temperature": 2.0}
+
+
+def on_two_ranks(engine):
+    with injected("backward", 2, on_rank=1) if engine == "ddp" else nullcontext():
+        return train(engine, **distilling(engine=engine, micro_tokens=24, **THREE_STEPS))
+
+
+for each in ("ddp", "fsdp", "zero3"):
+    CASES.add(partial(on_two_ranks, each), each)
+
+
+def test_two_ranks_are_the_same_run_after_an_oom_on_one_and_when_sharded(tmp_path, warm_ranks):
+    save_both()
+    expected = train("one", **distilling(**THREE_STEPS))
+    for rows, _ in CASES.launch(__file__, "CASES", 2, tmp_path).values():
+        assert_matches(rows, expected)
