@@ -1,8 +1,9 @@
 """A run's two logs.
 
 `metrics.jsonl` is kept in immutable segments too, from which any resume can rebuild it. `events.jsonl` says when the
-run was launched, saved, pushed, pruned and rolled back. It is for reports, and tells a launch what earlier ones have
-spent of the Hub's commits, and which checkpoints they gave up. A run resumes without it.
+run was launched, saved, pushed, pruned and rolled back, and has what is no step's metric: the validation before step 1,
+and the replies to --sample-prompt. It is for reports, and tells a launch what earlier ones have spent of the Hub's
+commits, and which checkpoints they gave up. A run resumes without it.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from plimsoll.storage.files import DamageError, FileEntry, aside, move_into_place, write_atomically
+from plimsoll.storage.files import MAX_RECORD_BYTES, DamageError, FileEntry, aside, move_into_place, write_atomically
 from plimsoll.storage.ownership import set_aside
 from plimsoll.store.layout import EVENTS, METRICS, SEGMENTS
 
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 
 _OF_A_STEP = re.compile(rb'\{"step": \d+, .*"batch_sha": .*\}\n|\{"step[^}\n]*|\s*')
 
-EventName = Literal["start", "checkpoint", "commits", "push", "give_up", "prune", "rollback", "diverge"]
+EventName = Literal[
+    "start", "checkpoint", "commits", "push", "give_up", "prune", "rollback", "diverge", "validation", "sample"
+]
 
 
 class MetricsLog:
@@ -102,6 +105,13 @@ def record_event(root: Path, event: EventName, step: int, **facts: object) -> No
     with suppress(OSError), (root / EVENTS).open("a") as file:
         line = {"format": 1, "event": event, "step": step, "time": round(time.time(), 3), **facts}
         file.write(json.dumps(line) + "\n")
+
+
+def has_room_for_samples(root: Path) -> bool:
+    """The file is read and uploaded whole, within a limit. Most of that is left to the events that a resume reads."""
+    with suppress(OSError):
+        return (root / EVENTS).stat().st_size < MAX_RECORD_BYTES // 4
+    return True
 
 
 def read_events(root: Path, event: EventName) -> Iterator[dict[str, Any]]:

@@ -1,10 +1,12 @@
 """The order of events in training. Every rank runs it, and they agree before any of them saves, stops or goes back."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from signal import Signals
 from typing import Any
 
@@ -15,6 +17,7 @@ from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import PlimsollError
+from plimsoll.store.logs import read_events, record_event
 from plimsoll.training.callers import Caller, Callers
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import after_ruin, has_diverged, last_good_step, samples_to_skip
@@ -23,11 +26,14 @@ from plimsoll.training.oom import OtherPlacementError, SampleTooLongError, with_
 from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import widen_at_start
 from plimsoll.training.reference import PHASE, Samples, computing
+from plimsoll.training.replying import PromptSampler
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import Forwards, loader_for, train_step
 from plimsoll.training.stopping import Deadline
 from plimsoll.training.validation import Validator
+
+log = logging.getLogger(__name__)
 
 hooks: list[Callable[[str, Step, Engine], object]] = []
 """For tests and probes. Each is called on every rank `before` a step, when it has `updated`, and `after` its save."""
@@ -63,6 +69,9 @@ class Trainer:
         self._monitor = Monitor(spec, engine, checkpointer, state.cursor.step, caller) if ranks.is_lead else None
         self._callers = Callers.among(caller, ranks, checkpointer.folder, spec.schedule.total_steps)
         self._last_tick = 0.0
+        self._sampler = (
+            PromptSampler(spec, engine, checkpointer.folder, signals) if spec.settings.sample_prompt else None
+        )
 
     def train(self, lacks_reference: Sequence[Samples] = ()) -> str | None:
         """Returns on a verified checkpoint, with the reason for stopping if the run is not complete."""
@@ -73,9 +82,10 @@ class Trainer:
             stop_reason = self._callers.stop_reason(self.state.cursor.step)
         if lacks_reference and not stop_reason:
             stop_reason = self._compute_reference(lacks_reference)
-        self.engine.meter.reset_peak()
-        self._last_tick = time.monotonic()
         with closing(self._loader), showing, self._naming_the_step():
+            stop_reason = stop_reason or self._take_baseline()
+            self.engine.meter.reset_peak()
+            self._last_tick = time.monotonic()
             while not self._is_complete and stop_reason is None:
                 started = time.monotonic()
                 try:
@@ -87,6 +97,7 @@ class Trainer:
                 step_seconds = time.monotonic() - started
                 if self._validation_is_due(step.number):
                     metrics = self._validate(step, metrics, step_seconds)
+                    self._sample(step.number)
                 readings = self._record(step, metrics, step_seconds)
                 stop_reason = readings.stop_reason
                 if (self._is_complete or stop_reason) and self.checkpointer.recorder.finds_ruin(self.engine):
@@ -140,6 +151,45 @@ class Trainer:
         progress.oom_retries += forwards.oom_retries
         return None
 
+    def _take_baseline(self) -> str | None:
+        """Validate and sample before step 1, unless an earlier launch has. After a signal, the next launch will."""
+        if self.state.cursor.step:
+            return None
+        if self._validator is not None and not self.engine.ranks.on_lead(self._has_baseline):
+            try:
+                self._validate_first_weights(self._validator)
+            except SampleTooLongError:
+                if not self.spec.settings.halve_on_oom:
+                    raise
+                log.warning("There is no validation before step 1: it does not fit, and halving would change the run.")
+            except OtherPlacementError:
+                if not self._agreed_signal():
+                    raise
+        if self._sampler is not None and not self._baseline_must_end(self._sampler.expected_seconds(), "sample"):
+            self._sampler.run(0)
+        return self._agreed_signal()
+
+    def _has_baseline(self) -> bool:
+        earlier = read_events(self.checkpointer.folder, "validation")
+        return any(each.get("validation_sha") == self.state.progress.validation_sha for each in earlier)
+
+    def _validate_first_weights(self, validator: Validator) -> None:
+        metrics = validator.baseline(self.state, partial(self._baseline_must_end, what="validation"))
+        if metrics is not None and self._monitor is not None:
+            finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            sha = self.state.progress.validation_sha
+            record_event(self.checkpointer.folder, "validation", 0, validation_sha=sha, **finite)
+            self._monitor.track(0, metrics)
+
+    def _baseline_must_end(self, seconds_to_come: float, what: str) -> bool:
+        """Short of time, the launch trains instead. Were it to stop, so would the next, and no step would be taken."""
+        if self._agreed_signal():
+            return True
+        to_come = seconds_to_come + self.checkpointer.seconds_to_finish()
+        if is_late := self.engine.ranks.gather(self._deadline is not None and self._deadline.is_near(0.0, to_come))[0]:
+            log.warning("There is no %s before step 1: --max-time leaves too little time.", what)
+        return is_late
+
     def _take_step(self) -> tuple[Step, dict[str, Any]]:
         while True:
             step, share = self._load_step()
@@ -168,11 +218,12 @@ class Trainer:
     def _validation_is_due(self, step: int) -> bool:
         total = self.spec.schedule.total_steps
         every = self.spec.settings.val_every or math.ceil(total / 10)
-        return self._validator is not None and (step % every == 0 or step == total)
+        return step % every == 0 or step == total
 
     def _validate(self, step: Step, metrics: dict[str, Any], step_seconds: float) -> dict[str, Any]:
-        """The step's metrics, with those of the validation."""
-        assert self._validator is not None
+        """The step's metrics, with those of the validation, if the run has data for one."""
+        if self._validator is None:
+            return metrics
         while True:
             try:
                 more = self._validator.run(self.state)
@@ -189,6 +240,10 @@ class Trainer:
                 raise
             else:
                 return metrics | more | {"oom_retries": metrics["oom_retries"] + more["oom_retries"]}
+
+    def _sample(self, step: int) -> None:
+        if self._sampler is not None:
+            self._sampler.run(step)
 
     def _halve_windows(self, length: int) -> bool:
         """Whether the run goes on with shorter ones."""
@@ -234,8 +289,9 @@ class Trainer:
         if self._deadline is None:
             return None
         to_come = self.checkpointer.seconds_to_finish()
-        if self._validator is not None and self._validation_is_due(step.number + 1):
-            to_come += self._validator.expected_seconds(step, step_seconds)
+        if self._validation_is_due(step.number + 1):
+            to_come += self._validator.expected_seconds(step, step_seconds) if self._validator else 0.0
+            to_come += self._sampler.expected_seconds() if self._sampler else 0.0
         return "--max-time" if self._deadline.is_near(step_seconds, to_come) else None
 
     def _has_diverged(self) -> bool:

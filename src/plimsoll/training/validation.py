@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from plimsoll.checkpoint.state import TrainState
@@ -9,7 +10,7 @@ from plimsoll.console import announce
 from plimsoll.data.sampling.batches import StepLoader
 from plimsoll.data.sampling.growth import CutWindows
 from plimsoll.data.sampling.steps import Step
-from plimsoll.data.shards.corpus import Corpus
+from plimsoll.data.shards.corpus import Corpus, Entry
 from plimsoll.engine.base import Engine
 from plimsoll.objectives.text_score import TextScore, target_bytes
 from plimsoll.training.order import CostOrder
@@ -22,9 +23,14 @@ _SHOWN = {
     "kl": "KL {:.4f}",
     "perplexity": "perplexity {:,.2f}",
     "bits_per_byte": "{:.3f} bits per byte",
+    "accuracy": "accuracy {:.1%}",
     "reward_accuracy": "reward accuracy {:.1%}",
     "reward_margin": "margin {:.3f}",
 }
+
+
+class _GivenUpError(Exception):
+    pass
 
 
 class Validator:
@@ -40,8 +46,7 @@ class Validator:
     def run(self, state: TrainState) -> dict[str, float]:
         """Notes the result in `state`, and gives its metrics."""
         started, progress = time.monotonic(), state.progress
-        # Its OOMs shrink the micro-batches of this validation only: training may still fit.
-        forwards = Forwards(self._spec, self._order, self._engine, self._loader, progress.backoff.now, "validation")
+        forwards = self._forwards(state)
         figures = self._figures(forwards, state)
         self._measured_seconds = time.monotonic() - started
         progress.oom_retries += forwards.oom_retries
@@ -52,15 +57,34 @@ class Validator:
             if progress.best_val_loss is None or loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = loss, state.cursor.step
                 progress.validations_since_best = 0
-        words = ", ".join(form.format(figures[name]) for name, form in _SHOWN.items() if name in figures)
-        announce("Validation", f"step {state.cursor.step:,}: {words}")
-        return {f"val_{name}": value for name, value in figures.items()} | {"oom_retries": forwards.oom_retries}
+        return _announced(state.cursor.step, figures, forwards)
 
-    def _figures(self, forwards: Forwards, state: TrainState) -> dict[str, float]:
+    def baseline(self, state: TrainState, must_end: Callable[[float], bool]) -> dict[str, float] | None:
+        """Before step 1, and with no trace in the run. `must_end` is told now and then how many seconds are to come."""
+        started, forwards, parts = time.monotonic(), self._forwards(state), self._engine.network.fp32_parts
+        in_fp32 = parts.names
+        try:
+            figures = self._figures(forwards, state, must_end)
+        except _GivenUpError:
+            return None
+        finally:
+            if parts.names != in_fp32:
+                # What these samples needed in fp32 would change how the first steps round.
+                parts.keep(in_fp32)
+        self._measured_seconds = time.monotonic() - started
+        return _announced(0, figures, forwards)
+
+    def _forwards(self, state: TrainState) -> Forwards:
+        """Their OOMs shrink the micro-batches of this validation only: training may still fit."""
+        return Forwards(self._spec, self._order, self._engine, self._loader, state.progress.backoff.now, "validation")
+
+    def _figures(
+        self, forwards: Forwards, state: TrainState, must_end: Callable[[float], bool] = lambda _: False
+    ) -> dict[str, float]:
         objective, length = self._spec.objective, state.cursor.allowed_length(self._corpus.longest)
         corpus = self._corpus if length == self._corpus.longest else CutWindows(self._corpus, length)
         sums, divisor, targets = [0.0] * objective.n_sums, 0, 0
-        for entries in corpus.slabs():
+        for entries in _slabs_until(must_end, corpus):
             sums = [total + more for total, more in zip(sums, forwards.sums(corpus, entries), strict=True)]
             divisor, targets = divisor + objective.divisor(entries), targets + sum(each.targets for each in entries)
         text = objective.text_loss(sums)
@@ -72,3 +96,18 @@ class Validator:
         ranks, corpus = self._engine.ranks, self._corpus
         own = (entry for slab in corpus.slabs() for entry in slab[ranks.rank :: ranks.world_size])
         return sum(ranks.together(lambda: sum(target_bytes(corpus.read(each), self._spec.tokenizer) for each in own)))
+
+
+def _slabs_until(must_end: Callable[[float], bool], corpus: Corpus) -> Iterator[list[Entry]]:
+    started, done = time.monotonic(), 0
+    for entries in corpus.slabs():
+        if must_end((time.monotonic() - started) * (corpus.size / done - 1) if done else 0.0):
+            raise _GivenUpError
+        yield entries
+        done += len(entries)
+
+
+def _announced(step: int, figures: dict[str, float], forwards: Forwards) -> dict[str, float]:
+    words = ", ".join(form.format(figures[name]) for name, form in _SHOWN.items() if name in figures)
+    announce("Validation", f"step {step:,}: {words}")
+    return {f"val_{name}": value for name, value in figures.items()} | {"oom_retries": forwards.oom_retries}
