@@ -23,9 +23,9 @@ def test_micro_batches_of_any_cut_add_up_to_the_mean_over_all_targets():
     divisor = objective.divisor([sample.entry(number) for number, sample in enumerate(samples)])
     assert divisor == 4 + 6 + 3
     for cut in ([samples], [samples[:1], samples[1:]]):
-        total = sum(Network(model, objective.loss)(collate(piece, "pad")).item() for piece in cut)
-        metrics = objective.end_step([total], divisor, None)
-        assert metrics == {"loss": pytest.approx(model(ids, labels=labels).loss.item())}
+        sums = sum(Network(model, objective.score)(collate(piece, "pad")).sums for piece in cut)
+        metrics = objective.end_step(sums.tolist(), divisor, None)
+        assert metrics["loss"] == pytest.approx(model(ids, labels=labels).loss.item())
 
 
 def test_a_uniform_guess_at_bytes_has_8_bits_a_byte():

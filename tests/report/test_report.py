@@ -58,7 +58,7 @@ def test_every_start_leaves_a_page_with_its_resumes_checkpoints_and_retries():
     expected = {"Steps": "6", "Loss": f"{rows[-1]['loss']:.4f}", "OOM retries": "1", "Resumes": "1", "Checkpoints": "4"}
     assert page.summary().items() >= expected.items()
     assert all(map(page.has, ["start-marks", "checkpoint-marks", "oom-marks", "limit-line", "estimate-line"]))
-    assert (page.tags.count("svg"), "No findings." in page.cells, "ragged.jsonl" in page.cells) == (5, True, True)
+    assert (page.tags.count("svg"), "No findings." in page.cells, "ragged.jsonl" in page.cells) == (6, True, True)
     assert "ddp" in page.cells, "the engine that `auto` took"
 
 

@@ -41,7 +41,9 @@ def scalars(out, name):
 def test_the_progress_line(capsys):
     train("run", data=ragged_file(), save_every_steps=1)
     last = [line for line in capsys.readouterr().out.splitlines() if "step 6/6" in line][-1]
-    assert re.search(r"loss \d\.\d{4}  [\d,]+ tok/s  [\d.]+ .iB \(\d+%\)  0:00:00 left  saved [45]$", last)
+    assert re.search(
+        r"loss \d\.\d{4}  accuracy [\d.]+%  [\d,]+ tok/s  [\d.]+ .iB \(\d+%\)  0:00:00 left  saved [45]$", last
+    )
 
 
 def test_utilisation_is_the_models_flops_over_the_peak(capsys):

@@ -64,7 +64,8 @@ def build_parser(
         elif is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
-            action: str | type[_Once] = "append" if name in REPEATABLE else _Once if name in _CHOOSING_ROWS else "store"
+            is_list = name in (*REPEATABLE, "sample_prompt")
+            action: str | type[_Once] = "append" if is_list else _Once if name in _CHOOSING_ROWS else "store"
             groups[about.group].add_argument(*spellings, action=action, metavar=metavar(name), help=text, dest=name)
         for alias, meaning in ALIASES["train"].items():
             if meaning.name == name and meaning.value is not None:

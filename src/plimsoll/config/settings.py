@@ -147,6 +147,10 @@ def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _not_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, texts))
+
+
 def _one_as_itself(names: tuple[str, ...]) -> str | list[str]:
     return names[0] if len(names) == 1 else list(names)
 
@@ -167,6 +171,7 @@ IdOrFolder = Annotated[str, BeforeValidator(_with_home_spelled_out), Field(min_l
 Sources = Annotated[
     tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1), PlainSerializer(_one_as_itself)
 ]
+Prompts = Annotated[tuple[str, ...], BeforeValidator(_one_or_more), AfterValidator(_not_empty)]
 RepoName = Annotated[str, BeforeValidator(repo_name)]
 Encoding = Annotated[str, AfterValidator(encoding_name)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, lt=_LARGEST_COUNT)]
@@ -448,6 +453,8 @@ class Settings(BaseModel):
 
     report_to: Annotated[Trackers, About("Watching", _MACHINE, "NAME,...",
         "Also send the metrics to tensorboard, wandb or trackio.")] = ()
+    sample_prompt: Annotated[Prompts, About("Watching", _ADJUSTABLE, "TEXT",
+        'Show the greedy reply to this prompt every --val-every steps. It may be repeated; "" stops that.')] = ()
 
     hub_repo: Annotated[RepoName | None, BeforeValidator(_repo_or_none), About("Hub", _FOLDER, "OWNER/NAME",
         "Keep verified checkpoints in this Hugging Face repo too, and resume from it. `none` stops that.")] = None

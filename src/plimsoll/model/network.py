@@ -191,10 +191,7 @@ class Network(nn.Module):
 
     def use(self, kernels: KernelSet, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is the one that matmuls will run in."""
-        self.kernels = kernels
-        attention = ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
-        text_tower(self.model).set_attn_implementation(attention)
-        self._replace_forwards()
+        self._attend_with(kernels)
         self._attach_accumulators(dtype)
         self._choose_experts()
         if self.fused_head is not None:
@@ -225,6 +222,16 @@ class Network(nn.Module):
         finally:
             self._loss = loss
 
+    @contextmanager
+    def on_own_attention(self) -> Iterator[None]:
+        """Meanwhile its attention and its mixers are transformers' own, which can use a cache."""
+        kernels = self.kernels
+        try:
+            self._attend_with(replace(kernels, members=kernels.members - {Kernel.FLAT_ATTENTION}))
+            yield
+        finally:
+            self._attend_with(kernels)
+
     def target_log_probs(self, batch: Batch, factor: float | None = None) -> Tensor:
         """In fp32."""
         if self.fused_head is None or Kernel.FUSED_LOSS not in self.kernels:
@@ -250,6 +257,12 @@ class Network(nn.Module):
     @cached_property
     def _compiled_blocks(self) -> CompiledBlocks:
         return CompiledBlocks()
+
+    def _attend_with(self, kernels: KernelSet) -> None:
+        self.kernels = kernels
+        attention = ATTENTION if Kernel.FLAT_ATTENTION in kernels else kernels.attention
+        text_tower(self.model).set_attn_implementation(attention)
+        self._replace_forwards()
 
     def _replace_forwards(self) -> None:
         """On the instances, so that no parameter is renamed and no other model of the family is touched."""

@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,6 +16,7 @@ from plimsoll.data.sampling.batches import Batch, RankShare
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus, Entry
 from plimsoll.model.network import Kernel, Network
+from plimsoll.model.ops.layers import summed_loss
 
 Measure = Callable[[Corpus, Sequence[Entry]], LogProbs]
 """What the model now gives some samples' documents, with no gradient. All ranks call it together."""
@@ -77,29 +80,37 @@ class Objective(ABC):
 
 
 class CausalLm(Objective):
-    """The mean cross-entropy of a step's targets."""
+    """The mean cross-entropy of a step's targets. Its second sum counts those that the model finds likeliest."""
 
-    n_sums = 1
+    n_sums = 2
 
     def divisor(self, entries: Sequence[Entry]) -> int:
         return sum(entry.targets for entry in entries)
 
     def score(self, network: Network, batch: Batch, factor: float | None) -> Scored:
-        loss = self.loss(network, batch, factor)
-        return Scored(loss, loss.detach()[None])
+        loss, likeliest = self._loss_and_likeliest(network, batch, factor)
+        return Scored(loss, torch.stack([loss.detach(), (likeliest == batch.target_ids).sum(dtype=torch.float32)]))
 
     def metrics(self, sums: Sequence[float], divisor: int) -> dict[str, float]:
-        return {"loss": sums[0] / divisor if divisor else math.nan}
+        loss, accuracy = (total / divisor if divisor else math.nan for total in sums)
+        # Logits that are not finite have no largest.
+        return {"loss": loss, "accuracy": accuracy if math.isfinite(loss) else math.nan}
 
     def text_loss(self, sums: Sequence[float]) -> float | None:
         return sums[0]
 
     def loss(self, network: Network, batch: Batch, factor: float | None) -> Tensor:
         """The sum over the micro-batch."""
+        return self._loss_and_likeliest(network, batch, factor)[0]
+
+    def _loss_and_likeliest(self, network: Network, batch: Batch, factor: float | None) -> tuple[Tensor, Tensor]:
+        targets = batch.target_ids
         if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
-            fused: Tensor = network.fused_head(
-                network.target_states(batch), batch.target_ids, network.loss_chunk, factor
-            )
-            return fused
+            likeliest = torch.empty_like(targets)
+            operation = partial(summed_loss, likeliest=likeliest)
+            return network.fused_head(
+                network.target_states(batch), targets, network.loss_chunk, factor, operation
+            ), likeliest
         # From the logits, not from `labels`: not every model shifts those, and each averages them its own way.
-        return functional.cross_entropy(network.target_logits(batch).float(), batch.target_ids, reduction="sum")
+        logits = network.target_logits(batch).float()
+        return functional.cross_entropy(logits, targets, reduction="sum"), logits.argmax(dim=1)

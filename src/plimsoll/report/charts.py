@@ -17,7 +17,7 @@ from plimsoll.report.history import History
 
 _MOST_BUCKETS = 600
 _VALIDATED = (
-    *("loss", "kl", "cross_entropy", "reward_accuracy", "reward_margin"),
+    *("loss", "accuracy", "kl", "cross_entropy", "reward_accuracy", "reward_margin"),
     *("reward_chosen", "reward_rejected", "logp_chosen", "logp_rejected"),
 )
 _CHARTED = (
@@ -79,7 +79,8 @@ class Series:
         self.last: float | None = None
 
     def add(self, step: int, value: float) -> None:
-        self.last = value
+        # The baseline says nothing of what the run has learnt.
+        self.last = value if step else None
         self._put(step // self._width, Bucket(1, step, value, value, value))
         while len(self._buckets) > _MOST_BUCKETS:
             narrow, self._buckets, self._width = self._buckets, {}, 2 * self._width
@@ -162,6 +163,7 @@ class Chart:
 
 CHARTS = (
     Chart("Loss", "loss", is_wide=True, may_be_logarithmic=True),
+    Chart("Token accuracy, %", "accuracy", is_wide=True, unit=0.01, is_optional=True),
     Chart("Reward accuracy, %", "reward_accuracy", unit=0.01, is_optional=True, chance=0.5),
     Chart("Reward margin", "reward_margin", is_optional=True, chance=0),
     Chart("Rewards: chosen, and rejected (dashed)", "reward_chosen", is_optional=True, dashed="reward_rejected"),
@@ -193,7 +195,8 @@ def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
             _draw_run(axes, chart, run, last_step)
         if chart.chance is not None:
             axes.axhline(chart.chance / chart.unit, color=_GREY, linewidth=0.8, gid="chance-line")
-        _scale(axes, chart, [run.metrics.series[name] for run in runs for name in chart.lines], last_step)
+        names = [prefix + name for name in chart.lines for prefix in ("", "val_")]
+        _scale(axes, chart, [run.metrics.series[name] for run in runs for name in names], last_step)
         svg = io.StringIO()
         figure.savefig(
             svg, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -208,7 +211,7 @@ def _draw_run(axes: Axes, chart: Chart, run: PlottedRun, last_step: int) -> None
     if chart.series == "peak_bytes" and (probe := run.history.probe):
         axes.axhline(probe.limit_bytes / _GIB, color=_ALARM, linewidth=1, gid="limit-line")
         axes.axhline(probe.estimate_bytes / _GIB, color=run.colour, linewidth=1, linestyle=":", gid="estimate-line")
-    _mark_events(axes, run, last_step, in_full=chart.is_wide)
+    _mark_events(axes, run, last_step, in_full=chart.series == "loss")
 
 
 def _draw_series(axes: Axes, run: PlottedRun, name: str, style: str, unit: float) -> None:

@@ -35,6 +35,11 @@ class Event(Record):
     gpu: str | None = None
     engine: str | None = Field(None, validation_alias=AliasPath("execution", "placement", "engine"))
     """The one that ran, which `auto` does not tell."""
+    figures: dict[str, Any] = Field(default_factory=dict)
+    """A validation's."""
+    prompt: str = ""
+    reply: str = ""
+    is_cut: bool = False
 
 
 class MemoryEstimate(Record):
@@ -73,6 +78,11 @@ class History:
 
     def steps_of(self, kind: str) -> list[int]:
         return [each.step for each in self.events if each.event == kind]
+
+    def baseline(self) -> list[dict[str, Any]]:
+        """The validation before step 1, if there was one, in the form of a step's metrics."""
+        found = [each for each in self.events if each.event == "validation"]
+        return [{"step": each.step, **each.figures} for each in found[-1:]]
 
     def diagnose(
         self, further: FlatConfig | None = None, log_file: Path | None = None, encoding: str = UTF8
@@ -116,12 +126,13 @@ def _events(content: bytes) -> list[Event]:
     events: list[Event] = []
     for row in parse_rows(content.decode(errors="replace").splitlines()):
         try:
-            event = Event.model_validate(row)
+            figures = {name: value for name, value in row.items() if name.startswith("val_")}
+            event = Event.model_validate(row | {"figures": figures})
         except ValidationError:
             continue
-        # What came before a launch from step 0 belongs to another run.
+        # What came before a launch from step 0 belongs to another run. The baseline does not: a run may resume there.
         if event.event == "start" and event.step == 0:
-            events.clear()
+            events = [each for each in events if each.step == 0 and each.event in ("validation", "sample")]
         events.append(event)
     return events
 

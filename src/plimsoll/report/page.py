@@ -1,6 +1,7 @@
 """The page: a summary, the charts, the doctor's findings and the settings."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,17 +10,19 @@ from markupsafe import Markup
 
 from plimsoll.config.settings import ABOUT
 from plimsoll.config.units import format_duration, format_size
+from plimsoll.console import printable
 from plimsoll.errors import InputError
 from plimsoll.plan.doctor.case import show
 from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.charts import COLOURS, PlottedRun, charts_of, draw, summarise
-from plimsoll.report.history import History, parse_rows
+from plimsoll.report.history import Event, History, parse_rows
 from plimsoll.storage.contents import BLANK_SEAL, sealed
 from plimsoll.storage.ownership import is_users, replace_file
 from plimsoll.store.layout import REPORT
 from plimsoll.version import __version__
 
 _FOOTER = b"<footer>Plimsoll "
+_MOST_REPLIES = 20
 
 
 def write_report(runs: Sequence[str | Path], out: Path | None = None, is_asked_for: bool = True) -> Path:
@@ -45,7 +48,7 @@ def write_report(runs: Sequence[str | Path], out: Path | None = None, is_asked_f
 
 def _read(where: str | Path, colour: str) -> PlottedRun:
     history = History.read(where)
-    metrics = summarise(parse_rows(history.metric_lines()))
+    metrics = summarise(itertools.chain(history.baseline(), parse_rows(history.metric_lines())))
     if not metrics.last_step:
         raise InputError(
             f"{where} has no metrics to draw.", "Give the --out or the --hub-repo of a run that has taken a step."
@@ -67,6 +70,8 @@ def _render(runs: Sequence[PlottedRun]) -> str:
         has_unlike_losses=len({_loss_of(run) for run in runs}) > 1,
         charts=[(chart, Markup(draw(chart, runs))) for chart in charts_of(runs)],
         diagnoses=[None if run.history.start.settings is None else run.history.diagnose() for run in runs],
+        samples=[_samples(run) for run in runs],
+        printable=printable,
         settings=_settings(runs),
         remedy=remedy,
         version=__version__,
@@ -109,6 +114,19 @@ def _of_objective(run: PlottedRun, runs: Sequence[PlottedRun]) -> dict[str, str]
         accuracy = run.metrics.series["val_reward_accuracy"].last
         columns["Held-out accuracy"] = "" if accuracy is None else f"{accuracy:.1%}"
     return columns
+
+
+def _samples(run: PlottedRun) -> dict[str, list[Event]]:
+    """Each prompt's replies, from the first to the last. Of a step that was done again, the later one counts."""
+    found: dict[str, dict[int, Event]] = {}
+    for each in run.history.events:
+        if each.event == "sample" and each.step <= run.metrics.last_step:
+            found.setdefault(each.prompt, {})[each.step] = each
+    return {prompt: _some_of([by_step[step] for step in sorted(by_step)]) for prompt, by_step in found.items()}
+
+
+def _some_of(replies: list[Event]) -> list[Event]:
+    return [*replies[: -1 : math.ceil(len(replies) / _MOST_REPLIES)], replies[-1]]
 
 
 def _settings(runs: Sequence[PlottedRun]) -> dict[str, list[str]]:

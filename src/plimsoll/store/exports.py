@@ -86,7 +86,9 @@ def settings_without_paths(settings: Mapping[str, Any], is_repo: IsRepo = looks_
     def cut(value: Any) -> Any:
         return [cut(each) for each in value] if isinstance(value, list) else _without_path(value, is_repo)
 
-    return {name: cut(value) if name in _MAY_BE_PATHS else value for name, value in settings.items()}
+    # What its owner asked it is no part of how a model was made, and may be private.
+    told = {name: value for name, value in settings.items() if name != "sample_prompt"}
+    return {name: cut(value) if name in _MAY_BE_PATHS else value for name, value in told.items()}
 
 
 def _config_without_paths(config: Mapping[str, Any], is_repo: IsRepo) -> dict[str, Any]:

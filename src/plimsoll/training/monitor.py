@@ -61,13 +61,16 @@ class Monitor:
         if self._peak_flops:
             seconds_at_peak = FLOPS_PER_MULTIPLICATION * sum(map(self._cost, step.entries)) / self._peak_flops
             rates["mfu"], self._seconds_at_peak = seconds_at_peak / seconds, self._seconds_at_peak + seconds_at_peak
-        for tracker in self._trackers:
-            tracker.put(step.number, {**metrics, **rates})
+        self.track(step.number, {**metrics, **rates})
         self._steps, self._tokens, self._seconds = self._steps + 1, self._tokens + step.tokens, self._seconds + seconds
         is_due = is_last or time.monotonic() - self._last_shown >= (0.1 if self._bar else _SECONDS_BETWEEN_LINES)
         if is_due and self._is_shown:
             self._last_shown = time.monotonic()
             self._show(step.number, self.describe(metrics))
+
+    def track(self, step: int, metrics: Mapping[str, Any]) -> None:
+        for tracker in self._trackers:
+            tracker.put(step, metrics)
 
     def _append(self, metrics: Mapping[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
@@ -89,6 +92,7 @@ class Monitor:
         left = self._seconds / self._steps * (self._spec.schedule.total_steps - metrics["step"])
         fields = [
             f"loss {metrics['loss']:.4f}",
+            *([f"accuracy {metrics['accuracy']:.1%}"] if "accuracy" in metrics else []),
             *([f"reward accuracy {metrics['reward_accuracy']:.0%}"] if "reward_accuracy" in metrics else []),
             f"{self._tokens / self._seconds:,.0f} tok/s",
             *([f"MFU {self._seconds_at_peak / self._seconds:.0%}"] if self._seconds_at_peak else []),

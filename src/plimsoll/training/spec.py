@@ -209,8 +209,11 @@ def _open_data(
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})
     _check_positions(blueprint.config, data.longest)
+    # A cadence that is inherited may have been for prompts that are now dropped.
+    stored_cadence = opener.stored.settings.settings.get("val_every") if opener.stored else None
+    is_for_samples = bool(settings.sample_prompt) or settings.val_every == stored_cadence
     for name in ("early_stop", "keep_best", "val_every") if data.validation is None else ():
-        if getattr(settings, name):
+        if getattr(settings, name) and not (name == "val_every" and is_for_samples):
             raise InputError(f"{flag(name)} needs data to validate on.", "Give --val-frac 0.05, or --val-data FILE.")
     return settings, blueprint, data
 

@@ -34,9 +34,11 @@ _ALIGNMENT = 64
 # Elements. On fewer, a GPU would wait for the launches.
 _NORMED_AT_ONCE = 2**24
 _MOST_PIECES = 8
+_ARGMAX_BLOCK = 256
 
-ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], Tensor]
-"""From logits, targets, bias, transform and lift. Gives each target's loss, and leaves its gradient in the logits."""
+ToErrors = Callable[[Tensor, Tensor, Tensor | None, LogitTransform, float], tuple[Tensor, Tensor]]
+"""From logits, targets, bias, transform and lift. Gives each target's loss and each row's likeliest token, and leaves
+the gradient in the logits."""
 
 
 class _Activation(NamedTuple):
@@ -334,9 +336,9 @@ class FusedHead(nn.Module):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         with torch.autocast(device, enabled=False):
-            return (operation or _summed_loss)(self, hidden, targets, chunk, dtype, factor)
+            return (operation or summed_loss)(self, hidden, targets, chunk, dtype, factor)
 
-    def to_errors(self, logits: Tensor, targets: Tensor, lift: float) -> Tensor:
+    def to_errors(self, logits: Tensor, targets: Tensor, lift: float) -> tuple[Tensor, Tensor]:
         # torch would make a graph of its own for a size of 1.
         if not self.is_compiled or len(logits) == 1:
             return _to_errors(logits, targets, self.bias, self.transform, lift)
@@ -349,10 +351,18 @@ HeadOperation = Callable[[FusedHead, Tensor, Tensor, int, torch.dtype, float | N
 """From the head, hidden states, targets, the chunk, the matmuls' dtype and the factor."""
 
 
-def _summed_loss(
-    head: FusedHead, hidden: Tensor, targets: Tensor, chunk: int, dtype: torch.dtype, factor: float | None
+def summed_loss(
+    head: FusedHead,
+    hidden: Tensor,
+    targets: Tensor,
+    chunk: int,
+    dtype: torch.dtype,
+    factor: float | None,
+    likeliest: Tensor | None = None,
 ) -> Any:
-    return summed(lambda each, gradients: each.run(targets, chunk, gradients).sum(), head, hidden, dtype, factor)
+    return summed(
+        lambda each, gradients: each.run(targets, chunk, gradients, likeliest).sum(), head, hidden, dtype, factor
+    )
 
 
 Walk = Callable[["HeadPass", "HeadGradients | None"], Tensor]
@@ -441,15 +451,19 @@ class HeadPass:
         total_factor = factor * (head.transform.scale / self.lift)
         return HeadGradients(of_hidden, accumulator.total, of_bias, None, total_factor, accumulator.fp32_output)
 
-    def run(self, targets: Tensor, chunk: int, gradients: HeadGradients | None = None) -> Tensor:
-        """Each target's loss."""
+    def run(
+        self, targets: Tensor, chunk: int, gradients: HeadGradients | None = None, likeliest: Tensor | None = None
+    ) -> Tensor:
+        """Each target's loss. `likeliest` gets the token with the largest logit in each row; of equals, the first."""
         losses = self.hidden.new_empty(len(targets), dtype=torch.float32)
+        likeliest = torch.empty_like(targets) if likeliest is None else likeliest
         for rows, logits in self.chunks(len(targets), chunk):
             if gradients is None:
                 log_probabilities, _ = _log_softmax(logits, self.head.bias, self.head.transform)
                 losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
+                likeliest[rows] = _argmax(log_probabilities)
             else:
-                losses[rows] = self.head.to_errors(logits, targets[rows], self.lift)
+                losses[rows], likeliest[rows] = self.head.to_errors(logits, targets[rows], self.lift)
                 self.propagate(gradients, rows, logits)
         return losses
 
@@ -504,15 +518,27 @@ def _weighted(values: Tensor, gradients: HeadGradients, rows: slice) -> Tensor:
     return values if weights is None else torch.mul(values, weights[rows, None], out=torch.empty_like(values))
 
 
-def _to_errors(logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float) -> Tensor:
+def _to_errors(
+    logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float
+) -> tuple[Tensor, Tensor]:
     """Written for torch's own kernels: few passes, each in place."""
     log_probabilities, squashed = _log_softmax(logits, bias, transform)
-    of_targets = log_probabilities.gather(1, targets[:, None])
+    of_targets, likeliest = log_probabilities.gather(1, targets[:, None]), _argmax(log_probabilities)
     errors = log_probabilities.exp_().scatter_(1, targets[:, None], of_targets.expm1())
     if squashed is not None:
         errors.mul_(squashed.square_().neg_().add_(1))
     logits.copy_(errors if lift == 1 else errors.mul_(lift))
-    return -of_targets[:, 0]
+    return -of_targets[:, 0], likeliest
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """A CPU's own takes four times as long as an `amax`, so that finds the block to look in."""
+    size, last = _ARGMAX_BLOCK, rows.shape[1] - _ARGMAX_BLOCK
+    if not rows.is_cpu or last < size:
+        return rows.argmax(dim=1)
+    largest = torch.cat([rows.unfold(1, size, size).amax(dim=2), rows[:, last:].amax(dim=1, keepdim=True)], dim=1)
+    starts = (size * largest.argmax(dim=1)).clamp(max=last)
+    return starts + rows.gather(1, starts[:, None] + torch.arange(size)).argmax(dim=1)
 
 
 def _log_softmax(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
@@ -522,16 +548,16 @@ def _log_softmax(logits: Tensor, bias: Tensor | None, transform: LogitTransform)
 
 def _to_errors_fused(
     logits: Tensor, targets: Tensor, bias: Tensor | None, transform: LogitTransform, lift: float
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The same, written for the compiler, which widens each logit as it reads it and stores none in fp32."""
     wide, squashed = transformed(logits.to(torch.float32, copy=True), bias, transform)
-    log_sum = wide.logsumexp(dim=1, keepdim=True)
+    log_sum, likeliest = wide.logsumexp(dim=1, keepdim=True), wide.argmax(dim=1)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     # Not `gather`, after which the compiler would write the result beside the logits and copy it over them.
     of_targets = torch.where(is_target, wide, 0).sum(dim=1, keepdim=True) - log_sum
     errors = torch.where(is_target, of_targets.expm1(), (wide - log_sum).exp())
     logits.copy_(lift * (errors if squashed is None else errors * (1 - squashed.square())))
-    return -of_targets[:, 0]
+    return -of_targets[:, 0], likeliest
 
 
 def transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
