@@ -257,6 +257,7 @@ def preview(
     keep_best: bool | None = None,
     milestone_steps: int | float | str | None = None,
     report_to: Sequence[Literal['tensorboard', 'wandb', 'trackio']] | str | None = None,
+    sample_prompt: Sequence[str] | str | None = None,
     hub_repo: str | None = None,
     public: bool | None = None,
     push_every_steps: int | float | str | None = None,
@@ -391,6 +392,7 @@ def preview(
         keep_best: Also keep the checkpoint with the lowest validation loss.
         milestone_steps: Take a checkpoint every N steps that is kept for good, here and on the Hub.
         report_to: Also send the metrics to tensorboard, wandb or trackio.
+        sample_prompt: Show the greedy reply to this prompt every --val-every steps. It may be repeated; "" stops that.
         hub_repo: Keep verified checkpoints in this Hugging Face repo too, and resume from it. `none` stops that.
         public: Allow --hub-repo to be public, and create it so. Without this, nothing is sent to a public repo.
         push_every_steps: Steps between uploads, and the default of --save-every-steps. Default: every checkpoint is
@@ -519,6 +521,7 @@ def train(
     keep_best: bool | None = None,
     milestone_steps: int | float | str | None = None,
     report_to: Sequence[Literal['tensorboard', 'wandb', 'trackio']] | str | None = None,
+    sample_prompt: Sequence[str] | str | None = None,
     hub_repo: str | None = None,
     public: bool | None = None,
     push_every_steps: int | float | str | None = None,
@@ -655,6 +658,7 @@ def train(
         keep_best: Also keep the checkpoint with the lowest validation loss.
         milestone_steps: Take a checkpoint every N steps that is kept for good, here and on the Hub.
         report_to: Also send the metrics to tensorboard, wandb or trackio.
+        sample_prompt: Show the greedy reply to this prompt every --val-every steps. It may be repeated; "" stops that.
         hub_repo: Keep verified checkpoints in this Hugging Face repo too, and resume from it. `none` stops that.
         public: Allow --hub-repo to be public, and create it so. Without this, nothing is sent to a public repo.
         push_every_steps: Steps between uploads, and the default of --save-every-steps. Default: every checkpoint is
