@@ -81,11 +81,11 @@ def test_an_oom_in_backward_and_a_resume_on_the_plain_route(capsys):
     assert_follows_its_curve(rows, "fine-tuning", "fp32")
 
 
-@pytest.mark.parametrize("settings", [{"load_in_4bit": True}, {"lora_dropout": 0.1}], ids=str)
-def test_qlora_and_dropout(settings, capsys):
+def test_qlora_with_dropout(capsys):
     pytest.importorskip("bitsandbytes")
-    settings |= {"model": save_model("model", hidden_size=64, intermediate_size=64), "lora_rank": 4, "max_steps": 3}
-    settings |= {"data": write_jsonl("rows.jsonl", id_rows(range(4, 28)))}
+    # The rows of `down_proj` are no multiple of a 4-bit block, and those of the other layers are.
+    settings = {"model": save_model("model", hidden_size=64, intermediate_size=48), "lora_rank": 4, "max_steps": 3}
+    settings |= {"data": write_jsonl("rows.jsonl", id_rows(range(4, 28))), "load_in_4bit": True, "lora_dropout": 0.1}
     with without_code_generation():
         rows = train("run", torch_compile=True, **settings)
     assert_all_was_compiled(capsys)

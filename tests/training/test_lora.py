@@ -4,7 +4,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -12,6 +11,7 @@ from plimsoll import InputError
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.model.lora.adapters import base_revision, initial_adapter
 from support.models import save_model
+from support.nf4 import in_nf4
 from support.reference import train_plainly
 from support.runs import (
     assert_identical,
@@ -135,9 +135,9 @@ def test_the_frozen_base_is_small_and_the_adapters_are_fp32(settings, base, tole
 
 
 def test_in_4_bits_the_gradients_are_those_of_the_rounded_weights():
-    model = AutoModelForCausalLM.from_pretrained(save_model("base", hidden_size=64, intermediate_size=128))
+    model = AutoModelForCausalLM.from_pretrained(save_model("base", hidden_size=64, intermediate_size=80))
     for weight in (each for each in model.model.layers.parameters() if each.ndim == 2):
-        weight.data = dequantize_4bit(*quantize_4bit(weight.data, compress_statistics=True, quant_type="nf4"))
+        weight.data = in_nf4(weight.data)
     model.save_pretrained("rounded")
     run = RUN | {"tokenizer": "bytes", "val_data": "rows.jsonl", "val_every": 1}
     assert_matches(train("run", load_in_4bit=True, **run), train("plain", **run | {"model": "rounded"}), 1e-3)

@@ -10,7 +10,6 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -28,6 +27,7 @@ from plimsoll.release.export import export_folder
 from plimsoll.release.options import ExportOptions
 from plimsoll.training.memory_use import size_of
 from support.models import auto_class, edit_config, save_model, tiny_config
+from support.nf4 import in_nf4
 from support.packed import PACKED, save_packed
 from support.reference import loss_per_target, train_plainly
 from support.runs import assert_identical, id_rows, read_json, train, write_jsonl
@@ -63,8 +63,7 @@ def adapted(folder, dtype=torch.float32, **settings):
 def rounded(model, pattern):
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and re.search(pattern, name):
-            packed, state = quantize_4bit(weight.data.contiguous(), compress_statistics=True, quant_type="nf4")
-            weight.data = dequantize_4bit(packed, state)
+            weight.data = in_nf4(weight.data)
     return model
 
 

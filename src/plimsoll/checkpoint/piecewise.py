@@ -19,6 +19,7 @@ from plimsoll.checkpoint.plain_loading import without_gpu_kernels
 from plimsoll.errors import InputError
 from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.network import named_state
+from plimsoll.model.quantization.decoding import decoded
 
 LazyTensors = Mapping[str, Callable[[], Tensor]]
 """What makes each of a model's stored tensors. A tied one has only its first name."""
@@ -49,9 +50,7 @@ def pieces_of(model: PreTrainedModel, adapt: Callable[[PreTrainedModel], object]
 def _merged(stored: Tensor, layers: list[Any]) -> Tensor:
     tensor = narrow = stored.data
     if (state := getattr(stored, "quant_state", None)) is not None:
-        from bitsandbytes.functional import dequantize_4bit
-
-        tensor = dequantize_4bit(tensor, state)
+        tensor = decoded(tensor, state)
     tensor = tensor.to(torch.float32, copy=bool(layers)) if tensor.is_floating_point() else tensor
     # For a router's experts, peft rounds the change to the precision that it finds the weight in.
     stored.data = tensor

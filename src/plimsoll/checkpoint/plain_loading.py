@@ -4,9 +4,11 @@ It imports nothing of Plimsoll, so that the clean room of `publish` can run it t
 """
 
 import re
+import runpy
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ UNLIKELIEST = -100.0
 """Log-probabilities end here, since a model may rule a token out altogether."""
 _IN_A_CAUSAL_LM = "base_model.model.model.layers."
 _GPU_KERNELS = ("causal_conv1d", "fla", "mamba_ssm")
+# By its path, since the clean room may not import the package.
+_DECODING = runpy.run_path(str(Path(__file__).parents[1] / "model" / "quantization" / "decoding.py"))
 
 
 def examine(where: str, trial: dict[str, Any], trust_remote_code: bool, revision: str | None = None) -> dict[str, Any]:
@@ -91,10 +95,10 @@ def _round_by_hand(model: nn.Module, patterns: Collection[str]) -> None:
     """transformers rounds no experts to 4 bits, and no base that it has had to decode."""
     for name, parameter in model.named_parameters():
         if re.sub(r"\.\d+\.", ".*.", name.replace(".base_layer", "")) in patterns:
-            from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+            from bitsandbytes.functional import quantize_4bit
 
             packed, state = quantize_4bit(parameter.data.contiguous(), compress_statistics=True, quant_type="nf4")
-            parameter.data = dequantize_4bit(packed, state)
+            parameter.data = _DECODING["decoded"](packed, state)
 
 
 class _InFp32(nn.Module):
@@ -115,8 +119,9 @@ def _widened(model: PreTrainedModel) -> PreTrainedModel:
         _widen_while_it_runs(wrapper, parameter)
     for module in modules:
         if hasattr(module, "compute_type_is_set"):
-            # A 4-bit layer, whose kernel for some CPUs computes in bf16 whatever it is told.
-            module.compute_dtype, module.support_avx512bf16_for_cpu = torch.float32, False
+            # A 4-bit layer.
+            module.compute_dtype = torch.float32
+            _DECODING["make_exact_on_cpu"](module)
         for name, parameter in list(module.named_parameters(recurse=False)):
             is_narrow = parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state")
             if is_narrow and parameter not in experts and module not in tables:

@@ -14,6 +14,7 @@ from plimsoll.errors import InputError
 from plimsoll.model.linear_layers import linear_layers, ordinary_layers, unfuse_mamba
 from plimsoll.model.mixtures import expert_stacks
 from plimsoll.model.ops.frozen_experts import take_over_experts
+from plimsoll.model.quantization.decoding import make_exact_on_cpu
 from plimsoll.model.quantization.packed import is_packed
 from plimsoll.model.towers import text_prefix
 
@@ -130,8 +131,7 @@ def compute_in(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for layer in model.modules():
         if hasattr(layer, "compute_type_is_set"):
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
-            # That kernel computes in bf16 whatever the precision, and has no backward.
-            layer.support_avx512bf16_for_cpu = False
+            make_exact_on_cpu(layer)
     take_over_experts(model)
     unfuse_mamba(model)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise, quantize_4bit, quantize_blockwise
+from bitsandbytes.functional import QuantState, dequantize_blockwise, quantize_4bit, quantize_blockwise
 from bitsandbytes.nn import Params4bit
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel
@@ -14,6 +14,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
 from plimsoll.model.linear_layers import ordinary_layers
 from plimsoll.model.mixtures import expert_stacks
+from plimsoll.model.quantization.decoding import decoded
 
 _METHOD = "plimsoll_nf4"
 _BLOCK, _SCALES_BLOCK = 64, 256
@@ -73,9 +74,7 @@ class Widener:
         start, end = first * shape.numel(), last * shape.numel()
         if shape.numel() % _BLOCK:
             # Two matrices share a block.
-            whole: Tensor = dequantize_4bit(self._packed, self._state)
-            return whole[first:last].to(self._dtype)
+            return decoded(self._packed, self._state)[first:last].to(self._dtype)
         scales = self._scales[start // _BLOCK : end // _BLOCK]
         state = QuantState(scales, (last - first, *shape), code, _BLOCK, "nf4", self._dtype)
-        part: Tensor = dequantize_4bit(self._packed[start // 2 : end // 2], state)
-        return part
+        return decoded(self._packed[start // 2 : end // 2], state)
