@@ -17,16 +17,21 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("TOKENIZER_ID", None)
 # Read when huggingface_hub is imported. Tests of Xet turn it on, and nothing should call home.
 os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Otherwise inductor builds and loads a test program for each of the CPU's vector extensions, in every process.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    from support.shortcuts import collect_cycles_seldom
+
     os.environ["PLIMSOLL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ[ledger.VARIABLE] = str(tmp_path_factory.mktemp("ledger"))
     # Tiny models gain nothing from threads, and ranks in other processes need the cores.
     torch.set_num_threads(1)
+    collect_cycles_seldom()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -52,6 +57,14 @@ def _reports_only_where_wanted(request):
     from support.runs import without_reports
 
     with nullcontext() if request.node.get_closest_marker("reports") else without_reports():
+        yield
+
+
+@pytest.fixture
+def kernels_compared_once():
+    from support.shortcuts import comparing_kernels_once
+
+    with comparing_kernels_once():
         yield
 
 

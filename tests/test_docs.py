@@ -48,6 +48,8 @@ def reader(hub, kaggle, warm_python, monkeypatch):
     manual.lay_out_files()
     manual.fill_hub(hub)
     monkeypatch.setattr("plimsoll.release.clean_room.sys", SimpleNamespace(executable=warm_python))
+    # The search for the longest sample is most of a plan's time. tests/preflight/ has it.
+    monkeypatch.setattr("plimsoll.training.probe.estimate.Estimate.longest_sample", lambda _: 0)
     # These two last as long as a session does. tests/kaggle/ runs them to their ends.
     with mock.patch("plimsoll.cli.kaggle.rehearse"), mock.patch("plimsoll.kaggle.driver.Driver.run"):
         yield

@@ -17,7 +17,7 @@ pytest.importorskip("peft")
 REPLIES = {"ship": "nine feet", "dock": "ten fathoms"}
 
 
-def test_the_whole_way(hub, capsys):
+def test_the_whole_way(hub, warm_ranks, capsys):
     def plimsoll(*words):
         capsys.readouterr()
         status, printed = main([str(word) for word in words]), capsys.readouterr()

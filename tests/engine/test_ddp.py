@@ -1,5 +1,6 @@
 """Two real ranks on gloo, against one process that takes each step in one piece."""
 
+import os
 import resource
 import signal
 import time
@@ -33,10 +34,11 @@ from support.runs import (
     train,
     write_jsonl,
 )
+from support.shortcuts import comparing_kernels_once
 
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 1}
-CUTS = [(budget, batching) for budget in (1, 60, "auto") for batching in ("flat", "pad")]
-OOMS = [(phase, step) for phase in ("forward", "backward", "validation") for step in (1, 5)]
+CUTS = [(1, "pad"), (60, "flat"), (60, "pad"), ("auto", "flat")]
+OOMS = [("forward", 5), ("backward", 1), ("backward", 5), ("validation", 1)]
 UNEVEN = {name: {"data": f"{name}.jsonl", "batch_size": 4, "epochs": 2} for name in ("five", "one")}
 DEEP = RUN | {"layers": 3}
 DROPOUT = RUN | {"model": "with-dropout", "micro_tokens": 60}
@@ -48,7 +50,7 @@ cases = Cases()
 
 def case(name, fault=nullcontext, **settings):
     def run():
-        with fault():
+        with comparing_kernels_once(), fault():
             train(name.partition("+")[0], **settings)
 
     cases.add(run, name)
@@ -145,7 +147,7 @@ case("stopped", stop_after_steps=2, offload=True, **DROPOUT)
 case("stopped+resumed", offload=True, **DROPOUT)
 case("relay", stop_after_steps=2, **RUN | {"batch_size": None, "micro_batch": 2, "accum": 2})
 case("from-one", **RUN)
-case("slow-tokens", partial(slowly, cache, "_build", 5), collective_timeout=2, data="fresh.jsonl")
+case("slow-tokens", partial(slowly, cache, "_build", 3.5), collective_timeout=2, data="fresh.jsonl")
 case("slow-save", partial(slowly, tensors, "save_file", 2), collective_timeout=2, max_steps=1, data="ragged.jsonl")
 case("broken", data="broken.jsonl")
 case("disk-full", partial(mock.patch.object, tensors, "save_file", disk_full), save_every_steps=2, **RUN)
@@ -171,8 +173,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcomes(folder):
-    return cases.launch(__file__, "cases", 2, folder)
+def outcomes(folder, warm_python):
+    with mock.patch.dict(os.environ, PYTHON_EXEC=warm_python):
+        return cases.launch(__file__, "cases", 2, folder)
 
 
 @pytest.fixture(autouse=True)

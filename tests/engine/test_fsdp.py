@@ -33,6 +33,7 @@ from support.runs import (
     train,
     write_jsonl,
 )
+from support.shortcuts import comparing_kernels_once
 
 FORMS = {"sharded": {"engine": "fsdp"}, "kept": {"engine": "fsdp", "keeps_weights": True}}
 # Step 4 has one sample, so some ranks have none.
@@ -56,7 +57,7 @@ ONLY_SHARDED = {
 }
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 1, "save_every_steps": 1, "layers": 1}
 RARE = {"model": "rare", "data": "rare.jsonl", "max_steps": 3, "lr": 1e-5, "batch_size": 4, "micro_tokens": 20}
-MANY = {"data": "same.jsonl", "batch_size": 48, "micro_tokens": 8, "max_steps": 1, "layers": 1, "precision": "bf16"}
+MANY = {"data": "same.jsonl", "batch_size": 32, "micro_tokens": 8, "max_steps": 1, "layers": 1, "precision": "bf16"}
 RELAY = RUN | {"stop_after_steps": 1}
 HALVED = {"data": "text.txt", "seq_len": 200, "batch_size": 3, "micro_batch": 1, "max_steps": 2, "halve_on_oom": True}
 # A scalar, a parameter with no elements, and a layer that only some ranks use in a step.
@@ -88,12 +89,13 @@ class Model(LlamaForCausalLM):
             layer.mlp = Choosy(config)
 """
 
-three, four = Cases(), Cases()
+# Three ranks get shards of unequal sizes. What is not about the shards runs on two.
+two, three, four = Cases(), Cases(), Cases()
 
 
 def case(name, placement, fault=nullcontext, cases=three, **settings):
     def run():
-        with only(placement), fault():
+        with only(placement), nullcontext() if name.endswith("-kernel") else comparing_kernels_once(), fault():
             train(name.partition("+")[0], **settings)
 
     cases.add(run, name)
@@ -101,6 +103,10 @@ def case(name, placement, fault=nullcontext, cases=three, **settings):
 
 def a_bad_step():
     return injected("backward", 3, lambda: float("nan"), micro_batch=1)
+
+
+def an_overflow_at_a_low_loss_scale():
+    return several(at_a_low_loss_scale(), gradients_times(float("inf"), {2}, on_rank=1))
 
 
 def a_kernel_that_fails_in_backward():
@@ -133,20 +139,21 @@ for form, placement in FORMS.items():
     # Where the optimizer's state lies changes no bit.
     case(f"{form}-resumed", placement, stop_after_steps=2, **RUN)
     case(f"{form}-resumed+again", placement | {"offload": True}, **RUN)
-    case(f"{form}-compiled", placement, without_code_generation, torch_compile=True, **SHORT | {"model": "windows"})
-    overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
-    case(f"{form}-fp16", placement, lambda: several(at_a_low_loss_scale(), overflow()), precision="fp16", **RARE)  # noqa: B023
-    case(f"{form}-many", placement | {"offload": True}, optim="adamw_bf16", **MANY)
-    case(f"{form}-one", placement, optim="adamw_bf16", **MANY | {"batch_size": 3})
+    # Only sharded weights come and go between a graph's forward and its backward.
+    compiler = partial(without_code_generation, "aot_eager" if form == "sharded" else "eager")
+    case(f"{form}-compiled", placement, compiler, two, torch_compile=True, **SHORT | {"model": "windows"})
+    case(f"{form}-fp16", placement, an_overflow_at_a_low_loss_scale, two, precision="fp16", **RARE)
+    case(f"{form}-many", placement | {"offload": True}, cases=two, optim="adamw_bf16", **MANY)
+    case(f"{form}-one", placement, cases=two, optim="adamw_bf16", **MANY | {"batch_size": 2})
 for name, settings in ONLY_SHARDED.items():
     case(f"sharded-{name}", FORMS["sharded"], **settings)
 case("sharded-lora-resumed", FORMS["sharded"], stop_after_steps=1, **LORA)
 case("sharded-lora-resumed+again", FORMS["sharded"], **LORA)
-case("sharded-rollback", FORMS["sharded"], a_bad_step, **ROLLBACK)
-case("sharded-bad-kernel", FORMS["sharded"], a_kernel_that_fails_in_backward, **SAME_AS_ONE_PROCESS["tuned"])
-case("sharded-large-kernel", FORMS["sharded"], a_kernel_that_needs_a_restart, **SHORT)
-case("kept-oom", FORMS["kept"], partial(injected, "backward", 3, on_rank=1), **RUN | {"micro_tokens": 200})
-case("kept-halved", FORMS["kept"], partial(injected, "forward", 2, on_rank=1, times=2), **HALVED)
+case("sharded-rollback", FORMS["sharded"], a_bad_step, two, **ROLLBACK)
+case("sharded-bad-kernel", FORMS["sharded"], a_kernel_that_fails_in_backward, two, **SAME_AS_ONE_PROCESS["tuned"])
+case("sharded-large-kernel", FORMS["sharded"], a_kernel_that_needs_a_restart, two, **SHORT)
+case("kept-oom", FORMS["kept"], partial(injected, "backward", 3, on_rank=1), two, **RUN | {"micro_tokens": 200})
+case("kept-halved", FORMS["kept"], partial(injected, "forward", 2, on_rank=1, times=2), two, **HALVED)
 case("relay+sharded", FORMS["sharded"], **RELAY)
 case("relay+kept", FORMS["kept"], on_two_machines, four, **RELAY)
 if find_spec("deepspeed"):
@@ -175,7 +182,7 @@ def folder(tmp_path_factory, warm_python):
         patch.setenv("PYTHON_EXEC", warm_python)
         ragged_file()
         Path("text.txt").write_text(" ".join(map(str, range(900))))
-        write_jsonl("same.jsonl", id_rows([8]) * 48)
+        write_jsonl("same.jsonl", id_rows([8]) * 32)
         rare_file("rare.jsonl", 3)
         save_with_a_rare_overflow(folder / "rare")
         save_model("tied", dtype=torch.bfloat16, tie_word_embeddings=True)
@@ -184,7 +191,8 @@ def folder(tmp_path_factory, warm_python):
             save_model(name, family)
         save_own_code(folder / "own")
         train("relay", **RELAY)
-        outcomes = three.launch(__file__, "three", 3, folder) | four.launch(__file__, "four", 4, folder)
+        outcomes = two.launch(__file__, "two", 2, folder) | three.launch(__file__, "three", 3, folder)
+        outcomes |= four.launch(__file__, "four", 4, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
 
@@ -280,5 +288,5 @@ def test_fp16_widens_on_all_ranks_and_skips_on_all(form):
 def test_micro_batches_accumulate_in_fp32(form):
     """All rows are one row, so 16 equal gradients must add up to the single one. In bf16 they would not."""
     (many,), (one,) = (metrics(f"{form}-{count}") for count in ("many", "one"))
-    assert many["micro_batches"] == 48
+    assert many["micro_batches"] == 32
     assert many["grad_norm"] == pytest.approx(one["grad_norm"], rel=2e-5)

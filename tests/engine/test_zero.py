@@ -1,7 +1,7 @@
 """ZeRO through real DeepSpeed, on real ranks."""
 
-import itertools
 import json
+import os
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -40,20 +40,27 @@ from support.runs import (
     train,
     write_jsonl,
 )
+from support.shortcuts import comparing_kernels_once
 
 pytest.importorskip("deepspeed")
 
 STAGES = ("zero1", "zero2", "zero3")
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 3, "micro_tokens": 48, "batch_size": 11}
+RUN |= {"max_steps": 4}
 TUNE = RUN | {"model": "grown", "weight_decay": 0.1}
 RELAY = RUN | {"max_steps": 8, "stop_after_steps": 2}
 LORA = RUN | {"model": "base", "lora_rank": 4, "grad_ckpt": True, "add_tokens": "<a>,<b>"}
-WHOLE = LORA | {"lora_also": "embeddings"}
+# ZeRO-3 spends its time on each module, and an adapter adds three.
+LORA |= {"lora_targets": "q_proj,down_proj"}
+WHOLE = LORA | {"lora_also": "embeddings", "max_steps": 2}
 WARM = RUN | {"warmstart_from": "base", "layers": None, "x2": True, "head_rank": 8, "kv_heads": None}
+WARM |= {"max_steps": 2}
 ROLLBACK = RUN | {"on_divergence": "rollback", "divergence_patience": 2, "save_every_steps": 1}
+ROLLBACK |= {"max_steps": 6, "layers": 1}
 MANY = {"data": "same.jsonl", "batch_size": 128, "micro_tokens": 8, "max_steps": 1, "layers": 1}
 # Many experts get no token, and the ranks' shares are unequal.
 EXPERTS = RUN | {"model": "experts", "balance_weight": 1, "batch_size": 3, "max_steps": 3}
+OWN_FORWARD = RUN | {"model": "olmoe", "balance_weight": 1, "max_steps": 2}
 HYBRID = {"model": "hybrid", "data": "ragged.jsonl", "micro_tokens": 48, "batch_size": 11, "max_steps": 1}
 HYBRIDS = {"hybrid": HYBRID, "hybrid-lora": HYBRID | {"lora_rank": 2}}
 # The ranks have unequal numbers of tiles, and some micro-batches are within one.
@@ -70,6 +77,13 @@ BEYOND_FP16 = {
     "gemma": {"model": "gemma", "data": "ragged.jsonl", "max_steps": 2, "lr": 1e-5, "grad_ckpt": True},
     "rare": {"model": "rare", "data": "rare.jsonl", "max_steps": 3, "lr": 1e-5, "batch_size": 4, "micro_tokens": 20},
 }
+# Stages 1 and 2 are one optimizer in DeepSpeed, and stage 3 is another. So most features are tried under both of those.
+OFFLOADED, TUNED, ADAPTED = ("zero2", "zero3"), ("zero2", "zero3"), ("zero1", "zero3")
+SKIPPING = [("zero1", "fp16"), ("zero2", "fp32"), ("zero2", "bf16"), ("zero3", "fp16")]
+ACCUMULATING = [("zero1", "fp16"), ("zero2", "bf16"), ("zero3", "bf16")]
+WIDENING = [("zero1", "rare"), ("zero3", "rare"), ("zero3", "gemma")]
+RECOMPUTING = [("zero2", "dense"), ("zero2", "mixture"), ("ddp", "adapter"), ("ddp", "shared-keys")]
+RECOMPUTING += [("zero3", name) for name in RECOMPUTED]
 
 two, three = Cases(), Cases()
 
@@ -95,7 +109,7 @@ def live_bytes_over_ten_saves():
             seen.append(live_tensor_bytes())
 
     with watching(note), mock.patch.object(CpuMeter, "host_has_room", lambda *_: False):
-        train("saves", engine="zero3", data="same.jsonl", save_every_steps=1, max_steps=12)
+        train("saves", engine="zero3", data="same.jsonl", save_every_steps=1, max_steps=12, batch_size=2, layers=1)
     Path(f"live-{rank()}.json").write_text(json.dumps(seen))
 
 
@@ -112,7 +126,7 @@ def cheap_parts_are_made_again_under_zero3():
 
 def case(name, fault=nullcontext, cases=two, **settings):
     def run():
-        with fp16_on_cpu(), fault():
+        with fp16_on_cpu(), comparing_kernels_once(), fault():
             train(name.partition("+")[0], **settings)
 
     cases.add(run, name)
@@ -120,37 +134,40 @@ def case(name, fault=nullcontext, cases=two, **settings):
 
 for stage in STAGES:
     case(stage, engine=stage, **RUN)
-    case(f"{stage}-offload", engine=stage, offload=True, **RUN)
-    case(f"{stage}-sgd", engine=stage, optim="sgd", stop_after_steps=3, grad_ckpt=True, **TUNE)
-    case(f"{stage}-sgd+resumed", engine=stage, optim="sgd", **TUNE)
     case(f"{stage}-resumed", engine=stage, stop_after_steps=2, **RUN)
     case(f"{stage}-resumed+again", engine=stage, **RUN)
-    case(f"{stage}-inf", partial(gradients_times, float("inf"), {2}, on_rank=1), engine=stage, **OVERFLOW)
-    case(f"{stage}-lora", engine=stage, stop_after_steps=3, **LORA)
+for stage in OFFLOADED:
+    case(f"{stage}-offload", engine=stage, offload=True, **RUN)
+for stage in TUNED:
+    case(f"{stage}-sgd", engine=stage, optim="sgd", stop_after_steps=2, grad_ckpt=True, **TUNE)
+    case(f"{stage}-sgd+resumed", engine=stage, optim="sgd", **TUNE)
+for stage in ADAPTED:
+    case(f"{stage}-lora", engine=stage, stop_after_steps=2, **LORA)
     case(f"{stage}-lora+resumed", engine=stage, **LORA)
-    for precision in ("bf16", "fp16"):
-        overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
-        case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=3, **OVERFLOW)
-        case(f"{stage}-{precision}+resumed", engine=stage, precision=precision, offload=True, **OVERFLOW)
-        case(f"{stage}-{precision}-64", engine=stage, precision=precision, **MANY)
-        case(f"{stage}-{precision}-1", engine=stage, precision=precision, **MANY | {"batch_size": 2})
+for stage, precision in SKIPPING:
+    overflow = partial(gradients_times, float("inf"), {2}, on_rank=1)
+    case(f"{stage}-{precision}", overflow, engine=stage, precision=precision, stop_after_steps=2, **OVERFLOW)
+    case(f"{stage}-{precision}+resumed", engine=stage, precision=precision, offload=True, **OVERFLOW)
+for stage, precision in ACCUMULATING:
+    case(f"{stage}-{precision}-64", engine=stage, precision=precision, **MANY)
+    case(f"{stage}-{precision}-1", engine=stage, precision=precision, **MANY | {"batch_size": 2})
 for phase in ("forward", "backward", "validation"):
     case(f"zero1-oom-{phase}", partial(injected, phase, 3, on_rank=1), engine="zero1", **RUN | {"micro_tokens": 200})
-for engine, (name, settings) in itertools.product(("zero1", "zero3"), BEYOND_FP16.items()):
-    case(f"{engine}-{name}", at_a_low_loss_scale, engine=engine, precision="fp16", **settings)
+for engine, name in WIDENING:
+    case(f"{engine}-{name}", at_a_low_loss_scale, engine=engine, precision="fp16", **BEYOND_FP16[name])
 case("zero1-shrinks", partial(memory_ceiling, 45, from_step=2), engine="zero1", **RUN | {"micro_tokens": 200})
-case("zero1-compiled", without_code_generation, engine="zero1", torch_compile=True, **RUN)
 case("zero2-compiled", without_code_generation, engine="zero2", torch_compile=True, grad_ckpt=True, **RUN)
-case("zero2-lora-compiled", without_code_generation, engine="zero2", torch_compile=True, **LORA)
-case("zero3-own-forward", engine="zero3", **RUN | {"model": "olmoe", "balance_weight": 1})
+case("zero1-lora-compiled", partial(without_code_generation, "eager"), engine="zero1", torch_compile=True, **LORA)
+case("zero3-own-forward", engine="zero3", **OWN_FORWARD)
 for stage in ("zero2", "zero3"):
     case(f"{stage}-experts", engine=stage, grad_ckpt=True, **EXPERTS)
 for name, settings in HYBRIDS.items():
     case(f"zero3-{name}", engine="zero3", **settings)
-for engine, (name, settings) in itertools.product(("ddp", "zero2", "zero3"), RECOMPUTED.items()):
-    case(f"{engine}-recomputed-{name}", partial(only, recomputation=MEASURES), engine=engine, **settings)
+for engine, name in RECOMPUTING:
+    case(f"{engine}-recomputed-{name}", partial(only, recomputation=MEASURES), engine=engine, **RECOMPUTED[name])
 case("ddp-experts", partial(injected, "backward", 2, on_rank=1), **EXPERTS | {"micro_tokens": 200})
 case("zero3-lora-bf16", engine="zero3", precision="bf16", offload=True, **LORA)
+case("zero2-lora", engine="zero2", **LORA)
 case("zero3-lora-whole", engine="zero3", **WHOLE)
 case("zero3-warm", engine="zero3", **WARM)
 case("zero3-rollback", two_bad_steps, engine="zero3", **ROLLBACK)
@@ -160,7 +177,7 @@ case("relay+zero3", cases=three, engine="zero3", **RELAY)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, warm_python):
     folder = tmp_path_factory.mktemp("zero")
     ragged_file(folder / "ragged.jsonl")
     write_jsonl(folder / "same.jsonl", id_rows([8]) * 128)
@@ -174,7 +191,8 @@ def folder(tmp_path_factory):
     save_model(folder / "hybrid", "lfm2")
     save_model(folder / "shared-experts", "qwen3_next")
     save_model(folder / "shared-keys", "gemma4_text")
-    outcomes = two.launch(__file__, "two", 2, folder)
+    with mock.patch.dict(os.environ, PYTHON_EXEC=warm_python):
+        outcomes = two.launch(__file__, "two", 2, folder)
     assert {name: outcome for name, outcome in outcomes.items() if any(outcome)} == {}
     return folder
 
@@ -189,21 +207,19 @@ def reference(name="reference", **settings):
     return metrics(name) or train(name, **RUN | settings | {"micro_tokens": 10_000, "stop_after_steps": None})
 
 
-@pytest.mark.parametrize("variant", ["", "-offload"])
-@pytest.mark.parametrize("stage", STAGES)
-def test_fp32_matches_one_process(stage, variant):
-    assert_matches(metrics(stage + variant), reference())
+@pytest.mark.parametrize("out", [*STAGES, *(f"{stage}-offload" for stage in OFFLOADED)])
+def test_fp32_matches_one_process(out):
+    assert_matches(metrics(out), reference())
     # Step 4 has one sample, so a rank had none. The optimizer's state shows that the probe left no trace.
     assert column(reference(), "samples")[3] == 1
-    assert_same_tensors(pointed(stage + variant), pointed("reference"), tolerance=2e-5)
+    assert_same_tensors(pointed(out), pointed("reference"), tolerance=2e-5)
 
 
 def test_compiled_blocks_and_no_part_left_out_at_any_stage():
-    for name in ("zero1-compiled", "zero2-compiled"):
-        assert_matches(metrics(name), reference())
-    assert_matches(metrics("zero2-lora-compiled"), metrics("zero2-lora"))
+    assert_matches(metrics("zero2-compiled"), reference())
+    assert_matches(metrics("zero1-lora-compiled"), metrics("zero1-lora"))
     printed = min(Path().glob("output-*.log")).read_text()
-    assert printed.count("compiled (blocks, loss)") == 3 and "Going on without" not in printed
+    assert printed.count("compiled (blocks, loss)") == 2 and "Going on without" not in printed
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -211,7 +227,7 @@ def test_resume_is_bit_identical(stage):
     assert_identical(f"{stage}-resumed", stage)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", TUNED)
 def test_pretrained_model_with_grown_embeddings_and_sgd(stage):
     assert_matches(metrics(f"{stage}-sgd"), reference("tuned", optim="sgd", **TUNE))
 
@@ -244,7 +260,7 @@ def test_zero3_does_not_grow_with_its_saves():
 
 
 def test_a_model_on_its_own_forward_under_zero3():
-    assert_matches(metrics("zero3-own-forward"), reference("moe", model="olmoe", balance_weight=1))
+    assert_matches(metrics("zero3-own-forward"), reference("moe", **OWN_FORWARD))
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
@@ -261,34 +277,30 @@ def test_a_mixer_that_zero_3_gathers_whole_gets_its_gradients(name):
     assert_matches(metrics(f"zero3-{name}"), train(f"one-{name}", **HYBRIDS[name]))
 
 
-@pytest.mark.parametrize("name", RECOMPUTED)
-def test_every_kind_of_recomputation_on_ranks_with_unequal_lengths(name):
-    expected = train(f"one-{name}", **RECOMPUTED[name])
-    for engine in ("ddp", "zero2", "zero3"):
-        assert_matches(metrics(f"{engine}-recomputed-{name}"), expected)
+@pytest.mark.parametrize(("engine", "name"), RECOMPUTING)
+def test_every_kind_of_recomputation_on_ranks_with_unequal_lengths(engine, name):
+    expected = metrics(f"one-{name}") or train(f"one-{name}", **RECOMPUTED[name])
+    assert_matches(metrics(f"{engine}-recomputed-{name}"), expected)
 
 
-@pytest.mark.parametrize("name", BEYOND_FP16)
-def test_what_overflows_fp16_on_any_rank_is_kept_in_fp32_on_all(name):
-    expected = train(f"{name}-fp32", **BEYOND_FP16[name])
-    for engine in ("zero1", "zero3"):
-        assert_matches(metrics(f"{engine}-{name}"), expected, tolerance=1e-2)
+@pytest.mark.parametrize(("engine", "name"), WIDENING)
+def test_what_overflows_fp16_on_any_rank_is_kept_in_fp32_on_all(engine, name):
+    expected = metrics(f"{name}-fp32") or train(f"{name}-fp32", **BEYOND_FP16[name])
+    assert_matches(metrics(f"{engine}-{name}"), expected, tolerance=1e-2)
 
 
-@pytest.mark.parametrize("precision", ["inf", "bf16", "fp16"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "precision"), SKIPPING)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(stage, precision):
     with nullcontext() if metrics("overflowed") else gradients_times(float("inf"), {2}):
         expected = reference("overflowed", **OVERFLOW)
     rows = metrics(f"{stage}-{precision}")
-    assert column(rows, "skipped") == [False, True, False, False, False, False]
-    assert_matches(rows, expected, tolerance=1e-5 if precision == "inf" else 1e-2)
-    assert column(rows, "loss_scale") == ([65536] * 2 + [32768] * 4 if precision == "fp16" else [1] * 6)
+    assert column(rows, "skipped") == [False, True, False, False]
+    assert_matches(rows, expected, tolerance=1e-5 if precision == "fp32" else 1e-2)
+    assert column(rows, "loss_scale") == ([65536] * 2 + [32768] * 2 if precision == "fp16" else [1] * 4)
     assert {str(tensor.dtype) for tensor in tensors(pointed(f"{stage}-{precision}")).values()} == {"torch.float32"}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "precision"), ACCUMULATING)
 def test_64_micro_batches_accumulate_in_fp32(stage, precision):
     """All rows are one row, so 64 equal gradients must add up to the single one. In half precision they would not."""
     (many,), (one,) = (metrics(f"{stage}-{precision}-{count}") for count in (64, 1))

@@ -11,7 +11,7 @@ from plimsoll.cli.main import main
 from plimsoll.kaggle.heartbeat import HEARTBEAT_BRANCH
 from support.hub import TOKEN
 from support.kaggle_jobs import REPO, render_run, run_settings
-from support.processes import PLIMSOLL, started
+from support.processes import WARM_PLIMSOLL, started
 from support.runs import assert_identical, flags
 
 pytestmark = pytest.mark.usefixtures("warm_ranks")
@@ -28,7 +28,7 @@ def test_three_sessions_of_which_one_dies_in_mid_upload_are_the_unbroken_run(cli
     render_run(cli, "--cpu", "--session-steps", 4, **settings)
 
     unbroken = run_settings(**settings, out="unbroken", hub_repo=None, push_every_steps=None)
-    with started([*PLIMSOLL, "train", *flags(unbroken)]) as reference:
+    with started([*WARM_PLIMSOLL, "train", *flags(unbroken)]) as reference:
         cli("push")
         first = kaggle.run_session("disk-1")
         assert reference.finish().status == 0

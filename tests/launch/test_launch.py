@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,6 +22,7 @@ from support.processes import (
     PLIMSOLL,
     TORCHRUN,
     TRAIN_SCRIPT,
+    WARM_PLIMSOLL,
     Process,
     descendants,
     for_tests,
@@ -41,10 +42,11 @@ from support.runs import (
     settings_for,
     train,
 )
+from support.warm_launcher import warm_torchrun
 
 pytestmark = pytest.mark.usefixtures("warm_ranks")
 
-RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "save_every_steps": 2}
+RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "save_every_steps": 2, "layers": 1}
 LONG = {"max_steps": 100_000, "schedule": "constant", "warmup_frac": 0}
 
 
@@ -53,8 +55,8 @@ def _data(_in_own_folder):
     ragged_file()
 
 
-def command(out="run", **settings):
-    return [*PLIMSOLL, "train", *flags(settings_for(out, **RUN | {"nproc": 2} | settings))]
+def command(program=WARM_PLIMSOLL, **settings):
+    return [*program, "train", *flags(settings_for("run", **RUN | {"nproc": 2} | settings))]
 
 
 def steps_done(out="run"):
@@ -82,9 +84,9 @@ def test_zero_restarts_with_a_smaller_budget_and_keeps_the_launchs_stop_step(eng
     assert_matches(rows, train("reference", batch_size=16, **RUN)[:5])
 
 
-def train_with_one_restart(monkeypatch, environment, **settings):
+def train_with_one_restart(monkeypatch, environment, is_warm=True, **settings):
     monkeypatch.setattr("plimsoll.launch.launcher.MAX_RESTARTS", 1)
-    with mock.patch.dict(os.environ, for_tests(environment)):
+    with mock.patch.dict(os.environ, for_tests(environment)), warm_torchrun() if is_warm else nullcontext():
         plimsoll.train(**settings_for("run", **RUN | {"nproc": 1} | settings))
 
 
@@ -101,7 +103,7 @@ def test_deaths_use_up_the_restarts_even_before_a_worker_runs(monkeypatch):
     Path("dying").write_text("#!/bin/sh\necho >> deaths\nsleep 0.5\nexit 1\n")
     Path("dying").chmod(0o700)
     with pytest.raises(PlimsollError, match="The workers kept dying, and no restart is left"):
-        train_with_one_restart(monkeypatch, os.environ | {"PYTHON_EXEC": "./dying"})
+        train_with_one_restart(monkeypatch, os.environ | {"PYTHON_EXEC": "./dying"}, is_warm=False)
     # The launcher ends the attempt that is one too many as soon as it sees it.
     assert Path("deaths").read_text().count("\n") in (2, 3)
 
@@ -133,8 +135,9 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
     for number in (signal.SIGUSR1, signal.SIGKILL, signal.SIGINT):
         goal = steps_done() + 5
         # Only a worker that is torchrun's own child shows that it dies with it.
-        environment = os.environ | ({"PYTHON_EXEC": sys.executable} if number == signal.SIGKILL else {})
-        with started(command(**LONG), environment) as process:
+        is_real = number == signal.SIGKILL
+        environment = os.environ | ({"PYTHON_EXEC": sys.executable} if is_real else {})
+        with started(command(PLIMSOLL if is_real else WARM_PLIMSOLL, **LONG), environment) as process:
             process.wait_until(lambda goal=goal: steps_done() >= goal)
             process.popen.send_signal(number)
             finished = process.finish()
@@ -143,7 +146,8 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
         assert (finished.status, read_json("run/latest.json")["step"]) == (0, steps_done()), finished.output
         assert f"on {number.name}" in finished.output
         assert "Traceback" not in finished.output
-    result = plimsoll.train(**settings_for("unbroken", nproc=2, stop_after_steps=steps_done(), **RUN | LONG))
+    with warm_torchrun():
+        result = plimsoll.train(**settings_for("unbroken", nproc=2, stop_after_steps=steps_done(), **RUN | LONG))
     assert (result.step, result.final) == (steps_done(), None)
     assert_identical("run", "unbroken")
 
@@ -151,7 +155,7 @@ def test_signals_stop_on_a_checkpoint_and_a_kill_leaves_no_worker_behind():
 @contextmanager
 def in_a_shell(warm_python, nproc, output):
     """The command leads a process group, as a shell's job does."""
-    words = [warm_python, *command(nproc=nproc, save_every_steps=None, **LONG)[1:]]
+    words = [warm_python, *command(PLIMSOLL, nproc=nproc, save_every_steps=None, **LONG)[1:]]
     options = {"env": for_tests(os.environ), "start_new_session": True}
     with subprocess.Popen(words, stdout=output, stderr=output, **options) as popen:
         try:
@@ -177,7 +181,7 @@ def test_a_run_outlives_its_output_and_stops_on_a_checkpoint(ends, number, nproc
 
 
 def test_under_nohup_a_hang_up_is_no_stop_and_a_full_disk_for_the_log_is_no_failure():
-    words = ["nohup", *command(nproc=1, **LONG)]
+    words = ["nohup", *command(PLIMSOLL, nproc=1, **LONG)]
     with Path("/dev/full").open("w") as full, subprocess.Popen(words, stdout=full, stderr=full) as popen:
         process = Process(popen, Path(os.devnull))
         process.wait_until(lambda: steps_done() >= 2)
@@ -253,7 +257,7 @@ def breaking(module, statement):
 @pytest.mark.parametrize(("module", "who"), [("transformers", "A worker"), ("torch", "torchrun")])
 def test_a_library_that_cannot_be_imported_is_shown_once_with_its_traceback(module, who):
     statement = "open('imports', 'a').write('x'); raise ImportError('libnccl.so.2: cannot open shared object file')"
-    finished = run(command(), environment=breaking(module, statement))
+    finished = run(command(PLIMSOLL), environment=breaking(module, statement))
     assert (finished.status, finished.output.count("Traceback")) == (1, 1), finished.output
     assert f'{module}.py", line 1' in finished.output
     assert finished.output.count(f"error: {who} crashed with ImportError") == 1
@@ -264,7 +268,7 @@ def test_a_library_that_cannot_be_imported_is_shown_once_with_its_traceback(modu
 def test_a_signal_before_step_1_ends_the_run_without_a_restart(module, number):
     """The first is before there is any worker."""
     environment = breaking(module, "import time; open('imports', 'a').write('x'); time.sleep(600)")
-    with started(command(), environment) as process:
+    with started(command(PLIMSOLL), environment) as process:
         process.wait_until(Path("imports").exists)
         process.popen.send_signal(number)
         finished = process.finish(timeout=20)
@@ -275,7 +279,7 @@ def test_a_signal_before_step_1_ends_the_run_without_a_restart(module, number):
 def test_a_signal_to_every_process_while_final_is_pushed_lets_the_push_end(hub):
     """As a scheduler sends it. tests/versions/check.py waits out torchrun's 30 s too."""
     hub.fail(lambda request: request.route == "preupload" and b"final/" in request.body, slow(2))
-    with started(command(hub_repo="owner/run", max_steps=2)) as process:
+    with started(command(PLIMSOLL, hub_repo="owner/run", max_steps=2)) as process:
         process.wait_until(lambda: any(b"final/" in each.body for each in hub.requests if each.route == "preupload"))
         for pid in descendants(process.popen.pid):
             os.kill(pid, signal.SIGTERM)
@@ -311,9 +315,10 @@ def test_a_ctrl_c_that_a_wrapper_delivers_twice_counts_once(monkeypatch):
 
 
 @pytest.mark.parametrize("nproc", [None, 1])
-def test_a_second_ctrl_c_leaves_at_once(nproc):
+def test_a_second_ctrl_c_leaves_at_once(nproc, warm_python):
     stuck = faults("injected('forward', 2, lambda: time.sleep(600))")
-    with started(command(nproc=nproc), environment=stuck | ({} if nproc else {"LOCAL_RANK": "0"})) as process:
+    words = command(PLIMSOLL if nproc else [warm_python, *PLIMSOLL[1:]], nproc=nproc)
+    with started(words, environment=stuck | ({} if nproc else {"LOCAL_RANK": "0"})) as process:
         process.wait_until(lambda: steps_done() == 1)
         process.popen.send_signal(signal.SIGINT)
         process.wait_until(lambda: "Ctrl-C again" in process.output())
@@ -322,15 +327,15 @@ def test_a_second_ctrl_c_leaves_at_once(nproc):
         assert process.finish(timeout=30).status == 130
 
 
-def test_two_nodes_without_a_shared_disk_continue_one_run():
+def test_two_nodes_without_a_shared_disk_continue_one_run(warm_python):
     train("run", stop_after_steps=2, **RUN)
     Path("second").mkdir()
     ragged_file("second/ragged.jsonl")
     rendezvous = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [TRAIN_SCRIPT, *flags(settings_for("run", cache_dir="cache", **RUN))]
     with (
-        started([*TORCHRUN, *rendezvous, "--node-rank=0", *script]) as first,
-        started([*TORCHRUN, *rendezvous, "--node-rank=1", *script], cwd="second") as second,
+        started([warm_python, *TORCHRUN[1:], *rendezvous, "--node-rank=0", *script]) as first,
+        started([warm_python, *TORCHRUN[1:], *rendezvous, "--node-rank=1", *script], cwd="second") as second,
     ):
         for finished in (first.finish(), second.finish()):
             assert finished.status == 0, finished.output

@@ -7,7 +7,7 @@ import pytest
 import plimsoll
 from support.faults import injected, out_of_memory
 from support.other_engine import second_engine
-from support.processes import PLIMSOLL, run, with_fault
+from support.processes import WARM_PLIMSOLL, run, with_fault
 from support.runs import assert_matches, flags, metrics, ragged_file, read_json, settings_for, train
 
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "batch_size": 1}
@@ -45,6 +45,6 @@ def test_under_the_launcher_one_ranks_signal_stops_them_all():
     stopping = f"{module}.second_engine(lambda: rank() and signal.raise_signal(signal.SIGUSR1))"
     environment = with_fault(".", f"several({stopping}, injected('forward', 3))")
     words = flags(settings_for("run", **RUN | {"batch_size": 2, "nproc": 2, "engine": "ddp"}))
-    finished = run([*PLIMSOLL, "train", *words], environment=environment)
+    finished = run([*WARM_PLIMSOLL, "train", *words], environment=environment)
     assert (finished.status, read_json("run/latest.json")["step"], len(metrics("run"))) == (0, 2, 2), finished.output
     assert "at step 2, on SIGUSR1" in finished.output

@@ -46,7 +46,8 @@ esac
 def sbatch(warm_python, warm_ranks):
     ragged_file()
     Path("bin").mkdir()
-    for name, body in {"srun": SRUN, "scontrol": SCONTROL, "plimsoll": f'exec {warm_python} -m plimsoll "$@"'}.items():
+    plimsoll = f'exec {warm_python} -m support.warm_launcher "$@"'
+    for name, body in {"srun": SRUN, "scontrol": SCONTROL, "plimsoll": plimsoll}.items():
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
         Path("bin", name).chmod(0o700)
 

@@ -15,6 +15,7 @@ from support.ledger import expect
 ROOT = Path(__file__).parents[2]
 TRAIN_SCRIPT = ROOT / "train" / "train.py"
 PLIMSOLL = [sys.executable, "-m", "plimsoll"]
+WARM_PLIMSOLL = [sys.executable, "-m", "support.warm_launcher"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Only a guard against a hang. The longest launch takes 5 minutes on two slow cores that other tests share.
 TIMEOUT = 900
@@ -75,7 +76,9 @@ def run(command, **options):
 
 
 def torchrun(nproc, *arguments):
-    return [*TORCHRUN, "--standalone", f"--nproc-per-node={nproc}", *arguments]
+    """Where the ranks are warm, so is torchrun."""
+    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    return [python, *TORCHRUN[1:], "--standalone", f"--nproc-per-node={nproc}", *arguments]
 
 
 def with_fault(folder, expression):

@@ -37,10 +37,13 @@ def _run_cases(module_file, variable):
     outcomes = {}
     with loading_for_good():
         from support.runs import without_reports
+        from support.shortcuts import collect_cycles_seldom
 
         without_reports().start()
         cases = runpy.run_path(module_file)[variable]
+    collect_cycles_seldom()
     for name, function in cases.functions.items():
+        gc.collect()
         gc.freeze()
         print(f"--- {name}", flush=True)
         try:

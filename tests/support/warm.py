@@ -31,6 +31,7 @@ _LIBRARIES = (
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
+    "rich.console",
     "matplotlib.figure",
     "matplotlib.backends.backend_svg",
     "deepspeed.runtime.zero.muon.muon_optimizer",  # Whatever the optimizer, `initialize` imports it, and so inductor.
@@ -74,13 +75,15 @@ def _serve(address):
 def _answer(client):
     streams = socket.recv_fds(client, 1, 3)[1]
     with client, client.makefile() as lines:
-        argv, environment, folder = json.loads(lines.readline())
+        argv, environment, folder, starter = json.loads(lines.readline())
         if program := os.fork():
             _attend(program, client, lines)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
     os.chdir(folder)
+    # The launcher's torchrun leaves if its parent is another process. It does die with its starter, through the client.
+    os.getppid = lambda: starter
     _adopt(environment)
     _run(argv)
 

@@ -20,7 +20,7 @@ def main(address, *argv):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
         socket.send_fds(server, [b"."], [0, 1, 2])
-        server.sendall(json.dumps([argv, dict(os.environ), str(Path.cwd())]).encode() + b"\n")
+        server.sendall(json.dumps([argv, dict(os.environ), str(Path.cwd()), os.getppid()]).encode() + b"\n")
         for each in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(each, lambda number, _: server.sendall(b"%d\n" % number))
         status = int(server.makefile().readline())

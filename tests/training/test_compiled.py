@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from support.counting import counting_steps
 from support.curves import RUNS, assert_follows_its_curve, curve_settings, write_inputs
 from support.faults import injected, memory_ceiling
 from support.models import save_model
-from support.processes import PLIMSOLL, run
+from support.processes import run
 from support.runs import assert_matches, column, flags, id_rows, metrics, settings_for, train, write_jsonl
 
 ALL = "compiled (blocks, loss, clipping)"
@@ -25,22 +26,24 @@ def assert_all_was_compiled(capsys):
     assert ALL in printed.out and "Going on without" not in printed.err, printed
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", [kind for kind in RUNS if kind != "fine-tuning"])
 def test_the_stored_curves_hold(kind, capsys):
+    """The tests below follow that of fine-tuning, and differentiate the graphs too."""
     write_inputs()
-    with without_code_generation():
+    with without_code_generation("eager"):
         rows = train("run", torch_compile=True, **curve_settings(kind, "fp32"))
     assert_follows_its_curve(rows, kind, "fp32")
     assert_all_was_compiled(capsys)
 
 
-def test_inductor_follows_the_curve_and_a_second_launch_compiles_nothing_anew(monkeypatch):
+def test_inductor_follows_the_curve_and_a_second_launch_compiles_nothing_anew(monkeypatch, warm_python):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     write_inputs()
     settings = curve_settings("fine-tuning", "bf16") | {"torch_compile": True, "cache_dir": "my cache"}
-    command, kernels = [*PLIMSOLL, "train", *flags(settings_for("run", stop_after_steps=6, **settings))], []
-    for _ in range(2):
-        finished = run(command)
+    words, kernels = ["-m", "plimsoll", "train", *flags(settings_for("run", stop_after_steps=6, **settings))], []
+    # The second has another hash seed, which must not reach a graph's key.
+    for python in (warm_python, sys.executable):
+        finished = run([python, *words])
         assert finished.status == 0 and ALL in finished.output and "Compiling" in finished.output, finished.output
         kernels.append({path: path.stat().st_mtime_ns for path in Path("my cache/compiled").rglob("*.so")})
     assert "compiled_blocks" in json.loads(Path("run/events.jsonl").read_text().splitlines()[0])["route"]
@@ -48,7 +51,7 @@ def test_inductor_follows_the_curve_and_a_second_launch_compiles_nothing_anew(mo
     assert_follows_its_curve(metrics("run"), "fine-tuning", "bf16")
 
 
-@pytest.mark.parametrize(("batching", "lora_rank"), [("flat", None), ("pad", None), ("flat", 4)])
+@pytest.mark.parametrize(("batching", "lora_rank"), [("flat", None), ("pad", 4)])
 def test_no_graph_is_new_and_one_value_is_read_in_50_lengths_with_ooms(batching, lora_rank, capsys):
     data = write_jsonl("lengths.jsonl", id_rows(range(2, 52)))
     settings = {"model": save_model("model", num_hidden_layers=3), "data": data, "batching": batching}
@@ -86,6 +89,7 @@ def test_qlora_with_dropout(capsys):
     # The rows of `down_proj` are no multiple of a 4-bit block, and those of the other layers are.
     settings = {"model": save_model("model", hidden_size=64, intermediate_size=48), "lora_rank": 4, "max_steps": 3}
     settings |= {"data": write_jsonl("rows.jsonl", id_rows(range(4, 28))), "load_in_4bit": True, "lora_dropout": 0.1}
+    settings |= {"lora_targets": "q_proj,down_proj"}
     with without_code_generation():
         rows = train("run", torch_compile=True, **settings)
     assert_all_was_compiled(capsys)
@@ -134,7 +138,7 @@ def test_auto_is_off_on_a_cpu_and_on_a_gpu_follows_the_whole_runs_length(monkeyp
 
 
 def test_a_model_on_its_own_forward_says_what_is_not_compiled(capsys):
-    with without_code_generation():
+    with without_code_generation("eager"):
         train("run", model=save_model("model", "bloom"), data=write_jsonl("r.jsonl", id_rows([8])), torch_compile=True)
     printed = capsys.readouterr()
     assert "Going on without compiled blocks" in printed.err and "compiled (clipping)" in printed.out

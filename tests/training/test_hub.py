@@ -13,7 +13,7 @@ import plimsoll
 from plimsoll import CheckpointError, DivergedError, InputError
 from support.faults import gradients_times, injected
 from support.hub import READ_ONLY_TOKEN, TOKEN, refuse
-from support.processes import PLIMSOLL, started
+from support.processes import WARM_PLIMSOLL, started
 from support.runs import assert_identical, flags, metrics, ragged_file, saved_steps, settings_for, tensors, train
 from support.stores import REPO, hub_pointer, hub_steps
 
@@ -118,7 +118,7 @@ def test_two_ranks_train_on_during_an_upload_that_outlasts_the_collective_timeou
 
     hub.fail("put", held_back, times=None)
     settings = settings_for("run", nproc=2, collective_timeout=5, push_every_steps=1, **RUN)
-    with started([*PLIMSOLL, "train", *flags(settings)]) as process:
+    with started([*WARM_PLIMSOLL, "train", *flags(settings)]) as process:
         process.wait_until(lambda: 6 in saved_steps("run") and hub.count("put"))
         time.sleep(6)
         trained.set()

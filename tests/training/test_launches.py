@@ -14,6 +14,8 @@ from plimsoll.cli.main import main
 from support.runs import assert_same_tensors, metrics, ragged_file, read_json, train
 from support.stores import REPO, hub_pointer
 
+pytestmark = pytest.mark.usefixtures("kernels_compared_once")
+
 RUN = {"data": "ragged.jsonl"}
 
 

@@ -24,6 +24,7 @@ from support.runs import (
     train,
     write_jsonl,
 )
+from support.shortcuts import comparing_kernels_once
 
 LENGTH = 120
 RUN = {"data": "long.jsonl", "layers": 6, "heads": 1, "kv_heads": 1, "seq_len": LENGTH, "batch_size": 3, "headroom": 0}
@@ -59,7 +60,7 @@ def lowered_between_launches():
     limit, probes = 2**30, []
     while True:
         try:
-            with ModelledCard(limit).installed():
+            with ModelledCard(limit).installed(), comparing_kernels_once():
                 train("lowered", stop_after_steps=1, micro_tokens=None if probes else 2 * LENGTH, **RUN)
         except DoesNotFitError as error:
             return probes, str(error)
@@ -170,7 +171,7 @@ def test_a_sample_whose_feed_forward_activations_in_one_block_exceed_the_limit_t
 def test_two_ranks_shard_by_themselves_when_one_copy_does_not_fit():
     # 16 bytes for each of its 40M parameters, and the libraries, come to more than the limit allows.
     large = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "layers": 12, "hidden": 512, "ffn": 1664}
-    large |= {"batch_size": 2, "max_steps": 2, "lr": 1e-5}
+    large |= {"batch_size": 2, "stop_after_steps": 2, "lr": 1e-5}
     settings = settings_for("run", memory_limit="1150MiB", nproc=2, **large)
     finished = run([*PLIMSOLL, "train", *flags(settings)])
     assert finished.status == 0, finished.output

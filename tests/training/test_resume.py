@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -36,6 +37,8 @@ from support.runs import (
     write_jsonl,
 )
 from support.stores import REPO, hub_pointer
+
+pytestmark = pytest.mark.usefixtures("kernels_compared_once")
 
 RUN = {"data": "ragged.jsonl"}
 
@@ -90,19 +93,22 @@ def test_every_file_is_json_or_safetensors():
     assert loaded["versions.json"]["torch"].startswith(torch.__version__.partition("+")[0])
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-9] + b"\1" + b[-8:]])
-def test_damage_to_any_file_gives_a_warning_and_the_checkpoint_before(damage, capsys):
+def test_damage_to_any_file_gives_a_warning_and_the_checkpoint_before(capsys):
     train("unbroken", **RUN)
     train("stopped", save_every_steps=2, stop_after_steps=4, **RUN)
-    for name in sorted(path.name for path in pointed("stopped").iterdir()):
-        shutil.copytree("stopped", name)
-        (pointed(name) / name).write_bytes(damage((pointed(name) / name).read_bytes()))
+    damages = [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-9] + b"\1" + b[-8:]]
+    # The manifest is parsed. The other files are all hashed alike, so they take the kinds of damage in turn.
+    hashed = sorted(read_json(pointed("stopped") / "manifest.json")["files"])
+    cases = [*zip(hashed, itertools.cycle(damages)), *itertools.product(["manifest.json"], damages)]
+    for number, (name, damage) in enumerate(cases):
+        shutil.copytree("stopped", out := f"{number}-{name}")
+        (pointed(out) / name).write_bytes(damage((pointed(out) / name).read_bytes()))
         capsys.readouterr()
-        train(name, **RUN)
+        train(out, **RUN)
         printed = capsys.readouterr()
         assert "step-00000004 is damaged" in printed.err
         assert "resuming at step 2" in printed.out
-        assert_identical(name, "unbroken")
+        assert_identical(out, "unbroken")
 
 
 def test_with_no_good_checkpoint_the_run_does_not_start_again():

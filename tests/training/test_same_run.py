@@ -24,6 +24,8 @@ from support.runs import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.usefixtures("kernels_compared_once")
+
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 3}
 
 

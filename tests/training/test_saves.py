@@ -34,6 +34,7 @@ from support.runs import (
     tensors,
     train,
 )
+from support.shortcuts import comparing_kernels_once
 
 pytest.importorskip("deepspeed")
 
@@ -54,6 +55,7 @@ def case(name, way, *faults, engine="ddp", into=cases, **settings):
             mock.patch.object(saving, "_LEAST_PATIENCE_SECONDS", 5 if name == "crash" else 0),
             mock.patch.object(files, "sha256_of", side_effect=files.sha256_of) as hashed,
             mock.patch.object(Ranks, "from_lead", autospec=True, side_effect=Ranks.from_lead) as passed_on,
+            comparing_kernels_once(),
             several(*(fault() for fault in faults)),
         ):
             train(name.partition("+")[0], data=data, engine=engine, **RUN | settings)
