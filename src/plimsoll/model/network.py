@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_rope_utils import dynamic_rope_update
 
 from plimsoll.data.sampling.batches import Batch
@@ -357,13 +357,18 @@ def named_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def turn_dropout_off(model: nn.Module) -> None:
-    """Not by `eval`, which in some models also chooses kernels that have no backward. The config stays as it is."""
+    """Not by `eval`, which in some models also chooses kernels that have no backward.
+
+    Some layers read their rate from the config at each call. That is the model's own copy, which no checkpoint has.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
-        for name, value in vars(layer).items():
-            if isinstance(value, float) and re.search("dropout|layerdrop|jitter", name):
-                setattr(layer, name, 0.0)
+        config = getattr(layer, "config", None)
+        for holder in (layer, config) if isinstance(config, PreTrainedConfig) else (layer,):
+            for name, value in vars(holder).items():
+                if isinstance(value, float) and re.search("dropout|layerdrop|jitter", name):
+                    setattr(holder, name, 0.0)
 
 
 def seed_for(*parts: object) -> int:
