@@ -23,11 +23,11 @@ from plimsoll.memory.meter import Meter
 from plimsoll.model.network import Network, turn_dropout_off
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.model.teacher import Student, TeacherBlueprint
+from plimsoll.training.adapting import naming
 from plimsoll.training.continuing import first_weights
 from plimsoll.training.notes import Notes
 from plimsoll.training.probe.kernels import choose_kernels
 from plimsoll.training.spec import RunSpec
-from plimsoll.training.teaching import naming_the_teacher
 from plimsoll.training.warmstart import warm_start
 
 
@@ -68,7 +68,7 @@ def build(
 def _teaching(spec: RunSpec, teacher: TeacherBlueprint, engine: Engine) -> Iterator[None]:
     student, ranks = engine.network, engine.ranks
     assert isinstance(student, Student)
-    with naming_the_teacher():
+    with naming("teacher"):
         student.learn_from(ranks.each(lambda: teacher.build(DTYPES[spec.precision], _attention(spec), ranks.device)))
     try:
         yield

@@ -42,7 +42,7 @@ from plimsoll.training.oom import OtherPlacementError, restarting_after_an_oom
 from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import NotFiniteError
 from plimsoll.training.probe.fitting import fitted, order_here
-from plimsoll.training.reference import Samples, compute_apart, lacking
+from plimsoll.training.reference import Samples, gather_reference
 from plimsoll.training.result import TrainResult
 from plimsoll.training.same_run import carried_over
 from plimsoll.training.spec import RunSpec, resolve_run
@@ -168,10 +168,7 @@ def _train(
         meter = open_meter(ranks.device, settings.memory_limit, ranks.on_node)
         stack.callback(meter.release, thoroughly=True)
         records = stored.records if stored else None
-        lacks_reference = [] if settings.probe_only else lacking(spec, ranks)
-        if lacks_reference and (settings.ref_model or (records and records.cursor.step)):
-            compute_apart(spec, lacks_reference, ranks, meter, notes)
-            lacks_reference = []
+        lacks_reference = gather_reference(spec, ranks, meter, notes)
         order = order_here(spec, optimizer, records, ranks, meter)
         weights = checkpointer.weights_of(source, spec.blueprint.shapes) if (source := stored or earlier) else None
         engine, backoff, result = stack.enter_context(fitted(spec, order, records, weights, ranks, meter, notes))

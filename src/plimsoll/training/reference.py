@@ -7,7 +7,7 @@ loaded before that engine is built, and is gone by then.
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 
 from plimsoll.checkpoint.log_probs import LogProbs, key_of
@@ -20,18 +20,19 @@ from plimsoll.errors import InputError
 from plimsoll.memory.meter import Meter
 from plimsoll.objectives.choice import objective_of
 from plimsoll.plan.objectives import sample_noun
-from plimsoll.training.adapting import fitted_to_weights, pretrained_blueprint
+from plimsoll.training.adapting import fitted_to_weights, naming, pretrained_blueprint
 from plimsoll.training.memory_use import whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.overflow import not_finite
 from plimsoll.training.probe.fitting import fitted, order_here
 from plimsoll.training.reference_model import find_reference
-from plimsoll.training.spec import RunSpec
+from plimsoll.training.spec import RunSpec, check_positions
 from plimsoll.training.step import Forwards, loader_for
 
 Samples = tuple[Corpus, Sequence[Entry]]
 
 PHASE = "the reference's pass"
+_NOTE = "reference"
 # So that a short trial can be made longer on a machine that lacks the reference.
 _FEWEST_SAMPLES = 256
 _SECONDS_BETWEEN_LINES = 30
@@ -39,12 +40,21 @@ _SECONDS_BETWEEN_LINES = 30
 _SAME_MODEL = 0.01
 
 
-def lacking(spec: RunSpec, ranks: Ranks) -> list[Samples]:
-    """What the run will need and has not stored, a step's worth at a time."""
-    if spec.settings.objective not in WITH_A_REFERENCE:
+def gather_reference(spec: RunSpec, ranks: Ranks, meter: Meter, notes: Notes) -> list[Samples]:
+    """Adds to the spec's `reference` what the run's own engine cannot give. The rest is returned, a step at a time."""
+    if spec.settings.objective not in WITH_A_REFERENCE or spec.settings.probe_only:
         return []
+    spec.reference.update(ranks.on_lead(lambda: notes.get(_NOTE) or []))
     needed = list(_needed(spec))
-    return [needed[each] for each in ranks.on_lead(lambda: _places_of_unknown(needed, spec.reference))]
+    work = [needed[each] for each in ranks.on_lead(lambda: _places_of_unknown(needed, spec.reference))]
+    has_trained = spec.resumed_at is not None and spec.resumed_at.step > 0
+    if not (work and (spec.settings.ref_model or has_trained)):
+        return work
+    with _explaining_faults(spec):
+        _compute_apart(spec, work, ranks, meter, notes)
+    # It can take hours, and no checkpoint has it yet when an OOM in the probe or in step 1 starts the launch over.
+    ranks.on_lead(lambda: notes.put(_NOTE, list(spec.reference.items())))
+    return []
 
 
 def computing(spec: RunSpec, work: Sequence[Samples], forwards: Forwards) -> Iterator[float]:
@@ -67,22 +77,27 @@ def computing(spec: RunSpec, work: Sequence[Samples], forwards: Forwards) -> Ite
         yield now - before
 
 
-def compute_apart(spec: RunSpec, work: Sequence[Samples], ranks: Ranks, meter: Meter, notes: Notes) -> None:
+def _compute_apart(spec: RunSpec, work: Sequence[Samples], ranks: Ranks, meter: Meter, notes: Notes) -> None:
     """With an engine of its own: for --ref-model, or for samples that a run has gained since it began."""
-    is_resumed = bool(spec.reference)
+    own = _spec_of_reference(spec, ranks)
+    order = order_here(own, whole_optimizer(own.settings, own.blueprint, ranks.device), None, ranks, meter)
+    with (
+        fitted(own, order, None, None, ranks, meter, notes) as (engine, backoff, _),
+        closing(loader_for(own, engine)) as loader,
+    ):
+        forwards = Forwards(own, order, engine, loader, backoff.top, PHASE)
+        if spec.reference:
+            _require_unchanged(spec, forwards.log_probs(*next(_needed(spec))))
+        list(computing(spec, work, forwards))
+
+
+@contextmanager
+def _explaining_faults(spec: RunSpec) -> Iterator[None]:
     try:
-        own = _spec_of_reference(spec, ranks)
-        order = order_here(own, whole_optimizer(own.settings, own.blueprint, ranks.device), None, ranks, meter)
-        with (
-            fitted(own, order, None, None, ranks, meter, notes) as (engine, backoff, _),
-            closing(loader_for(own, engine)) as loader,
-        ):
-            forwards = Forwards(own, order, engine, loader, backoff.top, PHASE)
-            if is_resumed:
-                _require_unchanged(spec, forwards.log_probs(*next(_needed(spec))))
-            list(computing(spec, work, forwards))
+        with naming("ref_model") if spec.settings.ref_model else nullcontext():
+            yield
     except InputError as error:
-        if not is_resumed:
+        if spec.resumed_at is None:
             raise
         raise InputError(
             f"The run now needs its reference for samples that it did not have before. {error.cause}",
@@ -119,6 +134,7 @@ def _spec_of_reference(spec: RunSpec, ranks: Ranks) -> RunSpec:
         return replace(spec, settings=settings)
     settings, revision = ranks.on_lead(lambda: find_reference(settings))
     blueprint = replace(ranks.each(lambda: pretrained_blueprint(settings, len(spec.tokenizer))), revision=revision)
+    check_positions(blueprint.config, spec.data.longest, "reference")
     blueprint = fitted_to_weights(blueprint, settings, spec.tokenizer, spec.data.prompts, ranks)
     return replace(spec, settings=settings, blueprint=blueprint, objective=objective_of(settings, {}), fp8=False)
 

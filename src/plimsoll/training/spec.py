@@ -126,7 +126,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     opener = replace(opener, placeholders=placeholder_ids(blueprint.config)) if settings.split_version > 1 else opener
     settings, blueprint, data = _open_data(opener, training, validation, blueprint)
     if teacher is not None:
-        _check_positions(teacher.model.config, data.longest, "teacher")
+        check_positions(teacher.model.config, data.longest, "teacher")
     if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):
         records = retokenized(records, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
     sha, start = tokenizer_sha(tokenizer), data.steps.start(settings.seq_len)
@@ -208,7 +208,7 @@ def _open_data(
     # The commit is stored, so that a resume reads the same files however the data set has grown.
     revision = settings.data_revision or training.source.revision
     settings = settings.model_copy(update={"pack": data.steps.packed, "data_revision": revision})
-    _check_positions(blueprint.config, data.longest)
+    check_positions(blueprint.config, data.longest)
     # A cadence that is inherited may have been for prompts that are now dropped.
     stored_cadence = opener.stored.settings.settings.get("val_every") if opener.stored else None
     is_for_samples = bool(settings.sample_prompt) or settings.val_every == stored_cadence
@@ -277,7 +277,7 @@ def _fitted_to_rows(
     return settings.model_copy(update={"seq_len": seq_len}), replace(blueprint, config=config)
 
 
-def _check_positions(config: PreTrainedConfig, longest: int, role: str = "model") -> None:
+def check_positions(config: PreTrainedConfig, longest: int, role: str = "model") -> None:
     limit = position_limit(config)
     if limit is None or longest <= limit:
         return

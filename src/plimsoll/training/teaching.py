@@ -1,7 +1,5 @@
 """Which model --teacher is, whether it suits the run, and whether it is still the one that the run began with."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 
 from transformers import PreTrainedTokenizerBase
@@ -16,14 +14,14 @@ from plimsoll.model.configs import load_config
 from plimsoll.model.lora.adapters import base_revision
 from plimsoll.model.quantization.four_bit import FourBit
 from plimsoll.model.teacher import TeacherBlueprint
-from plimsoll.training.adapting import require_same_tokens
+from plimsoll.training.adapting import naming, require_same_tokens
 
 
 def describe_teacher(settings: Settings, vocabulary: int, revision: str | None = None) -> TeacherBlueprint | None:
     """From its config alone."""
     if settings.teacher is None:
         return None
-    with naming_the_teacher():
+    with naming("teacher"):
         model = Blueprint.of_base(settings.teacher, vocabulary, settings.trust_remote_code, revision)
     return TeacherBlueprint(model, FourBit.TEXT if settings.teacher_in_4bit else None)
 
@@ -34,8 +32,8 @@ def resolve_teacher(
     """A checkpoint does not hold it, so every launch and every node must load the very same."""
     if (name := settings.teacher) is None:
         return None
-    with naming_the_teacher():
-        if stored is None:
+    if stored is None:
+        with naming("teacher"):
             ranks.on_lead(lambda: require_same_tokens(settings, "teacher", tokenizer))
     earlier = stored.progress.teacher_revision if stored else None
     revision = ranks.on_lead(lambda: _revision(settings, name, earlier))
@@ -46,21 +44,11 @@ def resolve_teacher(
     return teacher
 
 
-@contextmanager
-def naming_the_teacher() -> Iterator[None]:
-    """What loads a model takes it for the one that trains."""
-    try:
-        yield
-    except InputError as error:
-        cause = error.cause if error.cause.startswith("--teacher") else f"--teacher: {error.cause}"
-        raise InputError(cause, error.fix.replace("--model", "--teacher")) from None
-
-
 def _revision(settings: Settings, name: str, earlier: str | None) -> str:
     try:
         return base_revision(name, earlier)
     except InputError:
-        with naming_the_teacher():
+        with naming("teacher"):
             load_config(name, settings.trust_remote_code)
         raise another_run(f"The teacher, {name}, has other weights or another config than it had.") from None
 
