@@ -56,7 +56,7 @@ def require_inputs_to_stay(store: LocalStore, given: Settings) -> None:
     inputs += [(setting, name) for setting in REPEATABLE for name in getattr(given, setting) or ()]
     for setting, name in inputs:
         path = Path(name or "").expanduser()
-        is_the_run = setting == "warmstart_from" and stored and followed(path) == followed(store.root)
+        is_the_run = setting in ("warmstart_from", "ref_model") and stored and followed(path) == followed(store.root)
         if name and (is_the_run or any(_lies_in(path, each) for each in doomed)):
             raise InputError(
                 f"{flag(setting)} {name} is part of {store.root}, and a new run there would move it aside.",

@@ -1,7 +1,8 @@
 """What a run trains of a model: by its settings, by the weights that it starts from, or by its checkpoint."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from plimsoll.data.encoding.tokenizer import load_tokenizer
 from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.engine.ranks import Ranks
 from plimsoll.engine.specs import first_engine
-from plimsoll.errors import InputError
+from plimsoll.errors import DoesNotFitError, InputError
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import load_config
 from plimsoll.model.lora.adapters import Lora
@@ -44,6 +45,18 @@ def require_same_tokens(
             f"and the first to differ is {differing[0][0]!r}.",
             "Give a model with the same tokenizer, such as another size of the same release.",
         )
+
+
+@contextmanager
+def naming(setting: str) -> Iterator[None]:
+    """Around work on the model that this setting names. What loads or probes a model takes it for --model."""
+    try:
+        yield
+    except (InputError, DoesNotFitError) as error:
+        name = flag(setting)
+        error.cause = error.cause if error.cause.startswith(name) else f"{name}: {error.cause}"
+        error.fix = error.fix.replace("--model", name)
+        raise
 
 
 def pretrained_blueprint(settings: Settings, vocabulary: int) -> Blueprint:

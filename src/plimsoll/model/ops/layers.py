@@ -29,6 +29,8 @@ Forward = Callable[[Tensor], Tensor]
 # loss scale cannot do that job: it comes divided by the step's target count, and so is applied last, in fp32.
 _FP16_LIFT = 2.0**10
 _FP16_LARGEST_SUM = 2.0**15
+# Of a target. Times a hidden state, it has to fit in fp16.
+_FP16_LARGEST_WEIGHT = 16
 # A GPU's fast 16-bit matmuls want sizes and strides that are multiples of this.
 _ALIGNMENT = 64
 # Elements. On fewer, a GPU would wait for the launches.
@@ -502,7 +504,7 @@ class HeadPass:
             accumulate(gradients.of_hidden[rows], errors, self.weight[span], gradients.fp32_output)
         if gradients.of_weight is None:
             return
-        total, hidden = gradients.of_weight[span], _weighted(self.hidden[rows], gradients, rows)
+        total, hidden = gradients.of_weight[span], _weighted_inputs(self.hidden[rows], errors, gradients, rows)
         factor = 1.0 if gradients.total_factor is None else gradients.total_factor
         if errors.dtype != torch.float16 or gradients.fp32_output:
             accumulate(total, errors.T, hidden, gradients.fp32_output, factor)
@@ -516,6 +518,16 @@ class HeadPass:
 def _weighted(values: Tensor, gradients: HeadGradients, rows: slice) -> Tensor:
     weights = gradients.target_weights
     return values if weights is None else torch.mul(values, weights[rows, None], out=torch.empty_like(values))
+
+
+def _weighted_inputs(hidden: Tensor, errors: Tensor, gradients: HeadGradients, rows: slice) -> Tensor:
+    """ORPO weighs a nearly certain reply by 1 / (1 - p). Its errors are as small, so in fp16 they take the excess."""
+    if gradients.target_weights is None or hidden.dtype != torch.float16:
+        return _weighted(hidden, gradients, rows)
+    weights = gradients.target_weights[rows, None]
+    excess = (weights.abs() / _FP16_LARGEST_WEIGHT).clamp(min=1)
+    errors.mul_(excess)
+    return torch.mul(hidden, weights / excess, out=torch.empty_like(hidden))
 
 
 def _to_errors(
