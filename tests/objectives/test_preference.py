@@ -167,8 +167,9 @@ def test_new_validation_pairs_are_scored_against_the_model_as_it_began():
     held = write_jsonl("held.jsonl", held_rows := preference_rows("dpo", 5, seed=1))
     train("run", **preference_run("dpo", stop_after_steps=1))
     Path("base").rename("kept")
-    save_model("base", initializer_range=0.5)
-    with pytest.raises(InputError, match=r"needs its reference.* no longer gives"):
+    (nearly := tiny_model()).lm_head.weight.data *= 1.001
+    nearly.save_pretrained("base")
+    with pytest.raises(InputError, match=r"needs its reference.* no longer the model"):
         train("run", **preference_run("dpo", val_data=held))
     shutil.rmtree("base"), Path("kept").rename("base")
     last = train("run", **preference_run("dpo", val_data=held))[-1]

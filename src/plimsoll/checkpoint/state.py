@@ -65,6 +65,8 @@ class Progress(Record):
     validation_sha: str | None
     base_revision: str | None = None
     """Under LoRA, that of the frozen weights."""
+    reference_sha: str | None = Field(default=None, exclude_if=lambda sha: sha is None)
+    """Of the local files that the reference was loaded from."""
     teacher_revision: str | None = Field(default=None, exclude_if=lambda revision: revision is None)
     backoff: Backoff = Field(alias="ladder")
     health: Health = Health()

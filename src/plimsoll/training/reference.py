@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from plimsoll.checkpoint.log_probs import LogProbs, key_of
 from plimsoll.config.settings import WITH_A_REFERENCE
@@ -25,7 +26,7 @@ from plimsoll.training.memory_use import whole_optimizer
 from plimsoll.training.notes import Notes
 from plimsoll.training.overflow import not_finite
 from plimsoll.training.probe.fitting import fitted, order_here
-from plimsoll.training.reference_model import find_reference
+from plimsoll.training.reference_model import find_reference, reference_sha
 from plimsoll.training.spec import RunSpec, check_positions
 from plimsoll.training.step import Forwards, loader_for
 
@@ -87,7 +88,8 @@ def _compute_apart(spec: RunSpec, work: Sequence[Samples], ranks: Ranks, meter: 
     ):
         forwards = Forwards(own, order, engine, loader, backoff.top, PHASE)
         if spec.reference:
-            _require_unchanged(spec, forwards.log_probs(*next(_needed(spec))))
+            measured = forwards.log_probs(*next(_needed(spec)))
+            ranks.on_lead(partial(_require_unchanged, spec, measured))
         list(computing(spec, work, forwards))
 
 
@@ -142,7 +144,7 @@ def _spec_of_reference(spec: RunSpec, ranks: Ranks) -> RunSpec:
 def _require_unchanged(spec: RunSpec, measured: LogProbs) -> None:
     stored = [spec.reference[key] for key in measured]
     error = sum(abs(new - old) for new, old in zip(measured.values(), stored, strict=True))
-    if not error <= _SAME_MODEL * sum(map(abs, stored)):
+    if not error <= _SAME_MODEL * sum(map(abs, stored)) or reference_sha(spec.settings) != spec.reference_sha:
         settings = spec.settings
         name = settings.ref_model or settings.continue_from or settings.warmstart_from or settings.model
-        raise InputError(f"{name} no longer gives the log-probabilities that it gave then.", "Put it back.")
+        raise InputError(f"{name} is no longer the model that it was then.", "Put it back.")

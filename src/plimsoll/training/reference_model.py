@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerBase
 from plimsoll.checkpoint.choice import RunSteps, require_current_final
 from plimsoll.checkpoint.saved import SavedModel, open_model
 from plimsoll.config.settings import Settings
+from plimsoll.data.shards.corpus import fingerprint_of
 from plimsoll.errors import InputError
-from plimsoll.model.lora.adapters import require_peft
+from plimsoll.model.lora.adapters import require_peft, weights_sha
 from plimsoll.store.layout import FINAL
 from plimsoll.store.local import LocalStore
 from plimsoll.training.adapting import require_same_tokens
@@ -54,6 +55,13 @@ def find_reference(settings: Settings) -> ReferenceModel:
             f"Give what `plimsoll export {name} --out DIR` makes.",
         )
     return ReferenceModel(settings.model_copy(update=_ONLY_TO_RUN | {"model": name, "tokenizer": name}))
+
+
+def reference_sha(settings: Settings) -> str:
+    """A model that has since been tuned a little, as by this very run, would pass any comparison of outputs."""
+    first = [settings.continue_from] if settings.continue_from else [settings.model, settings.warmstart_from]
+    folders = [Path(name).expanduser() for name in ([settings.ref_model] if settings.ref_model else first) if name]
+    return fingerprint_of([weights_sha(each) for folder in folders for each in (folder, folder / FINAL)])
 
 
 def require_usable_reference(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> None:

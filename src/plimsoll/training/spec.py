@@ -17,7 +17,7 @@ from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_c
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, Records, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
-from plimsoll.config.settings import Precision, Settings, flag
+from plimsoll.config.settings import WITH_A_REFERENCE, Precision, Settings, flag
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
@@ -45,7 +45,7 @@ from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained
 from plimsoll.training.continuing import fitted_to_earlier
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
-from plimsoll.training.reference_model import require_usable_reference
+from plimsoll.training.reference_model import reference_sha, require_usable_reference
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData
@@ -69,6 +69,8 @@ class RunSpec:
     objective: Objective
     reference: LogProbs
     """Those that the checkpoint has. A launch adds the rest before its first step."""
+    reference_sha: str | None
+    """As the run began."""
     schedule: Schedule
     precision: Precision
     fp8: bool
@@ -83,6 +85,7 @@ class RunSpec:
             tokenizer_sha=self.tokenizer_sha,
             validation_sha=self.data.validation.fingerprint if self.data.validation else None,
             base_revision=self.blueprint.revision,
+            reference_sha=self.reference_sha,
             teacher_revision=self.teacher.model.revision if self.teacher else None,
             backoff=backoff,
         )
@@ -139,7 +142,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     elif records is not None:
         same_run.require_same_run(records, settings, sha, start)
     settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
-    reference = _stored_reference(stored, ranks)
+    reference, origin = _reference(settings, stored, ranks)
     objective = balanced(objective_of(settings, reference), blueprint.skeleton, settings.balance_weight)
     schedule = Schedule.of(
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
@@ -151,7 +154,20 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
     spec = RunSpec(
-        run_id, settings, tokenizer, sha, blueprint, data, objective, reference, schedule, precision, fp8, files, cursor
+        run_id,
+        settings,
+        tokenizer,
+        sha,
+        blueprint,
+        data,
+        objective,
+        reference,
+        origin,
+        schedule,
+        precision,
+        fp8,
+        files,
+        cursor,
     )
     return replace(spec, teacher=teacher)
 
@@ -237,10 +253,12 @@ def _model_files(
     )
 
 
-def _stored_reference(stored: Checkpoint | None, ranks: Ranks) -> LogProbs:
-    if stored is None or REFERENCE not in stored.files.manifest.files:
-        return {}
-    return ranks.on_lead(lambda: read_log_probs(stored.files.folder / REFERENCE))
+def _reference(settings: Settings, stored: Checkpoint | None, ranks: Ranks) -> tuple[LogProbs, str | None]:
+    """With its `reference_sha`."""
+    if stored is None:
+        return {}, ranks.on_lead(lambda: reference_sha(settings)) if settings.objective in WITH_A_REFERENCE else None
+    path, is_there = stored.files.folder / REFERENCE, REFERENCE in stored.files.manifest.files
+    return ranks.on_lead(lambda: read_log_probs(path) if is_there else {}), stored.records.progress.reference_sha
 
 
 def _carried(settings: Settings, blueprint: Blueprint, stored: Checkpoint | None) -> Carried:

@@ -268,7 +268,7 @@ def as_the_model_names_them(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def base_revision(base: str, earlier: str | None) -> str:
     """The commit of a model on the Hub, which stays the `earlier` one; or a hash of a folder's weights and config."""
     if Path(base).is_dir():
-        revision = f"{_FOLDER_REVISION}{_weights_sha(Path(base))}-{_config_sha(Path(base))}"
+        revision = f"{_FOLDER_REVISION}{weights_sha(Path(base))}-{_config_sha(Path(base))}"
     elif earlier and earlier.startswith(_FOLDER_REVISION):
         raise InputError(
             f"The adapter's base model was the folder {base}, which is not there.",
@@ -286,7 +286,7 @@ def base_revision(base: str, earlier: str | None) -> str:
     return revision
 
 
-def _weights_sha(folder: Path) -> str:
+def weights_sha(folder: Path) -> str:
     files = sorted(path for pattern in ("*.safetensors", "*.bin") for path in folder.glob(pattern))
     return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
 
