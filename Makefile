@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --constraint constraints.txt
 
-.PHONY: demo test quick quick-tests lint kaggle-env
+.PHONY: demo test test-slow quick quick-tests lint kaggle-env
 
 demo: .venv/installed
 	$(BIN)/plimsoll train
 
 # The tests start about a hundred processes, and with PYTHONDONTWRITEBYTECODE each would compile the package again.
 # xdist would leave the files with the fewest tests for last, and those have the longest ones.
-test: .venv/installed-dev
+test test-slow: .venv/installed-dev
 	$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m '$(if $(filter test,$@),not slow,slow)'
 
 # Side by side, since a first run of mypy takes as long as these tests.
 quick: .venv/installed-dev

@@ -81,6 +81,7 @@ def test_an_adapter_loads_on_the_published_class_and_gives_the_logits_of_its_mer
 
 
 @pytest.mark.parametrize("family", [each for each in PUBLISHED if FAMILIES[WRAPPERS.get(each, [each])[0]].compiles])
+@pytest.mark.slow
 def test_blocks_compile_whole_and_once_for_any_lengths(family):
     def gradient(lengths):
         network.zero_grad()

@@ -36,6 +36,7 @@ def test_the_stored_curves_hold(kind, capsys):
     assert_all_was_compiled(capsys)
 
 
+@pytest.mark.slow
 def test_inductor_follows_the_curve_and_a_second_launch_compiles_nothing_anew(monkeypatch, warm_python):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     write_inputs()

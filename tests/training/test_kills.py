@@ -27,6 +27,7 @@ def assert_as_if_unbroken(out):
     assert not list(Path(out).rglob(".partial-*"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_write(warm_python):
     """Every write that matters is followed by an fsync. Those of one folder's files are alike, so a third will do."""
     train("unbroken", **RUN)

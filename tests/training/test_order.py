@@ -155,6 +155,7 @@ def test_an_oom_with_nothing_left_to_give_up_is_tried_once_more():
     assert_matches(rows, train("reference", **run), tolerance=0)
 
 
+@pytest.mark.slow
 def test_a_sample_whose_feed_forward_activations_in_one_block_exceed_the_limit_trains_with_no_flag():
     length, ffn, limit = 2048, 24576, 720 * 2**20
     assert 4 * length * ffn * 4 > limit, "the gate, its activation, the other projection and their product, in fp32"
@@ -168,6 +169,7 @@ def test_a_sample_whose_feed_forward_activations_in_one_block_exceed_the_limit_t
     assert_matches(metrics("run"), train("reference", **wide))
 
 
+@pytest.mark.slow
 def test_two_ranks_shard_by_themselves_when_one_copy_does_not_fit():
     # 16 bytes for each of its 40M parameters, and the libraries, come to more than the limit allows.
     large = {"data": write_jsonl("rows.jsonl", id_rows([8] * 4)), "layers": 12, "hidden": 512, "ffn": 1664}

@@ -199,6 +199,7 @@ sys.exit(child.returncode)
 """
 
 
+@pytest.mark.slow
 def test_under_a_real_limit_the_peak_stays_below_it_and_the_estimate_is_within_3_percent():
     Path("text.txt").write_text(json.dumps(id_rows([2000] * 4)))
     geometry = {"layers": 6, "hidden": 256, "ffn": 1024, "seq_len": 512, "batch_size": 4, "max_steps": 3}

@@ -142,7 +142,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     elif records is not None:
         same_run.require_same_run(records, settings, sha, start)
     settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
-    reference, origin = _reference(settings, stored, ranks)
+    reference, of_files = _reference(settings, stored, ranks)
     objective = balanced(objective_of(settings, reference), blueprint.skeleton, settings.balance_weight)
     schedule = Schedule.of(
         settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
