@@ -162,7 +162,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
         data,
         objective,
         reference,
-        origin,
+        of_files,
         schedule,
         precision,
         fp8,
