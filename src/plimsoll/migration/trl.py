@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from plimsoll.data.reading.rows import Chat, Example, Exchange
+from plimsoll.data.reading.rows import Chat, Example, Exchange, judged
 from plimsoll.data.reading.source import Listing, Source
 from plimsoll.errors import InputError
 from plimsoll.migration import sources, trainer
@@ -167,7 +167,7 @@ def _method(translation: Translation, first: Example | None) -> str:
         return told[0]
     if "loss" in given:
         return _METHOD_OF_LOSS[translation.values["loss"]]
-    method = "dpo" if "beta" in given or getattr(first, "is_chosen", False) else "sft"
+    method = "dpo" if "beta" in given or (first is not None and judged(first) == "chosen") else "sft"
     translation.notes.append(
         f"This is taken for a config of `trl {method}`. If not, import it with --set trainer=NAME."
     )
