@@ -89,6 +89,7 @@ CASES = {
     "GPUs that share samples": (AXOLOTL | {"dp_shard_size": 4, "context_parallel_size": 2}, {"batch_size": 4}),
     "alpaca": (AXOLOTL | datasets({"path": "a/b", "type": "alpaca"}) | {"chat_template": "chatml"}, {
         "chat_template": "none"}),
+    "a share of a split": (AXOLOTL | datasets({"path": "a/b", "split": "train[:5%]"}), {"max_rows": "5%"}),
     "weights": (AXOLOTL | datasets({"path": "csv", "data_files": ["a.csv", "b.csv"]}, {"path": "c/d", "weight": 0.5}), {
         "data": ["a.csv", "b.csv", "c/d"], "data_weights": [1, 1, 0.5]}),
     "first rows": (AXOLOTL | datasets({"path": "a/b", "split": "big[:50]", "name": "en"}), {
@@ -122,7 +123,7 @@ CASES = {
 REFUSALS = {
     "all at once": (AXOLOTL | {"peft_use_dora": True, "optimizer": "lion_8bit", "lernrate": 1, "qat": {"a": 1, "b": 2}},
         ["lernrate", "optimizer", "peft_use_dora", "qat"]),
-    "a share of a split": (AXOLOTL | datasets({"path": "a/b", "split": "train[:5%]"}), ["datasets[0].split"]),
+    "the end of a split": (AXOLOTL | datasets({"path": "a/b", "split": "train[5%:]"}), ["datasets[0].split"]),
     "two splits": (AXOLOTL | datasets({"path": "a/b", "split": "x"}, {"path": "c/d"}), ["datasets[1]"]),
     "a regex": (AXOLOTL | {"adapter": "lora", "lora_r": 4, "lora_target_modules": ".*_proj"}, ["lora_target_modules"]),
     "a default": (AXOLOTL | {"rl": "simpo"}, ["cpo_alpha"]),

@@ -24,7 +24,7 @@ from plimsoll.config.settings import (
     Settings,
     flag,
 )
-from plimsoll.config.units import format_size
+from plimsoll.config.units import counted, format_size
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
@@ -116,6 +116,8 @@ def run_folder(given: Settings) -> Path:
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
     # Also for lm, since on a file of pairs `auto` is dpo.
     name += f"-{given.objective}" * (given.objective != "auto")
+    # Or the whole run would find a trial on a few rows in its folder, and take that for itself.
+    name += f"-first{str(given.max_rows).replace('%', 'pct')}" * bool(given.max_rows)
     return Path("runs", f"{name}-{'+'.join(map(_short_name, sources))[:_LONGEST_NAME]}")
 
 
@@ -268,8 +270,25 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     if settings.auto_grow:
         plan = _grow_plan(settings, given)
         settings = Settings.model_validate(settings.given() | {"grow_plan": plan, "seq_len": plan[-1]})
+    if settings.data_weights:
+        settings = settings.model_copy(update={"data_weights": _weights(settings)})
     _check(settings)
     return settings
+
+
+def _weights(settings: Settings) -> tuple[float, ...]:
+    """None if all are 1, since that is the same run."""
+    weights, sources = settings.data_weights, settings.data or ("the demo's text",)
+    if len(weights) != len(sources):
+        raise InputError(
+            f"--data-weights has {counted(len(weights), 'weight')}, and --data has {counted(len(sources), 'source')}.",
+            "Give one for each --data, in their order, with commas between them.",
+        )
+    if set(weights) == {1}:
+        return ()
+    if twice := next((name for name in sources if sources.count(name) > 1), None):
+        raise InputError(f"--data names {twice} twice, and it is read once.", "Name it once, with one weight.")
+    return weights
 
 
 def preference_rate(objective: str, has_adapters: bool) -> float:
@@ -301,7 +320,7 @@ def _streams(given: Settings) -> bool:
     """A preset that comes with a corpus streams it, and so any other that is not on this disk."""
     if given.preset is None or PRESETS[given.preset].data is None or given.epochs or given.objective in PREFERENCES:
         return False
-    if any(map(names_rows, given.data or ())):
+    if isinstance(given.max_rows, int) or any(map(names_rows, given.data or ())):
         return False
     return not any(glob.glob(os.path.expanduser(name), recursive=True) for name in given.data or ())  # noqa: PTH111, PTH207
 
@@ -366,6 +385,13 @@ def _check(settings: Settings) -> None:
 
 
 def _check_stream(settings: Settings) -> None:
+    for name in ("data_weights", "max_rows"):
+        if getattr(settings, name):
+            raise InputError(
+                f"This run streams its data, in no fixed order and with no known size, and {flag(name)} needs those.",
+                "Give --no-streaming, which tokenizes the rows first. For more than fits on the disk, `plimsoll mix` "
+                "takes weights and --budget-tokens, and reads no more of each source than it needs.",
+            )
     if (settings.model or settings.continue_from) and not (settings.max_steps or settings.tokens):
         kind = "A run under --continue-from" if settings.continue_from else "A fine-tune"
         raise InputError(

@@ -32,6 +32,7 @@ MOST_LAYERS = 512
 WIDEST_LAYER = 2**20
 
 _LARGEST_COUNT = 10**18
+_HEAVIEST = 10_000
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)\s*")
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -93,6 +94,19 @@ def parse_duration(value: object) -> object:
         return value
     parts = re.split(r"(?<=[dhm])\s*(?=\d)", value.lower())
     return float(sum(_quantity(part, _TIME_UNITS, "a duration such as 90s, 20m or 11.5h") for part in parts))
+
+
+def _count_or_percentage(value: object) -> object:
+    if not (isinstance(value, str) and value.strip().endswith("%")):
+        return TypeAdapter(Count).validate_python(value)
+    expected = "a number of rows, or a percentage up to 100%"
+    if not 0 < (percent := _quantity(value.strip().removesuffix("%"), {"": 1}, expected)) <= 100:
+        raise ValueError(f"expected {expected}")
+    return f"{percent.normalize():f}%"
+
+
+def _numbers(value: object) -> object:
+    return [value] if isinstance(value, int | float) else _split_list(value)
 
 
 def _path_as_text(value: object) -> object:
@@ -188,6 +202,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_as_none)]
 Betas = Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_split_list)]
 TwoWeights = Annotated[tuple[NonNegative, NonNegative], BeforeValidator(_split_list)]
+Weights = Annotated[tuple[Annotated[Positive, Field(le=_HEAVIEST)], ...], BeforeValidator(_numbers)]
+RowLimit = Annotated[int | str, BeforeValidator(_count_or_percentage)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_split_list)]
 Tokens = Annotated[tuple[Text, ...], BeforeValidator(_split_at_commas)]
 Globs = Tokens
@@ -267,6 +283,10 @@ class Settings(BaseModel):
 
     data: Annotated[Sources | None, About("Data", _ADJUSTABLE, "PATH_OR_ID",
         "What to train on: a file, a folder, a glob, a data set on the Hub, or a mix. It may be repeated.")] = None
+    data_weights: Annotated[Weights, About("Data", _FIXED, "A,B",
+        "How many times an epoch has each --data, in their order. 0.5 is half of it, another half each epoch.")] = ()
+    max_rows: Annotated[RowLimit | None, About("Data", _FIXED, "N",
+        "Read only the first N rows of each --data, or a share of them, such as 20%.")] = None
     data_config: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",
         "The data set's config. Default: the one that its card says.")] = None
     data_split: Annotated[Text | None, About("Data", _ADJUSTABLE, "NAME",

@@ -25,8 +25,9 @@ from plimsoll.config.settings import (
     plain_name,
     reason_of,
 )
+from plimsoll.data.reading.names import numbered_apart, public_name
 from plimsoll.data.reading.rows import NO_TEMPLATE, ChatOptions, FieldNames, TrainOn
-from plimsoll.data.reading.source import Source, is_hub_name
+from plimsoll.data.reading.source import Source
 from plimsoll.errors import InputError
 
 _FIX = "Correct it. docs/corpus.md lists what a recipe holds."
@@ -98,8 +99,7 @@ class SourceSpec(_Table):
     @property
     def origin(self) -> str:
         """Where the rows are from, in words that can be published."""
-        place = self.data if is_hub_name(self.data) else Path(self.data).expanduser().absolute().name
-        return ":".join(filter(None, (place, self.config, self.split)))
+        return ":".join(filter(None, (public_name(self.data), self.config, self.split)))
 
 
 class WeightedSource(SourceSpec):
@@ -132,13 +132,7 @@ class MixRecipe(_Table):
 
 
 def distinct_names(readings: Iterable[SourceSpec]) -> list[str]:
-    names: list[str] = []
-    for reading in readings:
-        name = reading.name or reading.origin
-        while name in names:
-            name = f"{name} ({len(names) + 1})"
-        names.append(name)
-    return names
+    return numbered_apart(reading.name or reading.origin for reading in readings)
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, object], encoding: str | None = None) -> MixRecipe:

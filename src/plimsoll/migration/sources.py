@@ -16,10 +16,12 @@ _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 
 
 def _split(value: Any) -> Values:
-    match = re.fullmatch(r"([\w.-]+)(?:\[0?:([1-9]\d*)\])?", text(value))
+    match = re.fullmatch(r"([\w.-]+)(?:\[(?:0%?)?:([1-9]\d*%?)\])?", text(value))
     if match is None:
-        raise NoCounterpartError(f"{value} has no counterpart; the first rows of one split do, as in train[:1000]")
-    return ({} if match[1] == "train" else {"data_split": match[1]}) | ({"max_rows": int(match[2])} if match[2] else {})
+        raise NoCounterpartError(f"{value} has no counterpart; the first rows of one split do, as in train[:20%]")
+    split, rows = match.groups()
+    limit = {} if rows in (None, "100%") else {"max_rows": rows if rows.endswith("%") else int(rows)}
+    return ({} if split == "train" else {"data_split": split}) | limit
 
 
 SPLIT = KeyRule(_split)

@@ -4,9 +4,11 @@ import itertools
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
+from operator import add
+from typing import Self
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -18,12 +20,14 @@ from plimsoll.data.encoding.choice import template_in_words
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter
 from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.reading.names import numbered_apart, public_name
 from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, Preference, RowLocation, TokenIds
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.model.configs import position_limit
 from plimsoll.model.towers import placeholder_ids
+from plimsoll.training.blending import SourceShare, shares_in_words
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.preferences import find_run_data, warn_of_one_label
 from plimsoll.training.sources import FoundData
@@ -40,6 +44,8 @@ _KINDS = {
     "alpaca": "Alpaca instructions",
 }
 _NOTHING_CUT = "Nothing is truncated: --seq-len defaults to the longest sample."
+
+_Encoded = Iterator[tuple[RowLocation, Example, Sample]]
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,15 @@ class _Survey:
     """Of preferences, the chosen and the rejected replies that are trained on."""
     is_all: bool = True
 
+    @classmethod
+    def of_all(cls, surveys: Collection[Self]) -> Self:
+        sums = {name: reduce(add, (getattr(each, name) for each in surveys)) for name in vars(cls())}
+        return replace(cls(**sums), is_all=all(each.is_all for each in surveys))
+
+    @property
+    def extent(self) -> str:
+        return "the first " * (not self.is_all) + counted(self.rows, "row")
+
 
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     settings, found, _ = find_run_data(given, with_defaults(given, world_size=1), Ranks(torch.device("cpu")))
@@ -90,9 +105,11 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     seq_len = settings.seq_len if is_cut else limit
     encoder = Encoder(tokenizer, ChatOptions.of(settings), placeholder_ids(blueprint.config))
     fitter = Fitter(seq_len, packed, settings.skip_broken_rows)
-    survey = _survey(
-        _rows(found, encoder, packed, fitter), fitter, most_rows, samples, partial(_shown, tokenizer, seq_len)
-    )
+    show = partial(_shown, tokenizer, seq_len)
+    surveys = {
+        name: _survey(rows, fitter, most_rows, samples, show) for name, rows in _sources(found, encoder, packed, fitter)
+    }
+    survey = _Survey.of_all(surveys.values())
     losses, findings = fitter.losses(), fitter.findings()
     for warning in losses.model_copy(update={"rows_truncated": 0}).warnings(seq_len, packed):
         log.warning("%s", warning)
@@ -101,12 +118,14 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     prompts = prompts if isinstance(found.content, Mix) else encoder.record(findings.prompts)
     is_judged = settings.objective in PREFERENCES
     lengths, unit = survey.lengths, "side" if is_judged else "sample" if survey.divided else "row"
-    extent = "the first " * (not survey.is_all) + counted(survey.rows, "row")
-    extent += f" as {len(lengths):,} samples" * bool(survey.divided)
+    shares = [SourceShare(name, each.extent, sum(each.lengths)) for name, each in surveys.items()]
+    of = "the tokens" if survey.is_all else "these rows' tokens"
+    extent = survey.extent + f" as {len(lengths):,} samples" * bool(survey.divided)
     median = statistics.median_low(length for length in lengths if length)
     sizes = f"{sum(lengths):,} tokens; median {median:,}, longest {max(lengths):,}"
     facts = [
         ("Data", f"{found.source.name}: {extent}, {sizes}"),
+        *(("", line) for line in shares_in_words(shares, settings.data_weights, of)),
         (
             "Read as",
             f"chats, {template_in_words(tokenizer, settings.chat_template)}"
@@ -130,7 +149,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
 
 
 def _survey(
-    encoded: Iterator[tuple[RowLocation, Example, Sample]],
+    encoded: _Encoded,
     fitter: Fitter,
     most_rows: int,
     most_shown: int,
@@ -185,16 +204,19 @@ def _judged_replies(settings: Settings, survey: _Survey, name: str) -> str:
     return f"kto, on {survey.good:,} good and {survey.bad:,} bad replies"
 
 
-def _rows(
-    found: FoundData, encoder: Encoder, packed: bool, fitter: Fitter
-) -> Iterator[tuple[RowLocation, Example, Sample]]:
+def _sources(found: FoundData, encoder: Encoder, packed: bool, fitter: Fitter) -> Iterator[tuple[str, _Encoded]]:
     if isinstance(found.content, Mix):
-        stored = found.content.stream("train")
-        corpus = found.content.training(stored.tokens, pack=False)
-        for entry in itertools.chain.from_iterable(corpus.slabs()):
-            yield RowLocation(found.source.name, entry.number + 1, "row"), TokenIds([], []), corpus.read(entry)
-    else:
-        yield from encoder.encode(found.content.packed(packed).examples(fitter.broken), fitter.broken)
+        yield found.source.name, _rows_of_mix(found.content, found.source.name)
+        return
+    listings = found.content.packed(packed).by_source
+    for name, listing in zip(numbered_apart(public_name(each.source.name) for each in listings), listings, strict=True):
+        yield name, encoder.encode(listing.examples(fitter.broken), fitter.broken)
+
+
+def _rows_of_mix(mix: Mix, name: str) -> _Encoded:
+    corpus = mix.training(mix.stream("train").tokens, pack=False)
+    for entry in itertools.chain.from_iterable(corpus.slabs()):
+        yield RowLocation(name, entry.number + 1, "row"), TokenIds([], []), corpus.read(entry)
 
 
 def _shown(tokenizer: PreTrainedTokenizerBase, seq_len: int, origin: str, sample: Sample) -> Shown:

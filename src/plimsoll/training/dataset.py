@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,13 +23,14 @@ from plimsoll.data.sampling.growth import WINDOWS_PER_BLOCK, Blocks, CutWindows,
 from plimsoll.data.sampling.holdout import hold_out_samples
 from plimsoll.data.sampling.pools import Pools, PoolSpec, Stream
 from plimsoll.data.sampling.steps import Feed, Steps
-from plimsoll.data.shards.cache import cache_folder, open_tokenized, tokenized
-from plimsoll.data.shards.corpus import Corpus, Windows
+from plimsoll.data.shards.cache import cache_folder, open_tokenized, source_ends, tokenized
+from plimsoll.data.shards.corpus import Corpus, SourceEnd, Windows
 from plimsoll.data.shards.mix import Mix
 from plimsoll.data.shards.packing import DocumentWindows, by_document, longest_whole_row
 from plimsoll.data.shards.preferences import LabelledRows
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
+from plimsoll.training.blending import described, validated_apart, weighted
 from plimsoll.training.preferences import warn_of_one_label
 from plimsoll.training.sources import FoundData
 from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
@@ -57,6 +58,10 @@ class RunData:
     """What is validated on and what that takes from training, in words."""
     rows: tuple[Corpus, ...] = ()
     """What is trained and validated on, unless that is windows or a stream."""
+    sources: Sequence[str] = ()
+    """If there are several, what is trained on of each, in words."""
+    validation_by_source: Mapping[str, Corpus] = field(default_factory=dict)
+    """If there are several. Each validation sample is in one of them."""
 
     @property
     def longest_trained(self) -> int:
@@ -79,6 +84,7 @@ class _Opened(NamedTuple):
     origin: str
     """Of its longest sample."""
     prompts: PromptFormat
+    ends: Sequence[SourceEnd]
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ class DataOpener:
             opened = self._tokenized(listing, packed, self._name)
             if isinstance(opened.corpus, LabelledRows):
                 warn_of_one_label(self._name, opened.corpus.count_good(), opened.corpus.size)
-            data = self._fixed(opened, self._validation(validation, packed) if validation else None, by_row=False)
+            data = self._fixed(opened, self._validation(validation, packed) if validation else None, is_mix=False)
         return replace(data, prompts=encoder.record(data.prompts, is_all_seen=not self.settings.streaming))
 
     @property
@@ -140,8 +146,9 @@ class DataOpener:
         if isinstance(found.content, Listing):
             return self._tokenized(found.content.packed(packed), packed, name)
         mix = self._suited(found.content, name)
-        corpus = self._apart(mix.validation(seq_len, packed) or mix.training(seq_len, packed), name)
-        return _Opened(corpus, f"a sample of {name}", mix.manifest.prompts)
+        own = mix.validation(seq_len, packed)
+        corpus = self._apart(own or mix.training(seq_len, packed), name)
+        return _Opened(corpus, f"a sample of {name}", mix.manifest.prompts, mix.source_ends("val" if own else "train"))
 
     def _from_mix(self, mix: Mix, name: str, found: FoundData | None) -> RunData:
         settings = self.settings
@@ -157,13 +164,12 @@ class DataOpener:
                 log.warning(_OLD_MIX, name)
             # It does not say what its chats have, and was saved with a template that has no form for that.
             prompts = Encoder(self.tokenizer, prompts.options).record(prompts, is_all_seen=False)
-        training = _Opened(corpus, f"a sample of {name}", prompts)
+        training = _Opened(corpus, f"a sample of {name}", prompts, mix.source_ends("train"))
         # Other data is tokenized as the mix was.
         validation = replace(self, options=prompts.options)._validation(found, corpus.packed) if found else None
         if not (found or settings.val_frac) and (own := mix.validation(seq_len, corpus.packed)):
-            validation = training._replace(corpus=self._apart(own, f"val/ of {name}"))
-        # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
-        return self._fixed(training, validation, by_row=not settings.val_frac)
+            validation = training._replace(corpus=self._apart(own, f"val/ of {name}"), ends=mix.source_ends("val"))
+        return self._fixed(training, validation, is_mix=True)
 
     def _apart(self, corpus: Corpus, name: str) -> Corpus:
         settings = self.settings
@@ -186,29 +192,37 @@ class DataOpener:
             if error := encoder.media_in(row.tokens):
                 raise InputError(f"{name}, row {number}: {error}.", "Build the mix again without such rows.")
 
-    def _fixed(self, training: _Opened, validation: _Opened | None, by_row: bool) -> RunData:
+    def _fixed(self, training: _Opened, validation: _Opened | None, is_mix: bool) -> RunData:
         settings, corpus = self.settings, training.corpus
         growth = self._growth(corpus.packed)
+        # A mix has dropped and held out the pieces of a long text one by one, so only those can be compared.
+        by_row = is_mix and not settings.val_frac
         has_pieces = corpus.packed and not by_row and training.prompts.kind != "ids"
         splitter = CorpusSplitter(
             settings, self.ranks, self.stored, self.tokenizer.eos_token_id if has_pieces else None
         )
+        unit = "window" if corpus.packed else "pair" if corpus.sides == 2 else "row"
+        sources: list[str] = []
         if growth and settings.val_frac and settings.split_version == 1:
             blocks, held = hold_out_samples(Blocks(corpus), settings.val_frac)
             split = Split.of(blocks, CutWindows(held, corpus.longest))
         else:
             split = splitter.split(corpus, validation.corpus if validation else None, self._name)
-            split = replace(split, training=Blocks(split.training)) if growth else split
+            epoch = weighted(split.training, training.ends, settings, in_blocks=bool(growth))
+            if not is_mix and settings.split_version > 1:
+                sources = described(split.training, epoch, training.ends, unit)
+            split = replace(split, training=epoch)
         splitter.require_as_stored(split)
         of_size = partial(Steps, split.training, settings.data_seed or 0, cycles=settings.split_version > 1)
-        unit = "window" if corpus.packed else "pair" if corpus.sides == 2 else "row"
         samples = "windows" if growth else counted(split.training.size, unit)
+        samples = f"an epoch of {samples}" if settings.data_weights else samples
         summary = f"{self._name}: {samples} of up to {corpus.longest:,} tokens" + " a side" * (corpus.sides == 2)
+        summary += f", from the first {settings.max_rows} of each source's rows" * bool(settings.max_rows)
         longest = validation if validation and validation.corpus.longest > corpus.longest else training
         steps = (
             self._feed(of_size, growth) if growth or not self.fits_batch else of_size(self._batch_size(split.training))
         )
-        rows = () if corpus.packed else tuple(filter(None, (split.training, split.validation)))
+        rows = () if corpus.packed else tuple(filter(None, (split.training.basis, split.validation)))
         prompts = training.prompts.covering([(validation or training).prompts])
         return RunData(
             steps,
@@ -219,6 +233,8 @@ class DataOpener:
             summary,
             split.words,
             rows,
+            sources,
+            validated_apart(split.validation, (validation or training).ends, settings),
         )
 
     def _batch_size(self, corpus: Corpus) -> int:
@@ -254,7 +270,7 @@ class DataOpener:
         corpus, report = open_tokenized(folder, listing, name, seq_len)
         require_embeddings(name, report.highest_id, self.embedding_rows)
         origin = f"a window of {name}" if packed else report.longest_origin
-        return _Opened(self._apart(corpus, name), origin, report.prompts)
+        return _Opened(self._apart(corpus, name), origin, report.prompts, source_ends(folder, listing))
 
     def _streamed(self, listing: Listing, packed: bool, prompts: PromptFormat, found: FoundData | None) -> RunData:
         settings, name = self.settings, listing.source.name

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from plimsoll.config.resolve import run_folder
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import each_once
-from plimsoll.data.reading.rows import Example, PromptFormat
+from plimsoll.data.reading.rows import Example, PlainText, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
 from plimsoll.data.reading.splits import ALL, TRAIN, MissingSplitError, UndividedError
 from plimsoll.data.shards.cache import cache_folder
@@ -35,11 +36,23 @@ class FoundData:
         return self.content.first()
 
     def manner(self, pack: bool | None) -> tuple[PromptFormat, bool]:
-        """How its prompts are formatted, and whether it is packed. Of files, the first row decides."""
+        """How its prompts are formatted, and whether it is packed.
+
+        Files are if any source begins with text: in rows a book would become its lines, and in windows a chat is whole.
+        """
         if isinstance(self.content, Mix):
             return self.content.manifest.prompts, self.content.manifest.pack if pack is None else pack
         prompts = PromptFormat.of(self.first)
-        return prompts, prompts.kind == "text" if pack is None else pack
+        if pack is None:
+            pack = prompts.kind == "text" or any(map(_begins_with_text, self.content.by_source[1:]))
+        return prompts, pack
+
+
+def _begins_with_text(listing: Listing) -> bool:
+    # An empty source does no harm, and a broken one is reported when it is read.
+    with suppress(InputError):
+        return isinstance(listing.first(), PlainText)
+    return False
 
 
 def find_data(settings: Settings, ranks: Ranks) -> tuple[FoundData, FoundData | None]:
@@ -50,6 +63,12 @@ def find_data(settings: Settings, ranks: Ranks) -> tuple[FoundData, FoundData | 
     sources = ranks.on_lead(lambda: _pinned_sources(list(dict.fromkeys(names)), common))
     others = ranks.on_lead(lambda: [_validation_source(name, sources) for name in settings.val_data or ()])
     training, validation = ranks.once_per_node(lambda: _find_both(sources, others, cache))
+    for name in ("data_weights", "max_rows") if isinstance(training, Path) else ():
+        if getattr(settings, name):
+            raise InputError(
+                f"{sources[0].name} is a mix, whose recipe has settled how much it has of each source.",
+                f"Drop {flag(name)}. Give the recipe a `weight` for each and `budget_tokens`, or the run --max-steps.",
+            )
     return _opened(sources, training), None if validation is None else _opened(others, validation)
 
 
@@ -75,8 +94,9 @@ def _validation_source(name: str, training: Sequence[Source]) -> Source:
     """Of a source that is also trained on, its validation split if it can have one, and otherwise the same files."""
     for source in training:
         if name == source.name or (source.split_version > 1 and _place(name) == _place(source.name)):
-            return replace(source, split="validation") if source.may_have_splits else source
-    return pinned(replace(training[0], name=name, config=None, split=None, revision=None, is_trained_on=False))
+            return replace(source, split="validation", max_rows=None) if source.may_have_splits else source
+    other = replace(training[0], name=name, config=None, split=None, revision=None, max_rows=None)
+    return pinned(replace(other, is_trained_on=False))
 
 
 def _place(name: str) -> Path:
@@ -147,7 +167,11 @@ def _joined(sources: Sequence[Source], listings: Sequence[Listing]) -> Listing:
     if len(listings) == 1:
         return listings[0]
     files = each_once(file for listing in listings for file in listing.files)
-    return Listing(_as_one(sources), files, [file for listing in listings for file in listing.held_out])
+    joins, taken = [], set[Hashable]()
+    for source, listing in zip(sources, listings, strict=True):
+        joins.append((source.name, own := frozenset(file.identity for file in listing.files) - taken))
+        taken |= own
+    return Listing(_as_one(sources), files, [file for listing in listings for file in listing.held_out], joins)
 
 
 def _as_one(sources: Sequence[Source]) -> Source:

@@ -28,7 +28,8 @@ def require_no_held_out_rows(training: Listing, is_read_in_part: bool, fix: str 
 
 
 def _held_out_rows(training: Listing) -> Iterator[tuple[bytes, RowLocation]]:
-    source, named = replace(training.source, is_trained_on=False), {file.identity for file in training.files}
+    source = replace(training.source, is_trained_on=False, max_rows=None)
+    named = {file.identity for file in training.files}
     for file in (each for each in training.held_out if each.identity not in named):
         # A test file may lack the answers, and then has no row that training could have.
         with suppress(InputError):

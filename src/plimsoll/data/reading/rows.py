@@ -149,6 +149,10 @@ class Preference:
 Example = PlainText | Exchange | Chat | Preference | TokenIds
 
 
+def ends_a_row(example: Example) -> bool:
+    return not isinstance(example, PlainText) or example.closes
+
+
 def judged(example: Example) -> Judged:
     return example.judged if isinstance(example, Exchange | Chat) else None
 

@@ -4,11 +4,13 @@ import ast
 import glob
 import hashlib
 import json
+import math
 import re
 import sysconfig
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
@@ -26,6 +28,7 @@ from plimsoll.data.reading.rows import (
     MindingSplits,
     RowError,
     RowLocation,
+    ends_a_row,
     feedback_for,
 )
 from plimsoll.data.reading.selection import ChosenFiles, FileChoice, names_a_held_out_split, names_no_split
@@ -62,6 +65,8 @@ class Source:
     out: Path | None = None
     cache: Path | None = None
     """The command's own folders, in which nothing is data."""
+    max_rows: int | str | None = None
+    """How many of its first rows are read: a number, or a percentage such as `20%`."""
 
     @classmethod
     def of(cls, name: str, settings: Settings) -> Self:
@@ -69,6 +74,7 @@ class Source:
         fields = choice(settings.text_field, settings.prompt_field, settings.response_field, feedback_for(settings))
         where = (name, settings.data_config, settings.data_split, settings.data_revision)
         manner = cls(*where, fields, settings.skip_broken_rows, encoding=settings.encoding)
+        manner = replace(manner, max_rows=settings.max_rows)
         return replace(manner, patience=settings.hub_patience, split_version=settings.split_version)
 
     @property
@@ -84,6 +90,8 @@ class Listing:
     files: list[DataFile]
     held_out: Sequence[DataFile] = ()
     """Local files that were left out, unasked, for their names."""
+    joins: Sequence[tuple[str, frozenset[Hashable]]] = ()
+    """If it is several sources: the name of each, and the identities of the files that no earlier one has."""
 
     @classmethod
     def of(cls, source: Source, validated_on: Collection[Hashable] = ()) -> Self:
@@ -95,6 +103,14 @@ class Listing:
             problem = "has no data files" if source.may_have_splits else "matches no data file"
             raise InputError(f"{source.name} {problem}.", _GIVE_DATA)
         return cls(source, files, held_out)
+
+    @cached_property
+    def by_source(self) -> list["Listing"]:
+        """Among several, one may have no file."""
+        return [
+            Listing(replace(self.source, name=name), [file for file in self.files if file.identity in own])
+            for name, own in self.joins
+        ] or [self]
 
     def packed(self, is_packed: bool) -> Self:
         """Plain text that is not packed has to be cut into rows somewhere, and its lines are the place."""
@@ -116,7 +132,24 @@ class Listing:
         return "refused" if source.split is None else "dropped" if source.split == TRAIN else "read"
 
     def examples(self, broken: BrokenRows | None = None) -> Generator[tuple[RowLocation, Example], None, None]:
+        """Of each source in turn. Nothing is asked of a reader once its source has given --max-rows."""
         broken = broken or BrokenRows(self.source.skip_broken)
+        for listing in self.by_source:
+            left = listing._most_rows
+            with closing(listing._all_examples(broken)) as examples:
+                while left and (row := next(examples, None)):
+                    yield row
+                    left -= ends_a_row(row[1])
+
+    @cached_property
+    def _most_rows(self) -> float:
+        """A percentage takes a pass to count them, and is rounded as `datasets` rounds it."""
+        if not isinstance(limit := self.source.max_rows, str):
+            return limit or math.inf
+        rows = sum(ends_a_row(example) for _, example in self._all_examples(BrokenRows(skip=True)))
+        return max(1, round(float(limit.removesuffix("%")) * rows / 100))
+
+    def _all_examples(self, broken: BrokenRows) -> Generator[tuple[RowLocation, Example], None, None]:
         for file in self.files:
             with closing(self.open(file)) as reader:
                 for origin, example in reader.examples():
@@ -127,7 +160,7 @@ class Listing:
 
     def first(self) -> Example:
         broken = BrokenRows(self.source.skip_broken)
-        with closing(self.examples(broken)) as examples:
+        with closing(self._all_examples(broken)) as examples:
             for _, example in examples:
                 return example
         problem = f"has only broken rows. The first is {broken.first}" if broken.count else "has no rows"
@@ -138,11 +171,21 @@ class Listing:
 
         Nor does it cover the encoding, which may be named once a late row has stopped the run. The pool's hash does.
         """
-        content = [(format_of(file.name), file.digest(quickly=streamed)) for file in self.files]
+        is_start = isinstance(self.source.max_rows, int)
+        content = [(format_of(file.name), file.digest(quickly=streamed or is_start)) for file in self.files]
         manner: list[object] = [self.source.fields.names, self.source.by_line]
         # The default adds nothing, so that the hashes in stored mixes and results hold.
         manner += [] if streamed or self.source.encoding == UTF8 else [self.source.encoding]
+        manner += [self.source.max_rows] if self.source.max_rows else []
+        manner += [each._sha_of_rows() for each in self.by_source if is_start and not is_hub_name(each.source.name)]
         return hashlib.sha256(json.dumps([content, manner]).encode()).hexdigest()
+
+    def _sha_of_rows(self) -> str:
+        """Hashing the files would read all that --max-rows is there to spare."""
+        digest, broken = hashlib.sha256(), BrokenRows(self.source.skip_broken)
+        for origin, example in self.examples(broken):
+            digest.update(ascii((origin.line, example, broken.count)).encode())
+        return digest.hexdigest()
 
 
 def pinned(source: Source) -> Source:

@@ -65,6 +65,11 @@ class _Drawn(_Part):
     def _in_whole(self, positions: Numbers) -> Numbers:
         return self._order.array_at(self._first + positions)
 
+    def in_file_order(self) -> Corpus:
+        if self._first:
+            return _AllBut(self._whole, np.sort(self._order.array_at(np.arange(self._first))))
+        return _Only(self._whole, np.sort(self._in_whole(np.arange(self.size))))
+
 
 class _Only(_Part):
     def __init__(self, whole: Corpus, rows: Numbers) -> None:
@@ -82,6 +87,32 @@ class _AllBut(_Part):
 
     def _in_whole(self, positions: Numbers) -> Numbers:
         return positions + self._kept_before.searchsorted(positions, side="right")
+
+
+class RowRange(_Part):
+    """The rows at some positions in a row."""
+
+    def __init__(self, whole: Corpus, start: int, stop: int) -> None:
+        super().__init__(whole, stop - start, "from", start)
+        self._start = start
+
+    def _in_whole(self, positions: Numbers) -> Numbers:
+        return self._start + positions
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.lengths().sum())
+
+    def lengths(self) -> Ids:
+        return self._whole.lengths()[self._start : self._start + self.size].copy()
+
+    @property
+    def basis(self) -> Corpus:
+        return self._whole
+
+
+def in_file_order(rows: Corpus) -> Corpus:
+    return rows.in_file_order() if isinstance(rows, _Drawn) else rows
 
 
 def without(corpus: Corpus, documents: Documents) -> Corpus | None:

@@ -7,9 +7,10 @@ import hashlib
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import methodcaller
 from typing import Literal
 
 import numpy as np
@@ -269,7 +270,7 @@ class Steps(Feed):
         super().__init__(corpus.longest * corpus.sides, corpus.packed, batch_size, batch_tokens)
         self.corpus, self._seed = corpus, seed
         orders = min(max(_FEWEST_ORDERS, _ROWS_IN_ALL_ORDERS // corpus.size), _MOST_ORDERS)
-        self._orders = orders if cycles and self.batch_tokens else sys.maxsize
+        self._orders = orders if cycles and self.batch_tokens and not corpus.varies else sys.maxsize
 
     def start(self, seq_len: int) -> Cursor:
         return Cursor(
@@ -296,19 +297,21 @@ class Steps(Feed):
         whole, rest = divmod(max(1, round(epochs * self.corpus.size)), self.corpus.size)
         if self.batch_size is not None:
             return whole * math.ceil(self.corpus.size / self.batch_size) + math.ceil(rest / self.batch_size)
-        return self._count(self.corpus.lengths(), whole, rest)
+        return self._count(self._lengths_by_epoch(), whole, rest)
 
     def epochs_at(self, cursor: Cursor) -> float:
         return cursor.samples_consumed / self.corpus.size
 
     def count_for_tokens(self, tokens: int) -> int:
-        """The fewest steps that hold `tokens` real tokens."""
+        """The fewest steps that hold `tokens` real tokens. Under weights, an epoch is taken to have its mean."""
         whole, rest = divmod(tokens, self.corpus.tokens)
         if self.batch_size is not None and self.packed:
-            last = math.ceil(rest / (self.batch_size * self.longest))
+            # Each pass over a weighted source ends in a short window.
+            length = self.longest if self.corpus.basis is self.corpus else self.mean_length
+            last = math.ceil(rest / (self.batch_size * length))
             return whole * math.ceil(self.corpus.size / self.batch_size) + last
-        lengths = self.corpus.lengths()
-        return self._count(lengths, whole, self._samples_holding(rest, lengths, whole))
+        lengths = self._lengths_by_epoch()
+        return self._count(lengths, whole, self._samples_holding(rest, lengths(whole), whole))
 
     def _most_samples(self) -> int:
         return min(super()._most_samples(), self.corpus.size)
@@ -316,13 +319,18 @@ class Steps(Feed):
     def _order(self, epoch: int) -> Permutation:
         return epoch_order(self.corpus.size, self._seed, epoch % self._orders)
 
-    def _count(self, lengths: Ids, epochs: int, samples: int) -> int:
+    def _lengths_by_epoch(self) -> Callable[[int], Ids]:
+        lengths_of = lru_cache(maxsize=1)(methodcaller("lengths"))
+        return lambda epoch: lengths_of(self.corpus.in_epoch(epoch))
+
+    def _count(self, lengths: Callable[[int], Ids], epochs: int, samples: int) -> int:
         """The steps of whole `epochs`, and of the first `samples` of the next."""
         if self.batch_size is not None:
             return epochs * math.ceil(self.corpus.size / self.batch_size) + math.ceil(samples / self.batch_size)
-        each = [self._count_within(epoch, lengths, len(lengths)) for epoch in range(min(epochs, self._orders))]
+        size = self.corpus.size
+        each = [self._count_within(epoch, lengths(epoch), size) for epoch in range(min(epochs, self._orders))]
         cycles, rest = divmod(epochs, self._orders)
-        return cycles * sum(each) + sum(each[:rest]) + self._count_within(epochs, lengths, samples)
+        return cycles * sum(each) + sum(each[:rest]) + self._count_within(epochs, lengths(epochs), samples)
 
     def _count_within(self, epoch: int, lengths: Ids, samples: int) -> int:
         """The steps that begin among an epoch's first `samples`."""
@@ -362,7 +370,7 @@ class Steps(Feed):
 
     def _rest_of_epoch(self, position: int) -> Iterator[Entry]:
         epoch, offset = divmod(position, self.corpus.size)
-        order = self._order(epoch)
+        corpus, order = self.corpus.in_epoch(epoch), self._order(epoch)
         stride = self.batch_size or _LOOKAHEAD
         for start in range(offset, self.corpus.size, stride):
-            yield from self.corpus.entries(order.at(range(start, min(start + stride, self.corpus.size))))
+            yield from corpus.entries(order.at(range(start, min(start + stride, self.corpus.size))))

@@ -14,7 +14,8 @@ from plimsoll.config.given_rows import names_rows
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter, TokenizationReport
 from plimsoll.data.encoding.tokenizer import tokenizer_sha
-from plimsoll.data.reading.rows import ChatOptions, PlainText, Preference
+from plimsoll.data.reading.names import numbered_apart, public_name
+from plimsoll.data.reading.rows import ChatOptions, PlainText, Preference, ends_a_row
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.corpus import (
     SHARD_MANIFEST,
@@ -24,6 +25,7 @@ from plimsoll.data.shards.corpus import (
     ShardManifest,
     Shards,
     ShardStats,
+    SourceEnd,
     open_corpus,
 )
 from plimsoll.data.shards.preferences import LabelledRows, Pairs, stored_sides
@@ -42,6 +44,8 @@ _CACHE_VERSION = 5
 class _Findings(TokenizationReport):
     files: list[str]
     """What the build called them. Runs that share the cache have the same content, under any names."""
+    ends: tuple[tuple[int, int, int], ...] = ()
+    """Of each source, a `SourceEnd` less its name."""
 
     def renamed(self, files: list[str]) -> TokenizationReport:
         names = dict(zip(self.files, files, strict=True))
@@ -106,6 +110,14 @@ def open_tokenized(folder: Path, listing: Listing, name: str, seq_len: int) -> t
     return open_corpus(shards, seq_len), report
 
 
+def source_ends(folder: Path, listing: Listing) -> list[SourceEnd]:
+    """Of what `tokenized` has built. The cache may have a lone source from before ends were noted."""
+    findings, shards = _Findings.read(folder / FINDINGS), Shards(folder)
+    ends = findings.ends or [(shards.rows, shards.tokens, findings.rows_read)]
+    names = numbered_apart(public_name(each.source.name) for each in listing.by_source)
+    return [SourceEnd(name, *end) for name, end in zip(names, ends, strict=True)]
+
+
 def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, encoder: Encoder, seq_len: int, packed: bool) -> str:
     # The whole serialisation, not just its effect: a needless rebuild is cheap, and a stale cache is not.
     backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
@@ -114,6 +126,7 @@ def _key(listing: Listing, tokenizer: PreTrainedTokenizerBase, encoder: Encoder,
     settings += [encoder.options.model_dump(), encoder.placeholders, listing.source.split_version]
     settings += [listing.source.fields.feedback]
     settings += map(listing.marked_rows, listing.files)
+    settings += [[len(each.files) for each in listing.by_source]] if listing.joins else []
     parts = [_CACHE_VERSION, listing.fingerprint(), tokenizer_sha(tokenizer), backend, settings]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -135,21 +148,14 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
     """False if it meets a row that needs labels, and was to store none."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    fitter = Fitter(seq_len, packed, listing.source.skip_broken)
+    fitter, ends = Fitter(seq_len, packed, listing.source.skip_broken), []
     with ShardWriter(folder) as writer:
-        last_stored = None
-        for origin, example, whole in encoder.encode(listing.examples(fitter.broken), fitter.broken):
-            if not (labelled or isinstance(example, PlainText)):
+        for source in listing.by_source:
+            if (read := _store(source, encoder, fitter, writer, labelled)) is None:
                 return False
-            if sample := fitter.fit(origin, example, whole):
-                follows = not example.opens if isinstance(example, PlainText) else origin is last_stored
-                is_judged = isinstance(example, Preference)
-                for row, kind in stored_sides(sample) if is_judged else [(sample, RowKind.of(example, follows))]:
-                    labels = int32_bytes(row.labels) if labelled else None
-                    writer.add(int32_bytes(row.tokens), labels, len(row.targets), kind)
-                last_stored = origin
-        shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
-    findings = _Findings(**dict(fitter.findings()), files=[file.name for file in listing.files])
+            shards = [Shard(name=each.name, rows=each.rows, tokens=each.tokens) for each in writer.sync()]
+            ends.append((sum(each.rows for each in shards), sum(each.tokens for each in shards), read))
+    findings = _Findings(**dict(fitter.findings()), files=[file.name for file in listing.files], ends=tuple(ends))
     if not findings.longest:
         raise findings.nothing_to_learn(listing.source.name, seq_len)
     files = {path.name: FileEntry.of(path) for path in sorted(folder.iterdir())}
@@ -158,3 +164,20 @@ def _build(listing: Listing, encoder: Encoder, seq_len: int, packed: bool, label
     (folder / SHARD_MANIFEST).write_bytes(manifest.to_bytes())
     (folder / FINDINGS).write_bytes(findings.to_bytes())
     return True
+
+
+def _store(source: Listing, encoder: Encoder, fitter: Fitter, writer: ShardWriter, labelled: bool) -> int | None:
+    """Gives the number of its rows, or `None` at one that needs labels if none are stored."""
+    rows, last_read, last_stored = 0, None, None
+    for origin, example, whole in encoder.encode(source.examples(fitter.broken), fitter.broken):
+        if not (labelled or isinstance(example, PlainText)):
+            return None
+        rows, last_read = rows + (example is not last_read and ends_a_row(example)), example
+        if sample := fitter.fit(origin, example, whole):
+            follows = not example.opens if isinstance(example, PlainText) else origin is last_stored
+            is_judged = isinstance(example, Preference)
+            for row, kind in stored_sides(sample) if is_judged else [(sample, RowKind.of(example, follows))]:
+                labels = int32_bytes(row.labels) if labelled else None
+                writer.add(int32_bytes(row.tokens), labels, len(row.targets), kind)
+            last_stored = origin
+    return rows

@@ -141,6 +141,16 @@ class Entry(NamedTuple):
     """Which of the sample's, if it stands for only one."""
 
 
+class SourceEnd(NamedTuple):
+    """Where one of several sources ends, in the stored rows and tokens of them all."""
+
+    name: str
+    rows: int
+    tokens: int
+    rows_read: int = 0
+    """Of this source alone, as its files count them."""
+
+
 class StoredRow(NamedTuple):
     number: int
     tokens: Ids
@@ -340,6 +350,8 @@ class Corpus(ABC):
     fingerprint: str
     sides = 1
     """2 if each sample is a `Sample.pair`. An entry then counts both sides, and `longest` is the longest side."""
+    varies = False
+    """Whether its epochs have different samples."""
 
     @abstractmethod
     def entries(self, positions: Sequence[int]) -> list[Entry]:
@@ -351,6 +363,18 @@ class Corpus(ABC):
     @property
     @abstractmethod
     def tokens(self) -> int: ...
+
+    def in_epoch(self, epoch: int) -> "Corpus":
+        """With that epoch's samples. Their entries can be read from any epoch's."""
+        return self
+
+    @property
+    def basis(self) -> "Corpus":
+        """If this is some sources of a corpus, or has them several times: that corpus."""
+        return self
+
+    def number_in_basis(self, number: int) -> int:
+        return number
 
     def slabs(self) -> Iterator[list[Entry]]:
         """All entries, a bounded number at a time."""
@@ -447,6 +471,9 @@ class Windows(Corpus):
 
     def scan(self) -> Iterator[StoredRow]:
         return self.stream.scan()
+
+    def start_of(self, window: int) -> int:
+        return window * self.longest
 
     def _span(self, window: int) -> tuple[int, int]:
         return window * self.longest, min((window + 1) * self.longest, self.stream.tokens)

@@ -38,12 +38,21 @@ class Excerpt:
                 yield row if len(row.tokens) <= room else row._replace(tokens=row.tokens[:room])
             start += len(row.tokens)
 
+    def position_of(self, stored: int) -> int:
+        edges = self._edges.clip(max=position_in(self._whole, stored))
+        return int((edges[1::2] - edges[::2]).sum())
+
     def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         while start < stop:
             span = self._ends.searchsorted(start, side="right")
             end, shift = min(stop, int(self._ends[span])), int(self._edges[2 * span + 1] - self._ends[span])
             yield start + shift, end + shift
             start = end
+
+
+def position_in(stream: Tokens, stored: int) -> int:
+    """How many of the first `stored` tokens of the shards are in `stream`."""
+    return stream.position_of(stored) if isinstance(stream, Excerpt) else stored
 
 
 def edges_of(starts: Numbers, lengths: Numbers) -> Numbers:

@@ -20,6 +20,7 @@ from plimsoll.data.shards.corpus import (
     Ids,
     Numbers,
     Sample,
+    SourceEnd,
     StoredRow,
     TokenFiles,
     Windows,
@@ -227,6 +228,13 @@ class Mix:
             as_mask() if mask is None else read_mask(folder / mask),
             content_of(manifest.files_of(part)),
         )
+
+    def source_ends(self, part: SplitName) -> list[SourceEnd]:
+        ends, rows, tokens = dict[str, SourceEnd](), 0, 0
+        for shard in self.manifest.parts[part].shards:
+            rows, tokens = rows + shard.rows, tokens + shard.tokens
+            ends[shard.source] = SourceEnd(shard.source, rows, tokens)
+        return list(ends.values())
 
     def training(self, seq_len: int, pack: bool | None = None) -> Corpus:
         """Unless told otherwise, packed if any source is plain text."""

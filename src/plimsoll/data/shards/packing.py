@@ -50,6 +50,9 @@ class DocumentWindows(Windows):
         start, stop = self._reach(self.size - 1)
         return start + min(stop - start, self._read(start, stop).edge_from(self.longest))
 
+    def start_of(self, window: int) -> int:
+        return window * self.longest + self._read(*self._reach(window)).edge_from(0)
+
     def _window(self, number: int) -> Sample:
         return self._read(*self._reach(number)).window(0, self.longest)
 
