@@ -55,6 +55,14 @@ def test_a_run_is_rendered_with_its_code_and_data_pinned_and_no_token(cli, hub):
     assert not any(TOKEN.encode() in content for content in everything)
 
 
+def test_weights_and_a_limit_on_rows_reach_the_session_and_its_rehearsal(cli, hub):
+    render_run(cli, "--data", ragged_file("more.jsonl"), data_weights="2,0.5", max_rows="20%")
+    folder = unpacked()
+    for settings in map(read_json, (folder / "run.json", folder / "rehearsal.json")):
+        assert [Path(each).name for each in settings["data"]] == ["ragged.jsonl", "more.jsonl"]
+        assert (settings["data_weights"], settings["max_rows"]) == ([2, 0.5], "20%")
+
+
 def test_rendering_again_uploads_nothing_and_changes_nothing(cli, hub):
     render_run(cli)
     script, commits = FOLDER.script.read_text(), hub.count("commit")

@@ -11,7 +11,10 @@ from plimsoll.config.settings import ABOUT, FLAGS, REPEATABLE, Compiling, Settin
 from plimsoll.errors import InputError
 
 _TRAIN = "Train a model, or continue the run in --out. Defaults suit the job, and are printed at launch."
-_CHOOSING_ROWS = ("data_config", "data_split", "text_field", "prompt_field", "response_field")
+_CHOOSING_ROWS = (
+    *("data_config", "data_split", "data_weights", "max_rows"),
+    *("text_field", "prompt_field", "response_field"),
+)
 
 
 class _Once(argparse.Action):

@@ -73,19 +73,20 @@ class Mismatches(Corpus):
     packed = False
 
     def __init__(self, rows: Corpus, seq_len: int) -> None:
-        self._rows, self.size, self.longest = rows, rows.size, seq_len
+        # Its neighbours are those of the files, however often a row is seen.
+        self._seen, self._rows, self.size, self.longest = rows, rows.basis, rows.size, seq_len
         self.fingerprint = fingerprint_of(rows.fingerprint, "mismatches", seq_len)
 
     def standing_for(self, entries: Sequence[Entry]) -> list[Entry]:
         return [self.read(entry).entry(entry.number) for entry in entries]
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
-        return self.standing_for(self._rows.entries(positions))
+        return self.standing_for(self._seen.entries(positions))
 
     def read(self, entry: Entry) -> Sample:
-        place = int(self._in_file_order[0].searchsorted(entry.number))
+        place = int(self._in_file_order[0].searchsorted(self._seen.number_in_basis(entry.number)))
         prompt, reply = self._halves(place)
-        for back in range(1, min(self.size, _MOST_PASSED_OVER)):
+        for back in range(1, min(self._rows.size, _MOST_PASSED_OVER)):
             other_prompt, reply = self._halves(place - back)
             if not np.array_equal(prompt.tokens, other_prompt.tokens):
                 break

@@ -71,6 +71,7 @@ def dry_run(given: Settings) -> TrainResult:
     revision = stored.progress.teacher_revision if stored else None
     if teacher := describe_teacher(settings, blueprint.vocabulary, revision):
         announce_teacher(settings, teacher)
+    _announce_sources(settings)
     _announce_step(settings, world_size)
     if not (stored or settings.cuts_rows or settings.streaming) and settings.data:
         announce("", "The data is not read here. Its rows set the real --seq-len, and may lower a default batch size.")
@@ -127,6 +128,14 @@ def workload_of(settings: Settings, world_size: int) -> Workload:
 
 def _samples_in_a_step(settings: Settings) -> int:
     return settings.batch_size or max(1, (settings.batch_tokens or 0) // full_sample(settings))
+
+
+def _announce_sources(settings: Settings) -> None:
+    if settings.data_weights:
+        pairs = zip(settings.data or ["the demo's text"], settings.data_weights, strict=True)
+        announce("Epoch", " + ".join(f"{weight:g} x {name}" for name, weight in pairs))
+    if settings.max_rows:
+        announce("Rows", f"the first {settings.max_rows} of each --data")
 
 
 def _announce_step(settings: Settings, world_size: int) -> None:

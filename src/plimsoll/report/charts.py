@@ -24,6 +24,8 @@ _CHARTED = (
     *(prefix + name for name in _VALIDATED for prefix in ("", "val_")),
     *("lr", "grad_norm", "peak_bytes", "balance_loss", "busiest_expert", "idle_experts"),
 )
+_OF_A_SOURCE = "val_loss/"
+_MOST_SOURCES = 24
 _SUMMED = ("tokens", "seconds", "oom_retries", "skipped")
 
 # They can be told apart with any kind of colour vision, on a light page and on a dark one.
@@ -115,6 +117,9 @@ def summarise(rows: Iterable[Mapping[str, Any]]) -> MetricSeries:
         for name in _CHARTED:
             if name in numbers:
                 metrics.series[name].add(step, numbers[name])
+        for name, value in row.items():
+            if name.startswith(_OF_A_SOURCE) and _is_finite(value):
+                metrics.series[name].add(step, value)
         if numbers.get("seconds") and "tokens" in numbers:
             metrics.series["tokens_per_sec"].add(step, numbers["tokens"] / numbers["seconds"])
         for name in ("oom_retries", "skipped"):
@@ -182,7 +187,9 @@ CHARTS = (
 
 def charts_of(runs: Sequence[PlottedRun]) -> list[Chart]:
     logged = {name for run in runs for name, series in run.metrics.series.items() if series.last is not None}
-    return [chart for chart in CHARTS if not chart.is_optional or logged & chart.lines.keys()]
+    sources = sorted(name for name in logged if name.startswith(_OF_A_SOURCE))[:_MOST_SOURCES]
+    of_sources = [Chart(f"Validation loss: {name.removeprefix(_OF_A_SOURCE)}", name[len("val_") :]) for name in sources]
+    return [chart for chart in CHARTS if not chart.is_optional or logged & chart.lines.keys()] + of_sources
 
 
 def draw(chart: Chart, runs: Sequence[PlottedRun]) -> str:
@@ -258,7 +265,7 @@ def _scale(axes: Axes, chart: Chart, series: Sequence[Series], last_step: int) -
         axes.yaxis.set_minor_locator(NullLocator())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-        if chart.series not in _VALIDATED:
+        if chart.series.partition("/")[0] not in _VALIDATED:
             axes.set_ylim(0, max(high / chart.unit, axes.get_ylim()[1]) * 1.06)
     axes.set_xlim(0, last_step)
     axes.xaxis.set_major_locator(MaxNLocator(10 if chart.is_wide else 5, integer=True, steps=[1, 2, 5, 10]))

@@ -124,6 +124,8 @@ def announce_run(spec: RunSpec) -> None:
         announce_teacher(settings, spec.teacher)
     announce("Tokenizer", f"{settings.tokenizer}: {len(spec.tokenizer):,} tokens")
     announce("Data", f"{data.summary} (--seq-len {settings.seq_len})" + f"; {data.held_out}" * bool(data.held_out))
+    for source in data.sources:
+        announce("", source)
     if data.prompts.kind == "chat":
         announce("Chats", f"{template_in_words(spec.tokenizer, settings.chat_template)}, saved with the model")
     if settings.auto_grow:

@@ -113,9 +113,14 @@ def _needed(spec: RunSpec) -> Iterator[Samples]:
     # A rollback skips samples, and so takes others.
     may_skip = spec.settings.on_divergence == "rollback" or bool(spec.resumed_at and spec.resumed_at.skips)
     cursor, last = feed.start(spec.settings.seq_len), math.inf if may_skip else spec.schedule.total_steps
-    while cursor.epoch == 0 and (cursor.step < last or cursor.samples_consumed < _FEWEST_SAMPLES):
+    # Under --data-weights a sample may come again, or not before a later epoch.
+    seen: set[int] = set()
+    while len(seen) < spec.data.rows[0].size and (cursor.step < last or cursor.samples_consumed < _FEWEST_SAMPLES):
         step = feed.after(cursor)
-        yield from spec.objective.referred_to(step.corpus, step.entries)
+        by_number = {step.corpus.number_in_basis(entry.number): entry for entry in step.entries}
+        if new := [entry for number, entry in by_number.items() if number not in seen]:
+            yield from spec.objective.referred_to(step.corpus, new)
+        seen.update(by_number)
         cursor = step.after
     if validation is not None:
         for entries in validation.slabs():

@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
+
+import numpy as np
 
 from plimsoll.checkpoint.state import TrainState
 from plimsoll.console import announce
@@ -82,14 +85,22 @@ class Validator:
         self, forwards: Forwards, state: TrainState, must_end: Callable[[float], bool] = lambda _: False
     ) -> dict[str, float]:
         objective, length = self._spec.objective, state.cursor.allowed_length(self._corpus.longest)
-        corpus = self._corpus if length == self._corpus.longest else CutWindows(self._corpus, length)
-        sums, divisor, targets = [0.0] * objective.n_sums, 0, 0
-        for entries in _slabs_until(must_end, corpus):
-            sums = [total + more for total, more in zip(sums, forwards.sums(corpus, entries), strict=True)]
-            divisor, targets = divisor + objective.divisor(entries), targets + sum(each.targets for each in entries)
-        text = objective.text_loss(sums)
+        sources = self._spec.data.validation_by_source
+        corpora = {
+            name: corpus if length == corpus.longest else CutWindows(corpus, length)
+            for name, corpus in (sources or {"": self._corpus}).items()
+        }
+        sums, divisors, targets = {name: np.zeros(objective.n_sums) for name in corpora}, Counter[str](), 0
+        for name, entries in _slabs_until(must_end, corpora):
+            sums[name] += forwards.sums(corpora[name], entries)
+            divisors[name] += objective.divisor(entries)
+            targets += sum(each.targets for each in entries)
+        text = objective.text_loss(total := np.sum(list(sums.values()), axis=0).tolist())
         of_text = {} if text is None else TextScore(text, targets, self._text_bytes).figures()
-        return of_text | objective.metrics(sums, divisor) | {"targets": targets}
+        of_sources = {
+            f"loss/{name}": objective.metrics(sums[name].tolist(), divisors[name])["loss"] for name in sources
+        }
+        return of_text | objective.metrics(total, divisors.total()) | {"targets": targets} | of_sources
 
     @cached_property
     def _text_bytes(self) -> int:
@@ -98,16 +109,18 @@ class Validator:
         return sum(ranks.together(lambda: sum(target_bytes(corpus.read(each), self._spec.tokenizer) for each in own)))
 
 
-def _slabs_until(must_end: Callable[[float], bool], corpus: Corpus) -> Iterator[list[Entry]]:
-    started, done = time.monotonic(), 0
-    for entries in corpus.slabs():
-        if must_end((time.monotonic() - started) * (corpus.size / done - 1) if done else 0.0):
+def _slabs_until(must_end: Callable[[float], bool], corpora: dict[str, Corpus]) -> Iterator[tuple[str, list[Entry]]]:
+    started, done, size = time.monotonic(), 0, sum(corpus.size for corpus in corpora.values())
+    for name, entries in ((name, slab) for name, corpus in corpora.items() for slab in corpus.slabs()):
+        if must_end((time.monotonic() - started) * (size / done - 1) if done else 0.0):
             raise _GivenUpError
-        yield entries
+        yield name, entries
         done += len(entries)
 
 
 def _announced(step: int, figures: dict[str, float], forwards: Forwards) -> dict[str, float]:
     words = ", ".join(form.format(figures[name]) for name, form in _SHOWN.items() if name in figures)
     announce("Validation", f"step {step:,}: {words}")
+    if of_sources := [f"{name.removeprefix('loss/')} {loss:.4f}" for name, loss in figures.items() if "/" in name]:
+        announce("", f"loss by source: {', '.join(of_sources)}")
     return {f"val_{name}": value for name, value in figures.items()} | {"oom_retries": forwards.oom_retries}

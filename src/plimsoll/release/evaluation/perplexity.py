@@ -18,7 +18,7 @@ from plimsoll.config.settings import Settings
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import require_embeddings
 from plimsoll.data.encoding.tokenizer import equivalent_shas
-from plimsoll.data.reading.rows import ChatOptions, FieldNames, PromptFormat
+from plimsoll.data.reading.rows import ChatOptions, FieldNames, PromptFormat, judged
 from plimsoll.data.reading.source import Listing, Source, is_hub_name, pinned
 from plimsoll.data.reading.splits import MissingSplitError
 from plimsoll.data.sampling.batches import CutRules, collate, cut
@@ -61,7 +61,7 @@ class Perplexity:
             content = self._corpus.fingerprint
         else:
             first = self._content.first()
-            if getattr(first, "is_chosen", False):
+            if judged(first) == "chosen":
                 log.info("%s has pairs. The perplexity is that of their chosen replies.", self.name)
             prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(first))
             packs = _packs(prompts, trained, saved, options)
