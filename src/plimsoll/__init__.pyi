@@ -169,6 +169,8 @@ def preview(
     attn: Literal['auto', 'sdpa', 'eager', 'flash_attention_2'] | None = None,
     trust_remote_code: bool | None = None,
     data: str | Iterable[Any] | PathLike[str] | None = None,
+    data_weights: Sequence[float] | str | None = None,
+    max_rows: int | float | str | None = None,
     data_config: str | None = None,
     data_split: str | None = None,
     data_revision: str | None = None,
@@ -299,6 +301,9 @@ def preview(
         attn: The attention kernel.
         trust_remote_code: Run Python code that comes with the model or the tokenizer.
         data: What to train on: a file, a folder, a glob, a data set on the Hub, or a mix. It may be repeated.
+        data_weights: How many times an epoch has each --data, in their order. 0.5 is half of it, another half each
+            epoch.
+        max_rows: Read only the first N rows of each --data, or a share of them, such as 20%.
         data_config: The data set's config. Default: the one that its card says.
         data_split: The split of a data set or a folder. Default: train, if it has splits.
         data_revision: A branch, tag or commit on the Hub. Default: the newest at the run's first launch.
@@ -433,6 +438,8 @@ def train(
     attn: Literal['auto', 'sdpa', 'eager', 'flash_attention_2'] | None = None,
     trust_remote_code: bool | None = None,
     data: str | Iterable[Any] | PathLike[str] | None = None,
+    data_weights: Sequence[float] | str | None = None,
+    max_rows: int | float | str | None = None,
     data_config: str | None = None,
     data_split: str | None = None,
     data_revision: str | None = None,
@@ -565,6 +572,9 @@ def train(
         attn: The attention kernel.
         trust_remote_code: Run Python code that comes with the model or the tokenizer.
         data: What to train on: a file, a folder, a glob, a data set on the Hub, or a mix. It may be repeated.
+        data_weights: How many times an epoch has each --data, in their order. 0.5 is half of it, another half each
+            epoch.
+        max_rows: Read only the first N rows of each --data, or a share of them, such as 20%.
         data_config: The data set's config. Default: the one that its card says.
         data_split: The split of a data set or a folder. Default: train, if it has splits.
         data_revision: A branch, tag or commit on the Hub. Default: the newest at the run's first launch.
