@@ -1,0 +1,93 @@
+"""A later stage writes its prompts as the earlier one taught them, or says that it does not."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import plimsoll
+from plimsoll import InputError
+from plimsoll.cli.main import main
+from support.models import save_model
+from support.runs import read_json, train, without_reports, write_jsonl
+
+CHAT = {"messages": [{"role": "user", "content": "Deep?"}, {"role": "assistant", "content": "3 feet."}]}
+PAIR = {"prompt": "Deep?", "chosen": "3 feet.", "rejected": "Quite."}
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content ~ eos_token }}{% endfor %}"
+STEP = {"model": "base", "max_steps": 1, "batch_size": 1}
+
+
+@pytest.fixture(autouse=True)
+def _files(_in_own_folder):
+    save_model("base"), write_jsonl("chats.jsonl", [CHAT]), write_jsonl("pairs.jsonl", [PAIR])
+    with without_reports():
+        yield
+
+
+def chat_model(folder):
+    Path(shutil.copytree("base", folder), "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def previewed(capsys, *words):
+    capsys.readouterr()
+    assert main(["preview", *words]) == 0
+    return "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("way", ["warmstart_from", "continue_from"])
+def test_pairs_go_through_the_template_that_chats_gave_a_base(way, capsys):
+    (imitated,) = train("sft", data="chats.jsonl", lora_rank=2, **STEP)
+    (continued,) = train("next", data="pairs.jsonl", objective="lm", lora_rank=2, **STEP, **{way: "sft"})
+    assert continued["batch_sha"] == imitated["batch_sha"]
+    assert read_json("next/final/prompt_format.json")["kind"] == "chat"
+    assert Path("next/final/chat_template.jinja").read_text() == Path("sft/final/chat_template.jinja").read_text()
+    if way == "warmstart_from":
+        text = previewed(capsys, "--model", "base", "--warmstart-from", "sft", "--data", "pairs.jsonl")
+        assert "### User:\nDeep?" in text and "warning" not in text
+        assert main(["publish", "next", "--merge", "--repo", "owner/model", "--dry-run"]) == 0
+        assert "| Began with the weights of | `sft` |" in capsys.readouterr().out
+
+
+def test_a_continued_run_keeps_pairs_raw_if_that_was_asked_for():
+    run = STEP | {"model": chat_model("chat"), "data": "pairs.jsonl", "objective": "lm"}
+    (raw,) = train("raw", chat_template="none", **run)
+    assert train("next", continue_from="raw", **run)[0]["batch_sha"] == raw["batch_sha"]
+    assert read_json("next/final/prompt_format.json")["kind"] == "completion"
+
+
+def test_preferences_in_another_form_than_the_fine_tunes_are_warned_of(capsys):
+    train("sft", data=write_jsonl("alpaca.jsonl", [{"instruction": "Deep?", "output": "3 feet."}]), **STEP)
+    train("dpo", data="pairs.jsonl", **STEP | {"model": "sft/final"})
+    assert "takes its prompts as '### Instruction:" in "".join(capsys.readouterr())
+    write_jsonl("alike.jsonl", [{"instruction": "Deep?", "chosen": "3 feet.", "rejected": "Quite."}])
+    assert "warning" not in previewed(capsys, "--model", "sft/final", "--data", "alike.jsonl")
+
+
+def test_transcripts_that_miss_a_chat_models_template_are_warned_of(capsys):
+    write_jsonl("hh.jsonl", [{side: f"Human: Deep?\n\nAssistant: {PAIR[side]}" for side in ("chosen", "rejected")}])
+    words = ["--model", chat_model("chat"), "--data", "hh.jsonl"]
+    assert "in a chat template, and this run writes them as bare text" in previewed(capsys, *words)
+    assert "warning" not in previewed(capsys, *words, "--chat-template", "none")
+
+
+def test_a_teacher_that_is_given_another_template_than_its_own_is_warned_of(capsys):
+    run = {"objective": "distill", "teacher": chat_model("chat"), "data": "chats.jsonl", **STEP}
+    train("default", **run)
+    assert "--chat-template chat gives the student" in "".join(capsys.readouterr())
+    train("borrowed", chat_template="chat", **run)
+    assert "gives the student" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("field", ["label", "kto_tag"])
+def test_labelled_rows_without_their_objective_name_it(field, capsys):
+    rows = [{"prompt": "Deep?", "completion": "3 feet.", field: is_good} for is_good in (True, False)]
+    write_jsonl("rows.jsonl", [*rows, rows[0] | {"completion": None}])
+    text = previewed(capsys, "--model", "base", "--data", "rows.jsonl")
+    assert "1 of 3 rows are left out, because they are marked as bad. To learn from those too, give --obj" in text
+    assert "1 of 3 rows are left out, because they are empty or marked as bad, or --seq-len cuts off" in text
+
+
+def test_a_mistyped_reference_is_named_by_its_flag():
+    with pytest.raises(InputError, match="--ref-model: runs/sft/finall is neither"):
+        plimsoll.train(data="pairs.jsonl", ref_model="runs/sft/finall", out="run", **STEP)
