@@ -149,6 +149,7 @@ class ModelCard:
         summary, settings, accuracy = self.summary, self.summary.settings, self.summary.val_reward_accuracy
         return {
             "Data": self._source("data") if settings.get("data") else "Python's docstrings",
+            "Began with the weights of": self._source("continue_from") or self._source("warmstart_from") or None,
             **self._objective(),
             "Tokens": summary.tokens,
             f"{sample_noun(settings.get('objective')).title()}s": summary.samples,
