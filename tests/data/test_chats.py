@@ -311,7 +311,7 @@ def test_the_preview_shows_every_sample_of_a_row_uncut(capsys):
     out, err = capsys.readouterr()
     for text in ("3 rows as 4 samples", "line 1, sample 2 of 2", "[[[T]Unripe.[/T]green[END]]]", "Nothing is trunc"):
         assert text in out
-    assert "1 of 3 rows are left out, because they are empty or marked as bad" in out + err
+    assert "1 of 3 rows are left out, because they are marked as bad" in out + err
 
 
 @pytest.mark.skipif(not shutil.which("llama-template-analysis"), reason="llama.cpp is not installed")

@@ -206,7 +206,7 @@ LABELLED = {"prompt": "a", "completion": "b"}
         ([PAIR], {"pack": True}, "--pack does not go with this run's objective, dpo"),
         ([PAIR], {"streaming": True}, "--streaming does not go"),
         ([PAIR], {"train_on": "all", "objective": "kto"}, "--train-on all does not go"),
-        ([PAIR], {"teacher": "other"}, "give --objective distill"),
+        ([PAIR], {"teacher": "other"}, "without --objective distill"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(rows, given, words):

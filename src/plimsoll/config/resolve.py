@@ -498,6 +498,9 @@ def _taken_on(values: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
     names = {*_OF_THE_TENSORS, *_CARRIED_ON}
     if "model" in values and old["tokenizer"] == old["model"]:
         names.remove("tokenizer")
+    # That is also stored of a base that had no template, so only the checkpoint's files can tell whether it holds.
+    if old["chat_template"] == "none":
+        names.remove("chat_template")
     if not values.keys() & {*STEP_SIZES, "accum"}:
         names.update(STEP_SIZES)
     # Where no row was cut, a fine-tune's length is only that of its longest.

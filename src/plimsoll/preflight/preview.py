@@ -30,8 +30,10 @@ from plimsoll.model.towers import placeholder_ids
 from plimsoll.training.blending import SourceShare, shares_in_words
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.preferences import find_run_data, warn_of_one_label
+from plimsoll.training.prompt_formats import warn_of_another_format
 from plimsoll.training.sources import FoundData
 from plimsoll.training.spec import load_model_files
+from plimsoll.training.warmstart import shaped_by_earlier_model
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +97,7 @@ class _Survey:
 
 
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
+    given = shaped_by_earlier_model(given) if given.warmstart_from else given
     settings, found, _ = find_run_data(given, with_defaults(given, world_size=1), Ranks(torch.device("cpu")))
     settings, tokenizer, blueprint = load_model_files(settings, given, found)
     if isinstance(found.content, Mix):
@@ -116,6 +119,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     if not findings.longest:
         raise losses.nothing_to_learn(found.source.name, seq_len)
     prompts = prompts if isinstance(found.content, Mix) else encoder.record(findings.prompts)
+    warn_of_another_format(settings, prompts, tokenizer)
     is_judged = settings.objective in PREFERENCES
     lengths, unit = survey.lengths, "side" if is_judged else "sample" if survey.divided else "row"
     shares = [SourceShare(name, each.extent, sum(each.lengths)) for name, each in surveys.items()]

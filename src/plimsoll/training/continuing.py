@@ -24,6 +24,7 @@ from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.base import WeightSource
@@ -39,6 +40,7 @@ from plimsoll.store.catalogue import Reference, Verified, first_intact, verify
 from plimsoll.store.layout import MANIFEST, SETTINGS
 from plimsoll.store.local import LocalStore
 from plimsoll.store.runs import open_store
+from plimsoll.training.prompt_formats import keeps_pairs_raw
 from plimsoll.training.sources import FoundData
 
 log = logging.getLogger(__name__)
@@ -82,15 +84,22 @@ def as_continued(given: Settings) -> Settings:
 
 
 def fitted_to_earlier(
-    earlier: Records, settings: Settings, tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, data: FoundData
+    earlier: Records,
+    prompts: PromptFormat | None,
+    settings: Settings,
+    tokenizer: PreTrainedTokenizerBase,
+    blueprint: Blueprint,
+    data: FoundData,
 ) -> tuple[Settings, Blueprint]:
-    """`tokenizer` and `blueprint` are from the checkpoint's files. The new run may have other chats and lengths."""
+    """`prompts`, `tokenizer` and `blueprint` are the checkpoint's. The new run may have other chats and lengths."""
     old = earlier.settings.settings
     if settings.tokenizer != old["tokenizer"] and earlier.progress.tokenizer_sha not in equivalent_shas(tokenizer):
         raise InputError(
             f"--tokenizer {settings.tokenizer} is not that of {settings.continue_from}, which is {old['tokenizer']}.",
             "Drop --tokenizer.",
         )
+    if settings.chat_template is None and (not tokenizer.chat_template or keeps_pairs_raw(prompts, tokenizer)):
+        settings = settings.model_copy(update={"chat_template": NO_TEMPLATE})
     if settings.chat_template != old.get("chat_template"):
         choose_template(tokenizer, settings.chat_template, settings.trust_remote_code)
     if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":

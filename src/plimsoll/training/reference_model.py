@@ -45,7 +45,10 @@ def find_reference(settings: Settings) -> ReferenceModel:
     require_current_final(folder := Path(name).expanduser(), None, takes_step=False)
     if folder.is_dir() and RunSteps(LocalStore(folder)).final_for(None):
         name = str(folder / FINAL)
-    saved = open_model(name, settings.trust_remote_code)
+    try:
+        saved = open_model(name, settings.trust_remote_code)
+    except InputError as error:
+        raise InputError(f"--ref-model: {error.cause}", error.fix.replace("a checkpoint, ", "")) from None
     if saved.is_adapter:
         values = _ONLY_TO_RUN | _of_adapter(saved, name, settings)
         return ReferenceModel(settings.model_copy(update=values), saved.adapter.declared.revision)

@@ -45,6 +45,7 @@ from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained
 from plimsoll.training.continuing import fitted_to_earlier
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
+from plimsoll.training.prompt_formats import warn_of_another_format
 from plimsoll.training.reference_model import reference_sha, require_usable_reference
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
@@ -116,9 +117,10 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     settings, tokenizer, blueprint = ranks.each(
         lambda: own.load(settings) if own else load_model_files(settings, given, training)
     )
+    known = PromptFormat.in_folder(own.folder) if own and earlier else None
     if earlier is not None:
         settings, blueprint = ranks.each(
-            partial(fitted_to_earlier, earlier.records, settings, tokenizer, blueprint, training)
+            partial(fitted_to_earlier, earlier.records, known, settings, tokenizer, blueprint, training)
         )
     if settings.ref_model and not stored:
         ranks.on_lead(lambda: require_usable_reference(settings, tokenizer))
@@ -128,6 +130,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     # A run from before that was checked goes on with the rows that it had.
     opener = replace(opener, placeholders=placeholder_ids(blueprint.config)) if settings.split_version > 1 else opener
     settings, blueprint, data = _open_data(opener, training, validation, blueprint)
+    if stored is None:
+        ranks.on_lead(lambda: warn_of_another_format(settings, data.prompts, tokenizer, known))
     if teacher is not None:
         check_positions(teacher.model.config, data.longest, "teacher")
     if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):

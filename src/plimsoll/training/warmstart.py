@@ -32,6 +32,7 @@ from plimsoll.model.lora.token_rows import TOKEN_ROWS
 from plimsoll.model.tables import Tables, is_tied
 from plimsoll.store.exports import TOKENIZER_CONFIG
 from plimsoll.training.continuing import as_continued
+from plimsoll.training.prompt_formats import keeps_pairs_raw
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,8 @@ def _on_its_base(given: Settings, earlier: SavedModel) -> Settings:
     """With the earlier run's tokens and template, and under LoRA with what settings say of its adapter."""
     values: dict[str, Any] = {"tokenizer": given.tokenizer or _as_the_run_left_it(earlier, str(given.model))}
     if (prompts := PromptFormat.in_folder(earlier.folder)) and prompts.kind not in ("text", "ids"):
-        values |= {"chat_template": NO_TEMPLATE} if prompts.options.raw_pairs else {}
+        if keeps_pairs_raw(prompts, load_tokenizer(str(earlier.folder), earlier.trust_remote_code)):
+            values["chat_template"] = NO_TEMPLATE
         if prompts.options.system and not given.system:
             log.warning("%s was trained with a --system message, and this run has none.", given.warmstart_from)
     if given.lora_rank is None:
@@ -203,7 +205,8 @@ def _as_the_run_left_it(earlier: SavedModel, source: str) -> str:
     if not (earlier.folder / TOKENIZER_CONFIG).exists():
         return source
     plain, own = (load_tokenizer(place, earlier.trust_remote_code) for place in (source, str(earlier.folder)))
-    has_more = len(own) > len(plain) or (own.chat_template and bare_template(own) != bare_template(plain))
+    has_another_template = not plain.chat_template or bare_template(own) != bare_template(plain)
+    has_more = len(own) > len(plain) or (own.chat_template and has_another_template)
     return str(earlier.folder) if has_more and own.get_vocab().items() >= plain.get_vocab().items() else source
 
 

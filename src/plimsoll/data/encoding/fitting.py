@@ -27,6 +27,7 @@ _LABELLED_0 = (
     "have a `label` of 0, which is taken for a class, and their replies are learned. If it marks a bad reply, write "
     "false in its place, or give --objective kto"
 )
+_LABELLED_BAD = "are left out, because they are marked as bad. To learn from those too, give --objective kto"
 
 
 class RowCounts(Frozen):
@@ -41,13 +42,17 @@ class RowCounts(Frozen):
     pairs_halved: _Rare = 0
     """Those of which the chosen side is imitated."""
     rows_labelled_0: _Rare = 0
+    rows_labelled_bad: _Rare = 0
+    """They count among those without targets too."""
 
     def warnings(self, seq_len: int, packed: bool) -> list[str]:
         rows = counted(self.rows_read + self.rows_broken, "row")
-        why = "they are empty or marked as bad" + f", or no target lies within --seq-len {seq_len}" * (not packed)
+        # With no figure, since `seq_len` is only a ceiling unless the user has given it.
+        why = "they are empty or marked as bad" + ", or --seq-len cuts off their targets" * (not packed)
         fates = (
             (self.rows_broken, f"are broken, and are left out. The first is {self.first_broken}"),
-            (self.rows_without_targets, f"are left out, because {why}"),
+            (self.rows_without_targets - self.rows_labelled_bad, f"are left out, because {why}"),
+            (self.rows_labelled_bad, _LABELLED_BAD),
             *((count, f"are left out, because {why}") for count, why in self._pairs_left_out(seq_len)),
             (self.rows_truncated, f"are truncated at --seq-len {seq_len}"),
             (self.pairs_halved, "are pairs, of which only the chosen side is used"),
@@ -104,12 +109,14 @@ class Fitter:
             self._count("rows_read")
         if isinstance(example, Preference) and len(example.sides) == 2:
             return self._fit_pair(origin, example, whole.documents())
-        if said := judged(example):
+        if (said := judged(example)) in ("chosen", "label 0"):
             self._count("pairs_halved" if said == "chosen" else "rows_labelled_0")
         sample = whole if self._packed else replace(whole.part(0, self._seq_len), is_good=whole.is_good)
         # In a packed stream, even a text's only token has something before it to be predicted from.
         if not len(sample.tokens if self._packed and isinstance(example, PlainText) else sample.targets):
             self._count("rows_truncated" if "kept" in self._fates else "rows_without_targets")
+            if said == "bad" and "kept" not in self._fates:
+                self._count("rows_labelled_bad")
             return None
         self._keep(origin, example, sample, whole)
         return sample

@@ -92,7 +92,9 @@ def read_to_imitate(row: RawRow, read: Callable[[RawRow], Example]) -> Example:
     if not isinstance(example, Chat | Exchange):
         return example
     if "kto_tag" in row and _as_label(row["kto_tag"]) is False:
-        return Chat([])
+        return Chat([], judged="bad")
+    if "label" in row and str(row["label"]).strip().lower() == "false":
+        return replace(example, judged="bad")
     is_0 = "label" in row and str(row["label"]).strip() in ("0", "0.0")
     return replace(example, judged="label 0") if is_0 else example
 

@@ -35,8 +35,8 @@ TrainOn = Literal["replies", "last", "all"]
 NO_TEMPLATE = "none"
 Feedback = Literal["unread", "chosen", "pairs", "labels"]
 """What is taken of rows that judge replies: nothing, the good reply to imitate, both sides, or replies with labels."""
-Judged = Literal["chosen", "label 0"] | None
-"""What a row says of a reply that is imitated: that it is one side of a pair, or has a label that may mean bad."""
+Judged = Literal["chosen", "label 0", "bad"] | None
+"""What a row says of a reply that is imitated: that it is one side of a pair, may be bad, or is bad."""
 
 Message = dict[str, Any]
 
