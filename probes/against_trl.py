@@ -86,10 +86,10 @@ def agree() -> None:
 
 def time_plimsoll(pairs: list[dict], setting: str, lora_rank: int | None) -> None:
     import plimsoll
-    from plimsoll.training import trainer
+    from plimsoll.training import step_zero, trainer
 
-    ticks, computing = [], trainer.computing
-    trainer.computing = lambda *arguments: ticks.append(time.process_time()) or computing(*arguments)
+    ticks, computing = [], step_zero.computing
+    step_zero.computing = lambda *arguments: ticks.append(time.process_time()) or computing(*arguments)
 
     def note(phase: str, step, _) -> None:
         if phase == "updated" and step.number == PAIRS // BATCH_SIZE:

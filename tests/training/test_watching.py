@@ -116,7 +116,7 @@ def test_the_baseline_and_the_accuracy_are_those_of_transformers(capsys):
 
 def test_a_run_has_one_baseline_on_any_machine_and_is_unchanged_by_it(hub):
     run = {"data": ragged_file(), "val_frac": 0.2, "max_steps": 2}
-    with mock.patch("plimsoll.training.trainer.Trainer._take_baseline", return_value=None):
+    with mock.patch("plimsoll.training.step_zero.StepZero.take_baseline", return_value=None):
         train("plain", **run)
     with before_step_1(out_of_memory), before_step_1(partial(signal.raise_signal, signal.SIGTERM)):
         assert train("first", hub_repo=REPO, **run) == []

@@ -6,11 +6,15 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from plimsoll.console import in_notebook
 from plimsoll.training.notes import Notes, has_launcher, notes_of_this_launch
+
+if TYPE_CHECKING:  # The launcher uses this module, and loads no torch.
+    from plimsoll.engine.ranks import Ranks
 
 # From a scheduler, a user, a terminal that has gone, and schedulers that warn before their time limit.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -72,6 +76,11 @@ class StopListener:
         if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
                 os.write(2, b"\nStopping on a checkpoint after this step. Ctrl-C again leaves at once.\n")
+
+
+def agreed_signal(ranks: "Ranks", received: Sequence[signal.Signals]) -> str | None:
+    """The name of one that any rank has received."""
+    return next((each[0].name for each in ranks.together(lambda: list(received)) if each), None)
 
 
 def is_listening(notes: Notes, pid: int) -> bool:

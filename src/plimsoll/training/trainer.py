@@ -1,12 +1,10 @@
 """The order of events in training. Every rank runs it, and they agree before any of them saves, stops or goes back."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from signal import Signals
 from typing import Any
 
@@ -17,7 +15,6 @@ from plimsoll.data.sampling.steps import Step
 from plimsoll.engine.base import Engine
 from plimsoll.engine.precision import wider_precisions
 from plimsoll.errors import PlimsollError
-from plimsoll.store.logs import read_events, record_event
 from plimsoll.training.callers import Caller, Callers
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.divergence import after_ruin, has_diverged, last_good_step, samples_to_skip
@@ -25,15 +22,14 @@ from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import OtherPlacementError, SampleTooLongError, with_halved_windows
 from plimsoll.training.order import CostOrder
 from plimsoll.training.overflow import widen_at_start
-from plimsoll.training.reference import PHASE, Samples, computing
+from plimsoll.training.reference import Samples
 from plimsoll.training.replying import PromptSampler
 from plimsoll.training.retokenizing import in_todays_samples
 from plimsoll.training.spec import RunSpec
-from plimsoll.training.step import Forwards, loader_for, train_step
-from plimsoll.training.stopping import Deadline
+from plimsoll.training.step import loader_for, train_step
+from plimsoll.training.step_zero import StepZero
+from plimsoll.training.stopping import Deadline, agreed_signal
 from plimsoll.training.validation import Validator
-
-log = logging.getLogger(__name__)
 
 hooks: list[Callable[[str, Step, Engine], object]] = []
 """For tests and probes. Each is called on every rank `before` a step, when it has `updated`, and `after` its save."""
@@ -81,9 +77,9 @@ class Trainer:
         if self._callers and not stop_reason:
             stop_reason = self._callers.stop_reason(self.state.cursor.step)
         if lacks_reference and not stop_reason:
-            stop_reason = self._compute_reference(lacks_reference)
+            stop_reason = self._step_zero().compute_reference(lacks_reference)
         with closing(self._loader), showing, self._naming_the_step():
-            stop_reason = stop_reason or self._take_baseline()
+            stop_reason = stop_reason or self._step_zero().take_baseline()
             self.engine.meter.reset_peak()
             self._last_tick = time.monotonic()
             while not self._is_complete and stop_reason is None:
@@ -132,63 +128,11 @@ class Trainer:
         )
 
     def _agreed_signal(self) -> str | None:
-        """The name of one that any rank has received."""
-        return next((each[0].name for each in self.engine.ranks.together(lambda: list(self._signals)) if each), None)
+        return agreed_signal(self.engine.ranks, self._signals)
 
-    def _compute_reference(self, work: Sequence[Samples]) -> str | None:
-        """At step 0. It can take hours, so it stops and saves as the steps do, and a resume goes on with it."""
-        progress, deadline, unsaved = self.state.progress, self._deadline, 0.0
-        forwards = Forwards(self.spec, self._order, self.engine, self._loader, progress.backoff.now, PHASE)
-        for seconds in computing(self.spec, work, forwards):
-            is_late = deadline is not None and deadline.is_near(seconds, self.checkpointer.seconds_to_finish())
-            unsaved, is_late = self.engine.ranks.gather((unsaved + seconds, is_late))[0]
-            reason = self._agreed_signal() or ("--max-time" if is_late else None)
-            if reason or unsaved >= self.spec.settings.save_every_sec:
-                self.checkpointer.save(self.engine, self.state)
-                unsaved = 0.0
-            if reason:
-                return reason
-        progress.oom_retries += forwards.oom_retries
-        return None
-
-    def _take_baseline(self) -> str | None:
-        """Validate and sample before step 1, unless an earlier launch has. After a signal, the next launch will."""
-        if self.state.cursor.step:
-            return None
-        if self._validator is not None and not self.engine.ranks.on_lead(self._has_baseline):
-            try:
-                self._validate_first_weights(self._validator)
-            except SampleTooLongError:
-                if not self.spec.settings.halve_on_oom:
-                    raise
-                log.warning("There is no validation before step 1: it does not fit, and halving would change the run.")
-            except OtherPlacementError:
-                if not self._agreed_signal():
-                    raise
-        if self._sampler is not None and not self._baseline_must_end(self._sampler.expected_seconds(), "sample"):
-            self._sampler.run(0)
-        return self._agreed_signal()
-
-    def _has_baseline(self) -> bool:
-        earlier = read_events(self.checkpointer.folder, "validation")
-        return any(each.get("validation_sha") == self.state.progress.validation_sha for each in earlier)
-
-    def _validate_first_weights(self, validator: Validator) -> None:
-        metrics = validator.baseline(self.state, partial(self._baseline_must_end, what="validation"))
-        if metrics is not None and self._monitor is not None:
-            finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            sha = self.state.progress.validation_sha
-            record_event(self.checkpointer.folder, "validation", 0, validation_sha=sha, **finite)
-            self._monitor.track(0, metrics)
-
-    def _baseline_must_end(self, seconds_to_come: float, what: str) -> bool:
-        """Short of time, the launch trains instead. Were it to stop, so would the next, and no step would be taken."""
-        if self._agreed_signal():
-            return True
-        to_come = seconds_to_come + self.checkpointer.seconds_to_finish()
-        if is_late := self.engine.ranks.gather(self._deadline is not None and self._deadline.is_near(0.0, to_come))[0]:
-            log.warning("There is no %s before step 1: --max-time leaves too little time.", what)
-        return is_late
+    def _step_zero(self) -> StepZero:
+        run = (self.spec, self._order, self.engine, self.checkpointer, self.state, self._loader)
+        return StepZero(*run, self._validator, self._sampler, self._monitor, self._signals, self._deadline)
 
     def _take_step(self) -> tuple[Step, dict[str, Any]]:
         while True:
