@@ -15,6 +15,16 @@ def test_spellings():
     assert settings.given() == {"max_steps": 1000, "grad_ckpt": False, "data": "my_data.txt", "betas": [0.8, 0.9]}
 
 
+def test_a_list_may_be_given_in_several_flags():
+    lists = {
+        "freeze": ["*.layers.[0-3].*", "*.norm.*"],
+        "add_tokens": ["<a>", "<b>"],
+        "report_to": ["wandb", "trackio"],
+    }
+    lists |= {"lora_targets": ["q_proj", "v_proj"], "lora_also": ["embeddings", "head"]}
+    assert parse_flags([f"--{name}={each}" for name, both in lists.items() for each in both]).given() == lists
+
+
 def test_torchrun_passes_every_flag_through_to_the_script():
     """It takes a prefix of two of its own flags for an ambiguous one of its own. `--nproc` is for `plimsoll` alone."""
     spellings = {name for action in build_parser()._actions for name in action.option_strings} - {"--nproc"}

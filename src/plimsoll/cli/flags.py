@@ -15,6 +15,15 @@ _CHOOSING_ROWS = (
     *("data_config", "data_split", "data_weights", "max_rows"),
     *("text_field", "prompt_field", "response_field"),
 )
+_LISTS_OF_NAMES = ("freeze", "add_tokens", "lora_targets", "lora_also", "report_to")
+
+
+class _Joined(argparse.Action):
+    """`--freeze A --freeze B` is `--freeze A,B`."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: object, name: str | None = None) -> None:
+        earlier = vars(namespace).get(self.dest)
+        setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
 
 
 class _Once(argparse.Action):
@@ -67,14 +76,19 @@ def build_parser(
         elif is_switch(name):
             groups[about.group].add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
         else:
-            is_list = name in (*REPEATABLE, "sample_prompt")
-            action: str | type[_Once] = "append" if is_list else _Once if name in _CHOOSING_ROWS else "store"
+            action = _when_repeated(name)
             groups[about.group].add_argument(*spellings, action=action, metavar=metavar(name), help=text, dest=name)
         for alias, meaning in ALIASES["train"].items():
             if meaning.name == name and meaning.value is not None:
                 same = text if text == argparse.SUPPRESS else f"The same as {flag(name)} {meaning.value}."
                 groups[about.group].add_argument(flag(alias), action="store_true", help=same)
     return parser
+
+
+def _when_repeated(name: str) -> str | type[argparse.Action]:
+    if name in (*REPEATABLE, "sample_prompt"):
+        return "append"
+    return _Joined if name in _LISTS_OF_NAMES else _Once if name in _CHOOSING_ROWS else "store"
 
 
 def is_switch(name: str) -> bool:
