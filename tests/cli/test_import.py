@@ -110,6 +110,10 @@ CASES = {
     "pretraining": (FACTORY | {"dataset": "books", "stage": "pt"}, {"text_field": "body", "pack": True}),
     "axolotl's dpo": (AXOLOTL | {"rl": "dpo", "rl_beta": 0.3, "adapter": "lora", "lora_r": 4, "lora_dropout": 0.1}, {
         "objective": "dpo", "beta": 0.3, "lora_dropout": 0}),
+    "axolotl's earlier adapter": (AXOLOTL | {"adapter": "lora", "lora_r": 4, "lora_model_dir": "sft", "rl": "dpo"}, {
+        "warmstart_from": "sft", "lora_rank": 4, "lora_targets": [], "ref_model": None}),
+    "LLaMA-Factory's earlier adapter": (FACTORY | {"adapter_name_or_path": "sft", "stage": "dpo"}, {
+        "warmstart_from": "sft", "ref_model": "a/model"}),
     "axolotl's orpo": (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, {"objective": "orpo", "beta": 0.2}),
     "LLaMA-Factory's simpo": (FACTORY | {"stage": "dpo", "pref_loss": "simpo"}, {
         "objective": "simpo", "beta": 0.1, "simpo_gamma": 0.5, "lr": 5e-5}),
@@ -126,6 +130,9 @@ REFUSALS = {
     "the end of a split": (AXOLOTL | datasets({"path": "a/b", "split": "train[5%:]"}), ["datasets[0].split"]),
     "two splits": (AXOLOTL | datasets({"path": "a/b", "split": "x"}, {"path": "c/d"}), ["datasets[1]"]),
     "a regex": (AXOLOTL | {"adapter": "lora", "lora_r": 4, "lora_target_modules": ".*_proj"}, ["lora_target_modules"]),
+    "an adapter that is not trained": (AXOLOTL | {"lora_model_dir": "sft"}, ["lora_model_dir"]),
+    "two adapters": (FACTORY | {"adapter_name_or_path": "a,b"}, ["adapter_name_or_path"]),
+    "a new adapter": (FACTORY | {"adapter_name_or_path": "a", "create_new_adapter": True}, ["create_new_adapter"]),
     "a default": (AXOLOTL | {"rl": "simpo"}, ["cpo_alpha"]),
     "false that means something": (FACTORY | {"double_quantization": False}, ["double_quantization"]),
     "no such data": (FACTORY | {"dataset": "docks,nope"}, ["dataset"]),

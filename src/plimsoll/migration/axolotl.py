@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from plimsoll.config.settings import WITH_A_REFERENCE
 from plimsoll.migration import sources, trainer
 from plimsoll.migration.rules import (
     EXECUTION,
@@ -217,6 +218,11 @@ def finish(translation: Translation) -> None:
     _other_rows(translation, kinds)
     if not {"warmup_frac", "warmup_steps"} & translation.origins.keys() and values.get("warms_up", True):
         translation.notes.append("axolotl's default warm-up of 3% ends after 100 steps at most, and this one does not.")
+    if "warmstart_from" in values and values["objective"] in WITH_A_REFERENCE:
+        translation.notes.append(
+            f"This run continues the adapter in lora_model_dir. For {values['objective']}, axolotl 0.21 passes that "
+            "key over and begins a new one. For the same, take out warmstart_from."
+        )
     if "lr" not in translation.origins:
         translation.problems.setdefault("learning_rate", "it is missing, and axolotl has no default")
 

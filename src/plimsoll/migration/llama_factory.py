@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from plimsoll.config.documents import Section, flattened, read_sections
+from plimsoll.config.settings import WITH_A_REFERENCE
 from plimsoll.migration import sources, trainer
 from plimsoll.migration.rules import (
     EXECUTION,
     IDLE,
     LOADING,
+    MERGE_IT,
     REPORTING,
     KeyRule,
     Rules,
@@ -68,6 +70,7 @@ RULES: Rules = {
     "lora_target": trainer.TARGETS,
     "additional_target": trainer.WHOLE_PARTS,
     "adapter_name_or_path": trainer.EARLIER_ADAPTER,
+    "create_new_adapter": if_on(adapts_anew=True),
     "quantization_bit": choice({"4": {"load_in_4bit": True}}),
     "quantization_method": only("bnb", "bitsandbytes"),
     "quantization_type": only("nf4"),
@@ -104,7 +107,7 @@ RULES: Rules = {
     ),
     **each(REPORTING, "plot_loss compute_accuracy eval_on_each_dataset predict_with_generate print_param_status"),
     **each(LOADING, "overwrite_cache use_fast_tokenizer resize_vocab *_hub_token"),
-    **each(IDLE, "image_* video_* audio_* galore_* apollo_* badam_* asft_alpha eaft_alpha create_new_adapter"),
+    **each(IDLE, "image_* video_* audio_* galore_* apollo_* badam_* asft_alpha eaft_alpha"),
 }
 
 DEFAULTS = trainer.DEFAULTS | {
@@ -125,6 +128,7 @@ def finish(translation: Translation) -> None:
     sources.validate_on(translation, _datasets(translation, "eval_dataset"))
     if values.get("is_paired"):
         values["objective"] = values["loss"]
+    _earlier_adapter(translation)
     if values["objective"] == "orpo":
         translation.notes.append("ORPO's cross-entropy takes in the prompt, as in TRL. LLaMA-Factory's does not.")
     if values.get("is_text"):
@@ -132,6 +136,20 @@ def finish(translation: Translation) -> None:
         values["pack"] = values["cross_document"] = values.get("packs", True)
     elif values.get("packs") and not values.get("keeps_samples_apart"):
         translation.notes.append("Packed samples do not attend to each other, as under neat_packing.")
+
+
+def _earlier_adapter(translation: Translation) -> None:
+    values = translation.values
+    if "warmstart_from" not in values:
+        translation.drop("there is no earlier adapter", "adapts_anew")
+    elif values.get("adapts_anew"):
+        translation.problems["create_new_adapter"] = f"a second adapter has no counterpart; {MERGE_IT}"
+    elif values["objective"] in WITH_A_REFERENCE and "ref_model" not in values and "model" in values:
+        values["ref_model"] = values["model"]
+        translation.notes.append(
+            "As in LLaMA-Factory, the reference is the base without the earlier adapter. To have it with that adapter, "
+            "take out ref_model."
+        )
 
 
 def _datasets(translation: Translation, key: str) -> list[Values]:

@@ -13,6 +13,7 @@ Values = dict[str, Any]
 """By the names of our settings, and of the few quantities that `settling.py` makes settings from."""
 
 NO_COUNTERPART = "it changes the result, and has no counterpart"
+MERGE_IT = "merge that adapter into its base, and give the result as the model"
 
 
 class NoCounterpartError(Exception):

@@ -4,6 +4,7 @@ import math
 
 from plimsoll.config.settings import PREFERENCES, WITH_A_REFERENCE
 from plimsoll.config.units import counted
+from plimsoll.migration.rules import MERGE_IT
 from plimsoll.migration.translation import Translation
 
 _OF_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_also")
@@ -69,8 +70,15 @@ def _adapter(translation: Translation) -> None:
     values = translation.values
     if not values.get("adapts"):
         translation.drop("no adapter is trained", *_OF_ADAPTERS)
+        if "warmstart_from" in values:
+            translation.problems[translation.key_of("warmstart_from")] = f"no adapter is trained; {MERGE_IT}"
     elif "lora_rank" not in values:
         translation.problems.setdefault("lora_r", "it is missing, and the adapter needs it")
+    elif "warmstart_from" in values:
+        translation.drop("the earlier adapter keeps its own", *_OF_ADAPTERS[1:])
+        # Left out, it would be that of the earlier run.
+        values.setdefault("load_in_4bit", False)
+        translation.notes.append("lora_rank has to be that of the adapter in warmstart_from.")
     else:
         values.setdefault("lora_alpha", 2.0 * values["lora_rank"])
         if "lora_targets" not in values:

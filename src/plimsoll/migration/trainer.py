@@ -6,6 +6,7 @@ from typing import Any
 from plimsoll.migration.rules import (
     EXECUTION,
     LOADING,
+    MERGE_IT,
     ORDER,
     REPORTING,
     KeyRule,
@@ -74,6 +75,12 @@ def _trackers(value: Any) -> Values | str:
     return {"report_to": known} if known else f"it names none of {', '.join(_TRACKERS)}"
 
 
+def _earlier_adapter(value: Any) -> Values:
+    if "," in text(value):
+        raise NoCounterpartError(f"only one adapter can be continued; for each of the others, {MERGE_IT}")
+    return {"warmstart_from": text(value)}
+
+
 def _resume(value: Any) -> str:
     if str(value).lower() != "true":
         raise NoCounterpartError("another trainer's checkpoint cannot be resumed; give its folder as the model")
@@ -91,7 +98,7 @@ SCHEDULE = choice(
     }
 )
 HELD_OUT, TARGETS, WHOLE_PARTS = KeyRule(_held_out), KeyRule(_targets), KeyRule(_whole_parts)
-EARLIER_ADAPTER = refused("merge that adapter into its base, and give the result as the model")
+EARLIER_ADAPTER = KeyRule(_earlier_adapter)
 REVISION = choice({"main": {}}, "download that revision, and give its folder as the model")
 PUBLISHING = dropped("`plimsoll publish` uploads a model, and --hub-repo its checkpoints")
 
