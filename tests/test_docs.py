@@ -29,7 +29,7 @@ def name_of(path):
 def shrunk(words):
     if words[0] != "train" or "--dry-run" in words:
         return words
-    step = {"batch_tokens": 1024} if "config/ounce100m.toml" in words else {"batch_size": 2}
+    step = {"batch_tokens": 1024} if {"ounce100m", "config/ounce100m.toml"} & {*words} else {"batch_size": 2}
     is_new_model = "--preset" in words or "--config" in words
     return [*words, *flags({"max_steps": 1} | step | (TINY if is_new_model else {}))]
 

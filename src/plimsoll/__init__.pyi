@@ -104,6 +104,7 @@ def generate(
     precision: Literal['auto', 'fp32', 'bf16', 'fp16', 'fp8'] = 'auto',
     fp8_fallback: bool = False,
     system: str | None = None,
+    tools: str | Sequence[Mapping[str, Any] | str] | PathLike[str] | None = None,
     max_new_tokens: int | float | str = 256,
     greedy: bool = False,
     temperature: float = 0.8,
@@ -130,6 +131,7 @@ def generate(
         precision: auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU.
         fp8_fallback: Where the GPU has no FP8, go on in the best precision there is.
         system: A system message. Default: the run's --system.
+        tools: The tools that the model may call: a JSON file with a list of definitions.
         max_new_tokens: Stop after so many tokens, if no EOS comes first.
         greedy: Always take the likeliest token. The penalties still apply.
         temperature: Divides the logits. 0 is --greedy.

@@ -59,6 +59,21 @@ def test_a_conversation_is_that_of_transformers(chat, chatty, system):
     assert plimsoll.generate(chatty, messages[1:-1], system=system, greedy=True, max_new_tokens=8) == replies[-1] != ""
 
 
+def test_tools_are_written_as_in_training(chat, chatty, cli):
+    tools = [{"name": "depth", "description": "Of a quai, in mètres", "parameters": {"type": "object"}}]
+    row = {"tools": tools, "question": QUESTIONS[0], "answer": "No."}
+    (sample,) = plimsoll.preview(data=[row], chat_template="chatml", system="Be brief.", **TINY).samples
+    Path("tools.json").write_text(json.dumps(tools, ensure_ascii=False), encoding="utf-8-sig")
+    printed, (prompt,) = chat(chatty, QUESTIONS[:1], "--tools", "tools.json")
+    assert prompt == sample.stretches[0][0] and "mètres" in prompt
+    assert plimsoll.generate(chatty, QUESTIONS[0], tools=tools, greedy=True, max_new_tokens=8) + "\n" == printed.out
+    for content in ("depth", "[1]", '[{"description": "No name"}]'):
+        Path("tools.json").write_text(content)
+        assert "definitions" in cli("generate", chatty.out, "--prompt", "a", "--tools", "tools.json", status=2).err
+    with pytest.raises(plimsoll.InputError, match="no place for tools"):
+        plimsoll.generate(save_model("base"), "a", tools=tools)
+
+
 def test_without_a_template_the_history_is_written_as_in_training(chat):
     settings = {"system": "Be brief.", **TINY}
     run = plimsoll.train(**settings_for("run", data=PAIRS, max_steps=1, **settings))

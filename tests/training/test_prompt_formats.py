@@ -1,5 +1,6 @@
 """A later stage writes its prompts as the earlier one taught them, or says that it does not."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -91,3 +92,25 @@ def test_labelled_rows_without_their_objective_name_it(field, capsys):
 def test_a_mistyped_reference_is_named_by_its_flag():
     with pytest.raises(InputError, match="--ref-model: runs/sft/finall is neither"):
         plimsoll.train(data="pairs.jsonl", ref_model="runs/sft/finall", out="run", **STEP)
+
+
+@pytest.mark.parametrize("way", ["warmstart_from", "continue_from"])
+def test_pairs_alone_turn_off_the_dropout_of_an_earlier_adapter(way):
+    train("sft", data="chats.jsonl", lora_rank=2, lora_dropout=0.5, **STEP)
+    (step,) = train("dpo", data="pairs.jsonl", lora_rank=2, **STEP, **{way: "sft"})
+    assert step["reward_margin"] == pytest.approx(0, abs=1e-5)
+    assert read_json("dpo/final/adapter_config.json")["lora_dropout"] == 0
+
+
+def test_chats_beside_pairs_that_stay_out_of_the_template_are_pointed_out(capsys):
+    write_jsonl("alpaca.jsonl", [{"instruction": "Deep?", "output": "No."}])
+    base, both = ["--model", "base", "--data", "chats.jsonl"], ["--data", "alpaca.jsonl"]
+    assert "two forms" in previewed(capsys, *base, *both)
+    assert "two forms" not in previewed(capsys, *base) + previewed(capsys, *base, *both, "--chat-template", "chatml")
+    assert main(["train", *base, *both, "--max-steps", "1", "--batch-size", "1"]) == 0
+    assert "two forms" in capsys.readouterr().err
+
+
+def test_rows_on_one_line_are_told_apart(capsys):
+    Path("all.json").write_text(json.dumps([CHAT] * 3))
+    assert "all.json, line 1, row 3:" in previewed(capsys, "--model", "base", "--data", "all.json")

@@ -166,6 +166,8 @@ class Deviation:
         return self.size <= self.allowed
 
     def __str__(self) -> str:
+        if self.is_rounding:
+            return f"log-probabilities agree to {self.size:.2g}, where rounding alone allows {self.allowed:.2g}"
         return f"log-probabilities {self.part} are off by {self.size:.2g}, and rounding explains {self.allowed:.2g}"
 
 

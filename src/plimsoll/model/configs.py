@@ -143,7 +143,9 @@ def unloadable(source: str | Path, error: Exception) -> InputError:
         return InputError(f"{source} comes with its own Python code.", "Read that code, then give --trust-remote-code.")
     if Path(source, ADAPTER_CONFIG).exists():
         return InputError(
-            f"{source} is a LoRA adapter.", f"Merge it first: plimsoll export {source} --merge --out DIR."
+            f"{source} is a LoRA adapter.",
+            f"Merge it first: plimsoll export {source} --merge --out DIR. Or, to train the adapter further, give it to "
+            "--warmstart-from, with its base as --model and its --lora-rank.",
         )
     if Path(source, POINTER).exists():
         return InputError(

@@ -114,7 +114,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     }
     survey = _Survey.of_all(surveys.values())
     losses, findings = fitter.losses(), fitter.findings()
-    for warning in losses.model_copy(update={"rows_truncated": 0}).warnings(seq_len, packed):
+    for warning in findings.model_copy(update={"rows_truncated": 0}).warnings(seq_len, packed):
         log.warning("%s", warning)
     if not findings.longest:
         raise losses.nothing_to_learn(found.source.name, seq_len)

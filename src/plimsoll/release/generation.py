@@ -27,7 +27,7 @@ from plimsoll.model.alibi import ALIBI
 from plimsoll.model.configs import position_limit
 from plimsoll.release.loading import Compute, last_position, muting, prompts_of, stop_ids, tokenizer_of, using
 from plimsoll.release.options import COLDEST, GenerationOptions, ReplyOptions
-from plimsoll.release.prompting import Manner, Prompter
+from plimsoll.release.prompting import Manner, Prompter, read_tools
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,8 @@ def generate(
 ) -> None:
     if options.raw and not isinstance(prompt, str):
         raise InputError("--raw continues a text, and the prompt is a list of messages.", "Drop it.")
-    manner: Manner = (
-        "raw" if options.raw else "prompt" if isinstance(prompt, str) and not options.system else "dialogue"
-    )
+    is_alone = isinstance(prompt, str) and not (options.system or options.tools)
+    manner: Manner = "raw" if options.raw else "prompt" if is_alone else "dialogue"
     with replying(where, options, manner, trust_remote_code) as replier:
         if options.preset is not None:
             _require_preset(options.preset, replier.config, where)
@@ -90,7 +89,8 @@ class Replier:
     def __init__(self, saved: SavedModel, compute: Compute, options: ReplyOptions, manner: Manner) -> None:
         self._saved, self._compute, self._options = saved, compute, options
         self.config, self.tokenizer = saved.blueprint.config, tokenizer_of(saved)
-        self.prompter = Prompter(self.tokenizer, prompts_of(saved, self.tokenizer), manner, options.system)
+        prompts, tools = prompts_of(saved, self.tokenizer), read_tools(options.tools)
+        self.prompter = Prompter(self.tokenizer, prompts, manner, options.system, tools)
         self._has_warned = False
 
     def load(self, first_prompt: Sequence[int] = ()) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from plimsoll.config.settings import UTF8, Count, Encoding, Proportion, RepoName, Seed, Text, flag, reason_of
 from plimsoll.errors import InputError
@@ -31,6 +31,7 @@ COLDEST = 1e-6
 _Temperature = Annotated[float, Field(ge=0, le=1e6)]
 _Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 _Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
+_Tools = tuple[dict[str, JsonValue], ...]
 
 
 def _one_or_more(value: object) -> object:
@@ -93,6 +94,9 @@ class ModelOptions(_Options):
 
 class ReplyOptions(ModelOptions):
     system: Text | None = Field(None, title="TEXT", description="A system message. Default: the run's --system.")
+    tools: Text | _Tools | None = Field(
+        None, title="FILE", description="The tools that the model may call: a JSON file with a list of definitions."
+    )
     max_new_tokens: Count = Field(256, title="N", description="Stop after so many tokens, if no EOS comes first.")
     greedy: bool = Field(False, description="Always take the likeliest token. The penalties still apply.")
     temperature: _Temperature = Field(0.8, title="T", description="Divides the logits. 0 is --greedy.")
@@ -121,9 +125,10 @@ class GenerationOptions(ReplyOptions):
     mode: Literal["ar"] = Field("ar", description="Autoregressive decoding, which is the only kind.")
 
     @model_validator(mode="after")
-    def _refuse_a_system_with_no_place(self) -> Self:
-        if self.raw and self.system:
-            raise InputError("--raw leaves no place for --system.", "Write it into the prompt, or drop --raw.")
+    def _refuse_what_has_no_place(self) -> Self:
+        if self.raw and (self.system or self.tools):
+            name = "--system" if self.system else "--tools"
+            raise InputError(f"--raw leaves no place for {name}.", "Write it into the prompt, or drop --raw.")
         return self
 
 

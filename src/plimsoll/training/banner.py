@@ -59,7 +59,8 @@ def announce_origin(folder: Path, stored: Checkpoint | None) -> None:
 
 def announce_model(settings: Settings, blueprint: Blueprint) -> None:
     name = settings.model or (
-        f"new, {counted(settings.layers or 0, 'layer')}, width {settings.hidden}, "
+        f"{'continued' if settings.continue_from else 'new'}, "
+        f"{counted(settings.layers or 0, 'layer')}, width {settings.hidden}, "
         f"{counted(settings.heads or 0, 'head')} ({settings.kv_heads} KV), FFN {settings.ffn}"
     )
     if settings.head_rank:

@@ -102,7 +102,7 @@ class PromptSampler:
 
     def _tell(self, step: int, prompt: str, reply: str, is_cut: bool) -> None:
         announce("Sample", f"step {step:,}: {prompt!r}")
-        for line in (reply + " [...]" * is_cut).split("\n"):
+        for line in (reply + " [...]" * is_cut or "[no text: the reply ended at once]").split("\n"):
             announce("", f"| {line}")
         if has_room_for_samples(self._folder):
             record_event(self._folder, "sample", step, prompt=prompt, reply=reply, is_cut=is_cut)

@@ -150,7 +150,8 @@ class Encoder:
         return self.chat_prompt_ids(Chat([{"role": "user", "content": text}]))
 
     def chat_prompt_ids(self, chat: Chat) -> list[int]:
-        ids = self._tokenize([self._templates.default.prompt_after(chat)])[0]
+        template = self._templates.with_tools if chat.tools else self._templates.default
+        ids = self._tokenize([template.prompt_after(chat)])[0]
         return ids[ids[:2] == [self._tokenizer.bos_token_id] * 2 :]
 
     def stop_ids(self, prompts: PromptFormat) -> list[int]:

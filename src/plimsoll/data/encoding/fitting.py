@@ -9,7 +9,9 @@ from pydantic import Field
 from plimsoll.config.units import counted
 from plimsoll.data.reading.rows import (
     BrokenRows,
+    Chat,
     Example,
+    Exchange,
     PlainText,
     Preference,
     PromptFormat,
@@ -28,6 +30,10 @@ _LABELLED_0 = (
     "false in its place, or give --objective kto"
 )
 _LABELLED_BAD = "are left out, because they are marked as bad. To learn from those too, give --objective kto"
+_TWO_FORMS = (
+    "the chats are written in a chat template and the pairs are not, so the model learns two forms of prompt, and is "
+    "then asked in only the first. --chat-template chatml writes all rows alike."
+)
 
 
 class RowCounts(Frozen):
@@ -88,6 +94,11 @@ class TokenizationReport(RowCounts, Record):
     longest_origin: str
     highest_id: int
     prompts: PromptFormat
+    has_two_forms: Annotated[bool, Field(exclude_if=lambda has: not has)] = False
+    """Whether there are chats, and also pairs that were kept out of their template."""
+
+    def warnings(self, seq_len: int, packed: bool) -> list[str]:
+        return super().warnings(seq_len, packed) + [_TWO_FORMS] * self.has_two_forms
 
 
 class Fitter:
@@ -153,13 +164,19 @@ class Fitter:
         return RowCounts(**self._counts, rows_broken=self.broken.count, first_broken=self.broken.first)
 
     def findings(self) -> TokenizationReport:
+        examples = self._one_of_each_kind.values()
         return TokenizationReport(
             **self.losses().model_dump(),
             longest=self._longest,
             longest_origin=str(self._longest_origin),
             highest_id=self._highest_id,
-            prompts=PromptFormat.leading(map(PromptFormat.of, self._one_of_each_kind.values())),
+            prompts=PromptFormat.leading(map(PromptFormat.of, examples)),
+            has_two_forms=any(isinstance(each, Chat) for each in examples) and any(map(_is_raw_pair, examples)),
         )
+
+
+def _is_raw_pair(example: Example) -> bool:
+    return isinstance(example, Exchange) and example.chat is not None and example.style != "chat"
 
 
 def require_embeddings(name: str, highest_id: int, embedding_rows: int) -> None:

@@ -1,15 +1,18 @@
 """What `--objective auto` means for some data. Only first rows are read, and no library for models is loaded."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from plimsoll.config.resolve import run_folder
-from plimsoll.config.settings import Settings
+from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.data.reading.data_files import LocalFile
 from plimsoll.data.reading.rows import Example, judged
 from plimsoll.data.reading.source import Listing, Source, is_hub_name
 from plimsoll.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _FILES_ASKED = 64
 
@@ -20,7 +23,12 @@ def objective_for(first: Example, listings: Sequence[Listing]) -> str:
 
 
 def with_objective(given: Settings, objective: str) -> Settings:
-    return Settings.model_validate(given.given() | {"objective": objective})
+    values = given.given() | {"objective": objective}
+    if objective in PREFERENCES and given.lora_dropout and (given.warmstart_from or given.continue_from):
+        # It came with the earlier adapter, before the data had said what this run is.
+        log.warning("%s trains without dropout, so the adapter's %g is turned off.", objective, given.lora_dropout)
+        values["lora_dropout"] = 0.0
+    return Settings.model_validate(values)
 
 
 def foreseen(given: Settings) -> Settings:

@@ -105,8 +105,8 @@ def _look_for_schema(values: Values, chosen: FieldNames) -> tuple[Values, RowSch
 def _values(text: TextIO, name: str, may_be_array: bool, may_be_chats: bool) -> Values:
     """Each value, or the `RowError` that stands in its place."""
     scanner, in_array = _JsonScanner(text), False
+    origin = RowLocation(name, 0)
     while character := scanner.peek():
-        origin = RowLocation(name, scanner.line)
         # A list of messages is one row, and no array of rows.
         if character == "[" and not in_array and may_be_chats and scanner.is_at(_CHAT_START):
             may_be_array = False
@@ -117,6 +117,7 @@ def _values(text: TextIO, name: str, may_be_array: bool, may_be_chats: bool) -> 
             scanner.skip_line()
         else:
             may_be_array = in_array
+            origin = RowLocation(name, scanner.line, nth=origin.nth + 1 if scanner.line == origin.line else 1)
             value = scanner.read_value()
             yield origin, value
             if isinstance(value, RowError) and not scanner.skip_row() and in_array:

@@ -205,11 +205,13 @@ class RowLocation(NamedTuple):
     line: int
     unit: str = "line"
     """What `line` counts, from 1: "row" where a file has no lines, as in Parquet."""
+    nth: int = 1
+    """Its place among the rows that begin on that line. `json.dump` writes a whole array on one."""
 
     def __str__(self) -> str:
         if names_rows(self.file):
             return f"{self.file}, row {self.line} (index {self.line - 1})"
-        return f"{self.file}, {self.unit} {self.line}"
+        return f"{self.file}, {self.unit} {self.line}" + f", row {self.nth}" * (self.nth > 1)
 
 
 class RowError(Exception):

@@ -69,7 +69,7 @@ def examples_under(
     schema = schema_of(keys, rows, chosen) or schema
     if twice := next((each for each in keys if each in schema.needs and keys.count(each) > 1), None):
         raise InputError(f"{header.place}: two columns are called `{twice}`.", "Rename one of them.")
-    file, _, unit = header.place
+    file, unit = header.place.file, header.place.unit
     for line, cells in itertools.chain(first, records):
         if isinstance(cells, RowError):
             yield RowLocation(file, line, unit), cells
