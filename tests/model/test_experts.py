@@ -97,7 +97,7 @@ def test_a_network_runs_them_and_hears_its_routers(family, overrides):
         _, sums = network(collate(synthetic_samples([9, 5], 256), "pad"))
     layers = len(network.routers.mixtures)
     assert runs.call_count == 2 * layers > 0
-    assert sums[1:].view(layers + 1, -1).sum(dim=1).tolist() == pytest.approx([2 * 14] * layers + [14])
+    assert sums[CausalLm.n_sums :].view(layers + 1, -1).sum(dim=1).tolist() == pytest.approx([2 * 14] * layers + [14])
 
 
 def test_blocks_share_one_graph_and_a_recomputation_leaves_nothing_behind():

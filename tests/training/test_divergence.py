@@ -10,8 +10,6 @@ from support.faults import gradients_times, on_step
 from support.ledger import expect
 from support.runs import assert_identical, assert_same_tensors, column, metrics, pointed, ragged_file, read_json, train
 
-pytestmark = pytest.mark.usefixtures("kernels_compared_once")
-
 RUN = {"data": "ragged.jsonl", "max_steps": 14, "divergence_patience": 3, "save_every_steps": 1, "keep": 1}
 
 

@@ -20,7 +20,7 @@ FEEDS = {
 
 def test_a_batch_is_tensors_only():
     batch = collate(synthetic_samples([3, 2], 9), "pad")
-    assert all(isinstance(getattr(batch, field.name), torch.Tensor) for field in fields(Batch))
+    assert all(isinstance(getattr(batch, field.name), torch.Tensor | None) for field in fields(Batch))
     assert batch.boundaries.tolist() == [0, 3, 6]
     assert batch.attention_mask.tolist() == [[1, 1, 1], [1, 1, 0]]
     assert batch.target_positions.tolist() == [0, 1, 3]

@@ -23,13 +23,14 @@ ROWS = id_rows([9, 14, 5])
 WITH_NEW = [*ROWS, dict.fromkeys(("input_ids", "labels"), (5, 257, 9, 258, 257))]
 RUN = {"model": "base", "data": "rows.jsonl", "val_data": "rows.jsonl", "batch_size": 4, "max_steps": 2, "lr": 2e-2}
 LORA, NEW, QLORA = {"lora_rank": 2}, {"add_tokens": "<a>,<b>"}, {"lora_rank": 2, "load_in_4bit": True}
+# On some CPUs, plain bitsandbytes decodes only rows that are a multiple of 64 wide correctly.
 SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 BASES = {
     "untied": lambda: save_model("base", **SHAPE),
     "tied": lambda: save_model("base", tie_word_embeddings=True, **SHAPE),
     "mistied": lambda: edit_config(save_model("base", **SHAPE), tie_word_embeddings=True),
     "nf4": lambda: save_in_4bit("base", save_model("plain", **SHAPE)),
-    "gemma": lambda: save_model("base", "gemma", **SHAPE),
+    "gemma": lambda: save_model("base", "gemma", head_dim=16, **SHAPE),
     "gpt_neox": lambda: save_model("base", "gpt_neox"),
     "bloom": lambda: save_model("base", "bloom"),
     "mixtral": lambda: save_model("base", "mixtral"),

@@ -38,7 +38,9 @@ def _torchrun(argv: list[str]) -> int:
         from torch.distributed.elastic.multiprocessing import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # The second has a level of its own, and logs a traceback if the first node is quicker to leave.
+    for name in ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         run.run(run.parse_args(argv))
     except (SignalException, ChildFailedError):
