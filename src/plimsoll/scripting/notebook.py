@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from IPython.display import DisplayHandle
-
 from plimsoll.errors import first_line
 from plimsoll.report.charts import CHARTS, COLOURS, PlottedRun, draw, summarise
 from plimsoll.report.history import History, parse_rows
@@ -31,6 +29,8 @@ class _Output:
             return
         started, content = time.monotonic(), self._render(report)
         if self._handle is None:
+            from IPython.display import DisplayHandle  # Every notebook has it, and Plimsoll does not need it elsewhere.
+
             self._handle = DisplayHandle()
             self._handle.display(content, raw=True)
         else:
