@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from plimsoll import InputError
-from plimsoll.config.geometry import derive_geometry
 from plimsoll.config.parsing import load_settings, parse_settings
 from plimsoll.config.presets import OUNCE_100M, Geometry
-from plimsoll.config.resolve import run_folder, with_defaults
+from plimsoll.config.resolve import derive_geometry, run_folder, with_defaults
 
 
 @pytest.mark.parametrize(

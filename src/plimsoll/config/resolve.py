@@ -1,23 +1,25 @@
 """From the settings that were given to those that a run has: the defaults of a new run, and what a resume inherits."""
 
 import glob
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plimsoll.config.geometry import geometry_of, given_geometry
 from plimsoll.config.given_rows import names_rows
-from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, OUNCE_100M, PRESETS
+from plimsoll.config.presets import DEFAULT_PRESET, DEFAULT_TOKENIZER, OUNCE_100M, PRESETS, Geometry
 from plimsoll.config.settings import (
     ABOUT,
     GEOMETRY,
     LENGTHS,
+    MOST_LAYERS,
     PREFERENCES,
     REPEATABLE,
     STEP_SIZES,
     WARMUPS,
+    WIDEST_LAYER,
     OnResume,
     Settings,
     flag,
@@ -29,6 +31,7 @@ DEFAULT_BATCH_SIZE = 32
 _FEWEST_STEPS = 32
 _LONGEST_NAME = 200
 
+_HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
 
 _FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
 _LORA = {"lr": 2e-4}
@@ -108,7 +111,7 @@ def run_folder(given: Settings) -> Path:
     elif given.model is not None:
         model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:
-        model = given.preset or "-".join(f"{name}{size}" for name, size in given_geometry(given).items())
+        model = given.preset or "-".join(f"{name}{size}" for name, size in _given_geometry(given).items())
     sources = given.data or [PRESETS[given.preset or DEFAULT_PRESET].data or "demo"]
     name = f"{model or DEFAULT_PRESET}{'-warm' * bool(given.warmstart_from)}{'-x2' * given.x2}"
     # Also for lm, since on a file of pairs `auto` is dpo.
@@ -164,8 +167,82 @@ def is_demo(settings: Settings) -> bool:
     is_users = settings.data or settings.model or settings.head_rank or settings.continue_from
     if is_users or settings.preset not in (None, DEFAULT_PRESET):
         return False
-    sizes = given_geometry(settings)
+    sizes = _given_geometry(settings)
     return not sizes or (settings.preset is not None and sizes == asdict(PRESETS[DEFAULT_PRESET].geometry))
+
+
+def geometry_of(settings: Settings) -> Geometry:
+    sizes, preset = _given_geometry(settings), PRESETS[settings.preset or DEFAULT_PRESET]
+    shape = sizes if settings.preset is None and sizes else asdict(preset.geometry) | sizes
+    if not (settings.head_rank or preset.head_rank):
+        return derive_geometry(**shape)
+    geometry = derive_geometry(**shape | {"kv_heads": 1})
+    if settings.kv_heads not in (None, geometry.heads):
+        raise InputError("Each head of the ALiBi decoder has its own keys and values.", "Drop --kv-heads.")
+    return replace(geometry, kv_heads=geometry.heads)
+
+
+def derive_geometry(
+    layers: int | None = None,
+    hidden: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    ffn: int | None = None,
+) -> Geometry:
+    """Fill in what is missing by the proportions of ounce100m, rounded to what divides."""
+    hidden = hidden or _derive_hidden(layers, heads, kv_heads, ffn)
+    scale = hidden / OUNCE_100M.hidden
+    layers = layers or max(1, round(OUNCE_100M.layers * scale))
+    ffn = ffn or _round_to(OUNCE_100M.ffn * scale, 64)
+    if layers > MOST_LAYERS or max(hidden, ffn) > WIDEST_LAYER:
+        raise InputError(
+            f"With the sizes that are derived, this is --layers {layers:,} --hidden {hidden:,} --ffn {ffn:,}, "
+            "which is beyond Plimsoll's limits.",
+            f"Give --layers up to {MOST_LAYERS}, and --hidden and --ffn up to {WIDEST_LAYER:,}.",
+        )
+    # Rotary embeddings turn pairs of channels, so a head's width must be even.
+    possible_heads = [n for n in _divisors(hidden) if hidden // n % 2 == 0 and n % (kv_heads or 1) == 0]
+    if not possible_heads or (heads is not None and heads not in possible_heads):
+        raise InputError(
+            f"Width {hidden} cannot be split into {heads or 'any number of'} heads of even width"
+            + (f" that share {kv_heads} key/value heads." if kv_heads else "."),
+            f"Use --heads {' or '.join(map(str, possible_heads))}."
+            if possible_heads
+            else "Make --hidden an even multiple of --kv-heads.",
+        )
+    heads = heads or _nearest(possible_heads, OUNCE_100M.heads * scale)
+    return Geometry(
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads or _nearest(_divisors(heads), heads * OUNCE_100M.kv_heads / OUNCE_100M.heads),
+        ffn=ffn,
+    )
+
+
+def _derive_hidden(layers: int | None, heads: int | None, kv_heads: int | None, ffn: int | None) -> int:
+    if heads:
+        return heads * _HEAD_WIDTH
+    if ffn:
+        scale = ffn / OUNCE_100M.ffn
+    elif layers:
+        scale = layers / OUNCE_100M.layers
+    else:
+        scale = (kv_heads or OUNCE_100M.kv_heads) / OUNCE_100M.kv_heads
+    return _round_to(OUNCE_100M.hidden * scale, _HEAD_WIDTH * (kv_heads or 1))
+
+
+def _round_to(value: float, multiple: int) -> int:
+    return max(1, round(value / multiple)) * multiple
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _nearest(candidates: Iterable[int], target: float) -> int:
+    return min(candidates, key=lambda n: abs(math.log(n / target)))
 
 
 def with_defaults(given: Settings, world_size: int) -> Settings:
@@ -218,9 +295,13 @@ def preference_rate(objective: str, has_adapters: bool) -> float:
     return _PREFERENCE_RATES[objective][has_adapters]
 
 
+def _given_geometry(settings: Settings) -> dict[str, int]:
+    return {name: getattr(settings, name) for name in GEOMETRY if getattr(settings, name) is not None}
+
+
 def _new_model_defaults(given: Settings) -> dict[str, Any]:
     geometry = geometry_of(given)
-    preset = given.preset or (None if given_geometry(given) else DEFAULT_PRESET)
+    preset = given.preset or (None if _given_geometry(given) else DEFAULT_PRESET)
     tokenizer = PRESETS[preset].tokenizer if preset else DEFAULT_TOKENIZER
     # Adam's best rate falls about as 1 / width, but does not rise without end. docs/benchmarks.md has the curves.
     highest = 3e-3 if given.optim == "muon" else 1e-3

@@ -16,8 +16,7 @@ from plimsoll.checkpoint.log_probs import REFERENCE, LogProbs, read_log_probs
 from plimsoll.checkpoint.model_files import ModelFiles, processor_files, tower_configs
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, Records, TrainState
-from plimsoll.config.geometry import geometry_of
-from plimsoll.config.resolve import is_demo
+from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import WITH_A_REFERENCE, Precision, Settings, flag
 from plimsoll.data.encoding.choice import choose_template, follow_mix
 from plimsoll.data.encoding.encode import Encoder
