@@ -6,6 +6,7 @@ from support import ledger
 from support.processes import ROOT, run
 
 
+@pytest.mark.slow
 def test_a_short_drill(warm_python, warm_ranks):
     pytest.importorskip("deepspeed")
     # A launch that stops on a signal does not reach its later faults. The drill counts those that struck.

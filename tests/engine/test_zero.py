@@ -42,6 +42,7 @@ from support.runs import (
 )
 from support.shortcuts import comparing_kernels_once
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("deepspeed")
 
 STAGES = ("zero1", "zero2", "zero3")

@@ -21,6 +21,7 @@ def stored_step(hub):
     return json.loads(hub.repo(REPO).read("latest.json"))["step"]
 
 
+@pytest.mark.slow
 def test_three_sessions_of_which_one_dies_in_mid_upload_are_the_unbroken_run(cli, kaggle, hub):
     """Of ten steps, session 1 takes four. Session 2 gets step 6 up and dies sending step 8. Session 3 takes four."""
     settings = {"nproc": 2, "max_steps": 10, "val_frac": 0.2, "val_every": 3}

@@ -71,6 +71,7 @@ def faults(*expressions):
 @pytest.mark.parametrize(
     ("engine", "phases"), [("zero2", ["backward", "validation"]), ("zero3", ["forward", "backward"])]
 )
+@pytest.mark.slow
 def test_zero_restarts_with_a_smaller_budget_and_keeps_the_launchs_stop_step(engine, phases):
     pytest.importorskip("deepspeed")
     ooms = [
