@@ -232,11 +232,16 @@ class Network(nn.Module):
         finally:
             self._attend_with(kernels)
 
+    @property
+    def head_in_use(self) -> FusedHead | None:
+        """The fused head, unless the model has none or its kernels go without."""
+        return self.fused_head if Kernel.FUSED_LOSS in self.kernels else None
+
     def target_log_probs(self, batch: Batch, factor: float | None = None) -> Tensor:
         """In fp32."""
-        if self.fused_head is None or Kernel.FUSED_LOSS not in self.kernels:
+        if (head := self.head_in_use) is None:
             return -functional.cross_entropy(self.target_logits(batch).float(), batch.target_ids, reduction="none")
-        fused: Tensor = self.fused_head(self.target_states(batch), batch.target_ids, self.loss_chunk, factor, log_probs)
+        fused: Tensor = head(self.target_states(batch), batch.target_ids, self.loss_chunk, factor, log_probs)
         return fused
 
     def target_states(self, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from plimsoll.data.sampling.batches import Batch, Cost, CutRules
 from plimsoll.memory.execution import Recomputation
 from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.network import Kernel, KernelSet, Network
-from plimsoll.model.ops.layers import FusedHead, HeadPass, transformed
+from plimsoll.model.ops.layers import HeadPass, transformed
 from plimsoll.model.quantization.four_bit import FourBit, unmap
 
 _MATMULS_OF_A_STEP = 3
@@ -45,7 +45,7 @@ class Teacher:
 
     def logits(self, outputs: Tensor, chunk: int) -> Iterator[Tensor]:
         """In fp32, a chunk of targets at a time. Each may be overwritten by the next."""
-        if (head := _fused_head(self.network)) is None:
+        if (head := self.network.head_in_use) is None:
             yield from (each.float() for each in outputs.split(chunk))
             return
         for _, projection in HeadPass(head, outputs, self.dtype).chunks(len(outputs), chunk):
@@ -61,12 +61,8 @@ class Teacher:
             self._takes_samples_singly = False
 
 
-def _fused_head(network: Network) -> FusedHead | None:
-    return network.fused_head if Kernel.FUSED_LOSS in network.kernels else None
-
-
 def _outputs(network: Network, batch: Batch, _factor: float | None) -> Tensor:
-    return network.target_logits(batch) if _fused_head(network) is None else network.target_states(batch)
+    return network.target_logits(batch) if network.head_in_use is None else network.target_states(batch)
 
 
 class Student(Network):

@@ -15,7 +15,7 @@ from plimsoll.checkpoint.state import Progress
 from plimsoll.data.sampling.batches import Batch, RankShare
 from plimsoll.data.sampling.steps import Step
 from plimsoll.data.shards.corpus import Corpus, Entry
-from plimsoll.model.network import Kernel, Network
+from plimsoll.model.network import Network
 from plimsoll.model.ops.layers import summed_loss
 
 Measure = Callable[[Corpus, Sequence[Entry]], LogProbs]
@@ -105,12 +105,10 @@ class CausalLm(Objective):
 
     def _loss_and_likeliest(self, network: Network, batch: Batch, factor: float | None) -> tuple[Tensor, Tensor]:
         targets = batch.target_ids
-        if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
+        if (head := network.head_in_use) is not None:
             likeliest = torch.empty_like(targets)
             operation = partial(summed_loss, likeliest=likeliest)
-            return network.fused_head(
-                network.target_states(batch), targets, network.loss_chunk, factor, operation
-            ), likeliest
+            return head(network.target_states(batch), targets, network.loss_chunk, factor, operation), likeliest
         # From the logits, not from `labels`: not every model shifts those, and each averages them its own way.
         logits = network.target_logits(batch).float()
         return functional.cross_entropy(logits, targets, reduction="sum"), logits.argmax(dim=1)

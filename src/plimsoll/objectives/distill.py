@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from plimsoll.data.sampling.batches import Batch
 from plimsoll.data.shards.corpus import Entry
-from plimsoll.model.network import Kernel, Network
+from plimsoll.model.network import Network
 from plimsoll.model.ops.kl import SoftLoss
 from plimsoll.model.teacher import Student
 from plimsoll.objectives.base import Objective, Scored
@@ -33,9 +33,9 @@ class Distill(Objective):
         # The teacher goes first, so its activations are gone before the student keeps any.
         teacher, chunk = network.teacher, network.loss_chunk
         teachers = teacher.logits(teacher.outputs(batch), chunk)
-        if network.fused_head is not None and Kernel.FUSED_LOSS in network.kernels:
+        if (head := network.head_in_use) is not None:
             operation = partial(self._loss.fused, teachers)
-            loss, terms = network.fused_head(network.target_states(batch), batch.target_ids, chunk, factor, operation)
+            loss, terms = head(network.target_states(batch), batch.target_ids, chunk, factor, operation)
         else:
             logits = network.target_logits(batch).float()
             kl = sum(map(self._loss.kl, logits.split(chunk), teachers), start=logits.new_zeros(()))

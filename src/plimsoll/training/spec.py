@@ -157,7 +157,7 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
     source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, origin))
     files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
     cursor = records.cursor if records else None
-    spec = RunSpec(
+    return RunSpec(
         run_id,
         settings,
         tokenizer,
@@ -172,8 +172,8 @@ def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlie
         fp8,
         files,
         cursor,
+        teacher,
     )
-    return replace(spec, teacher=teacher)
 
 
 def describe_model(
