@@ -62,6 +62,10 @@ def datasets(*entries):
     return {"datasets": [{"type": "chat_template"} | entry for entry in entries]}
 
 
+def pairs(**formats):
+    return datasets({"path": "a/b", "type": {"field_instruction": "q", "field_output": "a"} | formats})
+
+
 # fmt: off
 CASES = {
     "axolotl's defaults": (AXOLOTL, {
@@ -122,6 +126,31 @@ CASES = {
     "TRL's dpo": (TRL | {"beta": 0.2, "use_peft": True}, {"objective": "dpo", "lr": 1e-6, "lora_dropout": 0}),
     "TRL's ipo": (TRL | {"loss_type": ["ipo"]}, {"objective": "ipo"}),
     "TRL's kto": (TRL | {"desirable_weight": 1.5}, {"objective": "kto", "kto_weights": [1.5, 1]}),
+    "one warm-up step": (AXOLOTL | {"warmup_steps": 1}, {"warmup_steps": 2}),
+    "no steps win in axolotl": (AXOLOTL | {"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup_frac": 0}),
+    "a ratio wins in the Trainer": (TRL | {"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup_frac": 0.1}),
+    "LLaMA-Factory's no clipping": (FACTORY | {"max_grad_norm": None}, {"max_grad_norm": 0}),
+    "axolotl's blank is its default": (AXOLOTL | {"max_grad_norm": None}, {"max_grad_norm": 1}),
+    "pairs are not packed": (FACTORY | {"stage": "dpo", "packing": True}, {"batch_size": 8, "batch_tokens": None}),
+    "Ray's workers": (FACTORY | {"ray_num_workers": 4}, {"batch_size": 32}),
+    "experts' GPUs": (AXOLOTL | {"dp_shard_size": 2, "expert_parallel_size": 4}, {"batch_size": 8}),
+    "a batch that is split": (TRL | {"num_processes": 4, "accelerator_config": {"split_batches": True}}, {
+        "batch_size": 8}),
+    "new tokens": (FACTORY | {"add_special_tokens": "<a>,<b>"}, {"lora_also": ["embeddings", "head"]}),
+    "a new vocabulary": (FACTORY | {"resize_vocab": True}, {"lora_also": ["embeddings", "head"]}),
+    "a source twice": (FACTORY | {"dataset": "docks,talks,docks"}, {
+        "data": ["data/docks.json", "data/talks.json"], "data_weights": [2, 1]}),
+    "axolotl's files": (AXOLOTL | datasets({"path": "data", "data_files": "data/a.json"}), {"data": "data/a.json"}),
+    "TRL's files": (TRL | {"datasets": [{"path": "data", "data_files": "a.json"}]}, {"data": "data/a.json"}),
+    "a split that TRL does not make": (TRL | {"test_split_size": 0.1, "dataset_config": "en"}, {
+        "val_frac": 0, "data_config": "en"}),
+    "a source's template": (AXOLOTL | datasets({"path": "a/b", "chat_template": "qwen3"}) | {
+        "chat_template": "chatml"}, {"chat_template": None}),
+    "one template, said twice": (AXOLOTL | datasets({"path": "a/b", "chat_template": "chatml"}, {"path": "c/d"}) | {
+        "chat_template": "chatml"}, {"chat_template": "chatml"}),
+    "a bare prompt": (AXOLOTL | pairs(no_input_format="{instruction}"), {
+        "prompt_field": "q", "response_field": "a", "chat_template": "none"}),
+    "text has no turns": (FACTORY | {"dataset": "books", "stage": "pt", "default_system": "Hi"}, {"system": None}),
     "TRL's simpo": (TRL | {"loss_type": "simpo", "cpo_alpha": 0}, {"objective": "simpo", "beta": 0.1}),
 }
 REFUSALS = {
@@ -142,6 +171,37 @@ REFUSALS = {
         ["learning_rate", "per_device_train_batch_size"]),
     "two values": (TRL | {"max_length": 8, "max_seq_length": 9}, ["max_seq_length"]),
     "no model or data": ({"output_dir": "x"}, ["model_name_or_path", "dataset_name"]),
+    "a zero that is not off": (TRL | {"ld_alpha": 0.0}, ["ld_alpha"]),
+    "a false that is not off": (AXOLOTL | {"model_config": {"tie_word_embeddings": False}}, ["model_config"]),
+    "more than kernels": (AXOLOTL | {"liger_use_token_scaling": True, "s2_attention": True},
+        ["liger_use_token_scaling", "s2_attention"]),
+    "no training": (FACTORY | {"do_train": False}, ["do_train"]),
+    "a line break": (AXOLOTL | pairs(no_input_format="{instruction}\n"), ["datasets[0].type.no_input_format"]),
+    "a space": (AXOLOTL | pairs(), ["datasets[0].type.no_input_format"]),
+    "files on the Hub": (AXOLOTL | datasets({"path": "a/b", "ds_type": "json", "data_files": "x.json"}),
+        ["datasets[0].data_files"]),
+    "no end": (TRL | {"warmup_steps": "inf"}, ["warmup_steps"]),
+}
+LORA = {"adapter": "lora", "lora_r": 4}
+NOTES = {
+    "-experts": AXOLOTL | LORA | {"lora_target_linear": True},
+    "take out load_in_4bit": AXOLOTL | LORA | {"load_in_4bit": True},
+    "take out system": AXOLOTL | {"default_system_message": "Hi"},
+    "take out warmstart_from": AXOLOTL | LORA | {"lora_model_dir": "sft", "rl": "dpo"},
+    "only the first source": AXOLOTL | {"pretraining_dataset": [{"path": "c/d"}], "max_steps": 9},
+    "each epoch has other rows": AXOLOTL | datasets({"path": "a/b", "weight": 0.5}),
+    "the chat template too": AXOLOTL | datasets({"path": "a/b"}, {"path": "c/d", "type": "alpaca"}) | {
+        "chat_template": "chatml"},
+    "Reasoning in the replies": FACTORY | {"dataset": "talks", "enable_thinking": False, "finetuning_type": "full"},
+    "does not name them": FACTORY | {"finetuning_type": "full"},
+}
+WAYS_OUT = {
+    "set `freeze`": (FACTORY | {"finetuning_type": "freeze", "freeze_trainable_layers": 2}, "finetuning_type=full"),
+    "globs of the other": (AXOLOTL | {"unfrozen_parameters": ["lm_head"]}, "unfrozen_parameters=null"),
+    "ends of the layers' names": (AXOLOTL | LORA | {"lora_target_modules": "[qv]_proj"},
+        "lora_target_modules=[q_proj, v_proj]"),
+    'optim = "muon"': (AXOLOTL | {"optimizer": "muon"}, "optimizer=null"),
+    "KEY=null": (FACTORY | {"double_quantization": False}, "double_quantization=null"),
 }
 # fmt: on
 
@@ -159,6 +219,19 @@ def test_what_would_be_another_run_is_named(run_import, config, keys):
     status, out, err = run_import(config)
     assert (status, out) == (2, "")
     assert [line.split(": ")[0].strip() for line in err.splitlines() if line.startswith("  ")] == keys
+
+
+@pytest.mark.parametrize("words", NOTES)
+def test_a_difference_has_its_note_and_no_other(run_import, words):
+    status, _, err = run_import(NOTES[words])
+    assert (status, [each for each in NOTES if each in err]) == (0, [words])
+
+
+@pytest.mark.parametrize("words", WAYS_OUT)
+def test_a_refusal_names_a_way_out_that_works(run_import, words):
+    config, assignment = WAYS_OUT[words]
+    assert words in run_import(config)[2]
+    assert run_import(config, "--set", assignment)[0] == 0
 
 
 def test_each_dropped_key_has_a_comment_and_no_secret_is_copied(run_import):

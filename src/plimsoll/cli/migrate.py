@@ -19,7 +19,7 @@ def run(argv: Sequence[str]) -> int:
     add("config", type=arguments.path, metavar="CONFIG", help="A YAML or JSON file.")
     text = "The GPUs that it was written for, which multiply its batch. Default: 1, unless it says."
     add("--gpus", type=arguments.count, metavar="N", help=text)
-    text = "Replace or add one of its keys. For TRL, trainer=sft, dpo, kto, orpo or cpo too. It may be repeated."
+    text = "Replace or add a key, or unset it with null. For TRL, trainer=sft, dpo, kto, orpo or cpo too. Repeatable."
     add("--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help=text)
     arguments.add_encoding(parser, "the config")
     args = parser.parse_args(argv)
@@ -33,8 +33,8 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def _assignment(text: str) -> tuple[str, str | None]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
-    return key, value
+    return key, None if value == "null" else value

@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
@@ -34,7 +34,6 @@ class OtherTrainer:
     """Finds the data, and does whatever else takes more than one key."""
     model_key: str
     data_key: str
-    nulls: Mapping[str, Values] = field(default_factory=dict)
 
 
 # The first with a sign in the config: each has some keys of the next.
@@ -49,16 +48,14 @@ _TRAINERS = (
         "model_name_or_path",
         "dataset",
     ),
-    OtherTrainer(
-        "TRL", trl.SIGNS, trl.RULES, trl.DEFAULTS, trl.finish, "model_name_or_path", "dataset_name", trl.NULLS
-    ),
+    OtherTrainer("TRL", trl.SIGNS, trl.RULES, trl.DEFAULTS, trl.finish, "model_name_or_path", "dataset_name"),
 )
 
 
 class UnconvertibleError(InputError):
     def __init__(self, path: Path, problems: Mapping[str, str]) -> None:
         listed = "".join(f"\n  {key}: {why}" for key, why in problems.items())
-        fix = "Change these in the file or with --set KEY=VALUE. To go without one, give --set KEY=false."
+        fix = "Change these in the file or with --set KEY=VALUE. To go without one, give --set KEY=null."
         super().__init__(f"{path} would not be the same run:{listed}", fix)
         self.problems = problems
 
@@ -78,8 +75,6 @@ def convert(path: Path, overrides: FlatConfig, gpus: int | None = None, encoding
     trainer = _trainer_of(document, path)
     translation = Translation(path, notes=remarks)
     translation.values = trainer.defaults | translation.read(document, trainer.rules)
-    for key in (key for key in trainer.nulls if document.get(key, "") is None):
-        translation.values |= trainer.nulls[key]
     trainer.finish(translation)
     settle(translation, gpus)
     if "model" not in translation.values:

@@ -15,6 +15,7 @@ from plimsoll.migration.rules import (
     Rules,
     Values,
     choice,
+    dropped,
     each,
     if_on,
     names,
@@ -37,7 +38,7 @@ _DATASET: Rules = {
     **each(KeyRule(lambda _: {}), "ms_hub_url om_hub_url file_sha1 ranking"),
     "subset": to("data_config"),
     "split": sources.SPLIT,
-    "formatting": only("alpaca", "sharegpt", "openai"),
+    "formatting": choice({"alpaca": {}, "sharegpt": {"is_chat": True}, "openai": {"is_chat": True}}),
     "columns.messages": sources.CHAT_FIELD,
     **{f"columns.{name}": to(name, text) for name in ("prompt", "query", "response")},
     **{f"columns.{name}": only(name) for name in ("history", "tools", "chosen", "rejected")},
@@ -55,6 +56,7 @@ _DATASET: Rules = {
 }
 
 RULES: Rules = {
+    **trainer.TRAINING_ARGUMENTS,
     "stage": choice(
         {"sft": {}, "pt": {"is_text": True}, "dpo": {"is_paired": True}, "kto": {"objective": "kto"}},
     ),
@@ -63,9 +65,13 @@ RULES: Rules = {
     "kto_chosen_weight": to("good_weight", number),
     "kto_rejected_weight": to("bad_weight", number),
     "ref_model": to("ref_model"),
+    "do_train": choice({"true": {}}, "`plimsoll eval` and `plimsoll generate` take a model as it is"),
     "finetuning_type": choice(
-        {"lora": {"adapts": True}, "full": {"adapts": False}}, "lora and full have one, and full takes --freeze"
+        {"lora": {"adapts": True}, "full": {"adapts": False}},
+        "lora and full have one. In place of freeze, import it as full, and set `freeze` to globs of the parameters "
+        "that do not train, such as *.embed_tokens.* and *.layers.[0-9].*",
     ),
+    **each(dropped("it is only for finetuning_type: freeze"), "freeze_trainable_* freeze_extra_modules"),
     "lora_rank": to("lora_rank"),
     "lora_target": trainer.TARGETS,
     "additional_target": trainer.WHOLE_PARTS,
@@ -76,6 +82,7 @@ RULES: Rules = {
     "quantization_type": only("nf4"),
     "double_quantization": only("true"),
     **each(to("add_tokens"), "add_tokens add_special_tokens"),
+    "resize_vocab": if_on(resizes=True),
     "dataset": to("dataset", names),
     "eval_dataset": to("eval_dataset", names),
     "dataset_dir": to("dataset_dir", text),
@@ -84,7 +91,7 @@ RULES: Rules = {
     "val_size": trainer.HELD_OUT,
     "cutoff_len": to("seq_len"),
     "neat_packing": if_on(packs=True, keeps_samples_apart=True),
-    "template": KeyRule(lambda name: {"chat_template": "none"} if name == "empty" else trainer.template(name)),
+    "template": KeyRule(lambda name: {"chat_template": "none"} if name == "empty" else trainer.TEMPLATE.read(name)),
     "enable_thinking": switch("enable_thinking"),
     "default_system": to("system"),
     "train_on_prompt": if_on(train_on="all"),
@@ -92,11 +99,11 @@ RULES: Rules = {
     "moe_aux_loss_coef": to("balance_weight"),
     "early_stopping_steps": to("early_stop"),
     **each(only("true"), "freeze_vision_tower freeze_multi_modal_projector ignore_pad_token_for_loss"),
-    **trainer.TRAINING_ARGUMENTS,
+    "use_muon": refused(trainer.OUR_MUON),
     **each(
         refused(),
         """pref_ftx pref_bco_weight dpo_label_smoothing ref_model_* reward_model* ppo_* freeze_* pissa_* oft_*
-        use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_*_loss use_kt interleave_probs
+        use_galore use_apollo use_badam use_adam_mini use_llama_pro use_*_loss use_kt interleave_probs
         rope_scaling shift_attn mixture_of_depths train_from_scratch disable_shuffling tool_format tokenized_path
         new_special_tokens_config split_special_tokens *_model_parallel_size""",
     ),
@@ -106,7 +113,7 @@ RULES: Rules = {
         use_reentrant_gc upcast_* preprocessing_* buffer_size""",
     ),
     **each(REPORTING, "plot_loss compute_accuracy eval_on_each_dataset predict_with_generate print_param_status"),
-    **each(LOADING, "overwrite_cache use_fast_tokenizer resize_vocab *_hub_token"),
+    **each(LOADING, "overwrite_cache use_fast_tokenizer *_hub_token"),
     **each(IDLE, "image_* video_* audio_* galore_* apollo_* badam_* asft_alpha eaft_alpha"),
 }
 
@@ -124,18 +131,36 @@ DEFAULTS = trainer.DEFAULTS | {
 
 def finish(translation: Translation) -> None:
     values = translation.values
-    sources.train_on(translation, _datasets(translation, "dataset"))
+    listed = _datasets(translation, "dataset")
+    sources.train_on(translation, listed)
     sources.validate_on(translation, _datasets(translation, "eval_dataset"))
     if values.get("is_paired"):
         values["objective"] = values["loss"]
     _earlier_adapter(translation)
+    trainer.note_experts(translation)
+    if values.get("resizes") or "add_tokens" in values:
+        values.setdefault("lora_also", ("embeddings", "head"))  # Its default, once the vocabulary may grow.
     if values["objective"] == "orpo":
         translation.notes.append("ORPO's cross-entropy takes in the prompt, as in TRL. LLaMA-Factory's does not.")
     if values.get("is_text"):
-        translation.drop("plain text has no template", "chat_template", "template_name")
+        unused = ("chat_template", "template_name", "enable_thinking", "system", "train_on")
+        translation.drop("plain text has no template and no turns", *unused)
         values["pack"] = values["cross_document"] = values.get("packs", True)
-    elif values.get("packs") and not values.get("keeps_samples_apart"):
-        translation.notes.append("Packed samples do not attend to each other, as under neat_packing.")
+    else:
+        _note_dialogues(translation, listed)
+
+
+def _note_dialogues(translation: Translation, listed: list[Values]) -> None:
+    values, notes = translation.values, translation.notes
+    if values["objective"] == "lm" and values.get("packs") and not values.get("keeps_samples_apart"):
+        notes.append("Packed samples do not attend to each other, as under neat_packing.")
+    if values.get("enable_thinking") is False:
+        notes.append("Reasoning in the replies is trained on. With enable_thinking off, LLaMA-Factory takes it out.")
+    if not all(source.get("is_chat") for source in listed):
+        notes.append(
+            f"A row's `input`, `system` and `history` are read even if {_INFO} does not name them, and a blank line "
+            "comes before the `input`."
+        )
 
 
 def _earlier_adapter(translation: Translation) -> None:

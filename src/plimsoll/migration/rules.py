@@ -1,10 +1,10 @@
 """What can become of one key of another trainer's config. The tables are made of these."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from plimsoll.config.settings import Count, Names, Settings, Text
 from plimsoll.plan.doctor.facts import Quantity, is_on
@@ -26,13 +26,15 @@ class KeyRule:
     """Gives the values that the key stands for, or the reason why it is dropped."""
     heeds_false: bool = False
     """Otherwise `false` is the same as leaving the key out."""
+    if_null: Values = field(default_factory=dict)
+    """For a limit of which null is not the default, but no limit."""
 
 
 Rules = Mapping[str, KeyRule]
 """By key. A key may have a `*`, and one that ends in `.*` stands for a section."""
 
 count: Callable[[Any], int] = TypeAdapter(Count).validate_python
-number: Callable[[Any], float] = TypeAdapter(Quantity).validate_python
+number: Callable[[Any], float] = TypeAdapter(Annotated[Quantity, Field(allow_inf_nan=False)]).validate_python
 names: Callable[[Any], tuple[str, ...]] = TypeAdapter(Names).validate_python
 text: Callable[[Any], str] = TypeAdapter(Text).validate_python
 
@@ -45,6 +47,11 @@ def to(name: str, read: Callable[[Any], object] | None = None) -> KeyRule:
     """Without `read`, the value is read as our setting of that name is."""
     read = read or TypeAdapter(Settings.model_fields[name].rebuild_annotation()).validate_python
     return KeyRule(lambda value: {name: read(value)})
+
+
+def sections(name: str) -> KeyRule:
+    """For a list that `Translation.entries` reads later."""
+    return KeyRule(lambda value: {name: value})
 
 
 def switch(name: str) -> KeyRule:
@@ -75,13 +82,15 @@ def dropped(why: str) -> KeyRule:
     return KeyRule(lambda _: why, heeds_false=True)
 
 
-def refused(fix: str = "") -> KeyRule:
+def refused(fix: str = "", has_off: bool = True) -> KeyRule:
+    """`has_off` is whether 0 and false turn it off. Of some keys they are values like any other."""
+
     def read(value: object) -> Values:
-        if str(value).removesuffix(".0") == "0":
+        if has_off and str(value).removesuffix(".0") == "0":
             return {}
         raise NoCounterpartError(NO_COUNTERPART + (fix and f"; {fix}"))
 
-    return KeyRule(read)
+    return KeyRule(read, heeds_false=not has_off)
 
 
 def each(rule: KeyRule, keys: str) -> dict[str, KeyRule]:

@@ -7,14 +7,15 @@ from plimsoll.config.units import counted
 from plimsoll.migration.rules import MERGE_IT
 from plimsoll.migration.translation import Translation
 
+DATA_PARALLEL_SIZES = ("dp_shard_size", "dp_replicate_size", "expert_parallel_size")
 _OF_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_also")
 _USED_BY = {"beta": PREFERENCES, "simpo_gamma": ("simpo",), "ref_model": WITH_A_REFERENCE}
 
 
 def settle(translation: Translation, gpus: int | None) -> None:
-    _batch(translation, gpus)
     for step in (_schedule, _optimizer, _adapter, _objective, _template, _saving_and_validation):
         step(translation)
+    _batch(translation, gpus)
 
 
 def _batch(translation: Translation, gpus: int | None) -> None:
@@ -24,11 +25,12 @@ def _batch(translation: Translation, gpus: int | None) -> None:
     per_rank = values.get("batch_per_gpu", per_rank)
     # These many GPUs work on the same samples.
     group = math.prod(values.get(name, 1) for name in ("tensor_parallel_size", "context_parallel_size"))
-    implied = values.get("gpus") or group * values.get("dp_shard_size", 1) * values.get("dp_replicate_size", 1)
+    implied = values.get("gpus") or group * math.prod(values.get(name, 1) for name in DATA_PARALLEL_SIZES)
     if (gpus or implied) % group:
         translation.problems["--gpus"] = f"this config needs a multiple of {group}"
-    samples = per_rank * max(1, (gpus or implied) // group)
-    if gpus is None:
+    is_global = values.get("splits_batches")
+    samples = per_rank if is_global else per_rank * max(1, (gpus or implied) // group)
+    if gpus is None and not is_global:
         translation.notes.append(
             f"The batch is that of a run on {counted(implied, 'GPU')}. If yours had more, import it with --gpus N."
         )
@@ -50,8 +52,8 @@ def _schedule(translation: Translation) -> None:
         values["warmup_frac"] = 0.0
     elif values.get("warmup_steps"):
         translation.drop("warmup_steps overrides it", "warmup_frac")
-    elif values.pop("warmup_steps", None) == 0 and "warmup_frac" not in translation.origins:
-        values["warmup_frac"] = 0.0
+    elif "warmup_frac" in values:
+        values.pop("warmup_steps", None)
     if values["schedule"] != "cosine":
         translation.drop("only their cosine schedule has a floor", "min_lr", "min_lr_ratio")
     elif "min_lr_ratio" in values:
@@ -96,7 +98,7 @@ def _objective(translation: Translation) -> None:
     if objective in PREFERENCES:
         translation.drop("preferences are trained without dropout, there as here", "lora_dropout")
         translation.drop("preferences are trained on replies", "train_on")
-        del values["pack"]
+        translation.drop("preferences are not packed, there as here", "packs", "pack")
     if objective == "kto":
         values["kto_weights"] = (values.get("good_weight", 1.0), values.get("bad_weight", 1.0))
     if objective == "simpo" and values.get("cpo_alpha"):
@@ -107,7 +109,9 @@ def _template(translation: Translation) -> None:
     values = translation.values
     if "enable_thinking" in values:
         values["template_args"] = {"enable_thinking": values["enable_thinking"]}
-    if name := values.get("template_name"):
+    if (name := values.get("template_name")) == "chatml":
+        values["chat_template"] = name
+    elif name:
         translation.notes.append(
             f"The model's own chat template takes the place of their {name}. If it has none, or another family's, "
             "set chat_template to a model that has that one."

@@ -1,6 +1,7 @@
 """From a list of data sets, each with its own options, to our settings, most of which hold for all sources."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +42,19 @@ def train_on(translation: Translation, sources: list[Values]) -> None:
     if not located:
         return
     values = translation.values
-    values["data"] = [path for path, _ in located]
+    # There a source that is listed twice is trained on twice. Here it would be read once.
+    weights: dict[tuple[str, str | None], float] = defaultdict(float)
+    for path, source in located:
+        weights[path, source.get("data_revision")] += source.get("weight", 1.0)
+    values["data"] = [path for path, _ in weights]
+    if set(weights.values()) != {1.0}:
+        values["data_weights"] = list(weights.values())
     with_splits = [source for path, source in located if Source(path).may_have_splits]
     for name in (*_OF_SPLIT_SOURCES, *_OF_ALL_SOURCES):
         share(translation, name, with_splits if name in _OF_SPLIT_SOURCES else sources)
-    revisions = [source.get("data_revision") for path, source in located if is_hub_name(path)]
+    revisions = [revision for path, revision in weights if is_hub_name(path)]
     if any(revisions):
         values["data_revision"] = ",".join(revision or "main" for revision in revisions)
-    if any("weight" in source for source in sources):
-        values["data_weights"] = [source.get("weight", 1.0) for _, source in located]
     if "max_rows" in values and len(located) > len(sources):
         translation.problems[sources[0]["place"]] = "rows cannot be counted across several files; join them"
 
@@ -87,7 +92,7 @@ def _paths(translation: Translation, source: Values) -> list[str]:
         translation.problems.setdefault(source["place"], "it has no path")
     elif not files:
         return [path]
-    elif path in _LOADERS or source.get("has_loader"):
+    elif path in _LOADERS:
         return list(files)
     elif not is_hub_name(path):
         return [str(Path(path, file)) for file in files]

@@ -1,6 +1,7 @@
 """The keys of transformers' Trainer and of peft, on which all three trainers are built."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from plimsoll.migration.rules import (
@@ -26,9 +27,11 @@ from plimsoll.migration.rules import (
     text,
     to,
 )
+from plimsoll.migration.translation import Translation
 from plimsoll.plan.doctor.facts import TRANSFORMERS, run_length
 
 ALL_LINEAR = ("all-linear",)
+OUR_MUON = 'import it with AdamW, and set optim = "muon" for Plimsoll\'s, which may take other parameters and scales'
 _WHOLE_PARTS = dict.fromkeys(("embed_tokens", "wte", "embed_in"), "embeddings") | {"lm_head": "head"}
 _TRACKERS = ("tensorboard", "wandb", "trackio")
 _OPTIMIZERS = {
@@ -58,8 +61,12 @@ def _held_out(value: Any) -> Values:
 
 
 def _targets(value: Any) -> Values:
-    if isinstance(value, str) and re.search(r"[*+?|()\[\\^$]", value):
-        raise NoCounterpartError("a regular expression has no counterpart; list the layers, as in [q_proj, v_proj]")
+    # --set gives a list as text, perhaps in brackets.
+    if isinstance(value, str) and not re.fullmatch(r"\[[\w., -]+\]|[\w., -]+", value):
+        raise NoCounterpartError(
+            "what a regular expression matches depends on the model; list the ends of the layers' names, as in "
+            "q_proj,mlp.up_proj, of which only those in the text tower count"
+        )
     return {"lora_targets": ALL_LINEAR if names(value) == ("all",) else names(value)}
 
 
@@ -87,7 +94,18 @@ def _resume(value: Any) -> str:
     return "the same command resumes a run"
 
 
-OPTIMIZER = choice({theirs: {"optim": ours} for ours, all_ in _OPTIMIZERS.items() for theirs in all_.split()})
+def _optimizer(value: Any) -> Values | str:
+    if "muon" in str(value).lower():
+        raise NoCounterpartError(f"theirs is another Muon; {OUR_MUON}")
+    table = {theirs: {"optim": ours} for ours, spellings in _OPTIMIZERS.items() for theirs in spellings.split()}
+    return choice(table).read(value)
+
+
+def _template(value: Any) -> Values:
+    """The others keep their own copies of each family's template, under names. These two name none."""
+    return {} if text(value) in ("tokenizer_default", "jinja") else {"template_name": text(value)}
+
+
 SCHEDULE = choice(
     {
         "linear": {"schedule": "linear"},
@@ -98,7 +116,7 @@ SCHEDULE = choice(
     }
 )
 HELD_OUT, TARGETS, WHOLE_PARTS = KeyRule(_held_out), KeyRule(_targets), KeyRule(_whole_parts)
-EARLIER_ADAPTER = KeyRule(_earlier_adapter)
+EARLIER_ADAPTER, OPTIMIZER, TEMPLATE = KeyRule(_earlier_adapter), KeyRule(_optimizer), KeyRule(_template)
 REVISION = choice({"main": {}}, "download that revision, and give its folder as the model")
 PUBLISHING = dropped("`plimsoll publish` uploads a model, and --hub-repo its checkpoints")
 
@@ -106,6 +124,8 @@ COMMON: Rules = {
     "output_dir": to("out"),
     "trust_remote_code": if_on(trust_remote_code=True),
     "gradient_accumulation_steps": to("accum"),
+    "accelerator_config.split_batches": if_on(splits_batches=True),
+    "ray_num_workers": to("gpus", count),
     "max_steps": length("max_steps"),
     "learning_rate": to("lr"),
     "lr_scheduler_kwargs.min_lr": to("min_lr"),
@@ -135,9 +155,9 @@ COMMON: Rules = {
     "deepspeed.scheduler.type": refused("take `scheduler` out of DeepSpeed's config, and name the same one here"),
     **each(
         refused(),
-        """neftune_noise_alpha optim_args optim_args.* optim_target_modules lr_scheduler_kwargs.* loraplus_*
-        dataloader_drop_last greater_is_better""",
+        "neftune_noise_alpha optim_args optim_target_modules loraplus_* dataloader_drop_last greater_is_better",
     ),
+    **each(refused(has_off=False), "optim_args.* lr_scheduler_kwargs.*"),
     **each(
         EXECUTION,
         """bf16 fp16 tf32 fp8_* gradient_checkpointing gradient_checkpointing_kwargs.* activation_offloading
@@ -164,7 +184,9 @@ TRAINING_ARGUMENTS: Rules = {
     "packing": switch("packs"),
     "train_sampling_strategy": only("random", "group_by_length"),
     **COMMON,
-    **each(refused(), "label_smoothing_factor use_rslora use_dora ld_alpha parallelism_config.*"),
+    "max_grad_norm": replace(to("max_grad_norm"), if_null={"max_grad_norm": 0.0}),
+    **each(refused(), "label_smoothing_factor use_rslora use_dora parallelism_config.*"),
+    "ld_alpha": refused(has_off=False),
     **each(
         EXECUTION,
         """activation_checkpointing* use_liger_kernel liger_kernel_config.* use_cache use_cpu half_precision_backend
@@ -200,7 +222,13 @@ DEFAULTS: Values = {
 }
 
 
-def template(value: Any) -> Values:
-    """The others keep their own copies of each family's template, under these names."""
-    same = {"chatml": {"chat_template": "chatml"}, "tokenizer_default": {}, "jinja": {}}
-    return same.get(text(value), {"template_name": value})
+def note_experts(translation: Translation) -> None:
+    """axolotl and LLaMA-Factory look for linear modules, and transformers keeps experts as bare parameters."""
+    values = translation.values
+    targets = values.get("lora_targets", ())
+    is_new = values.get("adapts") and "warmstart_from" not in values
+    if is_new and ALL_LINEAR[0] in targets and not any("experts" in name for name in targets):
+        translation.notes.append(
+            "If the model is a mixture of experts, all-linear takes in the experts, which they mostly leave out. "
+            'For that, add "-experts" to lora_targets.'
+        )

@@ -59,6 +59,8 @@ class Translation:
 
     def _read_key(self, key: str, value: Any, rules: Rules, prefix: str) -> Values:
         pattern = _pattern_for(plain_name(key), rules)
+        if value is None and pattern:
+            return rules[pattern].if_null
         if value in (None, "", []) or (is_false(value) and not (pattern and rules[pattern].heeds_false)):
             return {}
         if pattern is None:

@@ -1,5 +1,6 @@
 """The keys and defaults of TRL's command line, as of version 1.21. One config may serve several of its trainers."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from plimsoll.data.reading.rows import Chat, Example, Exchange, judged
@@ -20,6 +21,7 @@ from plimsoll.migration.rules import (
     number,
     only,
     refused,
+    sections,
     switch,
     text,
     to,
@@ -57,10 +59,11 @@ RULES: Rules = {
     "dataset_train_split": to("train_split", text),
     "dataset_test_split": to("test_split", text),
     "dataset_streaming": if_on(streaming=True),
-    "datasets": to("datasets", lambda value: value),
+    "datasets": sections("datasets"),
     "test_split_size": trainer.HELD_OUT,
     "dataset_text_field": to("text_field"),
-    **each(to("seq_len"), "max_length max_seq_length"),
+    "max_length": replace(to("seq_len"), if_null={"seq_len": None}),
+    "max_seq_length": to("seq_len"),
     "truncation_mode": only("keep_start"),
     "packing_strategy": choice({"bfd": {}, "ffd": {}, "wrapped": {"wraps": True}}),
     "completion_only_loss": switch("completion_only"),
@@ -106,8 +109,6 @@ DEFAULTS = trainer.DEFAULTS | {
     "train_split": "train",
     "test_split": "test",
 }
-NULLS: dict[str, Values] = {"max_length": {"seq_len": None}, "max_grad_norm": {"max_grad_norm": 0.0}}
-"""Where null is not the default, but no limit."""
 
 
 def finish(translation: Translation) -> None:
@@ -140,6 +141,7 @@ def _data(translation: Translation) -> None:
         translation.drop("`datasets` takes its place", "path")
         sources.train_on(translation, listed)
         return
+    translation.drop("TRL splits only `datasets`", "val_frac")
     named = {"path": values["path"], "name": values.get("config")}
 
     def source(split: str) -> list[Values]:
@@ -191,7 +193,8 @@ def _targets(translation: Translation, first: Example | None) -> str:
         return "replies" if values.get("assistant_only") or (values["completion_only"] and not is_chat) else "all"
     if first is None and "text_field" not in values:
         translation.notes.append(
-            'The rows were not seen. If they have a `prompt` and a `completion`, set train_on = "replies", as TRL does.'
+            'The rows were not seen. To do as TRL does, set train_on = "replies" if they have a `prompt` and a '
+            '`completion`, and text_field = "text" if they have a `text` beside an instruction or a question.'
         )
     return "replies" if _is_completion(first) else "all"
 
