@@ -95,7 +95,8 @@ def run_rows(alpaca: Path) -> list[list[object]]:
     return [
         ["Steps, and their different sizes", f"{len(steps)}, {len(sizes)}"],
         ["Graphs compiled from step 1 on", sum(step.new_graphs for step in steps)],
-        ["Reads from the device in a step, at most", max(step.reads for step in steps)],
+        # The last step's count has those of its save.
+        ["Reads from the device in a step, at most", max(step.reads for step in steps[:-1])],
     ]
 
 
