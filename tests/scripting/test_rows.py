@@ -1,6 +1,7 @@
 """Rows from Python are the data that the same file is."""
 
 import datetime
+import io
 import json
 import shutil
 import stat
@@ -54,7 +55,8 @@ def test_tables_give_their_rows_without_what_their_library_adds():
     calls = [{"calls": [{"depth": 3}]}, {"calls": [{"dock": "A"}]}]
     dataset = datasets.Dataset(datasets.table.pa.Table.from_pylist(calls))
     assert dataset[0] != calls[0]
-    for table in (dataset, dataset.with_format("pandas"), dataset.to_pandas()):
+    on_arrow = dataset.data.table.to_pandas(types_mapper=pd.ArrowDtype)
+    for table in (dataset, dataset.with_format("pandas"), dataset.to_pandas(), on_arrow):
         assert written(table) == calls
     assert written(dataset.select([1]).with_transform(lambda rows: {"text": ["a"]})) == [{"text": "a"}]
     frame = pd.DataFrame({"text": ["a", None], "n": pd.array([1, None]), "day": [datetime.datetime(2020, 1, 2), None]})
@@ -65,6 +67,21 @@ def test_tables_give_their_rows_without_what_their_library_adds():
         {"input_ids": [0, 1]},
         {"messages": chat},
     ]
+
+
+def test_tables_lose_nothing_that_their_rows_have():
+    rows = [{"question": "Deep?", "answer": 42, "score": 0.5}, {"question": "Wide?", "answer": None, "score": None}]
+    frame = pd.DataFrame(rows)
+    for table in (frame, frame.set_index("question"), frame.set_index("question", drop=False), frame.set_axis([7, 7])):
+        assert json.dumps(written(table)) == json.dumps(rows)
+    masked = [{"input_ids": [1, 2], "loss_mask": [0, 1]}]
+    assert written(datasets.Dataset.from_list(masked).with_format("torch", ["input_ids"], True)) == masked
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This release of datasets stores every object as a struct.")
+def test_a_null_that_a_dataset_has_kept_apart_from_an_absent_key_stays():
+    rows = [{"tools": [{"unit": None, "dock": 1}]}, {"tools": [{"name": "a"}]}]
+    assert written(datasets.Dataset.from_list(rows, on_mixed_types="use_json")) == rows
 
 
 def test_the_file_is_written_once_and_mended_if_damaged():
@@ -98,6 +115,8 @@ def test_tables_and_paths_can_be_given_together():
     ("data", "said"),
     [
         ([], "is empty"),
+        ({"a.jsonl", "b.jsonl"}, "another order in each process"),
+        (io.StringIO('{"text": "A line of JSON."}'), "an open file"),
         (pd.DataFrame(), "has no rows"),
         (["a.jsonl", "A text."], "'a.jsonl', which looks like a path"),
         (["a.jsonl", ROWS[0]], "'a.jsonl', which looks like a path"),

@@ -2,13 +2,14 @@
 
 import datetime
 import decimal
+import io
 import json
 import math
 import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -35,7 +36,7 @@ def with_rows_apart(setting: str, value: object) -> object:
     if _is_table(value):
         return [GivenRows(setting, value)]
     _refuse_what_has_no_rows(setting, value)
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Set):
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         return value
     if not (items := list(value)):
         raise InputError(f"`{setting}` is empty.", "Give it rows, or the path of a file.")
@@ -99,6 +100,10 @@ def _refuse_what_has_no_rows(setting: str, value: object) -> None:
     if _is_a(value, "datasets", "IterableDataset"):
         fix = "Give its name on the Hub with streaming=True, or some of its rows: list(dataset.take(100_000))."
         raise InputError(f"`{setting}` is an IterableDataset, which may have no end.", fix)
+    if isinstance(value, io.IOBase):
+        raise InputError(f"`{setting}` is an open file, whose lines would pass for texts.", "Give the file's path.")
+    if isinstance(value, set | frozenset):
+        raise InputError(f"`{setting}` is a set, which has another order in each process.", "Give it sorted.")
 
 
 def _are_paths(setting: str, items: list[object]) -> bool:
@@ -131,15 +136,36 @@ def _rows_of(setting: str, table: Any) -> Iterable[object]:
     if not len(table):
         raise InputError(f"`{setting}` has no rows.", "Check that it is the right data.")
     if _is_a(table, "pandas", "DataFrame"):
-        if table.columns.has_duplicates:
-            twice = table.columns[table.columns.duplicated()][0]
-            raise InputError(f"`{setting}` has two columns called {twice!r}.", "Drop or rename one of them.")
-        return (dict(zip(table.columns, row, strict=True)) for row in table.itertuples(index=False, name=None))
-    if _is_a(table, "datasets", "Dataset"):
-        # A transform is part of what the rows are. A format for torch or pandas is not.
-        plain = table if table.format["type"] == "custom" else table.with_format(None, table.format["columns"])
-        return ({name: _from_arrow(cell) for name, cell in row.items()} for row in plain)
-    return cast(list[object], table)
+        return _rows_of_frame(setting, table)
+    return _rows_of_dataset(table) if _is_a(table, "datasets", "Dataset") else cast(list[object], table)
+
+
+def _rows_of_frame(setting: str, frame: Any) -> Iterator[object]:
+    if frame.columns.has_duplicates:
+        twice = frame.columns[frame.columns.duplicated()][0]
+        raise InputError(f"`{setting}` has two columns called {twice!r}.", "Drop or rename one of them.")
+    # `set_index` and `groupby` move columns into the index, where they keep their names.
+    if moved := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(moved)
+    columns = (_cells_of(column) for _, column in frame.items())
+    return (dict(zip(frame.columns, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _cells_of(column: Any) -> Iterable[object]:
+    if _is_a(column.dtype, "pandas", "ArrowDtype"):
+        return map(_from_arrow, column)
+    # For one missing value, pandas makes floats of a column of integers. The answer 42 must not become "42.0".
+    was_widened = column.dtype == "float64" and column.hasnans
+    return cast(Iterable[object], column.convert_dtypes() if was_widened else column)
+
+
+def _rows_of_dataset(dataset: Any) -> Iterator[object]:
+    # A transform is part of what the rows are, and so is a choice of columns. A format for torch or pandas is not.
+    if (form := dataset.format)["type"] != "custom":
+        dataset = dataset.with_format(None, form["columns"], form["output_all_columns"])
+    # Objects with unlike keys are stored as JSON, and then their nulls are the user's own.
+    as_json = {name for name, feature in dataset.features.items() if "Json(" in repr(feature)}
+    return ({name: cell if name in as_json else _from_arrow(cell) for name, cell in row.items()} for row in dataset)
 
 
 def _from_arrow(cell: object) -> object:
