@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -53,6 +54,20 @@ def test_workers_that_restart_repeat_no_step_to_their_caller(warm_ranks, monkeyp
         train("run", data=ROWS, nproc=1, callbacks=[stop])
     assert heard == [(step, loss, os.getpid()) for step, loss in enumerate(column(metrics("run"), "loss"), start=1)]
     assert saved_steps("run") == [5]
+
+
+def test_a_second_interrupt_ends_a_callback_that_the_workers_wait_for(warm_ranks, monkeypatch):
+    monkeypatch.setattr("plimsoll.training.stopping._ECHO_SECONDS", 0)
+    outlasted = []
+
+    def hang(_):
+        for count in (1, 2):
+            signal.raise_signal(signal.SIGINT)
+            outlasted.append(count)
+
+    with pytest.raises(KeyboardInterrupt):
+        train("run", data=ROWS, nproc=1, callbacks=[hang])
+    assert outlasted == [1]
 
 
 def test_a_stop_holds_for_workers_that_die_before_or_after_their_save():

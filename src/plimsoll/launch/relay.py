@@ -53,7 +53,7 @@ class Relay:
     """The launcher's end. It has no thread, so that callbacks run in their caller's, and output lands in its cell."""
 
     def __init__(self, folder: str, notes: Notes, caller: Caller | None) -> None:
-        self._open = ExitStack()
+        self._open, self._is_answering = ExitStack(), False
         self._selector = self._open.enter_context(selectors.DefaultSelector())
         self.output = subprocess.PIPE if caller and caller.is_notebook else None
         """For the workers. What they wrote to the kernel's own descriptors would go to the server's log."""
@@ -62,7 +62,7 @@ class Relay:
             with _address_in(folder) as address:
                 server.bind(address)
             server.listen()
-            self._selector.register(server, selectors.EVENT_READ, partial(_answer, server, caller))
+            self._selector.register(server, selectors.EVENT_READ, partial(self._answer, server, caller))
             notes.put("caller", asdict(RemoteCaller(caller.is_notebook)))
 
     def close(self) -> None:
@@ -86,16 +86,23 @@ class Relay:
             for key, _ in ready:
                 key.data()
 
+    def interrupt_caller(self) -> None:
+        """From a signal's handler. The end of the workers would not end a callback that is slow, or hangs."""
+        if self._is_answering:
+            raise KeyboardInterrupt
+
+    def _answer(self, server: socket.socket, caller: Caller) -> None:
+        """The worker may be killed at any point of this."""
+        connection, _ = server.accept()
+        with connection, connection.makefile("rb") as lines, suppress(ConnectionError):
+            if (line := lines.readline()).endswith(b"\n"):
+                self._is_answering = True
+                stops = caller.hear(StepReport(**json.loads(line)))
+                self._is_answering = False
+                connection.sendall(_STOP if stops else _GO_ON)
+
     def _copy(self, pipe: IO[bytes], decoder: codecs.IncrementalDecoder, name: str) -> None:
         block = os.read(pipe.fileno(), _BLOCK_BYTES)
         print(decoder.decode(block, final=not block), end="", file=getattr(sys, name), flush=True)
         if not block:
             self._selector.unregister(pipe)
-
-
-def _answer(server: socket.socket, caller: Caller) -> None:
-    """The worker may be killed at any point of this."""
-    connection, _ = server.accept()
-    with connection, connection.makefile("rb") as lines, suppress(ConnectionError):
-        if (line := lines.readline()).endswith(b"\n"):
-            connection.sendall(_STOP if caller.hear(StepReport(**json.loads(line))) else _GO_ON)
