@@ -11,7 +11,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plimsoll
-from plimsoll.release.generation import Replier
+from plimsoll.release.conversation import Conversation
+from plimsoll.release.generation import Replier, replying
+from plimsoll.release.options import ReplyOptions
+from support.chats import TEMPLATES
 from support.models import save_model
 from support.runs import TINY, read_json, settings_for
 
@@ -74,6 +77,29 @@ def test_tools_are_written_as_in_training(chat, chatty, cli):
         plimsoll.generate(save_model("base"), "a", tools=tools)
 
 
+def test_the_results_of_calls_are_written_as_in_training(chat, chatty):
+    calls = [{"name": "depth", "arguments": {"dock": dock}} for dock in (7, 8)]
+    messages = [{"role": "user", "content": QUESTIONS[0]}, {"role": "assistant", "tool_calls": calls}]
+    messages += [
+        {"role": role, "content": text} for role, text in (("tool", "70"), ("tool", "a/tool b"), ("ai", "No."))
+    ]
+    (sample,) = plimsoll.preview(data=[messages], chat_template="chatml", system="Be brief.", **TINY).samples
+    asked, called, answered = (text for text, _ in sample.stretches[:3])
+    prompts = chat(chatty, [QUESTIONS[0], "/tool 70 /tool a/tool b"], reply=called.removesuffix("<|im_end|>"))[1]
+    assert prompts == [asked, asked + called + answered]
+
+
+def test_a_result_that_the_model_would_not_see_is_refused(chatty):
+    (shutil.copytree(chatty.final, Path("model")) / "chat_template.jinja").write_text(TEMPLATES["inline"])
+    with replying("model", ReplyOptions(max_new_tokens=1), "dialogue", False) as replier:
+        conversation = Conversation(replier, 1)
+        with pytest.raises(plimsoll.InputError, match="has made none"):
+            conversation.say("/tool 70", print)
+        conversation.say(QUESTIONS[0], print)
+        with pytest.raises(plimsoll.InputError, match=r"(?s)drops the tool's result.*`tool_calls`"):
+            conversation.say("/tool 70", print)
+
+
 def test_without_a_template_the_history_is_written_as_in_training(chat):
     settings = {"system": "Be brief.", **TINY}
     run = plimsoll.train(**settings_for("run", data=PAIRS, max_steps=1, **settings))
@@ -87,6 +113,18 @@ def test_the_oldest_rounds_go_where_the_positions_end(chat):
         save_model("model", "gpt2", n_positions=32), ["First of all?", "Second?", "Third?"], reply="No."
     )
     assert (prompts[-1], "its start is left out" in printed.err) == ("Second?\nNo.\n\nThird?\n", True)
+
+
+def test_a_message_that_is_too_long_costs_no_history(monkeypatch):
+    prompts = []
+    monkeypatch.setattr(Replier, "reply", lambda self, ids, *_: prompts.append(self.tokenizer.decode(ids)))
+    with replying(str(save_model("model", "gpt2", n_positions=32)), ReplyOptions(), "dialogue", False) as replier:
+        conversation = Conversation(replier, 1)
+        conversation.say("First?", print)
+        with pytest.raises(plimsoll.InputError, match="Shorten the prompt"):
+            conversation.say("Long. " * 9, print)
+        conversation.say("Second?", print)
+    assert prompts[-1].split() == ["First?", "Second?"]
 
 
 def test_a_template_that_refuses_its_markers_gets_the_answer_after_them(chat, chatty):
@@ -107,3 +145,7 @@ def test_the_functions_give_what_their_commands_do(cli, trained, texts, capsys):
     loss = pytest.approx(read_json(trained / "final" / "run_summary.json")["val_loss"], rel=1e-5)
     assert {task: figures["loss"] for task, figures in scores.items()} == {"data": loss, "texts.jsonl": loss}
     assert read_json(plimsoll.export(trained, out="model", dtype="bf16") / "config.json")["dtype"] == "bfloat16"
+
+
+def test_a_model_that_is_an_unset_variable_is_refused(cli):
+    assert "Name one model" in cli("generate", "", "--prompt", "The", status=2).err

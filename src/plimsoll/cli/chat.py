@@ -15,9 +15,11 @@ from plimsoll.config.text import BLOCK_BYTES, text_stream, unless_utf_8
 from plimsoll.errors import InputError
 from plimsoll.release.options import ReplyOptions
 
+_KEYS = "`/tool RESULT` answers a tool call, Ctrl-C stops a reply, and Ctrl-D ends the conversation."
+
 
 def run(argv: Sequence[str]) -> int:
-    description = "Hold a conversation, formatted as in training. Each line is a message, and Ctrl-D ends it."
+    description = f"Hold a conversation, formatted as in training. Each line is a message. {_KEYS}"
     parser = Parser(prog="plimsoll chat", description=description)
     add_model(parser)
     add_encoding(parser, "piped messages")
@@ -49,7 +51,7 @@ def run(argv: Sequence[str]) -> int:
 def _typed(output: TextIO) -> Iterator[str]:
     with suppress(ImportError):
         import_module("readline")  # With it, `input` has editing and a history.
-    print("Ctrl-C stops a reply, and Ctrl-D ends the conversation.", file=sys.stderr)
+    print(_KEYS, file=sys.stderr)
     with suppress(EOFError):
         while True:
             with redirect_stdout(output):

@@ -18,7 +18,7 @@ from plimsoll.release.options import GenerationOptions
 def run(argv: Sequence[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if (args.model is None) == (args.ckpt is None):
+    if bool(args.model) == bool(args.ckpt):
         parser.error("name one model, as MODEL or with --ckpt")
     options, prompt = read_options(args, GenerationOptions), _read_prompt(args.prompt, args.encoding)
     # Imported late, so that --help and a mistyped flag do not wait for torch.

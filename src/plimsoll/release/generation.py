@@ -24,8 +24,8 @@ from plimsoll.config.presets import PRESETS
 from plimsoll.data.reading.rows import Message
 from plimsoll.errors import InputError
 from plimsoll.model.alibi import ALIBI
-from plimsoll.model.configs import position_limit
-from plimsoll.release.loading import Compute, last_position, muting, prompts_of, stop_ids, tokenizer_of, using
+from plimsoll.model.configs import last_position, position_limit
+from plimsoll.release.loading import Compute, muting, prompts_of, stop_ids, tokenizer_of, using
 from plimsoll.release.options import COLDEST, GenerationOptions, ReplyOptions
 from plimsoll.release.prompting import Manner, Prompter, read_tools
 

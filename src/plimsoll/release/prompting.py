@@ -14,6 +14,7 @@ from plimsoll.data.reading.rows import PROMPT_TEMPLATES, Chat, Message, PromptFo
 from plimsoll.errors import InputError
 
 _GIVE_MESSAGES = 'Give a text, or messages such as {"role": "user", "content": "Hello"} that end with a question.'
+_GIVE_CALLS = "It may need the call before the result as `tool_calls`. `plimsoll.generate` takes such messages."
 _GIVE_TOOLS = 'Give a JSON file such as [{"name": "depth", "description": "...", "parameters": {...}}].'
 
 
@@ -64,9 +65,10 @@ class Prompter:
         try:
             chat = self._read(messages)
             if self.prompts.kind == "chat":
-                return self._encoder.chat_prompt_ids(chat)
+                return self._in_template(chat)
         except RowError as error:
-            raise InputError(f"The conversation cannot be put to the model: {error}.", _GIVE_MESSAGES) from None
+            fix = _GIVE_CALLS if messages and messages[-1].get("role") == "tool" else _GIVE_MESSAGES
+            raise InputError(f"The conversation cannot be put to the model: {error}.", fix) from None
         return self._encoder.prompt_ids(PromptFormat(), self._as_paragraphs(chat))
 
     def _read(self, messages: list[Message]) -> Chat:
@@ -78,6 +80,14 @@ class Prompter:
             return chat
         rest = chat.messages[chat.messages[0]["role"] == "system" :]
         return Chat([{"role": "system", "content": self._system}, *rest], chat.tools)
+
+    def _in_template(self, chat: Chat) -> list[int]:
+        """Some templates write a result into the turn that has its call, and without one say nothing."""
+        ids, (*before, last) = self._encoder.chat_prompt_ids(chat), chat.messages
+        with_other_result = Chat([*before, last | {"content": f"{last['content']}?"}], chat.tools)
+        if last["role"] == "tool" and self._encoder.chat_prompt_ids(with_other_result) == ids:
+            raise RowError("the chat template drops the tool's result")
+        return ids
 
     def _as_paragraphs(self, chat: Chat) -> str:
         """As a pair with a history is trained on, where there is no chat template."""
