@@ -60,6 +60,8 @@ def test_it_runs_from_a_file_to_a_chat_and_an_interrupt_saves(hub, warm_ranks, t
     assert f"Step {total} of {total}, with" in printed(training) and "[###" not in printed(training)
     bar, chart = shown(training)
     assert re.match(rf'<progress value="{total}" max="{total}".*loss \d', bar) and "<svg" in chart
+    checks = sum("val_loss" in row for row in metrics("runs/mine"))
+    assert len(re.findall(r"<use [^>]*fill: #ffffff", chart)) == 1 + checks, "a circle for the baseline too"
     assert printed(chat).count("Model: ") == 2 and Path("runs/mine/final/model.safetensors").exists()
 
     for out, first, second in zip(("one", "two"), notebook.cells[own::2], notebook.cells[own + 1 :: 2], strict=True):

@@ -101,7 +101,7 @@ def test_the_baseline_and_the_accuracy_are_those_of_transformers(capsys):
     ids = tiny_model().generate(torch.arange(48).view(6, 8), max_new_tokens=8, do_sample=False).tolist()
     data = write_jsonl("own.jsonl", ({"input_ids": row, "labels": [-100, *row[1:]]} for row in ids))
     run = {"model": save_model("model"), "data": data, "val_data": data, "batch_size": 6, "max_steps": 2, "lr": 0.5}
-    rows = train("run", micro_tokens=32, keep_best=True, report_to="tensorboard", **run)
+    rows = train("run", micro_tokens=16, keep_best=True, report_to="tensorboard", **run)
     (baseline,), expected = events("run", "validation"), loss_and_accuracy("model", data)
     assert expected[1] > 0.4
     assert (baseline["val_loss"], baseline["val_accuracy"]) == pytest.approx(expected)
@@ -137,13 +137,22 @@ def test_what_the_baseline_needs_in_fp32_does_not_reach_the_steps(capsys):
     assert in_fp32 == [()] and events("run", "validation")[0]["val_loss"] > 0
 
 
-def test_a_signal_ends_a_long_baseline_and_the_next_launch_takes_it(monkeypatch):
-    monkeypatch.setattr("plimsoll.data.shards.corpus._SLAB", 2)
-    run = {"data": ragged_file(), "val_frac": 0.2, "max_steps": 1, "sample_prompt": "a"}
+def test_a_signal_ends_a_long_baseline_and_the_next_launch_takes_it():
+    run = {"data": ragged_file(), "val_frac": 0.5, "micro_tokens": 40, "max_steps": 1, "sample_prompt": "a"}
     with before_step_1(partial(signal.raise_signal, signal.SIGTERM)):
         assert train("run", **run) == events("run", "validation") == events("run", "sample") == []
     train("run", **run)
     assert (len(events("run", "validation")), column(events("run", "sample"), "step")) == (1, [0, 1])
+
+
+def test_the_baseline_of_kto_is_the_same_under_any_cut():
+    save_model("base")
+    # Untrained, a copy of the model would give every mismatched reply a reward of 0.
+    run = preference_run("kto", ref_model=save_model("other", initializer_range=0.5), val_data="kto.jsonl", max_steps=1)
+    for size in (16, 1024):
+        train(f"by {size}", micro_tokens=size, **run)
+    (cut,), (whole,) = events("by 16", "validation"), events("by 1024", "validation")
+    assert cut["val_loss"] == pytest.approx(whole["val_loss"], rel=1e-5)
 
 
 def test_a_launch_that_is_short_of_time_trains_instead(capsys):

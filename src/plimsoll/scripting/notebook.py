@@ -8,7 +8,7 @@ from typing import Any
 
 from plimsoll.errors import first_line
 from plimsoll.report.charts import CHARTS, COLOURS, PlottedRun, draw, summarise
-from plimsoll.report.history import History, parse_rows
+from plimsoll.report.history import History
 from plimsoll.training.callers import StepReport
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def _bar(report: StepReport) -> dict[str, str]:
 def _chart(report: StepReport) -> dict[str, str]:
     """From the run's own files, so that it has the earlier launches too, and follows a restart or a rollback."""
     history = History.read(report.out)
-    run = PlottedRun(report.out, COLOURS[0], history, summarise(parse_rows(history.metric_lines())))
+    run = PlottedRun(report.out, COLOURS[0], history, summarise(history.metrics()))
     title = "Loss by step" + ", with validation as circles" * bool(run.metrics.series["val_loss"].buckets)
     loss = next(chart for chart in CHARTS if chart.series == "loss")
     svg = draw(loss, [run]).replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)

@@ -20,6 +20,7 @@ from plimsoll.model.teacher import cost_of
 from plimsoll.plan.arithmetic import FLOPS_PER_MULTIPLICATION
 from plimsoll.plan.gpus import find_gpu
 from plimsoll.store.layout import METRICS
+from plimsoll.store.logs import record_event
 from plimsoll.training.callers import Caller
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.spec import RunSpec
@@ -61,24 +62,28 @@ class Monitor:
         if self._peak_flops:
             seconds_at_peak = FLOPS_PER_MULTIPLICATION * sum(map(self._cost, step.entries)) / self._peak_flops
             rates["mfu"], self._seconds_at_peak = seconds_at_peak / seconds, self._seconds_at_peak + seconds_at_peak
-        self.track(step.number, {**metrics, **rates})
+        self._track(step.number, {**metrics, **rates})
         self._steps, self._tokens, self._seconds = self._steps + 1, self._tokens + step.tokens, self._seconds + seconds
         is_due = is_last or time.monotonic() - self._last_shown >= (0.1 if self._bar else _SECONDS_BETWEEN_LINES)
         if is_due and self._is_shown:
             self._last_shown = time.monotonic()
             self._show(step.number, self.describe(metrics))
 
-    def track(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def record_baseline(self, metrics: Mapping[str, Any], validation_sha: str | None) -> None:
+        """It is an event, since metrics.jsonl has one line for each step."""
+        record_event(self._checkpointer.folder, "validation", 0, validation_sha=validation_sha, **_for_json(metrics))
+        self._track(0, metrics)
+
+    def _track(self, step: int, metrics: Mapping[str, Any]) -> None:
         for tracker in self._trackers:
             tracker.put(step, metrics)
 
     def _append(self, metrics: Mapping[str, Any]) -> None:
-        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
         with (
             self._checkpointer.explaining_faults("write the metrics"),
             (self._checkpointer.folder / METRICS).open("a") as file,
         ):
-            file.write(json.dumps(finite) + "\n")
+            file.write(json.dumps(_for_json(metrics)) + "\n")
 
     def _show(self, step: int, description: str) -> None:
         total = self._spec.schedule.total_steps
@@ -101,6 +106,11 @@ class Monitor:
         ]
         verified = self._checkpointer.verified_steps()
         return "  ".join([*fields, *(f"{where} {step}" for where, step in verified.items() if step is not None)])
+
+
+def _for_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """It has no NaN and no infinity."""
+    return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in metrics.items()}
 
 
 def _peak_flops(engine: Engine) -> float | None:

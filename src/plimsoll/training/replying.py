@@ -1,7 +1,6 @@
 """`--sample-prompt`: the model in training answers, for the terminal and `events.jsonl`. The run is unchanged."""
 
 import logging
-import sys
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +16,7 @@ from plimsoll.data.shards.corpus import Sample
 from plimsoll.engine.base import Engine
 from plimsoll.errors import InputError, first_line
 from plimsoll.memory.meter import is_oom
-from plimsoll.model.configs import position_limit
+from plimsoll.model.configs import last_position
 from plimsoll.model.greedy import GreedyReply
 from plimsoll.store.logs import has_room_for_samples, read_events, record_event
 from plimsoll.training.notes import notes_of_this_launch
@@ -40,7 +39,7 @@ class PromptSampler:
         self._is_together, self._seconds_per_token = engine.spec.shards_weights, _ASSUMED_SECONDS_PER_TOKEN
         stops = spec.model_files.generation_config.eos_token_id
         self._stops = [spec.tokenizer.eos_token_id, *([stops] if isinstance(stops, int) else stops)]
-        self._is_interrupted = False
+        self._positions, self._is_interrupted = last_position(spec.blueprint.config), False
         self._prompts = {prompt: self._encoded(prompt) for prompt in spec.settings.sample_prompt}
         if any(engine.ranks.together(lambda: notes_of_this_launch().shared.get(_DID_NOT_FIT))):
             log.warning("--sample-prompt is off for the rest of this launch, because it ran out of memory.")
@@ -108,13 +107,6 @@ class PromptSampler:
             record_event(self._folder, "sample", step, prompt=prompt, reply=reply, is_cut=is_cut)
         else:
             log.warning("events.jsonl has grown large, so this sample is not kept in it.")
-
-    @property
-    def _positions(self) -> int:
-        """A table of them ends, while rotary ones go on."""
-        config = self._spec.blueprint.config
-        goes_on = getattr(config.get_text_config(), "rope_parameters", None)
-        return sys.maxsize if goes_on else position_limit(config) or sys.maxsize
 
     def _encoded(self, prompt: str) -> list[int]:
         tokenizer = self._spec.tokenizer

@@ -1,7 +1,6 @@
 """What a run does with its first weights: the reference's pass, the baseline validation, and the first samples."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from signal import Signals
 from plimsoll.checkpoint.state import TrainState
 from plimsoll.data.sampling.batches import StepLoader
 from plimsoll.engine.base import Engine
-from plimsoll.store.logs import read_events, record_event
+from plimsoll.store.logs import read_events
 from plimsoll.training.checkpointer import Checkpointer
 from plimsoll.training.monitor import Monitor
 from plimsoll.training.oom import OtherPlacementError, SampleTooLongError
@@ -82,10 +81,7 @@ class StepZero:
     def _validate_first_weights(self, validator: Validator) -> None:
         metrics = validator.baseline(self.state, partial(self._baseline_must_end, what="validation"))
         if metrics is not None and self.monitor is not None:
-            finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            sha = self.state.progress.validation_sha
-            record_event(self.checkpointer.folder, "validation", 0, validation_sha=sha, **finite)
-            self.monitor.track(0, metrics)
+            self.monitor.record_baseline(metrics, self.state.progress.validation_sha)
 
     def _baseline_must_end(self, seconds_to_come: float, what: str) -> bool:
         """Short of time, the launch trains instead. Were it to stop, so would the next, and no step would be taken."""
