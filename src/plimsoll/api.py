@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -121,11 +122,12 @@ def evaluate(
         results = runner.evaluate(where, options, trust_remote_code)
     release_gpu_memory()
     scores: dict[str, dict[str, float | None]] = {}
+    seen = Counter[str]()
     for result in results:
         for task, own in itertools.groupby(result.scores, lambda score: score.task):
             name = "data" if names_rows(task) else task
-            names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
-            scores[next(each for each in names if each not in scores)] = {score.metric: score.value for score in own}
+            seen[name] += 1
+            scores[name if seen[name] == 1 else f"{name} ({seen[name]})"] = {score.metric: score.value for score in own}
     return scores
 
 
