@@ -103,6 +103,7 @@ def _supervise(agent: subprocess.Popen[bytes], relay: Relay, notes: Notes, nproc
             _signal_workers(notes, nproc, number)
         if received.count(signal.SIGINT) > 1:
             agent.kill()
+            relay.interrupt_caller()
 
     def has_stopped() -> bool:
         return bool(received) and not _signal_workers(notes, nproc, 0)

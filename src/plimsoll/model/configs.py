@@ -1,6 +1,7 @@
 """A model's configuration: a new one, one from its files, and why there may be none to load."""
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -136,6 +137,12 @@ def auto_class(config: PreTrainedConfig) -> Any:
 def position_limit(config: PreTrainedConfig) -> int | None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def last_position(config: PreTrainedConfig) -> int:
+    """The most tokens that it can take at all. A table of positions ends, while rotary ones and ALiBi go on."""
+    goes_on = config.model_type == ALIBI or getattr(config.get_text_config(), "rope_parameters", None)
+    return sys.maxsize if goes_on else position_limit(config) or sys.maxsize
 
 
 def unloadable(source: str | Path, error: Exception) -> InputError:

@@ -1,7 +1,6 @@
 """A saved model made ready to use: its tokenizer, the way it is prompted, its device and its precision."""
 
 import logging
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from plimsoll.checkpoint.choice import require_current_final
@@ -24,8 +23,6 @@ from plimsoll.engine.precision import DTYPES, choose_precision, use_fp8
 from plimsoll.errors import CheckpointError, DivergedError, DoesNotFitError, first_line
 from plimsoll.memory import host
 from plimsoll.memory.meter import is_oom
-from plimsoll.model.alibi import ALIBI
-from plimsoll.model.configs import position_limit
 from plimsoll.model.ops.fp8 import convert_to_fp8
 from plimsoll.model.quantization.four_bit import is_stored_in_4bit
 from plimsoll.model.quantization.packed import is_packed
@@ -97,12 +94,6 @@ def require_finite(values: torch.Tensor) -> None:
             "The model's logits are not finite.",
             "Use --precision fp32. If that does not help, the weights have diverged: use an earlier checkpoint.",
         )
-
-
-def last_position(config: PreTrainedConfig) -> int:
-    """The most tokens that it can take at all. A table of positions ends, while rotary ones and ALiBi go on."""
-    goes_on = config.model_type == ALIBI or getattr(config.get_text_config(), "rope_parameters", None)
-    return sys.maxsize if goes_on else position_limit(config) or sys.maxsize
 
 
 def tokenizer_of(saved: SavedModel) -> PreTrainedTokenizerBase:

@@ -84,6 +84,11 @@ class History:
         found = [each for each in self.events if each.event == "validation"]
         return [{"step": each.step, **each.figures} for each in found[-1:]]
 
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """The baseline's, and each step's."""
+        yield from self.baseline()
+        yield from parse_rows(self.metric_lines())
+
     def diagnose(
         self, further: FlatConfig | None = None, log_file: Path | None = None, encoding: str = UTF8
     ) -> Diagnosis:

@@ -15,7 +15,7 @@ from plimsoll.errors import InputError
 from plimsoll.plan.doctor.case import show
 from plimsoll.plan.doctor.diagnosis import remedy
 from plimsoll.report.charts import COLOURS, PlottedRun, charts_of, draw, summarise
-from plimsoll.report.history import Event, History, parse_rows
+from plimsoll.report.history import Event, History
 from plimsoll.storage.contents import BLANK_SEAL, sealed
 from plimsoll.storage.ownership import is_users, replace_file
 from plimsoll.store.layout import REPORT
@@ -48,7 +48,7 @@ def write_report(runs: Sequence[str | Path], out: Path | None = None, is_asked_f
 
 def _read(where: str | Path, colour: str) -> PlottedRun:
     history = History.read(where)
-    metrics = summarise(itertools.chain(history.baseline(), parse_rows(history.metric_lines())))
+    metrics = summarise(history.metrics())
     if not metrics.last_step:
         raise InputError(
             f"{where} has no metrics to draw.", "Give the --out or the --hub-repo of a run that has taken a step."

@@ -135,8 +135,7 @@ class Forwards:
     oom_retries: int = 0
 
     def sums(self, corpus: Corpus, entries: Sequence[Entry]) -> list[float]:
-        """The objective's."""
-        self.spec.objective.prepare(corpus, entries, self.log_probs)
+        """The objective's, which has been prepared for these entries."""
         return self._run(_Pass(self.loader.share(corpus, entries), self.order, self.phase)).sums
 
     def log_probs(self, corpus: Corpus, entries: Sequence[Entry]) -> LogProbs:

@@ -21,6 +21,7 @@ from plimsoll.training.spec import RunSpec
 from plimsoll.training.step import Forwards
 
 _FORWARD_SHARE_OF_A_STEP = 0.5
+_MICRO_BATCHES_BETWEEN_CHECKS = 4
 _SHOWN = {
     "loss": "loss {:.4f}",
     "kl": "KL {:.4f}",
@@ -82,7 +83,7 @@ class Validator:
         return Forwards(self._spec, self._order, self._engine, self._loader, state.progress.backoff.now, "validation")
 
     def _figures(
-        self, forwards: Forwards, state: TrainState, must_end: Callable[[float], bool] = lambda _: False
+        self, forwards: Forwards, state: TrainState, must_end: Callable[[float], bool] | None = None
     ) -> dict[str, float]:
         objective, length = self._spec.objective, state.cursor.allowed_length(self._corpus.longest)
         sources = self._spec.data.validation_by_source
@@ -91,7 +92,7 @@ class Validator:
             for name, corpus in (sources or {"": self._corpus}).items()
         }
         sums, divisors, targets = {name: np.zeros(objective.n_sums) for name in corpora}, Counter[str](), 0
-        for name, entries in _slabs_until(must_end, corpora):
+        for name, entries in self._pieces(forwards, corpora, must_end):
             sums[name] += forwards.sums(corpora[name], entries)
             divisors[name] += objective.divisor(entries)
             targets += sum(each.targets for each in entries)
@@ -102,20 +103,28 @@ class Validator:
         }
         return of_text | objective.metrics(total, divisors.total()) | {"targets": targets} | of_sources
 
+    def _pieces(
+        self, forwards: Forwards, corpora: dict[str, Corpus], must_end: Callable[[float], bool] | None
+    ) -> Iterator[tuple[str, list[Entry]]]:
+        """Slabs, or if it may have to end early, a few micro-batches for each rank."""
+        started, done, size = time.monotonic(), 0, sum(corpus.size for corpus in corpora.values())
+        for name, slab in ((name, slab) for name, corpus in corpora.items() for slab in corpus.slabs()):
+            # KTO's loss depends on what is prepared together, so that is always a slab.
+            self._spec.objective.prepare(corpora[name], slab, forwards.log_probs)
+            tokens = _MICRO_BATCHES_BETWEEN_CHECKS * forwards.execution.micro_tokens
+            per_rank = math.ceil(len(slab) * tokens / sum(entry.length for entry in slab)) if must_end else len(slab)
+            while slab:
+                if must_end and must_end((time.monotonic() - started) * (size / done - 1) if done else 0.0):
+                    raise _GivenUpError
+                piece = slab[: per_rank * self._engine.ranks.world_size]
+                yield name, piece
+                done, slab = done + len(piece), slab[len(piece) :]
+
     @cached_property
     def _text_bytes(self) -> int:
         ranks, corpus = self._engine.ranks, self._corpus
         own = (entry for slab in corpus.slabs() for entry in slab[ranks.rank :: ranks.world_size])
         return sum(ranks.together(lambda: sum(target_bytes(corpus.read(each), self._spec.tokenizer) for each in own)))
-
-
-def _slabs_until(must_end: Callable[[float], bool], corpora: dict[str, Corpus]) -> Iterator[tuple[str, list[Entry]]]:
-    started, done, size = time.monotonic(), 0, sum(corpus.size for corpus in corpora.values())
-    for name, entries in ((name, slab) for name, corpus in corpora.items() for slab in corpus.slabs()):
-        if must_end((time.monotonic() - started) * (size / done - 1) if done else 0.0):
-            raise _GivenUpError
-        yield name, entries
-        done += len(entries)
 
 
 def _announced(step: int, figures: dict[str, float], forwards: Forwards) -> dict[str, float]:

@@ -20,11 +20,11 @@ from plimsoll.hub.pace import Pace
 from plimsoll.hub.repo import Repo
 from plimsoll.hub.retries import HubError
 from plimsoll.memory.meter import is_oom
-from plimsoll.model.configs import position_limit
+from plimsoll.model.configs import last_position, position_limit
 from plimsoll.release.evaluation.perplexity import Perplexity
 from plimsoll.release.evaluation.results import Conditions, EvalResult, ResultStore, Score, as_table
 from plimsoll.release.identity import ModelIdentity
-from plimsoll.release.loading import Compute, last_position, tokenizer_of, using
+from plimsoll.release.loading import Compute, tokenizer_of, using
 from plimsoll.release.options import EvaluationOptions
 from plimsoll.store.layout import CURSOR
 
