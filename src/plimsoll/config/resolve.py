@@ -16,7 +16,6 @@ from plimsoll.config.settings import (
     LENGTHS,
     MOST_LAYERS,
     PREFERENCES,
-    REPEATABLE,
     STEP_SIZES,
     WARMUPS,
     WIDEST_LAYER,
@@ -28,7 +27,6 @@ from plimsoll.config.units import counted, format_size
 from plimsoll.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
-_FEWEST_STEPS = 32
 _LONGEST_NAME = 200
 
 _HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
@@ -36,7 +34,7 @@ _HEAD_WIDTH = OUNCE_100M.hidden // OUNCE_100M.heads
 _FINE_TUNE = {"lr": 2e-5, "schedule": "cosine", "warmup_frac": 0.03, "betas": (0.9, 0.999), "weight_decay": 0.0}
 _LORA = {"lr": 2e-4}
 # What each objective takes, with its defaults. SimPO's rewards are means over tokens, so its beta is larger.
-_OF_OBJECTIVES: dict[str, dict[str, Any]] = {
+OF_OBJECTIVES: dict[str, dict[str, Any]] = {
     "lm": {},
     "dpo": {"beta": 0.1, "ref_model": None},
     "ipo": {"beta": 0.1, "ref_model": None},
@@ -65,14 +63,13 @@ _DEPENDENT = (
     ("auto_grow", "grow_every_steps"),
 )
 
-_PATHS = ("out", "resume", "cache_dir", "model", "warmstart_from", "continue_from", "tokenizer", "ref_model", "teacher")
-_SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
+SHAPE = ("model", "preset", "head_rank", *GEOMETRY)
 # Ways to say one thing. Giving any of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = (
     LENGTHS,
     STEP_SIZES,
     WARMUPS,
-    _SHAPE,
+    SHAPE,
     ("val_data", "val_frac"),
     ("text_field", "prompt_field", "response_field"),
 )
@@ -88,15 +85,6 @@ _AS_BEFORE_THEY_EXISTED = {
     "objective": "lm",
 }
 _WITHIN_THE_DATA = {"data_config", "data_split", "data_revision"}
-# Under --continue-from, the first are what the earlier run's tensors are of, and the others are only defaults.
-_OF_THE_TENSORS = (
-    *(*_SHAPE, "add_tokens", "optim", "grouping_version"),
-    *("lora_rank", "lora_alpha", "lora_targets", "lora_also", "load_in_4bit", "rounds_experts"),
-)
-_CARRIED_ON = (
-    *("tokenizer", "freeze", "cross_document", "chat_template", "template_args", "system", "train_on"),
-    *("betas", "eps", "weight_decay", "max_grad_norm"),
-)
 
 
 def run_folder(given: Settings) -> Path:
@@ -107,7 +95,7 @@ def run_folder(given: Settings) -> Path:
         # The rest is the stored run's, which the demo must not find in its own folder.
         return Path("runs", Path(origin).expanduser().resolve().name)
     if given.continue_from is not None:
-        model = f"{_folder_of_run(given.continue_from).name}-continued"
+        model = f"{folder_of_run(given.continue_from).name}-continued"
     elif given.model is not None:
         model = model_name(given.model) + "-lora" * bool(given.lora_rank)
     else:
@@ -121,33 +109,10 @@ def run_folder(given: Settings) -> Path:
     return Path("runs", f"{name}-{'+'.join(map(_short_name, sources))[:_LONGEST_NAME]}")
 
 
-def require_usable_paths(given: Settings) -> None:
-    """Not that they exist, as some may name a repo, but that they can be looked for."""
-    paths = [(name, getattr(given, name)) for name in _PATHS]
-    paths += [(name, path) for name in REPEATABLE for path in getattr(given, name) or ()]
-    for name, path in paths:
-        try:
-            Path(path or "").expanduser().exists()
-        except RuntimeError:
-            raise InputError(f"{flag(name)} {path} is in no user's home.", "For your own, begin it with ~/.") from None
-        except OSError as error:
-            raise InputError(f"Cannot look for {flag(name)} {path}: {error.strerror}.", "Check the path.") from None
-    if given.continue_from is not None:
-        _require_place_of_its_own(given, given.continue_from)
-
-
-def _folder_of_run(name: str) -> Path:
+def folder_of_run(name: str) -> Path:
     """`name` may be that of one of its checkpoints."""
     folder = Path(name).expanduser().resolve()
     return folder.parent.parent if folder.parent.name == "checkpoints" else folder
-
-
-def _require_place_of_its_own(given: Settings, earlier: str) -> None:
-    if earlier == given.hub_repo or _folder_of_run(earlier) == run_folder(given).resolve():
-        raise InputError(
-            f"--continue-from begins a new run, and that would be kept where {earlier} is.",
-            "Give it an --out and a --hub-repo of its own. To go on with the earlier run, drop --continue-from.",
-        )
 
 
 def model_name(model: str) -> str:
@@ -250,7 +215,7 @@ def with_defaults(given: Settings, world_size: int) -> Settings:
     values = _FINE_TUNE | {"tokenizer": given.model} if given.model else _new_model_defaults(given)
     if given.lora_rank:
         values |= _LORA
-    values |= _OF_OBJECTIVES.get(given.objective, {})
+    values |= OF_OBJECTIVES.get(given.objective, {})
     if (given.model or given.continue_from) and given.objective in _PREFERENCE_RATES:
         values["lr"] = _PREFERENCE_RATES[given.objective][bool(given.lora_rank)]
     if given.earlier_run and given.objective in ("auto", given.earlier_run.objective):
@@ -343,14 +308,6 @@ def _default_batch_size(given: Settings, world_size: int) -> int:
     return _DEMO_BATCH_SIZE if is_demo(given) else DEFAULT_BATCH_SIZE
 
 
-def batch_size_for(samples: float) -> int:
-    """The default for a run that sees this many in all: halved until it has enough steps to learn in."""
-    size = DEFAULT_BATCH_SIZE
-    while size > 1 and samples / size < _FEWEST_STEPS:
-        size //= 2
-    return size
-
-
 def _check(settings: Settings) -> None:
     """Refuse what only shows once the defaults are known."""
     if settings.data is None and not is_demo(settings) and not settings.dry_run:
@@ -411,9 +368,9 @@ def _check_objective(settings: Settings) -> None:
         if settings.teacher:
             raise InputError("--teacher means nothing without --objective distill.", "Give both or neither.")
         return
-    for name in sorted({name for each in _OF_OBJECTIVES.values() for name in each} - {*_OF_OBJECTIVES[objective]}):
+    for name in sorted({name for each in OF_OBJECTIVES.values() for name in each} - {*OF_OBJECTIVES[objective]}):
         if getattr(settings, name) != Settings.model_fields[name].default:
-            takers = " or ".join(each for each, names in _OF_OBJECTIVES.items() if name in names)
+            takers = " or ".join(each for each, names in OF_OBJECTIVES.items() if name in names)
             raise InputError(
                 f"{flag(name)} means nothing to this run's objective, {objective}.",
                 f"Drop it, or give --objective {takers}.",
@@ -466,65 +423,20 @@ def storable(settings: Settings) -> dict[str, Any]:
     )
 
 
-def _completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """With the settings that did not exist when it was stored."""
     return storable(Settings()) | _AS_BEFORE_THEY_EXISTED | dict(stored)
-
-
-def continued_settings(given: Settings, stored: Mapping[str, Any], step: int) -> Settings:
-    """`given`, with what it takes from the run that --continue-from names. That has these settings at this step."""
-    values, old = given.given(), _completed(stored)
-    if given.data is None and not given.dry_run:
-        raise InputError(
-            "--continue-from begins a new run, which needs data of its own.",
-            f"Give --data. To go on with the same data and run, give --resume {given.continue_from} in its place.",
-        )
-    changes = [
-        Change(name, old[name], values[name]) for name in _OF_THE_TENSORS if values.get(name, old[name]) != old[name]
-    ]
-    if refused := [change for change in changes if change.refused]:
-        raise InputError(
-            f"These settings differ from those of {given.continue_from}, whose weights and optimizer state this run "
-            "would begin with:\n" + "\n".join(f"  {change}" for change in refused),
-            "Drop them. To take only the weights, give --warmstart-from in place of --continue-from.",
-        )
-    if given.objective == "auto" and old["objective"] != "lm":
-        values["objective"] = old["objective"]
-    taken = {name: old[name] for name in _taken_on(values, old) if old[name] is not None}
-    earlier = {"step": step, "objective": old["objective"], "lr": old["lr"]}
-    return Settings.model_validate(taken | values | {"earlier_run": earlier})
-
-
-def _taken_on(values: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
-    names = {*_OF_THE_TENSORS, *_CARRIED_ON}
-    if "model" in values and old["tokenizer"] == old["model"]:
-        names.remove("tokenizer")
-    # That is also stored of a base that had no template, so only the checkpoint's files can tell whether it holds.
-    if old["chat_template"] == "none":
-        names.remove("chat_template")
-    if not values.keys() & {*STEP_SIZES, "accum"}:
-        names.update(STEP_SIZES)
-    # Where no row was cut, a fine-tune's length is only that of its longest.
-    if not values.keys() & {"seq_len", "grow_plan"} and (old["cuts_rows"] or old["model"] is None):
-        names.update(("seq_len", "cuts_rows"))
-    if values.get("objective", "auto") in ("auto", old["objective"]):
-        names.update(_OF_OBJECTIVES[old["objective"]].keys() - {"ref_model"})
-    if values.get("objective") not in PREFERENCES:
-        names.add("lora_dropout")
-    # The routers may be among what is frozen now.
-    if not old["balance_weight"] or "freeze" not in values:
-        names.add("balance_weight")
-    return names
 
 
 def resumed_settings(given: Settings, stored: Mapping[str, Any], world_size: int) -> tuple[Settings, list[Change]]:
     """The settings that a resume runs with, and how they differ from the checkpoint's."""
-    values, stored = given.given(), _completed(stored)
+    values, stored = given.given(), completed(stored)
     if given.objective == "auto":
         values.pop("objective", None)
     replaced = {name for group in _ALTERNATIVES if values.keys() & group for name in group}
     if stored.get("warmstart_from") or stored.get("continue_from"):
         # The shape may have come from the earlier model, which a resume does not need.
-        replaced -= set(_SHAPE)
+        replaced -= set(SHAPE)
     if "model" in values and stored.get("tokenizer") == stored.get("model"):
         replaced.add("tokenizer")
     if "push_every_steps" in values and stored.get("save_every_steps") == stored.get("push_every_steps"):
@@ -566,14 +478,6 @@ def _is_idle(change: Change, settings: Settings, world_size: int) -> bool:
 
 def without_effect(changes: Iterable[Change], why: str, fix: str = "Undo the change.") -> InputError:
     return InputError(f"These changes can have no effect {why}:\n" + "\n".join(f"  {each}" for each in changes), fix)
-
-
-def with_folders_repo(given: Settings, last_launch: Mapping[str, Any]) -> Settings:
-    """A run goes on pushing to where it did. Leave to be public holds for that repo alone."""
-    repo = given.hub_repo if "hub_repo" in given.model_fields_set else last_launch.get("hub_repo")
-    if repo is None or repo != last_launch.get("hub_repo"):
-        return given
-    return Settings.model_validate({"hub_repo": repo, "public": last_launch.get("public", False)} | given.given())
 
 
 def another_run(difference: str) -> InputError:

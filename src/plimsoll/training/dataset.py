@@ -10,7 +10,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.state import Records
-from plimsoll.config.resolve import DEFAULT_BATCH_SIZE, batch_size_for
+from plimsoll.config.resolve import DEFAULT_BATCH_SIZE
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted, format_size
 from plimsoll.data.encoding.encode import Encoder
@@ -38,6 +38,7 @@ from plimsoll.training.splitting import CorpusSplitter, Split, StreamSplitter
 log = logging.getLogger(__name__)
 
 MAX_SAMPLE_TOKENS = 1 << 21
+_FEWEST_STEPS = 32
 _DEMO_TEXT = "Python's docstrings"
 _OLD_MIX = (
     "%s was tokenized by an earlier version, which kept pairs out of the chat template, and dropped reasoning and the "
@@ -243,7 +244,7 @@ class DataOpener:
         passes = min(filter(None, (settings.epochs, by_tokens)), default=None)
         # The default length of a new model is long, and --max-steps says how many steps there are.
         is_long = passes is None and (settings.max_steps or settings.model is None)
-        size = DEFAULT_BATCH_SIZE if is_long else batch_size_for((passes or 1) * corpus.size)
+        size = DEFAULT_BATCH_SIZE if is_long else _batch_size_for((passes or 1) * corpus.size)
         if corpus.packed and not settings.cuts_rows:
             # Windows that a long chat has widened make no larger step.
             return max(1, min(size, DEFAULT_BATCH_SIZE * Settings().seq_len // corpus.longest))
@@ -302,3 +303,11 @@ class DataOpener:
         # A copy, since a tokenizer cannot be used by two threads at once.
         tokenizer = copy.deepcopy(self.tokenizer) if self.ranks.is_lead else self.tokenizer
         return Pools(listing, Encoder(tokenizer, self._chats, self.placeholders), spec, self.embedding_rows)
+
+
+def _batch_size_for(samples: float) -> int:
+    """The default for a run that sees this many in all: halved until it has enough steps to learn in."""
+    size = DEFAULT_BATCH_SIZE
+    while size > 1 and samples / size < _FEWEST_STEPS:
+        size //= 2
+    return size
