@@ -107,7 +107,7 @@ def test_beside_text_all_is_packed_and_no_prompt_is_parted_from_its_reply(growth
     }
     # A window's edge may leave the book's first token alone, where it has nothing to predict.
     assert "".join(seen).count("y") == 900
-    assert data.sources[1].startswith("book.txt: 1 row read, ")
+    assert data.sources[1].startswith("book.txt: 1 row read, 901 tokens to train on")
 
 
 def test_a_weighted_run_is_the_same_under_any_cut_and_after_a_resume_and_weights_of_1_are_none():
@@ -178,6 +178,13 @@ def test_max_rows_takes_the_first_of_each_source_and_looks_at_no_more():
     assert data.validation.size == 6
     assert load(data=sources, max_rows=4).steps.corpus.size == 8
     assert run_folder(parse_settings({"data": sources, "max_rows": 3})) != run_folder(parse_settings({"data": sources}))
+
+
+def test_max_rows_cuts_validation_data_only_where_that_is_the_training_data():
+    a, b, v = pairs("a", range(9)), pairs("b", range(9)), pairs("v", range(6))
+    for held in ([a, v], [v, a]):
+        assert load(data=[a, b], max_rows=3, val_data=held).validation.size == 15
+    assert load(data=[a, b], max_rows=3, val_data="[ab].jsonl").validation.size == 6
 
 
 def test_an_edit_among_the_first_rows_is_not_hidden_by_the_cache():

@@ -56,7 +56,9 @@ def described(corpus: Corpus, epoch: Corpus, ends: Sequence[SourceEnd], unit: st
         return []
     for end, source in zip(ends, by_source(corpus, ends), strict=True):
         read = f"{counted(end.rows_read, 'row')} read, " * (corpus.packed or end.rows_read != source.size)
-        shares.append(SourceShare(end.name, f"{read}{counted(source.size, unit)} to train on", source.tokens))
+        # Two sources may share a window, so counts of those would not add up.
+        amount = counted(source.tokens, "token") if corpus.packed else counted(source.size, unit)
+        shares.append(SourceShare(end.name, f"{read}{amount} to train on", source.tokens))
     return shares_in_words(shares, weights)
 
 

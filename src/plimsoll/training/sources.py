@@ -94,8 +94,8 @@ def _validation_source(name: str, training: Sequence[Source]) -> Source:
     """Of a source that is also trained on, its validation split if it can have one, and otherwise the same files."""
     for source in training:
         if name == source.name or (source.split_version > 1 and _place(name) == _place(source.name)):
-            return replace(source, split="validation", max_rows=None) if source.may_have_splits else source
-    other = replace(training[0], name=name, config=None, split=None, revision=None, max_rows=None)
+            return replace(source, split="validation") if source.may_have_splits else source
+    other = replace(training[0], name=name, config=None, split=None, revision=None)
     return pinned(replace(other, is_trained_on=False))
 
 
@@ -114,16 +114,26 @@ def _find_both(
         return mix, mix
     validation = _mix_among(others, cache) or _joined(others, [_validation_files(each, sources) for each in others])
     held = _held_out(validation, others, sources) if isinstance(validation, Listing) and not mix else set()
-    return mix or _without(_joined(sources, [Listing.of(source, held) for source in sources]), held), validation
+    training = mix or _without(_joined(sources, [Listing.of(source, held) for source in sources]), held)
+    if isinstance(training, Path) or isinstance(validation, Path) or not training.source.max_rows:
+        return training, validation
+    # --max-rows cuts only what is trained on, which the user may mean to validate on too.
+    if _identities(training) == _identities(validation):
+        return training, training
+    return training, replace(validation, source=replace(validation.source, max_rows=None))
+
+
+def _identities(listing: Listing) -> frozenset[Hashable]:
+    return frozenset(file.identity for file in listing.files)
 
 
 def _held_out(validation: Listing, others: Sequence[Source], training: Sequence[Source]) -> set[Hashable]:
     """A folder within the training data is held out whole, unless it has files that are named for training."""
-    held = {file.identity for file in validation.files}
+    held = set(_identities(validation))
     for source in others:
         place = _place(source.name)
         if place.is_dir() and any(_place(each.name) in place.parents for each in training):
-            files = {file.identity for file in Listing.of(source).files}
+            files = _identities(Listing.of(source))
             held |= files if files & held else set()
     return held
 
@@ -169,7 +179,7 @@ def _joined(sources: Sequence[Source], listings: Sequence[Listing]) -> Listing:
     files = each_once(file for listing in listings for file in listing.files)
     joins, taken = [], set[Hashable]()
     for source, listing in zip(sources, listings, strict=True):
-        joins.append((source.name, own := frozenset(file.identity for file in listing.files) - taken))
+        joins.append((source.name, own := _identities(listing) - taken))
         taken |= own
     return Listing(_as_one(sources), files, [file for listing in listings for file in listing.held_out], joins)
 
@@ -182,7 +192,7 @@ def _as_one(sources: Sequence[Source]) -> Source:
 
 def _without(training: Listing, held: Collection[Hashable]) -> Listing:
     """Where both flags name exactly the same files, the user means it."""
-    if training.source.split_version == 1 or {file.identity for file in training.files} == held:
+    if training.source.split_version == 1 or _identities(training) == held:
         return training
     name, kept = training.source.name, [file for file in training.files if file.identity not in held]
     if not kept:
