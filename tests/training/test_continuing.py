@@ -10,11 +10,23 @@ from transformers import AutoModelForCausalLM
 
 import plimsoll
 from plimsoll import InputError
+from plimsoll.data.encoding.tokenizer import load_tokenizer
 from support.faults import injected
 from support.models import save_model, tiny_model
 from support.preferences import figures, preference_rows
 from support.reference import decay_groups, train_plainly
-from support.runs import column, id_rows, metrics, pointed, read_json, saved_steps, tensors, train, write_jsonl
+from support.runs import (
+    column,
+    id_rows,
+    metrics,
+    pointed,
+    read_json,
+    saved_steps,
+    tensors,
+    train,
+    without_reports,
+    write_jsonl,
+)
 from support.stores import REPO
 
 OLD, NEW = id_rows([9, 20, 14]), id_rows([11, 7], seed=1)
@@ -66,6 +78,9 @@ def test_the_defaults_are_a_decay_phase_and_the_model_cannot_be_contradicted(hub
     assert not list(Path("new").glob("*/manifest.json"))
     plimsoll.train(continue_from=pointed("old"), dry_run=True, max_steps=9, warmup_steps=2)
     assert "linear with peak 0.001: 2 steps warming up, 7 decaying" in capsys.readouterr().out
+    assert plimsoll.preview(continue_from=REPO, data="new.jsonl").truncation.endswith(
+        "64, which drops 0.0% of the tokens."
+    )
     for given, message in [
         ({"layers": 3, "optim": "sgd"}, r"(?s)--layers: 2 -> 3.*--optim: adamw -> sgd"),
         ({"chat_template": "chatml"}, "2 new tokens"),
@@ -93,3 +108,32 @@ def test_an_adapter_goes_on_and_the_reference_is_the_model_as_the_new_run_began(
     )
     assert last["val_reward_margin"] == pytest.approx(figures("dpo", new, old, held)["reward_margin"].item(), rel=1e-3)
     assert {each.item() for name, each in tensors(pointed("new")).items() if name.endswith(":step")} == {4}
+
+
+def test_an_adapter_that_cannot_learn_the_new_datas_markers_is_refused():
+    pytest.importorskip("peft")
+    tokenizer, model = load_tokenizer("bytes"), tiny_model(vocab_size=258)
+    tokenizer.add_tokens(["[END]"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}[END]{% endfor %}"
+    model.lm_head.weight.data[257] = model.model.embed_tokens.weight.data[257] = 0
+    tokenizer.save_pretrained("base"), model.save_pretrained("base")
+    chat = [{"role": "user", "content": "Lime?"}, {"role": "assistant", "content": "green"}]
+    chats, run = write_jsonl("chats.jsonl", [{"messages": chat}]), FIRST | {"lora_rank": 2, "max_steps": 1}
+    with without_reports():
+        train("old", **run)
+        with pytest.raises(InputError, match=r"(?s)never trained.*--warmstart-from"):
+            continued(data=chats)
+        train("rows", **run | {"data": chats, "warmstart_from": "old"})
+        assert 257 in read_json("rows/final/adapter_config.json")["trainable_token_indices"]["lm_head"]
+        assert continued(continue_from="rows", data=chats, max_steps=1)
+
+
+def test_validating_on_what_the_earlier_run_trained_on_is_warned_of(capsys):
+    train("old", **FIRST | {"max_steps": 1, "val_frac": 0.3})
+    for given, is_seen in [
+        ({"data": ["old.jsonl", "new.jsonl"], "val_frac": 0.3}, True),
+        ({"val_data": "./old.jsonl"}, True),
+        ({"data": "old.jsonl", "val_frac": 0.3}, False),
+    ]:
+        continued(probe_only=True, **given)
+        assert ("may have seen rows" in capsys.readouterr().err) == is_seen

@@ -9,6 +9,9 @@ import pytest
 import plimsoll
 from plimsoll import InputError
 from plimsoll.cli.main import main
+from plimsoll.config.parsing import parse_settings
+from plimsoll.config.settings import flag
+from plimsoll.training.continuing import as_continued
 from support.models import save_model
 from support.runs import read_json, train, without_reports, write_jsonl
 
@@ -43,18 +46,21 @@ def test_pairs_go_through_the_template_that_chats_gave_a_base(way, capsys):
     assert continued["batch_sha"] == imitated["batch_sha"]
     assert read_json("next/final/prompt_format.json")["kind"] == "chat"
     assert Path("next/final/chat_template.jinja").read_text() == Path("sft/final/chat_template.jinja").read_text()
+    text = previewed(capsys, "--model", "base", flag(way), "sft", "--data", "pairs.jsonl")
+    assert "### User:\nDeep?" in text and "warning" not in text
     if way == "warmstart_from":
-        text = previewed(capsys, "--model", "base", "--warmstart-from", "sft", "--data", "pairs.jsonl")
-        assert "### User:\nDeep?" in text and "warning" not in text
         assert main(["publish", "next", "--merge", "--repo", "owner/model", "--dry-run"]) == 0
         assert "| Began with the weights of | `sft` |" in capsys.readouterr().out
 
 
-def test_a_continued_run_keeps_pairs_raw_if_that_was_asked_for():
+def test_a_continued_run_keeps_pairs_raw_if_that_was_asked_for(capsys):
     run = STEP | {"model": chat_model("chat"), "data": "pairs.jsonl", "objective": "lm"}
     (raw,) = train("raw", chat_template="none", **run)
     assert train("next", continue_from="raw", **run)[0]["batch_sha"] == raw["batch_sha"]
     assert read_json("next/final/prompt_format.json")["kind"] == "completion"
+    assert as_continued(parse_settings({"continue_from": "raw", "dry_run": True})).chat_template == "none"
+    shutil.rmtree("chat")
+    assert "Deep?[[3 feet." in previewed(capsys, "--continue-from", "raw", "--data", "pairs.jsonl")
 
 
 def test_preferences_in_another_form_than_the_fine_tunes_are_warned_of(capsys):

@@ -13,6 +13,7 @@ from typing import Self
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.state import Records
 from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.config.units import counted
@@ -21,16 +22,28 @@ from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.fitting import Fitter
 from plimsoll.data.encoding.tokenizer import equivalent_shas
 from plimsoll.data.reading.names import numbered_apart, public_name
-from plimsoll.data.reading.rows import IGNORE, ChatOptions, Example, PlainText, Preference, RowLocation, TokenIds
+from plimsoll.data.reading.rows import (
+    IGNORE,
+    ChatOptions,
+    Example,
+    PlainText,
+    Preference,
+    PromptFormat,
+    RowLocation,
+    TokenIds,
+)
 from plimsoll.data.shards.corpus import Sample
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
+from plimsoll.model.blueprint import Blueprint
 from plimsoll.model.configs import position_limit
 from plimsoll.model.towers import placeholder_ids
 from plimsoll.training.blending import SourceShare, shares_in_words
+from plimsoll.training.continuing import continuing, earlier_files, fitted_to_earlier
 from plimsoll.training.dataset import MAX_SAMPLE_TOKENS
 from plimsoll.training.preferences import find_run_data, warn_of_one_label
 from plimsoll.training.prompt_formats import warn_of_another_format
+from plimsoll.training.same_run import OwnFiles
 from plimsoll.training.sources import FoundData
 from plimsoll.training.spec import load_model_files
 from plimsoll.training.warmstart import shaped_by_earlier_model
@@ -96,10 +109,26 @@ class _Survey:
         return "the first " * (not self.is_all) + counted(self.rows, "row")
 
 
+def _as_the_run_would_begin(
+    given: Settings,
+) -> tuple[FoundData, tuple[Settings, PreTrainedTokenizerBase, Blueprint], PromptFormat | None]:
+    """The data, the model's files, and the format of the run that it continues from."""
+
+    def find(given: Settings) -> tuple[Settings, FoundData]:
+        return find_run_data(given, with_defaults(given, world_size=1), Ranks(torch.device("cpu")))[:2]
+
+    # One that has begun needs the earlier run no longer.
+    if given.continue_from is None or given.earlier_run:
+        settings, found = find(given := shaped_by_earlier_model(given))
+        return found, load_model_files(settings, given, found), None
+    with earlier_files(given.continue_from) as folder:
+        settings, found = find(continuing(given, folder))
+        files = fitted_to_earlier(Records.read(folder), *OwnFiles.at(folder, settings).load(settings), found)
+        return found, files, PromptFormat.in_folder(folder)
+
+
 def preview(given: Settings, samples: int, most_rows: int) -> Preview:
-    given = shaped_by_earlier_model(given) if given.warmstart_from else given
-    settings, found, _ = find_run_data(given, with_defaults(given, world_size=1), Ranks(torch.device("cpu")))
-    settings, tokenizer, blueprint = load_model_files(settings, given, found)
+    found, (settings, tokenizer, blueprint), known = _as_the_run_would_begin(given)
     if isinstance(found.content, Mix):
         found.content.require_tokenizer(equivalent_shas(tokenizer), str(settings.tokenizer))
     prompts, packed = found.manner(settings.pack)
@@ -119,7 +148,7 @@ def preview(given: Settings, samples: int, most_rows: int) -> Preview:
     if not findings.longest:
         raise losses.nothing_to_learn(found.source.name, seq_len)
     prompts = prompts if isinstance(found.content, Mix) else encoder.record(findings.prompts)
-    warn_of_another_format(settings, prompts, tokenizer)
+    warn_of_another_format(settings, prompts, tokenizer, known)
     is_judged = settings.objective in PREFERENCES
     lengths, unit = survey.lengths, "side" if is_judged else "sample" if survey.divided else "row"
     shares = [SourceShare(name, each.extent, sum(each.lengths)) for name, each in surveys.items()]

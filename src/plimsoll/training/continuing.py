@@ -5,25 +5,26 @@ The earlier run is only read. The new one saves what it took as its own checkpoi
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from plimsoll.checkpoint.choice import KeptStep, RunSteps
+from plimsoll.checkpoint.choice import RunSteps
 from plimsoll.checkpoint.saved import open_model
-from plimsoll.checkpoint.state import Checkpoint, Records, StoredSettings
-from plimsoll.config.resolve import continued_settings
+from plimsoll.checkpoint.state import Checkpoint, Records
+from plimsoll.config.continued import continued_settings
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import choose_template, follow_mix
-from plimsoll.data.encoding.tokenizer import equivalent_shas
+from plimsoll.data.encoding.tokenizer import equivalent_shas, load_tokenizer
 from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.data.shards.mix import Mix
@@ -37,7 +38,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.storage.files import DamageError, aside
 from plimsoll.store.base import Store
 from plimsoll.store.catalogue import Reference, Verified, first_intact, verify
-from plimsoll.store.layout import MANIFEST, SETTINGS
+from plimsoll.store.layout import MANIFEST
 from plimsoll.store.local import LocalStore
 from plimsoll.store.runs import open_store
 from plimsoll.training.prompt_formats import keeps_pairs_raw
@@ -70,36 +71,47 @@ def earlier_checkpoint(name: str, scratch: Path) -> Iterator[Checkpoint]:
         yield Checkpoint(files, Records.read(files.folder))
 
 
-def as_continued(given: Settings) -> Settings:
-    """For a plan, which reads no tensor."""
-    name = str(given.continue_from)
+@contextmanager
+def earlier_files(name: str) -> Iterator[Path]:
+    """For a plan or a preview: a folder with the checkpoint's files, of which the tensors may be missing."""
     try:
         if (folder := Path(name).expanduser()).joinpath(MANIFEST).exists():
-            records = Records.read(folder)
-            return continued_settings(given, records.settings.settings, records.cursor.step)
+            yield folder
+            return
         kept = _run(name).preferred()[0]
-        return continued_settings(given, _settings_of(kept), kept.step)
+        with TemporaryDirectory() as scratch:
+            _copy(kept.store, kept.candidate.reference, Path(scratch), with_tensors=False)
+            yield Path(scratch)
     except DamageError as error:
         raise _damaged(name, error) from None
 
 
+def as_continued(given: Settings) -> Settings:
+    with earlier_files(str(given.continue_from)) as folder:
+        return continuing(given, folder)
+
+
+def continuing(given: Settings, checkpoint: Path) -> Settings:
+    """`given`, with all that it takes from that checkpoint."""
+    records = Records.read(checkpoint)
+    settings = continued_settings(given, records.settings.settings, records.cursor.step)
+    if settings.chat_template is None:
+        tokenizer = load_tokenizer(str(checkpoint), given.trust_remote_code)
+        if not tokenizer.chat_template or keeps_pairs_raw(PromptFormat.in_folder(checkpoint), tokenizer):
+            return settings.model_copy(update={"chat_template": NO_TEMPLATE})
+    return settings
+
+
 def fitted_to_earlier(
-    earlier: Records,
-    prompts: PromptFormat | None,
-    settings: Settings,
-    tokenizer: PreTrainedTokenizerBase,
-    blueprint: Blueprint,
-    data: FoundData,
-) -> tuple[Settings, Blueprint]:
-    """`prompts`, `tokenizer` and `blueprint` are the checkpoint's. The new run may have other chats and lengths."""
+    earlier: Records, settings: Settings, tokenizer: PreTrainedTokenizerBase, blueprint: Blueprint, data: FoundData
+) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
+    """`tokenizer` and `blueprint` are the checkpoint's. The new run may have other chats and lengths."""
     old = earlier.settings.settings
     if settings.tokenizer != old["tokenizer"] and earlier.progress.tokenizer_sha not in equivalent_shas(tokenizer):
         raise InputError(
             f"--tokenizer {settings.tokenizer} is not that of {settings.continue_from}, which is {old['tokenizer']}.",
             "Drop --tokenizer.",
         )
-    if settings.chat_template is None and (not tokenizer.chat_template or keeps_pairs_raw(prompts, tokenizer)):
-        settings = settings.model_copy(update={"chat_template": NO_TEMPLATE})
     if settings.chat_template != old.get("chat_template"):
         choose_template(tokenizer, settings.chat_template, settings.trust_remote_code)
     if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":
@@ -111,11 +123,22 @@ def fitted_to_earlier(
             "Keep that run's template, or give its final/ to --model in place of --continue-from.",
         )
     _require_state(settings, blueprint, old.get("freeze") or [])
-    return _fitted_to_length(settings, blueprint)
+    settings, blueprint = _fitted_to_length(settings, blueprint)
+    return settings, tokenizer, blueprint
 
 
-def warn_of_seams(earlier: Records, schedule: Schedule, start: Cursor) -> None:
-    """Of what the defaults of a decay phase do not suit."""
+def require_token_rows(earlier: Blueprint, needed: Blueprint, settings: Settings) -> None:
+    """`needed` has the rows of the tokens that this run's data has to teach. An adapter without them never would."""
+    if needed.shapes != earlier.shapes:
+        raise InputError(
+            "This data needs tokens that the base has never trained, such as a chat template's markers. The adapter "
+            f"of {settings.continue_from} has no rows for them in its weights or its optimizer's state.",
+            f"{_WEIGHTS_ALONE} That adds the rows. It needs --model and --lora-rank too.",
+        )
+
+
+def warn_of_the_transition(earlier: Records, settings: Settings, schedule: Schedule, start: Cursor) -> None:
+    """Of a rate or of data that does not suit what the earlier run has done."""
     cursor, old = earlier.cursor, Settings.model_construct(**earlier.settings.settings)
     last_rate = Schedule.of(old, earlier.progress.total_steps).rate(cursor.step)
     if cursor.step and schedule.rate(1) > _SAFE_RISE * last_rate:
@@ -129,6 +152,28 @@ def warn_of_seams(earlier: Records, schedule: Schedule, start: Cursor) -> None:
             "This run begins with the very samples that the earlier one began with. --data-seed gives another order, "
             "and --resume in place of --continue-from goes on to those that it has not seen."
         )
+    if cursor.step and (seen := _validated_on_and_seen(old, settings)):
+        log.warning(
+            f"The earlier run trained on {', '.join(seen)}, so it may have seen rows that this one validates on, and "
+            "their loss would be too low. Give --val-data that neither run trains on."
+        )
+
+
+def _validated_on_and_seen(old: Settings, new: Settings) -> list[str]:
+    """By name, since the earlier data may be gone. --val-frac holds out the same rows only of the very same data."""
+
+    def places(names: Sequence[str] | str | None) -> dict[Path, str]:
+        return {
+            Path(each).expanduser().resolve(): each for each in ([names] if isinstance(names, str) else names or ())
+        }
+
+    before, now = places(old.data), places(new.data)
+    if not new.val_frac:
+        # Of a folder or a data set, it is the validation split.
+        named = places(new.val_data).items()
+        return [name for place, name in named if place.is_file() and place in before.keys() - places(old.val_data)]
+    is_same_split = ([*before], old.val_frac, old.max_rows) == ([*now], new.val_frac, new.max_rows)
+    return [] if is_same_split else [name for place, name in now.items() if place in before]
 
 
 def first_weights(settings: Settings, ranks: Ranks) -> WeightSource:
@@ -159,12 +204,6 @@ def _run(name: str) -> RunSteps:
     return RunSteps(store)
 
 
-def _settings_of(kept: KeptStep) -> dict[str, Any]:
-    return StoredSettings.parse(
-        kept.store.read(f"{kept.candidate.reference.path}/{SETTINGS}") or b"", SETTINGS
-    ).settings
-
-
 def _verified(folder: Path) -> Verified:
     try:
         return verify(folder)
@@ -180,10 +219,15 @@ def _obtained(store: Store[Any], reference: Reference, download: Path) -> Verifi
     if isinstance(store, LocalStore):
         return store.verify(reference)
     download.mkdir(exist_ok=True)
-    for name, entry in store.stored(reference).manifest.files.items():
-        store.copy(f"{reference.path}/{name}", entry, download / name)
-    (download / MANIFEST).write_bytes(store.read(f"{reference.path}/{MANIFEST}") or b"")
+    _copy(store, reference, download, with_tensors=True)
     return verify(download, reference.manifest_sha256)
+
+
+def _copy(store: Store[Any], reference: Reference, to: Path, with_tensors: bool) -> None:
+    for name, entry in store.stored(reference).manifest.files.items():
+        if with_tensors or not name.endswith(".safetensors"):
+            store.copy(f"{reference.path}/{name}", entry, to / name)
+    (to / MANIFEST).write_bytes(store.read(f"{reference.path}/{MANIFEST}") or b"")
 
 
 def _require_state(settings: Settings, blueprint: Blueprint, frozen_before: list[str]) -> None:

@@ -13,8 +13,9 @@ import transformers
 from plimsoll.checkpoint.choice import require_current_final, require_one_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, TrainState
 from plimsoll.config.given_rows import require_same_rows
-from plimsoll.config.resolve import continued_settings, require_usable_paths, storable
-from plimsoll.config.settings import Settings
+from plimsoll.config.paths import require_usable_paths
+from plimsoll.config.resolve import storable
+from plimsoll.config.settings import Settings, flag
 from plimsoll.console import announce, printing_notes
 from plimsoll.engine.base import Engine
 from plimsoll.engine.ranks import Ranks, connect
@@ -32,7 +33,7 @@ from plimsoll.store.outputs import (
 )
 from plimsoll.training.banner import announce_execution, announce_measures, announce_origin, announce_run
 from plimsoll.training.checkpointer import Checkpointer
-from plimsoll.training.continuing import warn_of_seams
+from plimsoll.training.continuing import warn_of_the_transition
 from plimsoll.training.divergence import last_good_step, require_sound_end, ruined
 from plimsoll.training.finish import conclude, reviewing
 from plimsoll.training.launches import has_gone_on_from_named, origin_of, require_whole_command, with_its_repo
@@ -83,12 +84,11 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
             ranks.on_lead(lambda: _require_good_start(checkpointer.store, given))
         announce_origin(checkpointer.folder, stored)
         earlier = checkpointer.find_earlier(given) if given.continue_from and stored is None else None
-        if earlier is not None:
-            given = continued_settings(given, earlier.records.settings.settings, earlier.records.cursor.step)
         spec = resolve_run(given, stored, ranks, earlier)
         announce_run(spec)
         if earlier is not None:
-            warn_of_seams(earlier.records, spec.schedule, spec.data.steps.start(spec.settings.seq_len))
+            start = spec.data.steps.start(spec.settings.seq_len)
+            warn_of_the_transition(earlier.records, spec.settings, spec.schedule, start)
         stack.enter_context(reviewing(spec.settings, checkpointer.folder, ranks))
         stack.enter_context(closing(spec.data.steps))
         if stored and not spec.settings.probe_only:
@@ -109,22 +109,24 @@ def _launch(given: Settings, notes: Notes, listener: StopListener) -> TrainResul
 def _require_good_start(store: LocalStore, given: Settings) -> None:
     require_inputs_to_stay(store, given)
     require_no_model_in(store.root)
-    if given.teacher and (Path(given.teacher).expanduser() / PROGRESS).exists():
-        fix = f"Give what `plimsoll export {given.teacher} --out DIR` makes."
-        raise InputError(f"--teacher {given.teacher} is a checkpoint, not a model.", fix)
     if given.teacher:
-        require_one_model(given.teacher, is_adapted=False)
-    if given.model and (Path(given.model).expanduser() / PROGRESS).exists():
-        fix = f"Give what `plimsoll export {given.model} --out DIR` makes. To go on with its run, give it to --resume."
-        raise InputError(f"{given.model} is a checkpoint, not a model.", fix)
+        _require_model("teacher", given.teacher, is_adapted=False)
     if given.model:
-        require_one_model(given.model, is_adapted=bool(given.lora_rank))
+        _require_model("model", given.model, is_adapted=bool(given.lora_rank))
     for model in filter(None, (given.model, given.warmstart_from, given.teacher)):
         require_current_final(Path(model).expanduser(), None, takes_step=False)
 
 
+def _require_model(setting: str, name: str, is_adapted: bool) -> None:
+    if (Path(name).expanduser() / PROGRESS).exists():
+        fix = f"Give what `plimsoll export {name} --out DIR` makes."
+        fix += " To go on with its run, give it to --resume." * (setting == "model")
+        raise InputError(f"{flag(setting)} {name} is a checkpoint, not a model.", fix)
+    require_one_model(name, is_adapted)
+
+
 def _is_complete(spec: RunSpec, stored: Checkpoint) -> bool:
-    has_other_work = stored.is_named or spec.settings.probe_only
+    has_other_work = stored.is_named or spec.settings.probe_only or stored.records.progress.owes_validation
     return stored.records.cursor.step == spec.final_step(stored.records) and not has_other_work
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -42,7 +43,7 @@ from plimsoll.plan.schedule import Schedule
 from plimsoll.storage.files import aside
 from plimsoll.training import same_run
 from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained_blueprint
-from plimsoll.training.continuing import fitted_to_earlier
+from plimsoll.training.continuing import continuing, fitted_to_earlier, require_token_rows
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
 from plimsoll.training.prompt_formats import warn_of_another_format
@@ -100,80 +101,111 @@ class RunSpec:
         return sound_loss(self.settings.objective, self.settings.beta, self.settings.kto_weights)
 
 
+class _Inputs(NamedTuple):
+    settings: Settings
+    tokenizer: PreTrainedTokenizerBase
+    blueprint: Blueprint
+    teacher: TeacherBlueprint | None
+    data: RunData
+    records: Records | None
+    """The checkpoint's, in the samples that its rows give today."""
+
+
 def resolve_run(given: Settings, stored: Checkpoint | None, ranks: Ranks, earlier: Checkpoint | None = None) -> RunSpec:
     """Loads the tokenizer, the model's config and the data, and no weights. Raises if `stored` is of another run.
 
     `earlier` is what a new run continues from.
     """
     records, origin = stored.records if stored else None, stored or earlier
-    given = given if stored else ranks.on_lead(lambda: shaped_by_earlier_model(given))
+    given = given if stored else ranks.on_lead(partial(_with_what_it_begins_from, given, earlier))
     settings, changes = same_run.settled(given, records, ranks.world_size)
     first_engine(settings).check(settings)
-    precision = ranks.on_lead(lambda: training_precision(settings, ranks.device))
-    fp8 = ranks.on_lead(lambda: use_fp8(settings.precision, settings.fp8_fallback, ranks.device, precision))
+    precision, fp8 = ranks.on_lead(partial(_precision, settings, ranks))
     own = OwnFiles.of(origin, settings, ranks) if origin else None
+    settings, tokenizer, blueprint, teacher, data, records = _open_inputs(given, settings, own, records, earlier, ranks)
+    sha = _agreed_tokenizer_sha(settings, tokenizer, data, ranks)
+    blueprint = same_run.with_base_revision(blueprint, origin.records if origin else None, ranks)
+    if records is not None:
+        same_run.require_same_run(records, settings, sha, data.steps.start(settings.seq_len))
+    elif earlier is None:
+        blueprint = fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks)
+    elif blueprint.lora is not None:
+        require_token_rows(blueprint, fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks), settings)
+    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
+    reference, of_files = _reference(settings, stored, ranks)
+    total_steps = ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
+    schedule = Schedule.of(settings, total_steps)
+    if records is not None:
+        same_run.require_effect(changes, records, settings, schedule, data)
+    source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, origin))
+    return RunSpec(
+        run_id=stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex),
+        settings=settings,
+        tokenizer=tokenizer,
+        tokenizer_sha=sha,
+        blueprint=blueprint,
+        data=data,
+        objective=balanced(objective_of(settings, reference), blueprint.skeleton, settings.balance_weight),
+        reference=reference,
+        reference_sha=of_files,
+        schedule=schedule,
+        precision=precision,
+        fp8=fp8,
+        model_files=_model_files(tokenizer, blueprint, data.prompts, source, carried),
+        resumed_at=records.cursor if records else None,
+        teacher=teacher,
+    )
+
+
+def _with_what_it_begins_from(given: Settings, earlier: Checkpoint | None) -> Settings:
+    return continuing(given, earlier.files.folder) if earlier else shaped_by_earlier_model(given)
+
+
+def _precision(settings: Settings, ranks: Ranks) -> tuple[Precision, bool]:
+    """With whether the matmuls are in FP8."""
+    precision = training_precision(settings, ranks.device)
+    return precision, use_fp8(settings.precision, settings.fp8_fallback, ranks.device, precision)
+
+
+def _open_inputs(
+    given: Settings,
+    settings: Settings,
+    own: OwnFiles | None,
+    stored: Records | None,
+    earlier: Checkpoint | None,
+    ranks: Ranks,
+) -> _Inputs:
     # First the data, so that a typo does not cost the download of a model.
     settings, training, validation = find_run_data(given, settings, ranks)
-    settings, tokenizer, blueprint = ranks.each(
-        lambda: own.load(settings) if own else load_model_files(settings, given, training)
-    )
-    known = PromptFormat.in_folder(own.folder) if own and earlier else None
+    files = ranks.each(lambda: own.load(settings) if own else load_model_files(settings, given, training))
     if earlier is not None:
-        settings, blueprint = ranks.each(
-            partial(fitted_to_earlier, earlier.records, known, settings, tokenizer, blueprint, training)
-        )
-    if settings.ref_model and not stored:
+        files = ranks.each(partial(fitted_to_earlier, earlier.records, *files, training))
+    settings, tokenizer, blueprint = files
+    if settings.ref_model and stored is None:
         ranks.on_lead(lambda: require_usable_reference(settings, tokenizer))
-    teacher = resolve_teacher(settings, tokenizer, records, ranks)
-    fits_batch = not (records or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
-    opener = DataOpener(settings, tokenizer, readable_ids(blueprint, teacher), ranks, records, fits_batch)
+    teacher = resolve_teacher(settings, tokenizer, stored, ranks)
+    fits_batch = not (stored or given.batch_size or given.batch_tokens or given.micro_batch or is_demo(settings))
+    opener = DataOpener(settings, tokenizer, readable_ids(blueprint, teacher), ranks, stored, fits_batch)
     # A run from before that was checked goes on with the rows that it had.
     opener = replace(opener, placeholders=placeholder_ids(blueprint.config)) if settings.split_version > 1 else opener
     settings, blueprint, data = _open_data(opener, training, validation, blueprint)
     if stored is None:
+        known = PromptFormat.in_folder(own.folder) if own else None
         ranks.on_lead(lambda: warn_of_another_format(settings, data.prompts, tokenizer, known))
+    elif isinstance(training.content, Listing) and is_from_before(stored, settings):
+        stored = retokenized(stored, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
     if teacher is not None:
         check_positions(teacher.model.config, data.longest, "teacher")
-    if records is not None and isinstance(training.content, Listing) and is_from_before(records, settings):
-        records = retokenized(records, data.steps, training.content.packed(data.steps.packed), tokenizer, ranks)
+    return _Inputs(settings, tokenizer, blueprint, teacher, data, stored)
+
+
+def _agreed_tokenizer_sha(settings: Settings, tokenizer: PreTrainedTokenizerBase, data: RunData, ranks: Ranks) -> str:
+    """Raises unless all ranks have the same tokenizer and data."""
     sha, start = tokenizer_sha(tokenizer), data.steps.start(settings.seq_len)
     identity = (sha, start.dataset_files_sha, data.validation and data.validation.fingerprint)
     if len(set(ranks.together(lambda: identity))) > 1:
         raise InputError("The nodes have different data or tokenizers.", "Give every node the same files.")
-    blueprint = same_run.with_base_revision(blueprint, origin.records if origin else None, ranks)
-    if origin is None:
-        blueprint = fitted_to_weights(blueprint, settings, tokenizer, data.prompts, ranks)
-    elif records is not None:
-        same_run.require_same_run(records, settings, sha, start)
-    settings = with_balance_weight(settings, given, blueprint.skeleton, is_resumed=records is not None)
-    reference, of_files = _reference(settings, stored, ranks)
-    objective = balanced(objective_of(settings, reference), blueprint.skeleton, settings.balance_weight)
-    schedule = Schedule.of(
-        settings, ranks.on_lead(lambda: same_run.total_steps(settings, data.steps, blueprint, records))
-    )
-    if records is not None:
-        same_run.require_effect(changes, records, settings, schedule, data)
-    run_id = stored.files.manifest.run_id if stored else ranks.on_lead(lambda: uuid.uuid4().hex)
-    source, carried = own.folder if own else blueprint.pretrained, cache(partial(_carried, settings, blueprint, origin))
-    files = _model_files(tokenizer, blueprint, data.prompts, source, carried)
-    cursor = records.cursor if records else None
-    return RunSpec(
-        run_id,
-        settings,
-        tokenizer,
-        sha,
-        blueprint,
-        data,
-        objective,
-        reference,
-        of_files,
-        schedule,
-        precision,
-        fp8,
-        files,
-        cursor,
-        teacher,
-    )
+    return sha
 
 
 def describe_model(
