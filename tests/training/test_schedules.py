@@ -6,23 +6,27 @@ from pathlib import Path
 import pytest
 
 import plimsoll
-from plimsoll import DivergedError, InputError
+from plimsoll import DivergedError, DoesNotFitError, InputError
 from plimsoll.config.parsing import load_settings, parse_settings
 from plimsoll.config.resolve import resumed_settings, storable, with_defaults
 from plimsoll.kaggle.job_spec import read_progress
 from plimsoll.plan.schedule import Schedule
 from plimsoll.store.local import LocalStore
-from support.faults import gradients_times
+from plimsoll.store.logs import read_events
+from support.faults import gradients_times, injected
 from support.runs import (
     assert_identical,
+    assert_same_tensors,
     column,
     id_rows,
     metrics,
+    pointed,
     ragged_file,
     read_json,
     saved_steps,
     settings_for,
     train,
+    without_reports,
     write_jsonl,
 )
 
@@ -87,6 +91,29 @@ def test_an_early_stop_completes_the_run_after_any_resume_and_can_be_raised(caps
     with pytest.raises(InputError, match="stopped early"):
         train("run", **run | {"lr": 1e-3})
     assert len(train("run", **run | {"early_stop": 4})) == best + 4 == read_json("run/final/run_summary.json")["steps"]
+
+
+def test_a_validation_that_an_oom_ends_is_made_up_so_the_best_and_the_stop_do_not_move():
+    run = OVERFITS | {"early_stop": 2}
+    with without_reports():
+        losses = column(train("unbroken", **run), "val_loss")
+        best, last = losses.index(min(losses)) + 1, len(losses)
+        for step in (best, last):
+            with injected("validation", step, times=99), pytest.raises(DoesNotFitError):
+                train("run", **run)
+        assert len(train("run", **run)) == last
+    made_up = {each["step"]: each["val_loss"] for each in read_events(Path("run"), "validation") if each["step"]}
+    assert made_up == pytest.approx({best: losses[best - 1], last: losses[-1]})
+    assert saved_steps("run") == saved_steps("unbroken") == [best, last]
+    assert_same_tensors(pointed("run"), pointed("unbroken"))
+
+
+def test_a_run_is_not_complete_without_its_last_validation():
+    run = OVERFITS | {"max_steps": 1}
+    with injected("validation", 1, times=99), pytest.raises(DoesNotFitError):
+        train("run", **run)
+    train("run", **run)
+    assert read_json("run/final/run_summary.json")["val_loss"] > 0
 
 
 def test_an_early_stop_needs_validation_and_hides_no_divergence():

@@ -48,10 +48,11 @@ class Validator:
         return self._measured_seconds or _FORWARD_SHARE_OF_A_STEP * step_seconds * steps
 
     def run(self, state: TrainState) -> dict[str, float]:
-        """Notes the result in `state`, and gives its metrics."""
+        """Notes the result in `state`, and gives its metrics. If it raises, `state` says that it is still owed."""
         started, progress = time.monotonic(), state.progress
-        forwards = self._forwards(state)
+        forwards, progress.owes_validation = self._forwards(state), True
         figures = self._figures(forwards, state)
+        progress.owes_validation = False
         self._measured_seconds = time.monotonic() - started
         progress.oom_retries += forwards.oom_retries
         progress.validations_since_best += 1
