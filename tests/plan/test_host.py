@@ -51,6 +51,18 @@ def test_each_rank_holds_what_it_converts_while_it_loads(case, gigabytes):
     assert state(**case).loading == gigabytes * GB
 
 
+def test_the_host_holds_an_exact_copy_of_frozen_weights_that_16_bits_would_round():
+    def held(flags):
+        settings = with_defaults(parse_settings({"layers": 1, "tokenizer": "bytes", "dry_run": True} | flags), 2)
+        blueprint = outline(settings)[1]
+        order = CostOrder.of(settings, blueprint, KAGGLE, Workload(128, 256), None)
+        return order.on_host(order.rungs[0]).frozen_originals, 4 * (blueprint.n_params - blueprint.n_trained)
+
+    copy, frozen_in_fp32 = held({"engine": "fsdp", "freeze": "*.mlp.*"})
+    assert copy == frozen_in_fp32 > 0
+    assert held({"engine": "ddp", "freeze": "*.mlp.*"})[0] == 0
+
+
 def test_a_frozen_table_is_loaded_in_16_bits_and_never_saved():
     held = state(replace(ADAPTED, n_params=8 * GB, largest=3 * GB, largest_trained=1000))
     assert held.loading == 2 * 6 * GB and held.saving < 10**5

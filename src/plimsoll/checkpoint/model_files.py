@@ -23,8 +23,8 @@ from plimsoll.model.families import is_wrapper
 from plimsoll.model.lora.adapters import ADAPTER_CONFIG
 from plimsoll.storage.contents import entry_of
 from plimsoll.storage.files import write_atomically
-from plimsoll.store.catalogue import Verified
-from plimsoll.store.layout import GENERATION_CONFIG, MODEL_CONFIG, PROCESSOR_CONFIGS, TRIAL
+from plimsoll.store.catalogue import Manifest, Verified
+from plimsoll.store.layout import GENERATION_CONFIG, MANIFEST, MODEL_CONFIG, PROCESSOR_CONFIGS, TRIAL
 from plimsoll.version import __version__
 
 _VERSIONS = "versions.json"
@@ -107,9 +107,9 @@ def read_model_files(checkpoint: Verified) -> dict[str, bytes]:
     return {name: (checkpoint.folder / name).read_bytes() for name in sorted(names)}
 
 
-def read_adapter_config(checkpoint: Verified) -> dict[str, Any] | None:
-    is_adapter = ADAPTER_CONFIG in checkpoint.manifest.files
-    return json.loads((checkpoint.folder / ADAPTER_CONFIG).read_bytes()) if is_adapter else None
+def read_adapter_config(checkpoint: Path) -> dict[str, Any] | None:
+    is_adapter = ADAPTER_CONFIG in Manifest.read(checkpoint / MANIFEST).files
+    return json.loads((checkpoint / ADAPTER_CONFIG).read_bytes()) if is_adapter else None
 
 
 def cached_copy(files: Mapping[str, bytes], cache: Path) -> Path:

@@ -80,6 +80,8 @@ class Progress(Record):
     best_val_loss: float | None = None
     best_step: int | None = None
     validations_since_best: int = Field(default=0, exclude_if=lambda count: count == 0)
+    owes_validation: bool = Field(default=False, exclude_if=lambda owes: not owes)
+    """An OOM ended the launch during this step's, so the next launch begins with it."""
     val_reward_accuracy: float | None = Field(default=None, exclude_if=lambda share: share is None)
     expert_shares: list[float] | None = Field(default=None, exclude_if=lambda shares: shares is None)
     """In a mixture, the share of the last step's tokens that each expert got, as a mean over the layers."""

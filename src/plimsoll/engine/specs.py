@@ -142,6 +142,12 @@ class EngineSpec(ABC):
     @abstractmethod
     def _memory(self, model: ModelSize, placement: Placement, machine: Machine) -> ModelState: ...
 
+    def frozen_originals(self, model: ModelSize, machine: Machine) -> int:
+        """One rank's bytes in host memory, at most, of the exact copy of what --freeze names and 16 bits round."""
+        has_fp32 = machine.precision == "fp32" or (model.optimizer.has_masters and not self.shards_optimizer)
+        is_exact = has_fp32 or model.stored_in == machine.precision
+        return 0 if is_exact else FP32_BYTES * model.n_frozen // machine.world_size
+
     def takes(self, optimizer: OptimizerSpec) -> bool:
         return True
 

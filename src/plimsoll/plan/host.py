@@ -19,6 +19,7 @@ class HostState:
     offloaded_state: int
     saving: int
     block_inputs: int = 0
+    frozen_originals: int = 0
 
     @classmethod
     def of(
@@ -37,7 +38,9 @@ class HostState:
     @property
     def total(self) -> int:
         """What was loaded is on the GPUs before the optimizer is built."""
-        return self.runtime + max(self.loading, self.offloaded_state + self.block_inputs + self.saving)
+        return self.runtime + max(
+            self.loading, self.offloaded_state + self.block_inputs + self.frozen_originals + self.saving
+        )
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in vars(self).items() if size)

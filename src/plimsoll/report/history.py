@@ -81,7 +81,7 @@ class History:
 
     def baseline(self) -> list[dict[str, Any]]:
         """The validation before step 1, if there was one, in the form of a step's metrics."""
-        found = [each for each in self.events if each.event == "validation"]
+        found = [each for each in self.events if each.event == "validation" and each.step == 0]
         return [{"step": each.step, **each.figures} for each in found[-1:]]
 
     def metrics(self) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from plimsoll.checkpoint.state import Checkpoint, Progress, StoredSettings
 from plimsoll.config.given_rows import names_rows
-from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable, with_folders_repo
+from plimsoll.config.resolve import is_demo, resumed_settings, run_folder, storable
 from plimsoll.config.settings import ABOUT, LENGTHS, REPEATABLE, Settings, flag
 from plimsoll.data.reading.source import is_hub_name
 from plimsoll.errors import InputError
@@ -124,7 +124,7 @@ def with_its_repo(given: Settings) -> Settings:
     if given.resume == "never" or not (folder / POINTER).exists():
         return given
     launch, place = last_launch(folder), FolderPlace.of(folder)
-    settings = with_folders_repo(given, launch.get("settings") or {})
+    settings = _with_folders_repo(given, launch.get("settings") or {})
     if (repo := settings.hub_repo) == given.hub_repo:
         return settings
     apart = "To go on apart from that, give --hub-repo another repo, or `none`."
@@ -139,6 +139,14 @@ def with_its_repo(given: Settings) -> Settings:
             f"To go on from whichever of the two is further, give --hub-repo {repo}. {apart}",
         )
     return settings
+
+
+def _with_folders_repo(given: Settings, last: Mapping[str, Any]) -> Settings:
+    """A run goes on pushing to where it did. Leave to be public holds for that repo alone."""
+    repo = given.hub_repo if "hub_repo" in given.model_fields_set else last.get("hub_repo")
+    if repo is None or repo != last.get("hub_repo"):
+        return given
+    return Settings.model_validate({"hub_repo": repo, "public": last.get("public", False)} | given.given())
 
 
 def require_whole_command(given: Settings, stored: Checkpoint | None) -> None:

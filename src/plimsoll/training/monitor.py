@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from plimsoll.checkpoint.state import TrainState
 from plimsoll.config.resolve import storable
 from plimsoll.config.units import format_duration, format_size
 from plimsoll.data.sampling.steps import Step
@@ -69,10 +70,11 @@ class Monitor:
             self._last_shown = time.monotonic()
             self._show(step.number, self.describe(metrics))
 
-    def record_baseline(self, metrics: Mapping[str, Any], validation_sha: str | None) -> None:
-        """It is an event, since metrics.jsonl has one line for each step."""
-        record_event(self._checkpointer.folder, "validation", 0, validation_sha=validation_sha, **_for_json(metrics))
-        self._track(0, metrics)
+    def record_validation(self, state: TrainState, metrics: Mapping[str, Any]) -> None:
+        """As an event, for one that no step's line can hold: the baseline, or one that a later launch makes up."""
+        step, sha = state.cursor.step, state.progress.validation_sha
+        record_event(self._checkpointer.folder, "validation", step, validation_sha=sha, **_for_json(metrics))
+        self._track(step, metrics)
 
     def _track(self, step: int, metrics: Mapping[str, Any]) -> None:
         for tracker in self._trackers:

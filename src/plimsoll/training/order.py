@@ -171,7 +171,8 @@ class CostOrder:
         spec = spec_of(rung.placement)
         shards = spec.shards(rung.placement, self.machine) if spec.shards_weights else 1
         state = HostState.of(host, self.size, self.state(rung.placement), self.machine.precision, warm_starts, shards)
-        return replace(state, block_inputs=host.ranks * self.offloaded_input_bytes(rung))
+        originals = host.ranks * spec.frozen_originals(self.size, self.machine)
+        return replace(state, block_inputs=host.ranks * self.offloaded_input_bytes(rung), frozen_originals=originals)
 
     def host_holds(self, rung: Rung) -> bool:
         state, host = self.on_host(rung), self.machine.host

@@ -33,6 +33,8 @@ from plimsoll.model.configs import stored_config
 from plimsoll.model.lora.adapters import base_revision
 from plimsoll.plan.arithmetic import TOKENS_PER_PARAMETER
 from plimsoll.plan.schedule import RunLength, Schedule
+from plimsoll.store.catalogue import Manifest
+from plimsoll.store.layout import MANIFEST
 from plimsoll.training.adapting import add_tokens, resumed_blueprint
 from plimsoll.training.dataset import RunData
 
@@ -71,11 +73,19 @@ class OwnFiles:
 
     @classmethod
     def of(cls, stored: Checkpoint, settings: Settings, ranks: Ranks) -> Self:
-        files, old = ranks.on_lead(lambda: read_model_files(stored.files)), stored.records.settings.settings
+        files = ranks.on_lead(lambda: read_model_files(stored.files))
         folder = ranks.once_per_node(lambda: cached_copy(files, cache_folder(settings.cache_dir)))
-        is_the_models = old["tokenizer"] == old["model"] and settings.tokenizer == settings.model
-        adapter, tensors = ranks.on_lead(lambda: read_adapter_config(stored.files)), stored.files.manifest.tensors
-        return cls(folder, is_the_models or settings.tokenizer == old["tokenizer"], adapter, frozenset(tensors))
+        adapter, tensors = (
+            ranks.on_lead(lambda: read_adapter_config(stored.files.folder)),
+            stored.files.manifest.tensors,
+        )
+        return cls(folder, _has_the_tokenizer(stored.records, settings), adapter, frozenset(tensors))
+
+    @classmethod
+    def at(cls, checkpoint: Path, settings: Settings) -> Self:
+        """Read where they are, for one process that does not train."""
+        has_it, manifest = _has_the_tokenizer(Records.read(checkpoint), settings), Manifest.read(checkpoint / MANIFEST)
+        return cls(checkpoint, has_it, read_adapter_config(checkpoint), frozenset(manifest.tensors))
 
     def load(self, settings: Settings) -> tuple[Settings, PreTrainedTokenizerBase, Blueprint]:
         trusted, model = settings.trust_remote_code, settings.model
@@ -86,6 +96,12 @@ class OwnFiles:
         base = Blueprint(stored_config(self.folder, model, trusted), len(tokenizer), model, trusted)
         blueprint = resumed_blueprint(base, settings, self.adapter_config, self.tensors)
         return settings, tokenizer, blueprint.freezing(settings.freeze)
+
+
+def _has_the_tokenizer(stored: Records, settings: Settings) -> bool:
+    old = stored.settings.settings
+    is_the_models = old["tokenizer"] == old["model"] and settings.tokenizer == settings.model
+    return bool(is_the_models or settings.tokenizer == old["tokenizer"])
 
 
 def with_base_revision(blueprint: Blueprint, stored: Records | None, ranks: Ranks) -> Blueprint:
@@ -179,6 +195,7 @@ def carried_over(stored: TrainState, fresh: Progress) -> TrainState:
             "best_val_loss",
             "best_step",
             "validations_since_best",
+            "owes_validation",
         ]
     progress = stored.progress.model_copy(update={name: getattr(fresh, name) for name in renewed})
     return TrainState(stored.cursor, progress, None if has_new_validation else stored.val_loss)

@@ -81,7 +81,7 @@ class StepZero:
     def _validate_first_weights(self, validator: Validator) -> None:
         metrics = validator.baseline(self.state, partial(self._baseline_must_end, what="validation"))
         if metrics is not None and self.monitor is not None:
-            self.monitor.record_baseline(metrics, self.state.progress.validation_sha)
+            self.monitor.record_validation(self.state, metrics)
 
     def _baseline_must_end(self, seconds_to_come: float, what: str) -> bool:
         """Short of time, the launch trains instead. Were it to stop, so would the next, and no step would be taken."""

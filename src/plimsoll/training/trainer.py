@@ -79,7 +79,7 @@ class Trainer:
         if lacks_reference and not stop_reason:
             stop_reason = self._step_zero().compute_reference(lacks_reference)
         with closing(self._loader), showing, self._naming_the_step():
-            stop_reason = stop_reason or self._step_zero().take_baseline()
+            stop_reason = stop_reason or self._step_zero().take_baseline() or self._make_up_validation()
             self.engine.meter.reset_peak()
             self._last_tick = time.monotonic()
             while not self._is_complete and stop_reason is None:
@@ -166,24 +166,39 @@ class Trainer:
 
     def _validate(self, step: Step, metrics: dict[str, Any], step_seconds: float) -> dict[str, Any]:
         """The step's metrics, with those of the validation, if the run has data for one."""
-        if self._validator is None:
-            return metrics
-        while True:
+        try:
+            more = self._run_validation()
+        except SampleTooLongError:
+            # The step itself is whole, and the checkpoint must have its line.
+            self._record(step, metrics, step_seconds)
+            self._keep_what_is_done()
+            raise
+        return metrics | more | {"oom_retries": metrics["oom_retries"] + more.get("oom_retries", 0)}
+
+    def _make_up_validation(self) -> str | None:
+        """The best step and an early stop depend on every one. It gives the reason for stopping, if one has come."""
+        if not self.state.progress.owes_validation:
+            return None
+        if metrics := self._run_validation():
+            if self._monitor is not None:
+                self._monitor.record_validation(self.state, metrics)
+            # This step's checkpoint lacks the loss, by which the best is kept.
+            self.checkpointer.save(self.engine, self.state)
+        return self._agreed_signal()
+
+    def _run_validation(self) -> dict[str, float]:
+        while self._validator is not None:
             try:
-                more = self._validator.run(self.state)
+                return self._validator.run(self.state)
             except SampleTooLongError as error:
                 if not self._halve_windows(error.length):
-                    # The step itself is whole, and the checkpoint must have its line.
-                    self._record(step, metrics, step_seconds)
-                    self._keep_what_is_done()
                     raise
             except OtherPlacementError:
                 # The step itself is whole, and a run that is stopping needs no other engine to save it.
                 if self._agreed_signal():
-                    return metrics
+                    break
                 raise
-            else:
-                return metrics | more | {"oom_retries": metrics["oom_retries"] + more["oom_retries"]}
+        return {}
 
     def _sample(self, step: int) -> None:
         if self._sampler is not None:
