@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +16,7 @@ import pytest
 import plimsoll
 from plimsoll.errors import DoesNotFitError, PlimsollError
 from plimsoll.launch.causes import curable_cause
-from plimsoll.training.stopping import _ECHO_SECONDS, handling_stops
+from plimsoll.training.stopping import _ECHO_SECONDS, StopListener, handling_stops
 from support.hub import slow
 from support.processes import (
     PLIMSOLL,
@@ -313,6 +313,16 @@ def test_a_ctrl_c_that_a_wrapper_delivers_twice_counts_once(monkeypatch):
             patch.setattr("plimsoll.training.stopping.time", SimpleNamespace(monotonic=lambda now=now: now))
             signal.raise_signal(signal.SIGINT)
             assert len(received) == (2 if now == 101 else 1)
+
+
+def test_a_repl_outlives_a_second_ctrl_c(monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    monkeypatch.setattr("plimsoll.training.stopping._ECHO_SECONDS", 0)
+    with closing(StopListener()) as listener:
+        listener.start()
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize("nproc", [None, 1])

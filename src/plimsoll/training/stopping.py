@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -69,8 +70,8 @@ class StopListener:
         interrupts = self.received.count(signal.SIGINT)
         # The launcher counts for its workers, which get a signal twice if it is sent to every process.
         if interrupts > 1 and not has_launcher():
-            if in_notebook():
-                # The kernel holds the rest of the user's work.
+            if in_notebook() or hasattr(sys, "ps1"):
+                # A kernel or a REPL holds the rest of the user's work.
                 raise KeyboardInterrupt
             os._exit(128 + signal.SIGINT)
         if number == signal.SIGINT and interrupts == 1 and os.environ.get("RANK", "0") == "0":
