@@ -23,7 +23,7 @@ def build(rows=None, tokenizer=None, seq_len=32, pack=None, path="data.jsonl"):
     if rows is not None:
         write_jsonl(path, rows)
     listing = Listing.of(Source(path, split="all"))
-    packed = isinstance(listing.first(), PlainText) if pack is None else pack
+    packed = isinstance(listing.first, PlainText) if pack is None else pack
     return tokenized(listing, tokenizer or load_tokenizer("bytes"), seq_len, packed, Path("cache"))
 
 

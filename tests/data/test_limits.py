@@ -30,7 +30,7 @@ from plimsoll import InputError
 from plimsoll.data.reading.source import Listing, Source
 for name in sys.argv[1:]:
     try:
-        Listing.of(Source(name)).first()
+        _ = Listing.of(Source(name)).first
     except InputError as error:
         print(error.cause)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -157,6 +157,6 @@ def test_a_table_that_is_too_wide_and_an_unpacked_book_are_refused():
     with pytest.raises(InputError, match="line 1 has over 16,384 columns"):
         examples("wide.csv")
     book = Listing.of(Source(str(write_jsonl("book.jsonl", [{"text": "word " * 10**6}]))))
-    assert book.packed(True).first().text
+    assert book.packed(True).first.text
     with pytest.raises(InputError, match=r"line 1: .*unpacked text"):
-        book.packed(False).first()
+        _ = book.packed(False).first

@@ -108,12 +108,34 @@ def test_pairs_alone_turn_off_the_dropout_of_an_earlier_adapter(way):
     assert read_json("dpo/final/adapter_config.json")["lora_dropout"] == 0
 
 
+@pytest.mark.parametrize("way", ["model", "warmstart_from", "continue_from", "mix"])
+def test_pairs_beside_chats_go_through_the_template_that_a_base_gets(way, capsys):
+    write_jsonl("alpaca.jsonl", [{"instruction": "Deep?", "output": "3 feet."}])
+    run = STEP | {"max_steps": 2, "schedule": "constant"}
+    (as_a_chat,) = train("chats", data="chats.jsonl", **STEP)
+    run["data"] = ["alpaca.jsonl", "chats.jsonl"]
+    if way == "mix":
+        Path("recipe.json").write_text(
+            json.dumps({"tokenizer": "base", "sources": [{"data": "alpaca.jsonl"}, {"data": "other.jsonl"}]})
+        )
+        write_jsonl("other.jsonl", [{"messages": [CHAT["messages"][0], {"role": "assistant", "content": "4 feet."}]}])
+        assert main(["mix", "recipe.json", "--out", "mix", "--workers", "1"]) == 0
+        run["data"] = "mix"
+    elif way != "model":
+        train("earlier", data="alpaca.jsonl", **STEP)
+        run[way] = "earlier"
+    train("run", **run)
+    assert [step["tokens"] for step in train("run", **run | {"max_steps": 4})] == [as_a_chat["tokens"]] * 4
+    assert "two forms" not in "".join(capsys.readouterr())
+
+
 def test_chats_beside_pairs_that_stay_out_of_the_template_are_pointed_out(capsys):
     write_jsonl("alpaca.jsonl", [{"instruction": "Deep?", "output": "No."}])
-    base, both = ["--model", "base", "--data", "chats.jsonl"], ["--data", "alpaca.jsonl"]
-    assert "two forms" in previewed(capsys, *base, *both)
-    assert "two forms" not in previewed(capsys, *base) + previewed(capsys, *base, *both, "--chat-template", "chatml")
-    assert main(["train", *base, *both, "--max-steps", "1", "--batch-size", "1"]) == 0
+    words = ["--model", "base", "--data", "alpaca.jsonl", "--data", "chats.jsonl"]
+    assert "two forms" not in previewed(capsys, *words)
+    words += ["--chat-template", "none"]
+    assert "two forms" in previewed(capsys, *words)
+    assert main(["train", *words, "--max-steps", "1", "--batch-size", "1"]) == 0
     assert "two forms" in capsys.readouterr().err
 
 

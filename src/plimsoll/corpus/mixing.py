@@ -12,7 +12,7 @@ from plimsoll.corpus.overlap import BenchmarkIndex
 from plimsoll.corpus.prepare import PreparedRow, Preparer, RowBatch, batches
 from plimsoll.corpus.recipe import CHAT_KEYS, MixRecipe, WeightedSource, distinct_names
 from plimsoll.corpus.workers import Workers
-from plimsoll.data.encoding.choice import choose_template
+from plimsoll.data.encoding.choice import choose_template, template_for_base
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
 from plimsoll.data.reading import leaks
@@ -203,6 +203,8 @@ class _Build:
         self._tokenizer = load_tokenizer(recipe.tokenizer)
         choose_template(self._tokenizer, recipe.chat_template)
         self._tokenizer_sha = tokenizer_sha(self._tokenizer)
+        if not (recipe.chat_template or self._tokenizer.chat_template):
+            choose_template(self._tokenizer, template_for_base(any(each.has_chats for each in listings)))
         # It leaves out `skip_broken_rows`, so that a build which a broken row has stopped can go on with that.
         self._sha = fingerprint_of(
             recipe.model_dump(exclude={"tokenizer", "sources", "benchmarks", *CHAT_KEYS})

@@ -157,7 +157,7 @@ def _first_row(values: Values) -> Example | None:
     if not (values.get("data") and Path(values["data"][0]).expanduser().exists()):
         return None
     try:
-        return Listing.of(Source(values["data"][0], values.get("data_config"), values.get("data_split"))).first()
+        return Listing.of(Source(values["data"][0], values.get("data_config"), values.get("data_split"))).first
     except InputError:
         return None
 

@@ -23,11 +23,10 @@ from plimsoll.config.continued import continued_settings
 from plimsoll.config.settings import Settings
 from plimsoll.config.units import counted
 from plimsoll.console import announce
-from plimsoll.data.encoding.choice import choose_template, follow_mix
+from plimsoll.data.encoding.choice import choose_template
 from plimsoll.data.encoding.tokenizer import equivalent_shas, load_tokenizer
 from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
 from plimsoll.data.sampling.steps import Cursor
-from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.base import WeightSource
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import CheckpointError, InputError
@@ -41,7 +40,7 @@ from plimsoll.store.catalogue import Reference, Verified, first_intact, verify
 from plimsoll.store.layout import MANIFEST
 from plimsoll.store.local import LocalStore
 from plimsoll.store.runs import open_store
-from plimsoll.training.prompt_formats import keeps_pairs_raw
+from plimsoll.training.prompt_formats import keeps_pairs_raw, with_the_datas_template
 from plimsoll.training.sources import FoundData
 
 log = logging.getLogger(__name__)
@@ -97,7 +96,7 @@ def continuing(given: Settings, checkpoint: Path) -> Settings:
     settings = continued_settings(given, records.settings.settings, records.cursor.step)
     if settings.chat_template is None:
         tokenizer = load_tokenizer(str(checkpoint), given.trust_remote_code)
-        if not tokenizer.chat_template or keeps_pairs_raw(PromptFormat.in_folder(checkpoint), tokenizer):
+        if keeps_pairs_raw(PromptFormat.in_folder(checkpoint), tokenizer):
             return settings.model_copy(update={"chat_template": NO_TEMPLATE})
     return settings
 
@@ -114,8 +113,7 @@ def fitted_to_earlier(
         )
     if settings.chat_template != old.get("chat_template"):
         choose_template(tokenizer, settings.chat_template, settings.trust_remote_code)
-    if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":
-        follow_mix(tokenizer, data.content.tokenizer, settings.trust_remote_code)
+    settings = with_the_datas_template(settings, tokenizer, data)
     if (lacking := len(tokenizer) - blueprint.embedding_rows) > 0:
         raise InputError(
             f"The chat template needs {counted(lacking, 'new token')}, and {settings.continue_from} has no rows for "

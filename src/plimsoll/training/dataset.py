@@ -112,15 +112,15 @@ class DataOpener:
         return data
 
     def _open(self, training: FoundData, validation: FoundData | None) -> RunData:
-        if isinstance(training.content, Mix):
-            return self._from_mix(training.content, training.source.name, validation)
+        if isinstance(files := training.content, Mix):
+            return self._from_mix(files, training.source.name, validation)
         encoder = Encoder(self.tokenizer, self._chats)
         _, packed = self.ranks.on_lead(lambda: training.manner(self.settings.pack))
-        listing = training.content.packed(packed)
+        listing = files.packed(packed)
         if self.stored is None:
             self.ranks.on_lead(lambda: require_no_held_out_rows(listing, self.settings.streaming))
         if self.settings.streaming:
-            example = self.ranks.on_lead(lambda: training.first)
+            example = self.ranks.on_lead(lambda: files.first)
             data = self._streamed(listing, packed, PromptFormat.of(encoder.as_trained(example)), validation)
         else:
             opened = self._tokenized(listing, packed, self._name)

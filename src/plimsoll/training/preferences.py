@@ -7,6 +7,7 @@ from plimsoll.config.resolve import with_defaults
 from plimsoll.config.settings import PREFERENCES, Settings
 from plimsoll.data.reading.auto_objective import objective_for, with_objective
 from plimsoll.data.reading.rows import feedback_for
+from plimsoll.data.reading.source import Listing
 from plimsoll.data.shards.mix import Mix
 from plimsoll.engine.ranks import Ranks
 from plimsoll.errors import InputError
@@ -20,10 +21,10 @@ def find_run_data(given: Settings, settings: Settings, ranks: Ranks) -> tuple[Se
     training, validation = find_data(settings, ranks)
     content = training.content
     if settings.objective == "auto":
-        objective = (
-            "lm" if isinstance(content, Mix) else ranks.on_lead(lambda: objective_for(training.first, [content]))
-        )
+        objective = "lm" if isinstance(content, Mix) else ranks.on_lead(lambda: objective_for([content]))
         settings = with_defaults(with_objective(given, objective), ranks.world_size)
+    if isinstance(content, Listing) and settings.chat_template is None:
+        training = replace(training, has_chats=ranks.on_lead(lambda: content.has_chats))
     if isinstance(content, Mix) and not given.streaming:
         # A preset's habit of streaming is not meant for a mix.
         settings = settings.model_copy(update={"streaming": False})
@@ -45,6 +46,5 @@ def _as_preferences(found: FoundData, settings: Settings) -> FoundData:
             "Give the files of preferences themselves. --data can be repeated.",
         )
     fields = replace(listing.source.fields, feedback=feedback_for(settings))
-    return FoundData(
-        replace(found.source, fields=fields), replace(listing, source=replace(listing.source, fields=fields))
-    )
+    listing = replace(listing, source=replace(listing.source, fields=fields))
+    return replace(found, source=replace(found.source, fields=fields), content=listing)

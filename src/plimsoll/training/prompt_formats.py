@@ -1,4 +1,4 @@
-"""How a run writes its prompts, against how its model or its teacher was trained to read them."""
+"""How a run writes its prompts, and whether that is how its model or its teacher was trained to read them."""
 
 import logging
 from pathlib import Path
@@ -7,19 +7,32 @@ from transformers import PreTrainedTokenizerBase
 
 from plimsoll.checkpoint.saved import open_model
 from plimsoll.config.settings import PREFERENCES, Settings
+from plimsoll.data.encoding.choice import choose_template, follow_mix, template_for_base
 from plimsoll.data.encoding.tokenizer import bare_template, default_template, load_tokenizer
 from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
+from plimsoll.data.shards.mix import Mix
+from plimsoll.training.sources import FoundData
 
 log = logging.getLogger(__name__)
+
+
+def with_the_datas_template(settings: Settings, tokenizer: PreTrainedTokenizerBase, data: FoundData) -> Settings:
+    """Gives `tokenizer` the template that a mix was written in, or that a model with none needs for its data."""
+    if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":
+        follow_mix(tokenizer, data.content.tokenizer, settings.trust_remote_code)
+    if tokenizer.chat_template:
+        return settings
+    choose_template(tokenizer, name := template_for_base(data.has_chats))
+    # Stored, so that a resume writes pairs alike, even if chats in a late file have given the model a template since.
+    return settings.model_copy(update={"chat_template": name})
 
 
 def keeps_pairs_raw(earlier: PromptFormat | None, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether a run that goes on from this one leaves pairs out of the template, which is in `tokenizer`.
 
-    A base with no template has raw pairs without anyone's asking. Chats then give it the default one, and it is a chat
-    model from there on.
+    A base with no template has raw pairs without anyone's asking, and is a chat model once it has seen chats.
     """
-    if earlier is None or not earlier.options.raw_pairs:
+    if earlier is None or not earlier.options.raw_pairs or not tokenizer.chat_template:
         return False
     return earlier.kind != "chat" or bare_template(tokenizer) != default_template(tokenizer)
 

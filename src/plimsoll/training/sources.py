@@ -4,14 +4,13 @@ import logging
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import Settings, flag
 from plimsoll.config.units import counted
 from plimsoll.data.reading.data_files import each_once
-from plimsoll.data.reading.rows import Example, PlainText, PromptFormat
+from plimsoll.data.reading.rows import PlainText, PromptFormat
 from plimsoll.data.reading.source import Listing, Source, builtin_text, is_hub_name, pinned
 from plimsoll.data.reading.splits import ALL, TRAIN, MissingSplitError, UndividedError
 from plimsoll.data.shards.cache import cache_folder
@@ -28,12 +27,8 @@ class FoundData:
 
     source: Source
     content: Mix | Listing
-
-    @cached_property
-    def first(self) -> Example:
-        """Of files. On the Hub, reading it takes requests."""
-        assert isinstance(self.content, Listing)
-        return self.content.first()
+    has_chats: bool = False
+    """By its first rows. It is asked only of files that are trained on, where no template is named."""
 
     def manner(self, pack: bool | None) -> tuple[PromptFormat, bool]:
         """How its prompts are formatted, and whether it is packed.
@@ -42,7 +37,7 @@ class FoundData:
         """
         if isinstance(self.content, Mix):
             return self.content.manifest.prompts, self.content.manifest.pack if pack is None else pack
-        prompts = PromptFormat.of(self.first)
+        prompts = PromptFormat.of(self.content.first)
         if pack is None:
             pack = prompts.kind == "text" or any(map(_begins_with_text, self.content.by_source[1:]))
         return prompts, pack
@@ -51,7 +46,7 @@ class FoundData:
 def _begins_with_text(listing: Listing) -> bool:
     # An empty source does no harm, and a broken one is reported when it is read.
     with suppress(InputError):
-        return isinstance(listing.first(), PlainText)
+        return isinstance(listing.first, PlainText)
     return False
 
 

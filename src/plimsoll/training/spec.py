@@ -19,10 +19,10 @@ from plimsoll.checkpoint.saved import open_model
 from plimsoll.checkpoint.state import Backoff, Checkpoint, Progress, Records, TrainState
 from plimsoll.config.resolve import geometry_of, is_demo
 from plimsoll.config.settings import WITH_A_REFERENCE, Precision, Settings, flag
-from plimsoll.data.encoding.choice import choose_template, follow_mix
+from plimsoll.data.encoding.choice import choose_template
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.encoding.tokenizer import load_tokenizer, tokenizer_sha
-from plimsoll.data.reading.rows import NO_TEMPLATE, PromptFormat
+from plimsoll.data.reading.rows import PromptFormat
 from plimsoll.data.reading.source import Listing
 from plimsoll.data.sampling.steps import Cursor
 from plimsoll.data.shards.cache import cache_folder
@@ -46,7 +46,7 @@ from plimsoll.training.adapting import add_tokens, fitted_to_weights, pretrained
 from plimsoll.training.continuing import continuing, fitted_to_earlier, require_token_rows
 from plimsoll.training.dataset import DataOpener, RunData
 from plimsoll.training.preferences import find_run_data
-from plimsoll.training.prompt_formats import warn_of_another_format
+from plimsoll.training.prompt_formats import warn_of_another_format, with_the_datas_template
 from plimsoll.training.reference_model import reference_sha, require_usable_reference
 from plimsoll.training.retokenizing import is_from_before, retokenized
 from plimsoll.training.same_run import OwnFiles
@@ -236,11 +236,7 @@ def load_model_files(
     tokenizer = load_tokenizer(place, settings.trust_remote_code)
     add_tokens(tokenizer, settings.add_tokens)
     choose_template(tokenizer, settings.chat_template, settings.trust_remote_code)
-    if isinstance(data.content, Mix) and data.content.manifest.prompts.kind == "chat":
-        follow_mix(tokenizer, data.content.tokenizer, settings.trust_remote_code)
-    if not tokenizer.chat_template:
-        # Stored, so that pairs stay raw on a resume, when chats among them have given the model the default template.
-        settings = settings.model_copy(update={"chat_template": NO_TEMPLATE})
+    settings = with_the_datas_template(settings, tokenizer, data)
     settings, blueprint = describe_model(settings, len(tokenizer), tokenizer)
     return settings, tokenizer, blueprint
 

@@ -13,6 +13,7 @@ from plimsoll.data.encoding.tokenizer import bare_template, default_template, lo
 from plimsoll.data.reading.rows import NO_TEMPLATE, ChatOptions
 from plimsoll.errors import InputError
 
+BUILTIN = "builtin"
 _CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -30,6 +31,8 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, name: str | None, trust_
     lender = None
     if name == "chatml":
         tokenizer.chat_template = opening_of(tokenizer) + _CHATML
+    elif name == BUILTIN:
+        tokenizer.chat_template = default_template(tokenizer)
     elif Path(name).is_file():
         tokenizer.chat_template = decode(Path(name).read_bytes(), name).replace("\r\n", "\n")
     elif name.endswith((".jinja", ".j2")):
@@ -40,6 +43,11 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, name: str | None, trust_
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template.", _FIX)
     _add_markers(tokenizer, lender)
+
+
+def template_for_base(has_chats: bool) -> str:
+    """Chats make it a chat model, which is never again prompted as a bare pair is. So pairs become chats too."""
+    return BUILTIN if has_chats else NO_TEMPLATE
 
 
 def follow_mix(tokenizer: PreTrainedTokenizerBase, folder: str, trust_remote_code: bool = False) -> None:
@@ -56,8 +64,9 @@ def template_in_words(tokenizer: PreTrainedTokenizerBase, name: str | None) -> s
     whose = "the default template" if is_default else "the model's template"
     template = tokenizer.chat_template or ""
     names = ", ".join(preambles.names("".join(template.values()) if isinstance(template, dict) else template))
-    return f"in {whose if name in (None, NO_TEMPLATE) else f'the template of {name}'}" + f" (with {names})" * bool(
-        names
+    return (
+        f"in {whose if name in (None, NO_TEMPLATE, BUILTIN) else f'the template of {name}'}"
+        + f" (with {names})" * bool(names)
     )
 
 

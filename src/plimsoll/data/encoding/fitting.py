@@ -32,7 +32,7 @@ _LABELLED_0 = (
 _LABELLED_BAD = "are left out, because they are marked as bad. To learn from those too, give --objective kto"
 _TWO_FORMS = (
     "the chats are written in a chat template and the pairs are not, so the model learns two forms of prompt, and is "
-    "then asked in only the first. --chat-template chatml writes all rows alike."
+    "then asked in only the first. --chat-template builtin writes all rows alike."
 )
 
 

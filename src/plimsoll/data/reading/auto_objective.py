@@ -1,25 +1,21 @@
 """What `--objective auto` means for some data. Only first rows are read, and no library for models is loaded."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from plimsoll.config.resolve import run_folder
 from plimsoll.config.settings import PREFERENCES, Settings
-from plimsoll.data.reading.data_files import LocalFile
-from plimsoll.data.reading.rows import Example, judged
+from plimsoll.data.reading.rows import judged
 from plimsoll.data.reading.source import Listing, Source, is_hub_name
 from plimsoll.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_FILES_ASKED = 64
 
-
-def objective_for(first: Example, listings: Sequence[Listing]) -> str:
-    """`first` is the data's first row. Pairs in a later local file count too, so that their order does not decide."""
-    return "dpo" if judged(first) == "chosen" or "chosen" in map(judged, _later_firsts(listings)) else "lm"
+def objective_for(listings: Sequence[Listing]) -> str:
+    return "dpo" if any(judged(row) == "chosen" for listing in listings for row in listing.firsts) else "lm"
 
 
 def with_objective(given: Settings, objective: str) -> Settings:
@@ -37,14 +33,6 @@ def foreseen(given: Settings) -> Settings:
         return given
     with suppress(InputError, OSError):
         sources = [replace(Source.of(name, given), out=run_folder(given)) for name in given.data]
-        listings = list(map(Listing.of, sources))
-        return with_objective(given, objective_for(listings[0].first(), listings))
+        if (listings := list(map(Listing.of, sources)))[0].firsts:
+            return with_objective(given, objective_for(listings))
     return given
-
-
-def _later_firsts(listings: Sequence[Listing]) -> Iterator[Example]:
-    files = [(listing.source, file) for listing in listings for file in listing.files][1:]
-    for source, file in [each for each in files if isinstance(each[1], LocalFile)][:_FILES_ASKED]:
-        # An empty file does no harm, and a broken one is reported when it is read.
-        with suppress(InputError):
-            yield Listing(source, [file]).first()

@@ -8,7 +8,7 @@ import math
 import re
 import sysconfig
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ from plimsoll.data.reading.rows import (
     FieldNames,
     IgnoringMedia,
     MindingSplits,
+    PromptFormat,
     RowError,
     RowLocation,
     ends_a_row,
@@ -36,6 +37,7 @@ from plimsoll.data.reading.splits import ALL, CARD, TRAIN
 from plimsoll.errors import InputError
 from plimsoll.storage.files import write_atomically
 
+_FILES_ASKED = 64
 _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
 _GIVE_DATA = f"Give {KNOWN_FORMATS} files, or a data set on the Hub as OWNER/NAME."
@@ -158,6 +160,7 @@ class Listing:
                     else:
                         yield origin, example
 
+    @cached_property
     def first(self) -> Example:
         broken = BrokenRows(self.source.skip_broken)
         with closing(self._all_examples(broken)) as examples:
@@ -165,6 +168,21 @@ class Listing:
                 return example
         problem = f"has only broken rows. The first is {broken.first}" if broken.count else "has no rows"
         raise InputError(f"{self.source.name} {problem}.", "Check that it is the right data.")
+
+    @cached_property
+    def firsts(self) -> list[Example]:
+        """Of each source, and of the first local files, so that their order does not decide what a run is."""
+        local = [file for file in self.files[1:] if isinstance(file, LocalFile)][:_FILES_ASKED]
+        rows = []
+        for part in (self, *self.by_source[1:], *(Listing(self.source, [file]) for file in local)):
+            # An empty one does no harm, and a broken one is reported when it is read.
+            with suppress(InputError):
+                rows.append(part.first)
+        return rows
+
+    @property
+    def has_chats(self) -> bool:
+        return any(PromptFormat.of(row).kind == "chat" for row in self.firsts)
 
     def fingerprint(self, streamed: bool = False) -> str:
         """A stream's covers only the size and the two ends of a local file.

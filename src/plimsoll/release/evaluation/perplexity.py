@@ -60,7 +60,7 @@ class Perplexity:
             self._keep_rows_whole(self._content.manifest.pack if self._pack is None else self._pack, saved, options)
             content = self._corpus.fingerprint
         else:
-            first = self._content.first()
+            first = self._content.first
             if judged(first) == "chosen":
                 log.info("%s has pairs. The perplexity is that of their chosen replies.", self.name)
             prompts = PromptFormat.of(Encoder(tokenizer, self._chats).as_trained(first))
