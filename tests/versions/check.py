@@ -166,7 +166,7 @@ def test_two_ranks_stop_through_a_slow_push_and_resume_cold(python, hub):
 
 def test_lora(python):
     save_model("base")
-    succeed(*training(python, "run", **LORA))
+    assert "Failed to load" not in succeed(*training(python, "run", **LORA))
     assert_matches(metrics("run"), train("reference", **RUN | LORA), tolerance=1e-3)
     assert any("lora_B" in name and tensor.any() for name, tensor in tensors("run/final").items())
 
