@@ -9,6 +9,7 @@ from contextlib import contextmanager
 # Warnings that mean nothing to a run. transformers imports some of these libraries wherever they are installed.
 _NOISE = {
     "DeepSpeed": "Setting accelerator to CPU",
+    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
     "huggingface_hub.hf_api": "No files have been modified",
     "torchao": "Failed to load",
     "transformers.modeling_utils": "use `mean_resizing=False`",

@@ -152,10 +152,16 @@ def test_changes_that_are_shown_and_applied(change, shown, check, capsys):
     assert check(rows)
 
 
+def test_the_banner_has_the_real_size_of_a_step_that_is_a_whole_epoch(capsys):
+    (row,) = train("run", batch_size=1000, max_steps=1, **RUN)
+    assert row["samples"] < 1000 and f"1 step of {row['samples']} samples" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"data": "other.jsonl"}, r"The data differs .*ragged.jsonl \(\w+\) -> other.jsonl"),
+        ({"data": "chats.jsonl"}, r"The data differs .*ragged.jsonl \(\w+\) -> chats.jsonl"),
         ({"tokenizer": "grown"}, r"The tokenizer differs .*bytes \(\w+\) -> grown"),
         ({"data_seed": 5}, "--data-seed: 0 -> 5"),
         ({"batch_size": 4}, "--batch-size: 8 -> 4"),
@@ -167,6 +173,8 @@ def test_changes_that_are_shown_and_applied(change, shown, check, capsys):
 )
 def test_changes_that_are_refused(change, message):
     ragged_file("other.jsonl", seed=1)
+    chat = [{"role": "user", "content": "How deep?"}, {"role": "assistant", "content": "3 feet."}]
+    write_jsonl("chats.jsonl", [{"messages": chat}])
     tokenizer = load_tokenizer("bytes")
     tokenizer.add_tokens(["new"])
     tokenizer.save_pretrained("grown")

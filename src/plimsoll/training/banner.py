@@ -10,6 +10,7 @@ from plimsoll.config.settings import PREFERENCES, WITH_A_REFERENCE, Settings
 from plimsoll.config.units import counted, format_duration, format_size
 from plimsoll.console import announce
 from plimsoll.data.encoding.choice import template_in_words
+from plimsoll.data.sampling.steps import Feed, Steps
 from plimsoll.engine.base import Engine
 from plimsoll.memory.execution import Execution, Recomputation
 from plimsoll.model.blueprint import Blueprint
@@ -133,12 +134,18 @@ def announce_run(spec: RunSpec) -> None:
         lengths = ", ".join(f"{length:,}" for length in settings.grow_plan)
         announce("Growth", f"windows of {lengths} tokens, for {counted(settings.grow_every_steps or 0, 'step')} each")
     announce_objective(settings)
-    noun = sample_noun(settings.objective)
-    size = counted(steps.batch_size, noun) if steps.batch_size else f"up to {steps.batch_tokens:,} tokens"
+    size = _size_of_a_step(steps, sample_noun(settings.objective))
     announce("Length", f"{counted(schedule.total_steps, 'step')} of {size}, seed {settings.seed}")
     if settings.early_stop:
         announce("", f"or until it has not improved for {counted(settings.early_stop, 'validation')}")
     announce_optimizer(settings, schedule)
+
+
+def _size_of_a_step(steps: Feed, noun: str) -> str:
+    if not steps.batch_size:
+        return f"up to {steps.batch_tokens:,} tokens"
+    # No step spans two epochs.
+    return counted(min(steps.batch_size, steps.corpus.size) if isinstance(steps, Steps) else steps.batch_size, noun)
 
 
 def _announce_family(network: Network, device: torch.device, pads: bool = False) -> None:

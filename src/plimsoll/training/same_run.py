@@ -122,7 +122,8 @@ def require_same_run(stored: Records, new: Settings, tokenizer_sha: str, start: 
         ("data", old["data"], storable(new)["data"], stored.cursor.dataset_files_sha, start.dataset_files_sha),
         ("sample order", old["data_seed"], new.data_seed, stored.cursor.shuffle_perm_sha, start.shuffle_perm_sha),
     )
-    for what, old_name, new_name, old_sha, new_sha in comparisons:
+    # What has another name is the likelier cause: other data changes the tokenizer too, if it brings a template.
+    for what, old_name, new_name, old_sha, new_sha in sorted(comparisons, key=lambda each: each[1] == each[2]):
         if old_sha != new_sha:
             raise another_run(
                 f"The {what} differs from the checkpoint's: {old_name} ({old_sha[:12]}) -> {new_name} ({new_sha[:12]})."
