@@ -1,5 +1,6 @@
 """The failures that Plimsoll expects. Each names its cause and its fix, and has its own exit status."""
 
+import shlex
 from typing import ClassVar
 
 
@@ -42,10 +43,20 @@ class DivergedError(PlimsollError):
 
 
 def missing_extra(feature: str, package: str, extra: str) -> InputError:
-    return InputError(
-        f"{feature} needs {package}, which is not installed.",
-        f"Run `pip install '.[{extra}]'` in a clone of Plimsoll.",
-    )
+    """The fix names the extra's libraries, since the user may have no clone, and no index has Plimsoll."""
+    wanted = shlex.join(_libraries_of(extra) or [package])
+    return InputError(f"{feature} needs {package}, which is not installed.", f"Run `pip install {wanted}`.")
+
+
+def _libraries_of(extra: str) -> list[str]:
+    """Empty where the source runs without being installed, as in a Kaggle session."""
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires("plimsoll-trainer") or []
+    except metadata.PackageNotFoundError:
+        return []
+    return [line.partition(";")[0] for line in lines if line.endswith(f"extra == '{extra}'")]
 
 
 def first_line(error: BaseException) -> str:

@@ -1,13 +1,16 @@
 """Loading the large libraries quickly and quietly."""
 
+import atexit
 import functools
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Warnings that mean nothing to a run. transformers imports some of these libraries wherever they are installed.
 _NOISE = {
+    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
     "DeepSpeed": "Setting accelerator to CPU",
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
     "huggingface_hub.hf_api": "No files have been modified",
@@ -26,6 +29,13 @@ def loading_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    """triton prints a page of "leaks" for objects that are never freed. Without it, exit is spared those seconds."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 @functools.cache

@@ -74,7 +74,7 @@ def test_tensorboard_shows_one_run_after_a_crash_and_changes_no_bit():
         (lambda stuck: mock.patch(f"{WRITER}.__init__", side_effect=OSError("No space left")), "No space left"),
         (lambda stuck: mock.patch(f"{WRITER}.add_scalar", side_effect=SystemExit("gone")), "gone"),
         (lambda stuck: mock.patch(f"{WRITER}.add_scalar", lambda *_, **__: stuck.wait()), "did not finish"),
-        (lambda stuck: mock.patch.dict(sys.modules, tensorboard=None), "pip install '.[tensorboard]'"),
+        (lambda stuck: mock.patch.dict(sys.modules, tensorboard=None), "pip install 'tensorboard>="),
     ],
     ids=["start", "log", "hang", "missing"],
 )
