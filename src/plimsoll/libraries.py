@@ -12,7 +12,6 @@ from contextlib import contextmanager
 _NOISE = {
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
     "DeepSpeed": "Setting accelerator to CPU",
-    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
     "huggingface_hub.hf_api": "No files have been modified",
     "torchao": "Failed to load",
     "transformers.modeling_utils": "use `mean_resizing=False`",

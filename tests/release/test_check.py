@@ -80,8 +80,28 @@ def test_an_export_has_the_bases_dtype_unless_another_is_asked_for(cli, tuned, f
     assert "Checked in plain transformers" in cli("export", tuned / "run", "--out", "model", *flags).out
     final = tensors(tuned / "run/final")
     assert {each.dtype for each in final.values()} == {torch.float32}
-    torch.testing.assert_close(tensors("model"), {name: each.to(dtype) for name, each in final.items()}, rtol=0, atol=0)
+    info = torch.finfo(dtype)
+    gap = {"rtol": info.eps, "atol": info.tiny * info.eps} if dtype != torch.float32 else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close({name: each.float() for name, each in tensors("model").items()}, final, **gap)
     assert AutoModelForCausalLM.from_pretrained("model").dtype == dtype
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_rank": 4}])
+def test_16_bits_keep_a_change_that_is_smaller_than_their_gaps(cli, tuned, texts, adapter):
+    train("run", model=tuned / "base", data=texts, lr=2e-4, max_steps=2, **adapter)
+    for out, dtype in {"exact": "fp32", "narrow": "auto", "again": "auto"}.items():
+        cli("export", "run", "--out", out, "--merge", "--dtype", dtype, "--no-check")
+    base, exact, narrow, again = (
+        torch.cat([each.flatten() for _, each in sorted(tensors(folder).items())])
+        for folder in (tuned / "base", "exact", "narrow", "again")
+    )
+
+    def kept(weights):
+        return float((weights.float() - base) @ (exact - base) / (exact - base).square().sum())
+
+    assert kept(exact.bfloat16()) < 0.5 and kept(narrow) == pytest.approx(1, abs=0.15)
+    assert narrow.dtype == torch.bfloat16 and torch.equal(narrow, again)
+    assert torch.equal(narrow[exact == base], base[exact == base])
 
 
 def test_a_new_model_stays_in_fp32_and_a_rounding_is_remembered(cli, trained):

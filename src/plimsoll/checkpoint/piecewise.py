@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,31 @@ def filled(empty: PreTrainedModel, pieces: LazyTensors) -> PreTrainedModel:
     return empty
 
 
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """To 16 bits stochastically, and alike every time.
+
+    A fine-tune moves most weights by less than half the gap between two values of bf16. Rounding to nearest would put
+    those back where the base had them. This keeps every change in expectation, and a layer sums over thousands.
+    """
+    if tensor.dtype == dtype or dtype not in (torch.bfloat16, torch.float16):
+        return tensor.to(dtype)
+    narrow, chances = tensor.to(dtype).contiguous(), _chances()
+    for exact, nearest in zip(*(each.reshape(-1).split(len(chances)) for each in (tensor, narrow)), strict=True):
+        left_over = exact.float() - nearest
+        other = nearest.nextafter((left_over.sign() * torch.finfo(dtype).max).to(dtype))
+        is_other = left_over.abs() > chances[: len(exact)] * (other.float() - nearest).abs()
+        nearest.copy_(other.where(is_other, nearest))
+    return narrow
+
+
+@cache
+def _chances() -> Tensor:
+    """A prime number, so that no two rows of a matrix get the same. Drawing one for each weight takes longer."""
+    return torch.rand(1_000_003, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
 def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    narrow = tensor.to(dtype)
+    narrow = rounded(tensor, dtype)
     if dtype == torch.float16 and narrow.numel() and not all(end.isfinite() for end in narrow.aminmax()):
         raise InputError(f"{name} has values beyond the range of fp16.", "Use --dtype bf16 or fp32.")
     return narrow

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from plimsoll.checkpoint.piecewise import rounded
 from plimsoll.checkpoint.saved import SavedModel
 from plimsoll.data.encoding.encode import Encoder
 from plimsoll.data.reading.rows import PromptFormat, RowError
@@ -25,6 +27,8 @@ from plimsoll.release.modelfile import modelfile
 from plimsoll.release.options import GgufType
 
 log = logging.getLogger(__name__)
+
+_IN_16_BITS = {Storage.F16: torch.float16, Storage.BF16: torch.bfloat16}
 
 
 def write_gguf(saved: SavedModel, path: Path, name: str, kind: GgufType) -> None:
@@ -112,6 +116,7 @@ def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor, b
         misfits += is_matrix and stored != wanted
         if stored == Storage.F16 and max(map(abs, tensor.aminmax())) > np.finfo(np.float16).max:
             raise InputError(f"{name} has values beyond the range of f16.", "Use --gguf-type bf16.")
-        writer.add_tensor(name, gguf.quantize(tensor.numpy(), stored), raw_dtype=stored)
+        values = rounded(tensor, _IN_16_BITS.get(stored, torch.float32)).float()
+        writer.add_tensor(name, gguf.quantize(values.numpy(), stored), raw_dtype=stored)
     if misfits:
         log.info("%d matrices are stored in f16, because their rows are no multiple of %d long.", misfits, block)
