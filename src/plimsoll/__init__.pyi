@@ -325,8 +325,8 @@ def preview(
         batching: flat is padding-free: samples end to end. pad fills each micro-batch up to its longest sample.
         data_seed: Seed of the sample order. Default: --seed.
         cache_dir: Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.
-        chat_template: A Jinja file, a model to borrow it from, chatml, builtin, or none for raw prompts. Default: its
-            own.
+        chat_template: A Jinja file, a model that has one, chatml, builtin, or none for raw prompts. Default: the
+            model's.
         template_args: Variables for the template, such as {"enable_thinking": false}.
         system: A system message for the rows that have none.
         train_on: The targets: every reply, only the last, or the prompts too.
@@ -596,8 +596,8 @@ def train(
         batching: flat is padding-free: samples end to end. pad fills each micro-batch up to its longest sample.
         data_seed: Seed of the sample order. Default: --seed.
         cache_dir: Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.
-        chat_template: A Jinja file, a model to borrow it from, chatml, builtin, or none for raw prompts. Default: its
-            own.
+        chat_template: A Jinja file, a model that has one, chatml, builtin, or none for raw prompts. Default: the
+            model's.
         template_args: Variables for the template, such as {"enable_thinking": false}.
         system: A system message for the rows that have none.
         train_on: The targets: every reply, only the last, or the prompts too.

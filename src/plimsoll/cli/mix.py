@@ -18,10 +18,7 @@ _OVERRIDES = {
     "budget_tokens": ("N", "Tokens to train on, such as 1B, divided by weight. Default: every source whole."),
     "val_frac": ("SHARE", "The share of the rows to hold out in val/."),
     "near_duplicates": ("SIMILARITY", "Also remove rows that are this alike to an earlier one, such as 0.8."),
-    "chat_template": (
-        "NAME_OR_FILE",
-        "A Jinja file, a model to borrow it from, chatml, builtin, or none for raw prompts.",
-    ),
+    "chat_template": ("NAME_OR_FILE", "A Jinja file, a model that has one, chatml, builtin, or none for raw prompts."),
     "template_args": ("JSON", 'Variables for the template, such as {"enable_thinking": false}.'),
     "system": ("TEXT", "A system message for the rows that have none."),
     "train_on": ("replies|last|all", "The targets: every reply, only the last, or the prompts too."),

@@ -328,7 +328,7 @@ class Settings(BaseModel):
         "Where tokenized data and compiled code are kept. Default: $PLIMSOLL_CACHE, or ~/.cache/plimsoll.")] = None
 
     chat_template: Annotated[IdOrFolder | None, About("Chats", _FIXED, "NAME_OR_FILE",
-        "A Jinja file, a model to borrow it from, chatml, builtin, or none for raw prompts. Default: its own.")] = None
+        "A Jinja file, a model that has one, chatml, builtin, or none for raw prompts. Default: the model's.")] = None
     template_args: Annotated[JsonObject | None, About("Chats", _FIXED, "JSON",
         'Variables for the template, such as {"enable_thinking": false}.')] = None
     system: Annotated[Text | None, About("Chats", _FIXED, "TEXT",

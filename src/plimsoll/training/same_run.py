@@ -75,11 +75,10 @@ class OwnFiles:
     def of(cls, stored: Checkpoint, settings: Settings, ranks: Ranks) -> Self:
         files = ranks.on_lead(lambda: read_model_files(stored.files))
         folder = ranks.once_per_node(lambda: cached_copy(files, cache_folder(settings.cache_dir)))
-        adapter, tensors = (
-            ranks.on_lead(lambda: read_adapter_config(stored.files.folder)),
-            stored.files.manifest.tensors,
+        adapter = ranks.on_lead(lambda: read_adapter_config(stored.files.folder))
+        return cls(
+            folder, _has_the_tokenizer(stored.records, settings), adapter, frozenset(stored.files.manifest.tensors)
         )
-        return cls(folder, _has_the_tokenizer(stored.records, settings), adapter, frozenset(tensors))
 
     @classmethod
     def at(cls, checkpoint: Path, settings: Settings) -> Self:

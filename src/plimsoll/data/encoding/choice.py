@@ -60,14 +60,14 @@ def follow_mix(tokenizer: PreTrainedTokenizerBase, folder: str, trust_remote_cod
 
 def template_in_words(tokenizer: PreTrainedTokenizerBase, name: str | None) -> str:
     """Which one a run has, and what has been put before it."""
-    is_default = bare_template(tokenizer) == default_template(tokenizer)
-    whose = "the default template" if is_default else "the model's template"
+    if name not in (None, NO_TEMPLATE, BUILTIN):
+        which = f"the template of {name}"
+    else:
+        is_default = bare_template(tokenizer) == default_template(tokenizer)
+        which = "the default template" if is_default else "the model's template"
     template = tokenizer.chat_template or ""
     names = ", ".join(preambles.names("".join(template.values()) if isinstance(template, dict) else template))
-    return (
-        f"in {whose if name in (None, NO_TEMPLATE, BUILTIN) else f'the template of {name}'}"
-        + f" (with {names})" * bool(names)
-    )
+    return f"in {which}" + f" (with {names})" * bool(names)
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, lender: PreTrainedTokenizerBase | None) -> None:
