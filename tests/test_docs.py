@@ -96,7 +96,8 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_flag_in_the_table_for_other_trainers_exists():
-    rows = [line for line in (ROOT / "docs" / "migrating.md").read_text().splitlines() if line.startswith("|")]
+    by_hand = (ROOT / "docs" / "migrating.md").read_text().partition("\n## By hand\n")[2]
+    rows = [line for line in by_hand.splitlines() if line.startswith("|")]
     # Ours open a code span. Theirs do not, as in `accelerate launch --num_processes`.
     named = set(re.findall(r"`(--[\w-]+)", "\n".join(rows)))
     assert {"--accum", "--lr", "--no-grad-ckpt"} <= named

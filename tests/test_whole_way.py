@@ -17,6 +17,7 @@ pytest.importorskip("peft")
 REPLIES = {"ship": "nine feet", "dock": "ten fathoms"}
 
 
+@pytest.mark.slow
 def test_the_whole_way(hub, warm_ranks, capsys):
     def plimsoll(*words):
         capsys.readouterr()

@@ -35,6 +35,8 @@ from support.runs import (
 )
 from support.shortcuts import comparing_kernels_once
 
+pytestmark = pytest.mark.slow
+
 FORMS = {"sharded": {"engine": "fsdp"}, "kept": {"engine": "fsdp", "keeps_weights": True}}
 # Step 4 has one sample, so some ranks have none.
 RUN = {"data": "ragged.jsonl", "val_frac": 0.15, "val_every": 2, "micro_tokens": 64, "batch_size": 11, "max_steps": 4}

@@ -65,6 +65,7 @@ def test_three_sessions_of_which_one_dies_in_mid_upload_are_the_unbroken_run(cli
     assert TOKEN not in first.output + second.output() + third.output
 
 
+@pytest.mark.slow
 def test_a_rehearsal_trains_on_the_real_data_and_leaves_the_run_alone(cli, hub):
     render_run(cli, nproc=1, layers=24, hidden=2048, heads=16, precision="fp16", max_steps=1000)
     cli("rehearse")

@@ -89,6 +89,7 @@ def signal_the_step(job, number, state=RUNNING):
     return job.finish()
 
 
+@pytest.mark.slow
 def test_two_nodes_come_through_restarts_and_a_requeue_as_the_same_run(sbatch):
     pytest.importorskip("deepspeed")
     settings = {"engine": "zero2", "batch_size": 16}

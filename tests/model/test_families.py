@@ -67,6 +67,7 @@ def test_a_run_that_resumes_under_another_cut_equals_plain_transformers(family, 
 
 
 @pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.slow
 def test_an_adapter_loads_on_the_published_class_and_gives_the_logits_of_its_merge(family, capsys):
     save_model("model", family)
     rows = two_steps(lora_rank=2, lr=1e-2, max_steps=3, schedule="constant")

@@ -123,6 +123,7 @@ def large(_private_cache, tmp_path_factory, texts):
         "publish lora --merge --dry-run --repo owner/model",
     ],
 )
+@pytest.mark.slow
 def test_no_command_holds_the_model_whole(cli, large, monkeypatch, command):
     verb, run, *flags = command.split()
     whole = 4 * open_model(large / run).blueprint.n_params

@@ -110,6 +110,7 @@ def restored(hub, state, **options):
 
 
 @pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.slow
 def test_a_death_at_every_request_leaves_a_pointer_that_verifies_and_nothing_behind(hub, lands):
     state, length = requests_of_a_cycle(hub)
     reached = set()

@@ -85,6 +85,7 @@ def test_an_oom_in_backward_and_a_resume_on_the_plain_route(capsys):
     assert_follows_its_curve(rows, "fine-tuning", "fp32")
 
 
+@pytest.mark.slow
 def test_qlora_with_dropout(capsys):
     pytest.importorskip("bitsandbytes")
     # The rows of `down_proj` are no multiple of a 4-bit block, and those of the other layers are.

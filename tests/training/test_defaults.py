@@ -80,4 +80,6 @@ def test_validation_data_is_tokenized_as_the_mix_was():
     chats = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": a}]} for a in "abc"]
     mix(write_jsonl("chats.jsonl", chats), workers=1, train_on="all")
     pairs = write_jsonl("pairs.jsonl", [{"prompt": "12345", "completion": "6"}])
-    assert train("run", data="mix", tokenizer=None, val_data=pairs, max_steps=1)[0]["val_targets"] == len("23456") + 1
+    (step,) = train("run", data="mix", tokenizer=None, val_data=pairs, max_steps=1)
+    # All bytes but the first, and the EOS.
+    assert step["val_targets"] == len("### User:\n12345\n\n### Assistant:\n6")

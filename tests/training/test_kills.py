@@ -42,6 +42,7 @@ def test_a_kill_at_each_write(warm_python):
     assert sync > 40
 
 
+@pytest.mark.slow
 def test_one_run_killed_again_and_again_at_random_moments(warm_python):
     run, generator = RUN | {"max_steps": 60}, random.Random(0)
     train("unbroken", **run)

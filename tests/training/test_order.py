@@ -98,6 +98,7 @@ def assert_same_run(rows):
     assert_matches(rows, train("reference", stop_after_steps=len(rows), **RUN))
 
 
+@pytest.mark.slow
 def test_a_falling_limit_takes_one_run_through_every_measure_in_its_order(on_two_ranks):
     folder, outcomes = on_two_ranks
     probes, refusal = outcomes["lowered_between_launches"][0]
